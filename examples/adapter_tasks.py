@@ -84,9 +84,7 @@ PRODUCTS = _entries(
     yoga mats, coffee filters, picture frames, flower pots, door handles, rain coats, flashlights, mattresses,
     toothbrushes, notepads"""
 )
-MONTHS = _entries(
-    "January, February, March, April, May, June, July, August, September, October, November, December"
-)
+MONTHS = _entries("January, February, March, April, May, June, July, August, September, October, November, December")
 STATUSES = _entries("pending, shipped, cancelled, paid, returned")
 NUMERIC_COLUMNS = [("customers", "age"), ("products", "price"), ("products", "stock"), ("orders", "total")]
 COMPARISONS = [("over", ">"), ("above", ">"), ("more than", ">"), ("under", "<"), ("below", "<")]

@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.21)
+project(lorakit LANGUAGES NONE)
+
+option(LORAKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(LORAKIT_EMULATE_AVX512 "Build the AVX-512 level from plain instructions, for tests" OFF)
+
+install(DIRECTORY adapters/ DESTINATION lorakit/bundled_adapters)
+
+# A machine without a toolchain still gets the package. With one, any error fails the build.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+endif()
+if(NOT CMAKE_CXX_COMPILER OR NOT Python_FOUND OR WIN32)
+  message(WARNING "No C++ compiler or no Python headers: lorakit will run on its slow reference backend.")
+  return()
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(LORAKIT_SANITIZE)
+  add_compile_definitions(LORAKIT_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize=alignment,null,pointer-overflow,object-size
+                      -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(source lorakit/kernels/csrc)
+nanobind_add_module(_core NOMINSIZE
+  ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp ${source}/pass_attention.cpp
+  ${source}/pass_linear.cpp ${source}/team.cpp ${source}/weights.cpp ${source}/workspace.cpp)
+target_compile_options(_core PRIVATE -Wall -Wextra)
+
+# On Linux this resolves to the libgomp that torch has loaded. With clang it would be a second runtime.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_core PRIVATE OpenMP::OpenMP_CXX)
+else()
+  find_package(Threads REQUIRED)
+  target_link_libraries(_core PRIVATE Threads::Threads)
+endif()
+
+function(add_level name)
+  add_library(${name} OBJECT ${source}/level/level.cpp)
+  target_compile_definitions(${name} PRIVATE LORAKIT_LEVEL_${name} LORAKIT_KERNELS=${name}_kernels)
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(_core PRIVATE ${name})
+endfunction()
+
+add_level(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_core PRIVATE LORAKIT_X86_LEVELS)
+  add_level(avx2 -mavx2 -mfma)
+  if(LORAKIT_EMULATE_AVX512)
+    target_compile_definitions(_core PRIVATE LORAKIT_EMULATE_AVX512)
+    add_level(avx512)
+  else()
+    add_level(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512bf16 -mfma)
+  endif()
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION lorakit/kernels)

@@ -1,0 +1,29 @@
+"""The input of one forward pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchSpan:
+    """Neighbouring rows that continue one sequence. Prefill and decode differ only in `rows`."""
+
+    rows: int
+    first_position: int
+    blocks: tuple[int, ...]
+    adapter: Any  # from Backend.pack_adapter, or None for the base model
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One row for each token, span after span. Spans on the same adapter stand together."""
+
+    token_ids: tuple[int, ...]
+    spans: tuple[BatchSpan, ...]
+    logit_rows: tuple[int, ...]

@@ -1,0 +1,39 @@
+"""The `lorakit` command."""
+
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from lorakit.cli.chat import chat
+from lorakit.cli.generate import generate
+from lorakit.cli.serve import serve
+from lorakit.cli.terminal import note, report
+from lorakit.errors import LorakitError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, chat, generate):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"lorakit {version('lorakit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _lorakit(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """One base model and any number of hot-swappable LoRA adapters, in one batch."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *where, **more: note(f"Warning: {message}", style="yellow")
+    try:
+        app(prog_name="lorakit")
+    except LorakitError as error:
+        report(error)
+        raise SystemExit(1) from None

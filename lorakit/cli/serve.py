@@ -1,0 +1,50 @@
+"""`lorakit serve`."""
+
+import logging
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from lorakit.cli.flags import Flags, engine_flags
+from lorakit.cli.opening import Opened, open_engine
+from lorakit.cli.terminal import note
+from lorakit.server.listening import bind, url_of
+
+_MOST_ADAPTERS_LISTED = 20
+
+
+@engine_flags
+def serve(
+    *,
+    host: Annotated[str, typer.Option(envvar="LORAKIT_HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(envvar="LORAKIT_PORT", help="0 takes a free one.")] = 8000,
+    options: Flags,
+) -> None:
+    """Serve the model and its adapters over OpenAI's HTTP API."""
+    with bind(host, port) as listener:
+        opened = open_engine(options)
+        with opened.engine as engine:
+            from lorakit.server.running import create_server
+
+            server = create_server(engine)
+            logging.basicConfig(format="%(asctime)s %(message)s")
+            logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+            listener.listen()
+            note(_describe(opened))
+            note(f"Listening on {url_of(listener)}", style="bold")
+            server.run([listener])
+
+
+def _describe(opened: Opened) -> str:
+    stats, folder = opened.engine.stats(), opened.adapter_dir
+    level = f" ({stats['cpu_level']}, {stats['threads']} threads)" if stats["cpu_level"] else ""
+    # Listing reads each adapter's header, and start-up must not grow with their number.
+    if folder and any(islice(folder.iterdir(), _MOST_ADAPTERS_LISTED, None)):
+        names = [*opened.named, f"those in {folder}"]
+    else:
+        names = opened.engine.adapters
+    return (
+        f"Model: {stats['model']}, {stats['dtype']}, on the {stats['backend']} backend{level}\n"
+        f"Adapters: {', '.join(names) or 'none'}"
+    )

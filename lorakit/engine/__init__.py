@@ -1,0 +1,1 @@
+"""Scheduling, running and sampling, and the `Engine` over them."""

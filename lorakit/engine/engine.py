@@ -1,0 +1,168 @@
+"""The public face of the engine."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
+
+from lorakit.config import EngineOptions, Source
+from lorakit.engine.assembly import Parts, assemble
+from lorakit.engine.stats import gather_stats
+from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
+from lorakit.errors import ClosedError
+from lorakit.models.chat import render_chat
+from lorakit.request import Completion, Request
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from lorakit.server.running import BackgroundServer
+
+Prompt: TypeAlias = str | list[int] | Request
+Prompts: TypeAlias = list[str] | list[list[int]] | list[Request] | list[Prompt]
+Conversation: TypeAlias = str | Sequence[Mapping[str, Any]] | Request
+Awaited: TypeAlias = Coroutine[Any, Any, Completion]
+AwaitedBatch: TypeAlias = Coroutine[Any, Any, list[Completion]]
+
+
+class Engine:
+    """One base model and its adapters. Calls from any number of threads and tasks share batches.
+
+    `model` is a hub id or a folder. Left out, it is the base that the `adapters` name, or
+    SmolLM2-135M-Instruct if there are none. docs/reference.md lists the options and the settings.
+    """
+
+    def __init__(self, model: Source | None = None, **options: Any) -> None:
+        self._parts: Parts | None = assemble(model, EngineOptions.parse(options))
+        self._servers: list[BackgroundServer] = []
+        # Also runs at exit, where a thread that is still inside the compiled core must not be cut off.
+        self._stop_stepping = weakref.finalize(self, self._parts.driver.close)
+
+    @overload
+    def generate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    @overload
+    def generate(self, prompt: Prompt, **settings: Any) -> Completion: ...
+    @overload
+    def generate(self, prompt: Prompts, **settings: Any) -> list[Completion]: ...
+    def generate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """Continue text or token ids, with no template. A list of prompts or `Request`s runs as one batch.
+
+        `adapter=` names an adapter. With `stream=True` the result is an iterator of deltas.
+        """
+        call = self._prepare(prompt, settings, chat=False)
+        return Stream(call) if stream else complete(call)
+
+    @overload
+    def chat(self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any) -> Stream: ...
+    @overload
+    def chat(self, messages: list[Request], **settings: Any) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Conversation, **settings: Any) -> Completion: ...
+    def chat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """`generate` through the chat template, with `system=` as the system message.
+
+        A string or a list of messages is one conversation, and a list of `Request`s is a batch.
+        """
+        call = self._prepare(messages, settings, chat=True)
+        return Stream(call) if stream else complete(call)
+
+    @overload
+    def agenerate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> AsyncStream: ...
+    @overload
+    def agenerate(self, prompt: Prompt, **settings: Any) -> Awaited: ...
+    @overload
+    def agenerate(self, prompt: Prompts, **settings: Any) -> AwaitedBatch: ...
+    def agenerate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """`generate` for `await`, or with `stream=True` for `async for`."""
+        prepare = partial(self._prepare, prompt, settings, chat=False)
+        return AsyncStream(prepare) if stream else acomplete(prepare)
+
+    @overload
+    def achat(
+        self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any
+    ) -> AsyncStream: ...
+    @overload
+    def achat(self, messages: list[Request], **settings: Any) -> AwaitedBatch: ...
+    @overload
+    def achat(self, messages: Conversation, **settings: Any) -> Awaited: ...
+    def achat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """`chat` for `await`, or with `stream=True` for `async for`."""
+        prepare = partial(self._prepare, messages, settings, chat=True)
+        return AsyncStream(prepare) if stream else acomplete(prepare)
+
+    def render(self, messages: Conversation, *, adapter: str | None = None, system: str | None = None) -> str:
+        """The text that `chat` would send."""
+        if adapter is not None:
+            self._open().intake.registry.resolve(adapter)
+        return render_chat(self.tokenizer, messages, system)
+
+    def load_adapter(self, name: str, source: Source) -> None:
+        """Load from a folder or a hub id, replacing any adapter of that name.
+
+        Running requests finish on the version that they began with. If loading fails, nothing changes.
+        """
+        self._open().intake.registry.load(name, source)
+
+    def unload_adapter(self, name: str) -> None:
+        """Its memory is freed when its last request ends. One from `adapter_dir` is read again on next use."""
+        self._open().intake.registry.unload(name)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that requests can use: those loaded, and those in `adapter_dir` that fit the model."""
+        return self._open().intake.registry.names()
+
+    @property
+    def model(self) -> str:
+        """The base model's hub id or folder."""
+        return self._open().model.name
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._open().model.tokenizer
+
+    def stats(self) -> dict[str, Any]:
+        """Counters and memory."""
+        return gather_stats(self._open())
+
+    def clear_cache(self) -> None:
+        """Forget every cached prefix."""
+        driver = self._open().driver
+        driver.post(driver.stepper.clear_cache)
+
+    def serve(self, port: int = 8000, host: str = "127.0.0.1") -> BackgroundServer:
+        """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one."""
+        from lorakit.server.running import BackgroundServer
+
+        self._open()
+        self._servers.append(BackgroundServer(self, host, port))
+        return self._servers[-1]
+
+    def close(self) -> None:
+        """Cancel what is running, stop serving, and free everything. Closing twice is harmless."""
+        parts, self._parts = self._parts, None
+        self._stop_stepping()
+        while self._servers:
+            self._servers.pop().close()
+        if parts:
+            parts.intake.registry.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Engine({self.model!r})" if self._parts else "Engine(closed)"
+
+    def _open(self) -> Parts:
+        if self._parts is None:
+            raise ClosedError("This engine has been closed. Make a new one.")
+        return self._parts
+
+    def _prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
+        parts = self._open()
+        return Call(self, parts.driver, *parts.intake.prepare(prompt, settings, chat))

@@ -1,0 +1,122 @@
+"""Decides which tokens each step computes, and which blocks hold them."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from lorakit.batch import BLOCK_TOKENS, blocks_for
+from lorakit.engine.blocks import BlockPool, block_key, root_key
+from lorakit.engine.sequence import Sequence, Span
+
+
+@dataclass
+class _Plan:
+    tokens_left: int
+    scores_left: int
+    spans: list[Span] = field(default_factory=list)
+
+    def add(self, sequence: Sequence) -> None:
+        """Give the sequence as long a span as the budgets allow."""
+        start = sequence.computed
+        stop = min(len(sequence.tokens), start + self.tokens_left)
+        first_logit = sequence.first_logit_position
+        if first_logit < len(sequence.tokens) - 1:
+            stop = min(stop, first_logit + self.scores_left)
+            self.scores_left -= max(0, stop - first_logit)
+        if stop > start:
+            self.tokens_left -= stop - start
+            self.spans.append(Span(sequence, start, stop))
+
+
+class Scheduler:
+    """First come, first served, whatever the adapter. `max_scored_tokens` bounds a step's prompt logits."""
+
+    def __init__(self, pool: BlockPool, max_batch_tokens: int, max_scored_tokens: int, prefix_caching: bool) -> None:
+        self.pool = pool
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # in order of admission
+        self.preemptions = 0
+        self._max_batch_tokens = max_batch_tokens
+        self._max_scored_tokens = max_scored_tokens
+        self._prefix_caching = prefix_caching
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+    def schedule(self) -> list[Span]:
+        for sequence in list(self.running):
+            self._grow(sequence)
+        plan = _Plan(self._max_batch_tokens, self._max_scored_tokens)
+        # Decoding goes first, so that a long prompt slows its neighbours and never stops them.
+        for sequence in sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1):
+            plan.add(sequence)
+        if self.waiting:
+            self._admit_waiting(plan)
+        return plan.spans
+
+    def commit(self, span: Span) -> None:
+        """Record that the span was computed, and publish the blocks that it filled."""
+        sequence = span.sequence
+        sequence.computed = span.stop
+        if self._prefix_caching:
+            for index in range(span.start // BLOCK_TOKENS, span.stop // BLOCK_TOKENS):
+                sequence.blocks[index] = self.pool.publish(sequence.blocks[index], self._keys(sequence)[index])
+
+    def _grow(self, sequence: Sequence) -> None:
+        """Find a block for a sequence's newest token, at the cost of the newest sequences if need be."""
+        while sequence in self.running and (missing := blocks_for(len(sequence.tokens)) - len(sequence.blocks)):
+            if blocks := self.pool.acquire([], missing):
+                sequence.blocks += blocks
+            else:
+                self._preempt(next(reversed(self.running)))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
+
+    def _admit_waiting(self, plan: _Plan) -> None:
+        coming = {self._next_key(sequence) for sequence in self.running}
+        admitted = []
+        for sequence in self.waiting:
+            if plan.tokens_left == 0 or plan.scores_left == 0:
+                break
+            reusable = self._keys(sequence)[: sequence.first_logit_position // BLOCK_TOKENS]
+            hits = self.pool.find(reusable)
+            if len(hits) < len(reusable) and reusable[len(hits)] in coming:
+                continue  # another sequence is computing its next block, and waiting is cheaper than repeating
+            blocks = self.pool.acquire(hits, blocks_for(len(sequence.tokens)) - len(hits))
+            if blocks is None:
+                break  # smaller requests may not overtake it, or it could starve
+            self._start(sequence, blocks, len(hits) * BLOCK_TOKENS)
+            admitted.append(sequence)
+            coming.add(self._next_key(sequence))
+            plan.add(sequence)
+        for sequence in admitted:
+            del self.waiting[sequence]
+
+    def _start(self, sequence: Sequence, blocks: list[int], reused_tokens: int) -> None:
+        sequence.blocks, sequence.computed = blocks, reused_tokens
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = reused_tokens
+        self.running[sequence] = None
+
+    def _next_key(self, sequence: Sequence) -> bytes | None:
+        """The key of the next block that the sequence will publish, if all of its tokens are known."""
+        keys, index = self._keys(sequence), sequence.computed // BLOCK_TOKENS
+        return keys[index] if index < len(keys) else None
+
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        """A key for each full block of tokens, hashed once. There are none without prefix caching."""
+        keys = sequence.block_keys
+        while self._prefix_caching and (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= len(sequence.tokens):
+            digest = sequence.adapter.digest if sequence.adapter else None
+            parent = keys[-1] if keys else root_key(digest, sequence.sampling.cache_salt)
+            keys.append(block_key(parent, sequence.tokens[start : start + BLOCK_TOKENS]))
+        return keys

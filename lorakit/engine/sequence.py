@@ -1,0 +1,130 @@
+"""All the lasting state of one request."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from lorakit.request import Completion, Delta, FinishReason, Sampling
+
+if TYPE_CHECKING:
+    from lorakit.engine.text import TextStream
+    from lorakit.lora.registry import AdapterVersion
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    token: int
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    tokens: list[int]  # the prompt, then the answer so far
+    prompt_length: int
+    max_tokens: int
+    end_tokens: frozenset[int]
+    sampling: Sampling
+    seed: int
+    adapter_name: str | None
+    adapter: AdapterVersion | None
+    text: TextStream
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+    # Set by the call that submits it.
+    index: int = 0
+    deliver: Callable[[Delta], None] = lambda delta: None
+    streaming: bool = False
+    unattended: bool = False  # no blocked caller will step for it
+
+    # The scheduler's.
+    computed: int = 0  # how many tokens have their keys and values in `blocks`
+    blocks: list[int] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # None until it is first admitted
+
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)  # from the second token on
+    delivered: int = 0  # how many tokens of the answer have gone out in deltas
+    submitted_at: float = field(default_factory=time.perf_counter)
+    first_token_seconds: float | None = None
+    finished: bool = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_logit_position(self) -> int:
+        """The first position whose logits are still needed. A cache hit must not skip it."""
+        scored = len(self.prompt_logprobs)
+        if self.sampling.prompt_logprobs and scored < self.prompt_length - 1:
+            return scored
+        return len(self.tokens) - 1
+
+    def append(self, choice: Choice) -> FinishReason | None:
+        """Add a token to the answer, and say whether that ends it."""
+        if self.first_token_seconds is None:
+            self.first_token_seconds = time.perf_counter() - self.submitted_at
+        self.tokens.append(choice.token)
+        if choice.logprob is not None:
+            self.logprobs.append(choice.logprob)
+        if choice.top_logprobs is not None:
+            self.top_logprobs.append(choice.top_logprobs)
+        if choice.token in self.end_tokens or self.text.push(choice.token):
+            return "stop"
+        return "length" if self.generated >= self.max_tokens else None
+
+    def report(self, completion: Completion | None = None) -> None:
+        start, self.delivered = self.delivered, self.generated
+        self.deliver(
+            Delta(
+                index=self.index,
+                text=self.text.take(),
+                token_ids=self.tokens[self.prompt_length + start :],
+                logprobs=self.logprobs[start:] if self.sampling.logprobs else None,
+                top_logprobs=self.top_logprobs[start:] if self.sampling.top_logprobs else None,
+                completion=completion,
+            )
+        )
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        self.finished = True
+        self.adapter = None  # the pin: a caller that keeps its stream must not keep the weights
+        self.text.flush()
+        self.report(self._completion(reason, error))
+
+    def _completion(self, reason: FinishReason, error: str | None) -> Completion:
+        return Completion(
+            id=self.id,
+            text=self.text.whole(),
+            token_ids=self.tokens[self.prompt_length :],
+            prompt_token_ids=self.tokens[: self.prompt_length],
+            finish_reason=reason,
+            adapter=self.adapter_name,
+            cached_tokens=self.cached_tokens or 0,
+            first_token_seconds=self.first_token_seconds,
+            total_seconds=time.perf_counter() - self.submitted_at,
+            logprobs=self.logprobs if self.sampling.logprobs else None,
+            top_logprobs=self.top_logprobs if self.sampling.top_logprobs else None,
+            prompt_logprobs=[None, *self.prompt_logprobs] if self.sampling.prompt_logprobs else None,
+            error=error,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The tokens from `start` to `stop` of a sequence, to be computed in one step."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def logit_positions(self) -> range:
+        return range(max(self.start, self.sequence.first_logit_position), self.stop)

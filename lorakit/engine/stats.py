@@ -1,0 +1,37 @@
+"""An engine's counters and memory, as plain data."""
+
+from dataclasses import asdict
+from typing import Any
+
+from lorakit.batch import BLOCK_TOKENS
+from lorakit.engine.assembly import Parts
+
+
+def gather_stats(parts: Parts) -> dict[str, Any]:
+    """Takes no turn, so it answers at once, but figures read during a step may be a step apart."""
+    decoder, stepper = parts.model.decoder, parts.driver.stepper
+    backend, scheduler, pool = decoder.backend, stepper.scheduler, stepper.scheduler.pool
+    block_bytes = BLOCK_TOKENS * decoder.spec.cache_shape.token_bytes(backend.dtype)
+    resident = parts.intake.registry.resident()
+    return {
+        "model": parts.model.name,
+        "backend": backend.name,
+        "cpu_level": getattr(backend, "level", None),
+        "threads": getattr(backend, "threads", None),
+        "device": str(backend.device),
+        "dtype": str(backend.dtype).removeprefix("torch."),
+        "max_model_len": parts.intake.context_length,
+        "requests_running": len(scheduler.running),
+        "requests_waiting": len(scheduler.waiting),
+        **asdict(stepper.counters),
+        "preemptions": scheduler.preemptions,
+        "weight_bytes": decoder.weight_bytes,
+        "kv_cache_tokens": parts.intake.pool_tokens,
+        "kv_blocks_in_use": pool.in_use,
+        "kv_blocks_cached": pool.idle,
+        "kv_blocks_evicted": pool.evictions,
+        "kv_bytes": (pool.in_use + pool.idle) * block_bytes,
+        "adapters_resident": len(resident),
+        "adapters_pinned": len({sequence.adapter for sequence in stepper.sequences()} - {None}),
+        "adapter_bytes": sum(version.packed.nbytes for version in resident),
+    }

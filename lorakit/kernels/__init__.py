@@ -1,0 +1,1 @@
+"""The backends: the few operations that a decoder is made of."""

@@ -1,0 +1,88 @@
+// What each instruction level provides. Only plain structs live here: an inline function would be
+// compiled once for each level, and the linker could keep a copy that this processor cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace lorakit {
+
+using Index = std::ptrdiff_t;
+
+// Weights, keys and values are all stored as panels. A panel holds 16 outputs, as a run of 64-byte
+// lines: one float32 input of each output, or two neighbouring bfloat16 inputs of each.
+constexpr Index kPanelWidth = 16;
+constexpr Index kLineBytes = 64;
+
+// The keys of one block and head are exactly one panel, with the tokens as its outputs.
+constexpr Index kBlockTokens = kPanelWidth;
+
+enum class Format { float32, bfloat16 };
+
+// output = input * weights (+ bias), or output += scale * input * weights.
+struct Product {
+  const float* input;
+  Index input_stride;
+  Index rows;
+  Index depth;
+  const char* panels;
+  Index panel_bytes;
+  Format format;
+  const float* bias;  // may be null
+  float* output;
+  Index output_stride;
+  Index columns;
+  bool accumulate;
+  float scale;
+};
+
+// One key/value head of one layer. Block b starts b * block_bytes into `keys` and `values`.
+struct HeadCache {
+  char* keys;
+  char* values;
+  Index block_bytes;
+  Index head_size;
+  Format format;
+};
+
+// One token's key and value, on their way into the cache.
+struct CacheEntry {
+  const float* key;
+  const float* value;
+  const float* rotation;  // head_size / 2 cosines, then as many sines
+  Index block;
+  Index offset;
+};
+
+// Neighbouring tokens of one sequence, with the `group` query heads that share a key/value head.
+struct Queries {
+  const float* input;
+  Index input_stride;
+  const float* rotations;  // head_size floats for each token
+  Index tokens;
+  Index group;
+  Index first_position;
+  const std::int32_t* blocks;
+  float scale;
+  float* output;
+  Index output_stride;
+};
+
+struct Kernels {
+  // `scratch` holds rows * (depth + 1) floats.
+  void (*multiply)(const Product& product, float* scratch);
+  void (*add)(float* row, const float* update, Index width);
+  void (*normalize)(const float* row, const float* weight, float epsilon, float* output, Index width);
+  void (*activate)(const float* gate, const float* up, float* output, Index width);
+  void (*store)(const HeadCache& cache, const CacheEntry& entry);
+  // `scratch` holds tokens * group * (first_position + tokens + head_size + kAttentionSlack) floats.
+  void (*attend)(const HeadCache& cache, const Queries& queries, float* scratch);
+};
+
+constexpr Index kAttentionSlack = 4 * kPanelWidth;
+
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+
+}  // namespace lorakit

@@ -1,0 +1,158 @@
+// Causal attention that reads the paged cache in place.
+//
+// A query's whole row of scores is made first and then summed in token order. A running softmax would
+// save that memory, but its bits would depend on where the prompt was cut into chunks.
+#pragma once
+
+#include "tile.h"
+
+namespace lorakit {
+namespace {
+
+template <Format format>
+constexpr Index kValuePanelBytes = kBlockTokens * kPanelWidth * (format == Format::float32 ? 4 : 2);
+
+template <Format format>
+LORAKIT_INLINE void put(char* panel, Index output, Index input, float value) {
+  if constexpr (format == Format::float32) {
+    reinterpret_cast<float*>(panel)[input * kPanelWidth + output] = value;
+  } else {
+    const Index place = input / 2 * 2 * kPanelWidth + 2 * output + input % 2;
+    reinterpret_cast<std::uint16_t*>(panel)[place] = to_bfloat16(value);
+  }
+}
+
+// RoPE as transformers applies it: element i turns with element i + size / 2.
+template <class Write>
+LORAKIT_INLINE void rotate(const float* head, const float* rotation, Index size, Write write) {
+  const Index half = size / 2;
+  for (Index i = 0; i < half; ++i) {
+    const float cosine = rotation[i], sine = rotation[half + i];
+    write(i, head[i] * cosine - head[half + i] * sine);
+    write(half + i, head[half + i] * cosine + head[i] * sine);
+  }
+}
+
+template <Format format>
+void store_as(const HeadCache& cache, const CacheEntry& entry) {
+  char* keys = cache.keys + entry.block * cache.block_bytes;
+  char* values = cache.values + entry.block * cache.block_bytes;
+  const std::size_t size = cache.head_size, offset = entry.offset;
+  rotate(entry.key, entry.rotation, size, [&](std::size_t i, float key) { put<format>(keys, offset, i, key); });
+  for (std::size_t i = 0; i < size; ++i) {
+    put<format>(values + i / kPanelWidth * kValuePanelBytes<format>, i % kPanelWidth, offset, entry.value[i]);
+  }
+}
+
+// Turns the first `visible` scores into unnormalised weights, zeroes the rest, and gives their sum.
+float soften(float* scores, Index visible, Index padded) {
+  const float lowest = -__builtin_inff();
+  for (Index i = visible; i < padded; ++i) scores[i] = lowest;
+  Floats highs[kPanelVectors];
+  for (Floats& high : highs) high = splat(lowest);
+  for (Index i = 0; i < padded; i += kPanelWidth) {
+    LORAKIT_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      const Floats value = load(scores + i + vector * kLanes);
+      highs[vector] = value > highs[vector] ? value : highs[vector];
+    }
+  }
+  float highest = lowest;
+  for (const Floats& high : highs) {
+    for (int lane = 0; lane < kLanes; ++lane) highest = high[lane] > highest ? high[lane] : highest;
+  }
+  Floats sum{};
+  for (Index i = 0; i < padded; i += kLanes) {
+    const Floats weight = exponential(load(scores + i) - highest);
+    save(scores + i, weight);
+    sum += weight;
+  }
+  return lane_sum(sum);
+}
+
+// One row for each token and query head. `heads` holds the queries, and later the mixed values.
+struct AttentionRows {
+  const std::int32_t* blocks;
+  Index length;
+  float* heads;
+  Index head_stride;
+  float* scores;
+  Index score_stride;
+};
+
+template <int Rows, int Panels, Format format>
+__attribute__((noinline)) void score_tile(const HeadCache& cache, const AttentionRows& rows, Index row, Index block) {
+  const auto keys = [&](Index index) { return cache.keys + rows.blocks[index] * cache.block_bytes; };
+  const char* panels[Panels];
+  LORAKIT_UNROLL
+  for (int index = 0; index < Panels; ++index) panels[index] = keys(block + index);
+  Lookahead ahead{keys(smaller(block + Panels, panels_for(rows.length) - 1)), kLineBytes};
+  Tile<Rows, Panels> tile;
+  const float* queries = rows.heads + row * rows.head_stride;
+  tile.template accumulate<format>(queries, rows.head_stride, panels, cache.head_size, ahead);
+  tile.save_to(rows.scores + row * rows.score_stride + block * kBlockTokens, rows.score_stride);
+}
+
+// Stops exactly at the last token: the rest of its block may hold anything, and 0 * NaN is not 0.
+template <int Rows, int Panels, Format format>
+__attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionRows& rows, Index row, Index panel) {
+  const Index blocks = panels_for(rows.length);
+  const char* start = cache.values + panel * kValuePanelBytes<format>;
+  const auto values = [&](Index index) { return start + rows.blocks[index] * cache.block_bytes; };
+  Tile<Rows, Panels> tile;
+  for (Index block = 0; block < blocks; ++block) {
+    const char* panels[Panels];
+    LORAKIT_UNROLL
+    for (int index = 0; index < Panels; ++index) panels[index] = values(block) + index * kValuePanelBytes<format>;
+    Lookahead ahead{values(smaller(block + 3, blocks - 1)), kLineBytes};
+    const float* weights = rows.scores + row * rows.score_stride + block * kBlockTokens;
+    const Index tokens = smaller(kBlockTokens, rows.length - block * kBlockTokens);
+    tile.template accumulate<format>(weights, rows.score_stride, panels, tokens, ahead);
+  }
+  tile.save_to(rows.heads + row * rows.head_stride + panel * kPanelWidth, rows.head_stride);
+}
+
+template <Format format>
+void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
+  const Index size = cache.head_size, count = queries.tokens * queries.group;
+  const Index length = queries.first_position + queries.tokens, blocks = panels_for(length);
+  // An odd number of lines between rows keeps them out of each other's cache sets.
+  const Index head_stride = panels_for(size) * kPanelWidth, score_stride = (blocks | 1) * kBlockTokens;
+  const AttentionRows rows{queries.blocks, length, scratch, head_stride, scratch + count * head_stride, score_stride};
+  float* totals = rows.scores + count * score_stride;
+
+  for (Index row = 0; row < count; ++row) {
+    const Index token = row / queries.group, head = row % queries.group;
+    float* query = rows.heads + row * head_stride;
+    rotate(queries.input + token * queries.input_stride + head * size, queries.rotations + token * size, size,
+           [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
+  }
+  for_each_tile(count, blocks, [&]<int Rows, int Panels>(Index row, Index block) {
+    score_tile<Rows, Panels, format>(cache, rows, row, block);
+  });
+  for (Index row = 0; row < count; ++row) {
+    const Index visible = queries.first_position + row / queries.group + 1;
+    totals[row] = soften(rows.scores + row * score_stride, visible, blocks * kBlockTokens);
+  }
+  for_each_tile(count, panels_for(size), [&]<int Rows, int Panels>(Index row, Index panel) {
+    mix_tile<Rows, Panels, format>(cache, rows, row, panel);
+  });
+  for (Index row = 0; row < count; ++row) {
+    float* output = queries.output + row / queries.group * queries.output_stride + row % queries.group * size;
+    const float share = 1 / totals[row];
+    for (Index i = 0; i < size; ++i) output[i] = rows.heads[row * head_stride + i] * share;
+  }
+}
+
+void store(const HeadCache& cache, const CacheEntry& entry) {
+  if (cache.format == Format::float32) return store_as<Format::float32>(cache, entry);
+  store_as<Format::bfloat16>(cache, entry);
+}
+
+void attend(const HeadCache& cache, const Queries& queries, float* scratch) {
+  if (cache.format == Format::float32) return attend_as<Format::float32>(cache, queries, scratch);
+  attend_as<Format::bfloat16>(cache, queries, scratch);
+}
+
+}  // namespace
+}  // namespace lorakit

@@ -1,0 +1,10 @@
+// Compiled once for each instruction level. Everything but the table has internal linkage.
+#include "attention.h"
+#include "product.h"
+#include "rowwise.h"
+
+namespace lorakit {
+
+const Kernels LORAKIT_KERNELS = {multiply, add, normalize, activate, store, attend};
+
+}  // namespace lorakit

@@ -1,0 +1,126 @@
+// The one inner loop behind every matrix product, attention included.
+//
+// Each output is a single chain of multiply-adds in input order. A tile's shape decides only which
+// chains advance side by side, so an output has the same bits whatever else is in the batch.
+#pragma once
+
+#include "vector.h"
+
+namespace lorakit {
+namespace {
+
+// Memory to request while a tile computes: `step` bytes further for each line that it reads.
+struct Lookahead {
+  const char* address;
+  Index step;
+
+  LORAKIT_INLINE void advance() {
+    __builtin_prefetch(address, 0, 2);
+    address += step;
+  }
+};
+
+template <int Rows, int Panels>
+struct Tile {
+  static constexpr int kVectors = Panels * kPanelVectors;
+  using Lines = const char* [Panels];
+
+  Floats sums[Rows][kVectors];
+
+  LORAKIT_INLINE Tile() {
+    each([&](int row, int vector) { sums[row][vector] = Floats{}; });
+  }
+
+  // Unrolled in full, or the sums would live in memory instead of registers.
+  template <class Body>
+  static LORAKIT_INLINE void each(Body body) {
+    LORAKIT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      LORAKIT_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) body(row, vector);
+    }
+  }
+
+  template <Format format>
+  LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, Lookahead& ahead) {
+    if constexpr (format == Format::float32) {
+      for (Index k = 0; k < depth; ++k) {
+        prefetch(ahead);
+        add_input(input + k, stride, panels, k, [](Words words) { return (Floats)words; });
+      }
+    } else {
+      const auto first = [](Words words) { return first_of_pairs(words); };
+      const auto second = [](Words words) { return second_of_pairs(words); };
+      for (Index line = 0; line < depth / 2; ++line) {
+        prefetch(ahead);
+        add_input(input + 2 * line, stride, panels, line, first);
+        add_input(input + 2 * line + 1, stride, panels, line, second);
+      }
+      if (depth % 2) add_input(input + depth - 1, stride, panels, depth / 2, first);
+    }
+  }
+
+  // For inputs that were rounded to pairs of bfloat16, `lines` pairs to a row.
+  LORAKIT_INLINE void accumulate_pairs(const char* input, const Lines& panels, Index lines, Lookahead& ahead) {
+    for (Index line = 0; line < lines; ++line) {
+      prefetch(ahead);
+      each([&](int row, int vector) {
+        const Words pair = Words{} + load<std::uint32_t>(input + 4 * (row * lines + line));
+        sums[row][vector] = multiply_add_pairs(pair, weights(panels, line, vector), sums[row][vector]);
+      });
+    }
+  }
+
+  LORAKIT_INLINE void save_to(float* output, Index stride) const {
+    each([&](int row, int vector) { save(output + row * stride + vector * kLanes, sums[row][vector]); });
+  }
+
+ private:
+  static LORAKIT_INLINE Words weights(const Lines& panels, Index line, int vector) {
+    const char* start = panels[vector / kPanelVectors] + line * kLineBytes;
+    return load<Words>(start + vector % kPanelVectors * sizeof(Words));
+  }
+
+  static LORAKIT_INLINE void prefetch(Lookahead& ahead) {
+    LORAKIT_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) ahead.advance();
+  }
+
+  template <class Widen>
+  LORAKIT_INLINE void add_input(const float* input, Index stride, const Lines& panels, Index line, Widen widen) {
+    each([&](int row, int vector) {
+      const Floats weight = widen(weights(panels, line, vector));
+      sums[row][vector] = multiply_add(splat(input[row * stride]), weight, sums[row][vector]);
+    });
+    // Without this fence GCC hoists the next input's loads, runs out of registers and spills the sums.
+    asm volatile("" ::: "memory");
+  }
+};
+
+constexpr Index tiles_for(Index rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+template <int Panels, int Rows = kTileRows, class Body>
+LORAKIT_INLINE void visit_tile(Index rows, Index row, Index panel, Body& body) {
+  if constexpr (Panels <= kTilePanels[Rows]) {
+    if (rows == Rows) return body.template operator()<Rows, Panels>(row, panel);
+  }
+  if constexpr (Rows > 1) visit_tile<Panels, Rows - 1>(rows, row, panel, body);
+}
+
+// Covers rows x panels with tiles, calling body<Rows, Panels>(first row, first panel) for each. Rows
+// are the inner loop, so a panel is fetched once, and are split evenly, since a short tile is slow.
+template <int Panels = kTilePanels[1], class Body>
+void for_each_tile(Index rows, Index panels, Body body, Index panel = 0) {
+  const Index tiles = tiles_for(rows), height = rows / tiles, taller = rows % tiles;
+  if (Panels <= kTilePanels[height + (taller > 0)]) {
+    for (; panel + Panels <= panels; panel += Panels) {
+      for (Index tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
+        visit_tile<Panels>(height + (tile < taller), row, panel, body);
+      }
+    }
+  }
+  if constexpr (Panels > 1) for_each_tile<Panels / 2>(rows, panels, body, panel);
+}
+
+}  // namespace
+}  // namespace lorakit

@@ -1,0 +1,135 @@
+// The vector type of the level being compiled, and the few operations that differ between levels.
+#pragma once
+
+#include "../kernels.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define LORAKIT_INLINE inline __attribute__((always_inline))
+#define LORAKIT_UNROLL _Pragma("GCC unroll 16")
+
+namespace lorakit {
+namespace {
+
+// kTilePanels[r] is how many panels a tile of r rows spans: as many as its sums fit in registers.
+#if defined(LORAKIT_LEVEL_avx512)
+constexpr int kLanes = 16;
+constexpr int kTilePanels[] = {0, 4, 4, 4, 4, 4, 4};
+#elif defined(LORAKIT_LEVEL_avx2)
+constexpr int kLanes = 8;
+constexpr int kTilePanels[] = {0, 4, 2, 1, 1, 1, 1};
+#elif defined(__aarch64__)
+constexpr int kLanes = 4;
+constexpr int kTilePanels[] = {0, 2, 2, 1, 1};
+#else
+constexpr int kLanes = 4;
+constexpr int kTilePanels[] = {0, 2, 1};
+#endif
+
+constexpr int kTileRows = sizeof(kTilePanels) / sizeof(int) - 1;
+constexpr int kPanelVectors = kPanelWidth / kLanes;
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+
+constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
+constexpr Index panels_for(Index columns) { return (columns + kPanelWidth - 1) / kPanelWidth; }
+
+template <class Value = Floats>
+LORAKIT_INLINE Value load(const void* source) {
+  Value value;
+  __builtin_memcpy(&value, source, sizeof value);
+  return value;
+}
+
+LORAKIT_INLINE void save(float* target, Floats value) { __builtin_memcpy(target, &value, sizeof value); }
+
+// The first `count` lanes. The others are zero.
+LORAKIT_INLINE Floats load_part(const float* source, Index count) {
+  if (count >= kLanes) return load(source);
+  float lanes[kLanes] = {};
+  for (Index lane = 0; lane < count; ++lane) lanes[lane] = source[lane];
+  return load(lanes);
+}
+
+LORAKIT_INLINE void save_part(float* target, Floats value, Index count) {
+  if (count >= kLanes) return save(target, value);
+  float lanes[kLanes];
+  save(lanes, value);
+  for (Index lane = 0; lane < count; ++lane) target[lane] = lanes[lane];
+}
+
+LORAKIT_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// The build forbids the compiler to fuse on its own, since it might do so in one tile and not another.
+LORAKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if defined(LORAKIT_LEVEL_avx512) && defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(LORAKIT_LEVEL_avx2)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+  return vfmaq_f32(sum, a, b);
+#else
+  return a * b + sum;
+#endif
+}
+
+LORAKIT_INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
+LORAKIT_INLINE Floats second_of_pairs(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+
+// Rounds to the nearest, and to even on a tie.
+LORAKIT_INLINE std::uint16_t to_bfloat16(float value) {
+  const auto bits = load<std::uint32_t>(&value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+}
+
+#if defined(LORAKIT_LEVEL_avx512)
+constexpr bool kHasPairProduct = true;
+#else
+constexpr bool kHasPairProduct = false;
+#endif
+
+// The plain form lets the sanitized build run the AVX-512 level's logic on any processor.
+LORAKIT_INLINE Floats multiply_add_pairs(Words a, Words b, Floats sum) {
+#if defined(LORAKIT_LEVEL_avx512) && defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum = multiply_add(second_of_pairs(a), second_of_pairs(b), sum);
+  return multiply_add(first_of_pairs(a), first_of_pairs(b), sum);
+#endif
+}
+
+LORAKIT_INLINE Floats choose(decltype(Floats{} < Floats{}) mask, Floats chosen, Floats otherwise) {
+  return (Floats)(((Words)mask & (Words)chosen) | (~(Words)mask & (Words)otherwise));
+}
+
+LORAKIT_INLINE float lane_sum(Floats value) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
+  return sum;
+}
+
+// e^x for x <= 0, within two units in the last place. It is zero below -60, which is far under
+// float32's resolution next to e^0 and keeps slow subnormal numbers out of later products.
+LORAKIT_INLINE Floats exponential(Floats x) {
+  // Adding 1.5 * 2^23 rounds to a whole number and leaves that number in the low bits.
+  const Floats rounder = splat(12582912.0f);
+  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
+  const Floats power = shifted - rounder;
+  // ln 2 in two parts, the first short enough for its product with `power` to be exact.
+  Floats rest = multiply_add(power, splat(-0.693145752f), x);
+  rest = multiply_add(power, splat(-1.42860677e-6f), rest);
+  constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  Floats series = splat(1.0f / 5040);
+  LORAKIT_UNROLL
+  for (float coefficient : taylor) series = multiply_add(series, rest, splat(coefficient));
+  const Floats two_to_power = (Floats)(((Words)shifted + 127) << 23);
+  return choose(x < splat(-60.0f), Floats{}, series * two_to_power);
+}
+
+}  // namespace
+}  // namespace lorakit

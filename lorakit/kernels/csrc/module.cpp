@@ -1,0 +1,102 @@
+// The Python face of the core. `_core.pyi` repeats these signatures for the type checker.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "pass.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace lorakit {
+namespace {
+
+using MatrixArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using LoraArrays = std::tuple<MatrixArray, MatrixArray, Index, float>;
+using SpanTuple = std::tuple<Index, Index, std::vector<std::int32_t>, std::optional<std::shared_ptr<Adapter>>>;
+
+// NumPy has no bfloat16, so those arrays arrive as their bits.
+MatrixSource to_source(const MatrixArray& array) {
+  const bool wide = array.dtype() == nb::dtype<float>();
+  require(wide || array.dtype() == nb::dtype<std::uint16_t>(), "a matrix must be float32, or bfloat16 as uint16");
+  require(array.size() > 0, "a matrix cannot be empty");
+  return {array.data(), Index(array.shape(0)), Index(array.shape(1)), wide ? Format::float32 : Format::bfloat16};
+}
+
+void make_matrix(Matrix* self, Arena& arena, const std::vector<MatrixArray>& arrays, std::vector<float> bias) {
+  std::vector<MatrixSource> parts;
+  for (const MatrixArray& array : arrays) parts.push_back(to_source(array));
+  new (self) Matrix(arena, parts, std::move(bias));
+}
+
+void make_adapter(Adapter* self, const std::vector<std::pair<Index, std::vector<LoraArrays>>>& arrays) {
+  std::vector<std::pair<Index, std::vector<LoraSource>>> sites;
+  for (const auto& [site, modules] : arrays) {
+    auto& sources = sites.emplace_back(site, std::vector<LoraSource>{}).second;
+    for (const auto& [down, up, first_output, scale] : modules) {
+      sources.push_back({to_source(down), to_source(up), first_output, scale});
+    }
+  }
+  nb::gil_scoped_release released;
+  new (self) Adapter(sites);
+}
+
+void make_pass(Pass* self, std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache,
+               std::vector<SpanTuple> tuples) {
+  std::vector<Span> spans;
+  for (auto& [rows, position, blocks, adapter] : tuples) {
+    spans.push_back({rows, position, std::move(blocks), adapter.value_or(nullptr)});
+  }
+  new (self) Pass(std::move(workspace), std::move(cache), std::move(spans));
+}
+
+// A view and not a copy. Its buffer is not lent again while the view lives.
+nb::ndarray<nb::numpy, float> read_rows(Pass& pass, const Rows& rows) {
+  const auto work = pass.take_work();
+  {
+    nb::gil_scoped_release released;
+    work();
+  }
+  const nb::capsule owner(new std::shared_ptr<Memory>(rows.buffer),
+                          [](void* held) noexcept { delete static_cast<std::shared_ptr<Memory>*>(held); });
+  return {rows.data(), {std::size_t(rows.count), std::size_t(rows.width)}, owner, {rows.stride, 1}};
+}
+
+}  // namespace
+}  // namespace lorakit
+
+NB_MODULE(_core, module) {
+  using namespace lorakit;
+  // An engine that is still open at exit is no leak worth a page of warnings.
+  nb::set_leak_warnings(false);
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("available_levels", &available_levels);
+
+  nb::enum_<Format>(module, "Format").value("float32", Format::float32).value("bfloat16", Format::bfloat16);
+  nb::class_<Arena>(module, "Arena").def(nb::init<Index>(), "chunk_bytes"_a);
+  nb::class_<Matrix>(module, "Matrix").def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a);
+  nb::class_<Adapter>(module, "Adapter")
+      .def("__init__", &make_adapter, "sites"_a)
+      .def_prop_ro("nbytes", &Adapter::bytes);
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
+  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a, "amplitude"_a);
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<int, int, int, int, Format>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
+      .def("discard", &Cache::discard);
+  nb::class_<Workspace>(module, "Workspace").def(nb::init<const std::string&, int>(), "level"_a, "threads"_a);
+  nb::class_<Rows>(module, "Rows");
+  nb::class_<Pass>(module, "Pass")
+      .def("__init__", &make_pass, "workspace"_a, "cache"_a, "spans"_a)
+      .def("embed", &Pass::embed, "table"_a, "token_ids"_a)
+      .def("linear", &Pass::linear, "rows"_a, "matrix"_a, "site"_a)
+      .def("add_norm", &Pass::add_norm, "hidden"_a, "update"_a.none(), "norm"_a)
+      .def("attention", &Pass::attention, "rows"_a, "layer"_a, "rope"_a, "scale"_a)
+      .def("gated_activation", &Pass::gated_activation, "rows"_a)
+      .def("select", &Pass::select, "rows"_a, "indices"_a)
+      .def("read", &read_rows, "rows"_a);
+}

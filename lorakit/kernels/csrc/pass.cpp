@@ -1,0 +1,125 @@
+#include "pass.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace lorakit {
+namespace {
+
+// Enough work to be worth claiming, and a whole block, so that threads seldom share a cache line.
+constexpr Index kRowsPerTask = kBlockTokens;
+
+void add_rows(std::vector<Group>& groups, Index rows, const std::shared_ptr<const Adapter>& adapter) {
+  if (!groups.empty() && groups.back().adapter == adapter) {
+    groups.back().rows += rows;
+  } else {
+    groups.push_back({groups.empty() ? 0 : groups.back().first_row + groups.back().rows, rows, adapter});
+  }
+}
+
+void check_span(const Span& span, const Cache& cache) {
+  const Index room = std::ssize(span.blocks) * kBlockTokens;
+  require(span.rows > 0 && span.first_position >= 0, "a span needs rows, at a position of zero or more");
+  require(span.rows <= room && span.first_position <= room - span.rows, "a span runs past its blocks");
+  for (Index block : span.blocks) require(block >= 0 && block < cache.blocks, "a block is outside the cache");
+}
+
+}  // namespace
+
+Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans)
+    : workspace_(std::move(workspace)), cache_(std::move(cache)), spans_(std::move(spans)) {
+  require(!spans_.empty(), "a pass needs at least one span");
+  auto groups = std::make_shared<std::vector<Group>>();
+  for (const Span& span : spans_) {
+    check_span(span, *cache_);
+    add_rows(*groups, span.rows, span.adapter);
+    for (Index row = 0; row < span.rows; ++row) tokens_.push_back({span.first_position + row, span.blocks.data()});
+  }
+  groups_ = std::move(groups);
+}
+
+Rows Pass::allocate(std::shared_ptr<const std::vector<Group>> groups, Index count, Index width) {
+  // An odd number of lines between rows keeps them out of each other's cache sets.
+  const Index stride = kExactAllocations ? width : (divide_up(width, kPanelWidth) | 1) * kPanelWidth;
+  kept_.push_back(groups);
+  return {workspace_, workspace_->borrow(checked_product(count, stride)), std::move(groups), count, width, stride};
+}
+
+void Pass::require_own(const Rows& rows) const {
+  require(rows.workspace == workspace_, "these rows belong to another workspace");
+}
+
+void Pass::queue_rows(Index rows, std::function<void(Index)> run) {
+  phases_.push_back({divide_up(rows, kRowsPerTask), [rows, run = std::move(run)](Index task, float*) {
+                       const Index end = std::min(rows, (task + 1) * kRowsPerTask);
+                       for (Index row = task * kRowsPerTask; row < end; ++row) run(row);
+                     }});
+}
+
+Rows Pass::embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> token_ids) {
+  require(token_ids.size() == tokens_.size(), "there must be one token for each row");
+  for (Index id : token_ids) require(id >= 0 && id < table->outputs(), "a token is outside the table");
+  const Rows output = allocate(groups_, std::ssize(tokens_), table->inputs());
+  queue_rows(output.count, [table, ids = std::move(token_ids), target = output.data(),
+                            stride = output.stride](Index row) { table->read_row(ids[row], target + row * stride); });
+  return output;
+}
+
+Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, std::shared_ptr<const Norm> norm) {
+  require_own(hidden);
+  require(std::ssize(norm->weight) == hidden.width, "the norm does not match the rows");
+  if (update) {
+    require_own(*update);
+    require(update->count == hidden.count && update->width == hidden.width, "the update does not match the rows");
+  }
+  const Rows output = allocate(hidden.groups, hidden.count, hidden.width);
+  queue_rows(hidden.count,
+             [&kernels = workspace_->kernels, norm, sums = hidden.data(), target = output.data(),
+              added = update ? update->data() : nullptr, width = hidden.width, stride = hidden.stride](Index row) {
+               const Index start = row * stride;
+               if (added) kernels.add(sums + start, added + start, width);
+               kernels.normalize(sums + start, norm->weight.data(), norm->epsilon, target + start, width);
+             });
+  return output;
+}
+
+Rows Pass::gated_activation(const Rows& input) {
+  require_own(input);
+  require(input.width % 2 == 0, "the rows must hold a gate and an up half");
+  const Rows output = allocate(input.groups, input.count, input.width / 2);
+  queue_rows(input.count, [&kernels = workspace_->kernels, source = input.data(), source_stride = input.stride,
+                           target = output.data(), stride = output.stride, width = output.width](Index row) {
+    const float* gate = source + row * source_stride;
+    kernels.activate(gate, gate + width, target + row * stride, width);
+  });
+  return output;
+}
+
+Rows Pass::select(const Rows& input, std::vector<std::int32_t> rows) {
+  require_own(input);
+  auto groups = std::make_shared<std::vector<Group>>();
+  for (Index row : rows) {
+    require(row >= 0 && row < input.count, "a selected row does not exist");
+    const auto after = std::upper_bound(input.groups->begin(), input.groups->end(), row,
+                                        [](Index wanted, const Group& group) { return wanted < group.first_row; });
+    add_rows(*groups, 1, std::prev(after)->adapter);
+  }
+  const Rows output = allocate(std::move(groups), std::ssize(rows), input.width);
+  queue_rows(output.count, [rows = std::move(rows), source = input.data(), target = output.data(), width = input.width,
+                            stride = input.stride](Index row) {
+    std::memcpy(target + row * stride, source + rows[row] * stride, width * sizeof(float));
+  });
+  return output;
+}
+
+std::function<void()> Pass::take_work() {
+  const int threads = workspace_->threads;
+  const Index floats = round_up(scratch_floats_, kPanelWidth);
+  auto scratch = workspace_->scratch(checked_product(floats, threads));
+  return [phases = std::exchange(phases_, {}), scratch, threads, floats] {
+    run_phases(phases, threads, reinterpret_cast<float*>(scratch->data()), floats);
+  };
+}
+
+}  // namespace lorakit

@@ -1,0 +1,33 @@
+"""A few milliseconds of every operation, to catch a backend that this machine runs wrongly."""
+
+import numpy as np
+import torch
+
+from lorakit.batch import Batch, BatchSpan
+from lorakit.kernels.backend import Backend, CacheShape, Floats, LoraPair
+
+_WIDTH, _HEAD_SIZE, _RANK = 144, 72, 5
+
+
+def agrees(backend: Backend, trusted: Backend) -> bool:
+    got, expected = _exercise(backend), _exercise(trusted)
+    # A level may round its inputs to bfloat16. A broken one is off by about the size of the values.
+    tolerance = 1e-4 if backend.dtype == torch.float32 else 5e-2
+    return bool(np.abs(got - expected).max() <= tolerance * np.abs(expected).max())
+
+
+def _exercise(backend: Backend) -> Floats:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(outputs: int, inputs: int) -> torch.Tensor:
+        return torch.randn(outputs, inputs, generator=generator, device="cpu").div(inputs**0.5)
+
+    adapter = backend.pack_adapter({0: [LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), 3, 0.5)]})
+    spans = (BatchSpan(19, 0, (2, 0), adapter), BatchSpan(1, 0, (1,), None))
+    batch = Batch(tuple(range(20)), spans, (4, 18, 19))
+    ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, _HEAD_SIZE), 3))
+    norm = backend.pack_norm(torch.ones(_WIDTH), 1e-5)
+    hidden = ops.embed(backend.pack_matrix([random(20, _WIDTH)]), batch.token_ids)
+    heads = ops.linear(ops.add_norm(hidden, None, norm), backend.pack_matrix([random(2 * _WIDTH, _WIDTH)]), 0)
+    mixed = ops.attention(heads, 0, backend.pack_rope(random(1, _HEAD_SIZE // 2)[0], 1.0), _HEAD_SIZE**-0.5)
+    return ops.read(ops.select(ops.gated_activation(ops.add_norm(hidden, mixed, norm)), batch.logit_rows))

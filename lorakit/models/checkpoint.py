@@ -1,0 +1,79 @@
+"""The tensors of a base model, read one at a time so that only the packed copy stays in memory."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from lorakit.errors import ModelError, describe_damage, first_line
+from lorakit.hub import Repository
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+class Checkpoint:
+    def __init__(self, repository: Repository) -> None:
+        self._name = repository.name
+        self._files: dict[str, Path] = {}
+        self._dtypes: dict[str, str] = {}
+        for path in _weight_files(repository):
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    self._files[key] = path
+                    self._dtypes[key] = file.get_slice(key).get_dtype()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._files
+
+    def dtype(self, key: str) -> torch.dtype:
+        if key not in self:
+            raise ModelError(f"{self._name} lacks the tensor {key}. Is it a causal language model?")
+        if self._dtypes[key] not in _DTYPES:
+            raise ModelError(f"{self._name} stores {key} as {self._dtypes[key]}, which is not supported.")
+        return _DTYPES[self._dtypes[key]]
+
+    def read(self, key: str, *shape: int) -> torch.Tensor:
+        self.dtype(key)
+        with _open(self._files[key]) as file:
+            tensor: torch.Tensor = file.get_tensor(key)
+        if tensor.shape != shape:
+            raise ModelError(
+                f"{self._name} has {key} of shape {list(tensor.shape)}, but its config.json says {list(shape)}."
+            )
+        return tensor
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt", backend="pread") as file:  # a mapping would double the resident weights
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelError(describe_damage(path, error)) from None
+
+
+def _weight_files(repository: Repository) -> Iterator[Path]:
+    if single := repository.file(_SINGLE_FILE):
+        yield single
+        return
+    index = repository.file(_INDEX_FILE)
+    if index is None:
+        raise ModelError(
+            f"{repository.name} has no {_SINGLE_FILE}. Pickled weights (.bin) are not supported: "
+            "load them in transformers and call save_pretrained."
+        )
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ModelError(f"{index} is not a valid index of shards ({first_line(error)}).") from None
+    for name in names:
+        shard = repository.file(name)
+        if shard is None:
+            raise ModelError(f"{repository.name} lacks the shard {name}. Save or download it again.")
+        yield shard

@@ -1,0 +1,26 @@
+"""Claims a port. It needs no engine, so a port in use is reported before a model loads."""
+
+import socket
+
+from lorakit.checks import Checker
+from lorakit.errors import OptionError, first_line
+
+
+def bind(host: str, port: int) -> socket.socket:
+    Checker(OptionError).whole("port", port, 0, 65535)
+    # Naming TCP makes asyncio turn Nagle's algorithm off, which would add 40 ms to each reply.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise OptionError(
+            f"Cannot listen on {host}:{port}: {first_line(error)}. Choose another port or host."
+        ) from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

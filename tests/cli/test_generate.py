@@ -1,0 +1,96 @@
+import json
+import shutil
+from dataclasses import fields
+
+import pytest
+
+from lorakit.cli import flags
+from lorakit.config import EngineOptions
+from lorakit.request import Sampling
+
+
+def test_every_option_and_setting_is_a_flag():
+    assert set(flags._ENGINE) == {option.name for option in fields(EngineOptions)} - {"adapters"} | {"model", "adapter"}
+    assert {*flags._SAMPLING, *flags._SCORING} == {setting.name for setting in fields(Sampling)}
+
+
+def test_a_prompt_goes_through_the_template_and_the_first_adapter(run, engine, adapters):
+    result = run("generate", "Hello", "--adapter", adapters["wide"], "--adapter", adapters["plain"], "--max-tokens", 9)
+    assert (result.code, result.out) == (0, engine.chat("Hello", adapter="wide", max_tokens=9).text + "\n")
+
+
+def test_raw_standard_input_with_variables_and_sampling_flags(run, engine, model, monkeypatch):
+    monkeypatch.setenv("LORAKIT_MODEL", str(model))
+    result = run("generate", "--raw", "--max-tokens", 9, "--temperature", 0.8, "--seed", 2, stdin="Hello\n")
+    assert result.out == engine.generate("Hello", max_tokens=9, temperature=0.8, seed=2).text + "\n"
+
+
+def test_adapters_in_the_working_folder_are_served_by_name(run, engine, model, adapters, tmp_path):
+    shutil.copytree(adapters["narrow"], tmp_path / "adapters" / "mine")
+    result = run("generate", "Hello", "--model", model, "--adapter", "mine", "--max-tokens", 5, "--logprobs")
+    expected = engine.chat("Hello", adapter="narrow", max_tokens=5, logprobs=True)
+    assert json.loads(result.out)["logprobs"] == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+def test_a_path_may_hold_an_equals_sign(run, adapters, tmp_path):
+    shutil.copytree(adapters["plain"], tmp_path / "lr=0.1")
+    assert json.loads(run("generate", "Hello", "--adapter", "lr=0.1", "--logprobs").out)["adapter"] == "lr=0.1"
+
+
+def test_the_default_limit_is_said_and_gives_way_to_the_context(run, model):
+    assert "Stopped at 512 new tokens" in run("generate", "Hello", "--model", model, "--ignore-eos").err
+    result = run("generate", "Hello", "--model", model, "--ignore-eos", "--max-model-len", 64)
+    assert (result.code, "end of the context" in result.err) == (0, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_gets_a_line_for_each_line_and_bad_ones_fail_alone(run, engine, adapters, tmp_path, encoding):
+    lines = [
+        '{"prompt": "One\u2028é", "id": "first"}',
+        "not json",
+        "",
+        '{"messages": [{"role": "user", "content": "Two"}], "adapter": null, "max_tokens": 2}',
+        '{"prompt": "Three", "adapter": "missing"}',
+        '{"prompt": "Four", "self": 1}',
+        '{"text": "Five"}',
+        '{"prompt": [5, 6]}',
+    ]
+    (tmp_path / "in.jsonl").write_bytes("\r\n".join(lines).encode(encoding))
+    files = "--input", "in.jsonl", "--output", "out.jsonl"
+    result = run("generate", "--adapter", adapters["plain"], *files, "--max-tokens", 6)
+    records = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [record["line"] for record in records] == [1, 2, 4, 5, 6, 7, 8]
+    assert [record["line"] for record in records if "error" in record] == [2, 5, 6, 7]
+    assert (records[0]["id"], records[0]["text"]) == (
+        "first",
+        engine.chat("One\u2028é", adapter="plain", max_tokens=6).text,
+    )
+    assert records[2]["text"] == engine.chat("Two", max_tokens=2).text
+    assert records[6]["prompt_tokens"] == 2
+    assert (result.code, "7/7" in result.err, "4 of 7 lines failed" in result.err) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Hello", "--adapter", "./typo"], "does not exist"),
+        (["Hello", "--adapter", "a=./one", "--adapter", "a=./two"], "Two adapters are named"),
+        (["Hello", "--adapter-dir", "typo"], "not a folder"),
+        (["Hello", "--dtype", "int4"], "dtype must be one of"),
+        (["Hello", "--top-p", "2"], "top_p"),
+        (["Hello", "--logit-bias", "5=1"], "JSON object"),
+        (["Hello", "--max-tokens", "5000"], "context holds 1024"),
+        (["Hello", "--raw", "--system", "Be brief"], "--system"),
+        (["Hello", "--output", "no/such/file"], "Cannot write"),
+        (["Hello", "--input", "in.jsonl"], "not both"),
+        (["--input", "typo.jsonl"], "Cannot read"),
+        (["--input", "in.jsonl", "--output", "./in.jsonl"], "would overwrite"),
+        ([], "empty"),
+    ],
+)
+def test_a_mistake_gets_one_clear_line(run, model, tmp_path, arguments, message):
+    (tmp_path / "in.jsonl").write_text('"Hello"\n')
+    result = run("generate", "--model", model, *arguments)
+    assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
+    assert message in result.err
+    assert (tmp_path / "in.jsonl").read_text() == '"Hello"\n'

@@ -1,0 +1,115 @@
+import importlib.util
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+import transformers
+from hypothesis import settings
+
+import lorakit.kernels
+from lorakit import Engine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-compiled", action="store_true", help="fail if the compiled core is missing")
+    parser.addoption("--core", type=Path, help="a folder with another build of the compiled core")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--core"):
+        (library,) = folder.glob("_core*.so")
+        spec = importlib.util.spec_from_file_location("lorakit.kernels._core", library)
+        sys.modules[spec.name] = lorakit.kernels._core = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(lorakit.kernels._core)
+    if importlib.util.find_spec("lorakit.kernels._core") is None:
+        if config.getoption("--require-compiled"):
+            raise pytest.UsageError("lorakit was installed without its compiled core")
+        config.addinivalue_line("filterwarnings", "ignore:Running on the slow reference backend")
+
+
+@pytest.fixture(scope="session")
+def compiled():
+    return pytest.importorskip("lorakit.kernels._core")
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    if request.param == "cpu":
+        request.getfixturevalue("compiled")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def adapters(model, tmp_path_factory):
+    """Three adapters that differ in rank, scale and targets, in one folder."""
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        "plain": tiny.make_adapter(model, folder / "plain", seed=1),
+        "wide": tiny.make_adapter(model, folder / "wide", seed=2, r=19, use_rslora=True),
+        "narrow": tiny.make_adapter(model, folder / "narrow", seed=3, r=1, target_modules=["k_proj", "up_proj"]),
+    }
+
+
+@pytest.fixture
+def scratch_adapter(adapters, tmp_path):
+    """A copy of "plain" that a test may damage."""
+    return shutil.copytree(adapters["plain"], tmp_path / "scratch")
+
+
+@pytest.fixture
+def make_engine(model, adapters):
+    engines = []
+
+    def make(source=model, **options):
+        defaults = {"device": "cpu", "adapters": adapters if source == model else None}
+        engines.append(Engine(source, **defaults | options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def engine(make_engine):
+    return make_engine()
+
+
+@pytest.fixture
+def before_forward(monkeypatch):
+    """Calls a function with each batch, in the middle of its step."""
+    from lorakit.models.decoder import Decoder
+
+    forward = Decoder.forward
+
+    def install(callback):
+        def patched(self, batch, cache):
+            callback(batch)
+            return forward(self, batch, cache)
+
+        monkeypatch.setattr(Decoder, "forward", patched)
+
+    return install
+
+
+@pytest.fixture
+def eventually():
+    def wait(condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline, "the condition never came true"
+            time.sleep(0.002)
+
+    return wait

@@ -1,0 +1,82 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+from lorakit import Request
+from lorakit.engine import sampler
+from lorakit.request import Sampling
+
+FREE = {"max_tokens": 24, "ignore_eos": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({"temperature": 0.7}, []),
+        ({"temperature": 2.0, "top_k": 4}, [transformers.TopKLogitsWarper(4)]),
+        ({"temperature": 1.0, "top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
+        ({"temperature": 1.0, "min_p": 0.2}, [transformers.MinPLogitsWarper(0.2)]),
+        (
+            {"temperature": 1.5, "top_k": 6, "top_p": 0.8, "min_p": 0.1},
+            [transformers.TopKLogitsWarper(6), transformers.TopPLogitsWarper(0.8), transformers.MinPLogitsWarper(0.1)],
+        ),
+    ],
+)
+def test_draws_follow_transformers_distribution(settings, warpers):
+    logits, draws = np.random.default_rng(0).normal(0, 1.5, 20).astype(np.float32), 6000
+    scores = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None] / settings["temperature"])
+    expected = scores.softmax(-1)[0].numpy()
+    counts = Counter(sampler._draw(logits, Sampling.parse(settings), 7, position) for position in range(draws))
+    shares = np.array([counts[token] for token in range(20)]) / draws
+    assert (np.abs(shares - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / draws)).all()
+
+
+def test_a_seed_repeats_and_no_seed_does_not(engine):
+    requests = [Request("Hello", seed=seed) for seed in (0, 0, 1, None, None, -1)]
+    answers = [tuple(done.token_ids) for done in engine.generate(requests, temperature=1.0, **FREE)]
+    assert answers[0] == answers[1]
+    assert len(set(answers)) == 5
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1e-300}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_each_setting_at_its_extreme_is_greedy(engine, settings):
+    greedy = engine.generate("Hello", **FREE).token_ids
+    assert engine.generate("Hello", **{"temperature": 1.0} | settings, **FREE).token_ids == greedy
+
+
+def test_the_repetition_penalty_is_transformers(engine, model):
+    completion = engine.generate(tiny.TEXT, repetition_penalty=1.8, **FREE)
+    ids = torch.tensor([completion.prompt_token_ids])
+    expected = tiny.oracle(model).generate(ids, repetition_penalty=1.8, max_new_tokens=24, eos_token_id=None)
+    assert completion.token_ids == expected[0, ids.shape[1] :].tolist()
+    assert completion.token_ids != engine.generate(tiny.TEXT, **FREE).token_ids
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(-3.0, 0.0), (0.0, -0.8), (-4.0, 1.0)])
+def test_presence_and_frequency_count_the_answer(engine, model, presence, frequency):
+    completion = engine.generate(tiny.TEXT, presence_penalty=presence, frequency_penalty=frequency, **FREE)
+    rows = tiny.oracle_logprobs(tiny.oracle(model), completion.prompt_token_ids + completion.token_ids)
+    counts = torch.zeros(tiny.VOCABULARY)
+    for row, token in zip(rows[completion.prompt_tokens - 1 : -1], completion.token_ids, strict=True):
+        assert token == (row - presence * (counts > 0) - frequency * counts).argmax()
+        counts[token] += 1
+    assert counts.max() > 1
+
+
+def test_scores_are_raw_whatever_steers_the_choice(engine, model):
+    completion = engine.generate(tiny.TEXT, logit_bias={"77": 100}, temperature=0.5, top_logprobs=3, **tiny.SCORED)
+    assert completion.token_ids == [77] * 12
+    tiny.assert_equals_peft(completion, model)
+    best = tiny.oracle_logprobs(tiny.oracle(model), completion.prompt_token_ids)[-1].topk(3)
+    assert list(completion.top_logprobs[0]) == best.indices.tolist()
+    assert list(completion.top_logprobs[0].values()) == pytest.approx(best.values.tolist(), abs=1e-3)
+
+
+def test_an_end_token_stops_unless_ignored(engine):
+    ended = engine.generate("Hello", logit_bias={tiny.END: 100})
+    assert (ended.token_ids, ended.text, ended.finish_reason) == ([tiny.END], "", "stop")
+    assert engine.generate("Hello", logit_bias={tiny.END: 100}, **FREE).token_ids == [tiny.END] * 24

@@ -1,0 +1,131 @@
+"""No argument can crash the process: the core refuses it, or computes within bounds."""
+
+import gc
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+class Setup:
+    """A valid pass of three rows, with two query heads and one key/value head of size 4."""
+
+    def __init__(self, core, level="portable"):
+        self.core = core
+        self.workspace = core.Workspace(level, 2)
+        self.cache = core.Cache(1, 1, 4, 2, core.Format.float32)
+        self.rope = core.Rope([1.0, 0.1], 1.0)
+        self.ops = self.begin((3, 0, [1], None))
+        self.rows = self.ops.embed(self.matrix(5, 16), [0, 1, 4])
+
+    def begin(self, *spans):
+        return self.core.Pass(self.workspace, self.cache, spans)
+
+    def matrix(self, outputs, inputs):
+        return self.core.Matrix(self.core.Arena(64), [ones(outputs, inputs)], [])
+
+    def with_adapter(self, *modules):
+        ops = self.begin((1, 0, [0], self.core.Adapter([(0, modules)])))
+        return ops.linear(ops.embed(self.matrix(1, 16), [0]), self.matrix(8, 16), 0)
+
+
+MISTAKES = {
+    "cannot run the level": lambda s: s.core.Workspace("mmx", 1),
+    "thread count": lambda s: s.core.Workspace("portable", 0),
+    "must be positive": lambda s: s.core.Cache(1, -1, 4, 2, s.core.Format.float32),
+    "even head size": lambda s: s.core.Cache(1, 1, 3, 2, s.core.Format.float32),
+    "too large": lambda s: s.core.Cache(2**30, 2**30, 2**30, 2**30, s.core.Format.float32),
+    "at least one part": lambda s: s.core.Matrix(s.core.Arena(1), [], []),
+    "cannot be empty": lambda s: s.matrix(0, 4),
+    "must be float32": lambda s: s.core.Matrix(s.core.Arena(1), [np.ones((2, 2), np.int8)], []),
+    "differ in inputs": lambda s: s.core.Matrix(s.core.Arena(1), [ones(2, 2), ones(2, 3)], []),
+    "bias does not match": lambda s: s.core.Matrix(s.core.Arena(1), [ones(2, 2)], [1.0]),
+    "at least one span": lambda s: s.begin(),
+    "needs rows": lambda s: s.begin((1, -1, [0], None)),
+    "past its blocks": lambda s: s.begin((2, 2**63 - 1, [0], None)),
+    "block is outside": lambda s: s.begin((1, 0, [2], None)),
+    "one token for each row": lambda s: s.ops.embed(s.matrix(5, 16), [0]),
+    "outside the table": lambda s: s.ops.embed(s.matrix(5, 16), [0, 1, 5]),
+    "do not match the matrix": lambda s: s.ops.linear(s.rows, s.matrix(4, 15), 0),
+    "norm does not match": lambda s: s.ops.add_norm(s.rows, None, s.core.Norm([1.0], 0.1)),
+    "update does not match": lambda s: s.ops.add_norm(s.rows, s.ops.select(s.rows, [0]), s.core.Norm([1.0] * 16, 0.1)),
+    "layer is outside": lambda s: s.ops.attention(s.rows, 1, s.rope, 1.0),
+    "every row": lambda s: s.ops.attention(s.ops.select(s.rows, [0]), 0, s.rope, 1.0),
+    "match the heads": lambda s: s.ops.attention(s.ops.gated_activation(s.rows), 0, s.rope, 1.0),
+    "RoPE does not match": lambda s: s.ops.attention(s.rows, 0, s.core.Rope([1.0], 1.0), 1.0),
+    "gate and an up": lambda s: s.ops.gated_activation(s.ops.embed(s.matrix(1, 3), [0, 0, 0])),
+    "does not exist": lambda s: s.ops.select(s.rows, [3]),
+    "another workspace": lambda s: Setup(s.core).ops.gated_activation(s.rows),
+    "differ in rank": lambda s: s.with_adapter((ones(2, 16), ones(8, 3), 0, 1.0)),
+    "must not overlap": lambda s: s.with_adapter((ones(2, 16), ones(8, 2), -1, 1.0)),
+    "does not match the projection": lambda s: s.with_adapter((ones(2, 16), ones(8, 2), 1, 1.0)),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_refused(compiled, message):
+    setup = Setup(compiled)
+    with pytest.raises(ValueError, match=message):
+        MISTAKES[message](setup)
+    assert np.array_equal(setup.ops.read(setup.rows), ones(3, 16))
+
+
+def test_none_is_refused_wherever_an_object_is_needed(compiled):
+    setup = Setup(compiled)
+    for call in (
+        lambda: compiled.Pass(None, setup.cache, [(1, 0, [0], None)]),
+        lambda: compiled.Pass(setup.workspace, None, [(1, 0, [0], None)]),
+        lambda: compiled.Matrix(compiled.Arena(1), [None], []),
+        lambda: compiled.Adapter([(0, [(None, None, 0, 1.0)])]),
+        lambda: setup.ops.linear(setup.rows, None, 0),
+        lambda: setup.ops.add_norm(setup.rows, None, None),
+        lambda: setup.ops.attention(setup.rows, 0, None, 1.0),
+        lambda: setup.ops.read(None),
+    ):
+        with pytest.raises((TypeError, ValueError)):
+            call()
+
+
+def test_queued_work_keeps_its_arguments_alive(compiled):
+    setup = Setup(compiled)
+    ops, rows = setup.ops, setup.ops.attention(setup.ops.linear(setup.rows, setup.matrix(16, 16), 0), 0, setup.rope, 1)
+    del setup
+    gc.collect()
+    np.testing.assert_allclose(ops.read(rows), 16 * ones(3, 8), rtol=1e-6)
+
+
+def test_random_calls_are_refused_or_computed(compiled, level):
+    generator, computed = random.Random(0), 0
+    for _ in range(300):
+        setup = Setup(compiled, level)
+        with suppress(ValueError):
+            computed += random_pass(setup, generator)
+    assert computed > 200
+
+
+def random_pass(setup, generator):
+    def size():
+        return generator.choice([1, 3, 8, 12, 16, 16, 16, 17])
+
+    adapter = setup.core.Adapter([(0, [(ones(3, size()), ones(size(), 3), generator.choice([0, 0, 5]), 1.0)])])
+    count = size()
+    ops = setup.begin((count, size() - 1, [generator.randrange(2), generator.randrange(-1, 3)], adapter))
+    known, computed = [setup.rows, ops.embed(setup.matrix(2, 16), [1] * count)], 0
+    calls = [
+        lambda rows: ops.linear(rows, setup.matrix(size(), size()), generator.randrange(2)),
+        lambda rows: ops.add_norm(rows, generator.choice(known), setup.core.Norm([1.0] * size(), 0.1)),
+        lambda rows: ops.attention(rows, generator.randrange(-1, 2), setup.rope, 1.0),
+        lambda rows: ops.select(rows, [size() - 2 for _ in range(generator.randrange(3))]),
+        ops.gated_activation,
+    ]
+    for _ in range(12):
+        with suppress(ValueError):
+            known.append(generator.choice(calls)(generator.choice(known)))
+            computed += 1
+    ops.read(generator.choice(known))
+    return computed

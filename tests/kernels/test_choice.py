@@ -1,0 +1,69 @@
+import sys
+
+import pytest
+import torch
+
+from lorakit import LorakitError, LorakitWarning
+from lorakit.config import EngineOptions
+from lorakit.kernels import self_check
+from lorakit.kernels.choice import LEVEL_VARIABLE, choose_backend
+
+
+def choose(stored=torch.bfloat16, **options):
+    return choose_backend(EngineOptions.parse({"device": "cpu"} | options), stored)
+
+
+def test_the_best_level_is_the_default(compiled, monkeypatch):
+    monkeypatch.delenv(LEVEL_VARIABLE, raising=False)
+    assert (choose().name, choose().level) == ("cpu", compiled.available_levels()[0])
+
+
+def test_a_variable_forces_each_level(level, dtype, monkeypatch):
+    monkeypatch.setenv(LEVEL_VARIABLE, level)
+    assert choose(dtype).level == level
+
+
+def test_an_unknown_level_is_refused(compiled, monkeypatch):
+    monkeypatch.setenv(LEVEL_VARIABLE, "mmx")
+    with pytest.raises(LorakitError, match=r"runs only .*portable"):
+        choose()
+
+
+def test_the_self_check_notices_wrong_weights(cpu, reference, monkeypatch):
+    assert self_check.agrees(cpu, reference)
+    pack = cpu.pack_matrix
+    monkeypatch.setattr(cpu, "pack_matrix", lambda parts: pack([part.roll(1, 1) for part in parts]))
+    assert not self_check.agrees(cpu, reference)
+
+
+def test_a_level_that_fails_its_check_is_not_used(compiled, monkeypatch):
+    if len(compiled.available_levels()) == 1:
+        pytest.skip("there is no level above the portable one")
+    monkeypatch.delenv(LEVEL_VARIABLE, raising=False)
+    monkeypatch.setattr(self_check, "agrees", lambda backend, trusted: False)
+    with pytest.warns(LorakitWarning, match="gave wrong results"):
+        assert choose().level == "portable"
+
+
+def test_a_missing_core_is_said_aloud(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lorakit.kernels._core", None)
+    with pytest.warns(LorakitWarning, match="without its compiled core"):
+        assert choose().name == "reference"
+    with pytest.raises(LorakitError, match="without its compiled core"):
+        choose(backend="cpu")
+
+
+@pytest.mark.parametrize(
+    ("stored", "used"),
+    [(torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32), (torch.float32, torch.float32)],
+)
+def test_auto_dtype_loses_nothing_of_the_files(stored, used):
+    assert choose(stored).dtype == used
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"dtype": "float16"}, "does not compute in float16"), ({"device": "gpu9"}, "gpu9")]
+)
+def test_what_a_cpu_cannot_do_is_refused(options, message):
+    with pytest.raises(LorakitError, match=message):
+        choose(**options)

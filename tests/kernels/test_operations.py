@@ -1,0 +1,160 @@
+"""Each compiled operation against the reference backend, at every level that this machine has.
+
+Inputs and weights are exact in bfloat16, so that the float32 reference is the right answer for both types.
+"""
+
+import numpy as np
+import pytest
+import torch
+
+from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
+from lorakit.kernels.backend import CacheShape, LoraPair
+
+
+def random(*shape, seed=0, scale=1.0):
+    return (scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).bfloat16().float()
+
+
+def start(backend, values, spans=None, cache=None):
+    """A pass, and `values` as its rows."""
+    spans = spans or [BatchSpan(len(values), 0, (0,) * blocks_for(len(values)), None)]
+    batch = Batch(tuple(range(len(values))), tuple(spans), ())
+    ops = backend.begin(batch, cache or backend.allocate_cache(CacheShape(1, 1, 2), 1))
+    return ops, ops.embed(backend.pack_matrix([values]), batch.token_ids)
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    assert got.shape == expected.shape
+    assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def test_block_size_is_the_cores(compiled):
+    assert compiled.BLOCK_TOKENS == BLOCK_TOKENS
+
+
+@pytest.mark.parametrize("width", [1, 2, 17, 64])
+def test_embed_and_select_are_exact(cpu, width):
+    table = random(37, width)
+    ops, rows = start(cpu, table)
+    assert np.array_equal(ops.read(rows), table.numpy())
+    assert np.array_equal(ops.read(ops.select(rows, [36, 0, 0, 17])), table[[36, 0, 0, 17]].numpy())
+    assert ops.read(ops.select(rows, [])).shape == (0, width)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (3, 17), (64, 64), (101, 215), (2900, 83)])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_linear(cpu, reference, inputs, outputs, with_bias):
+    def run(backend, count):
+        ops, rows = start(backend, random(count, inputs))
+        parts = random(outputs, inputs, seed=1).split(40)
+        bias = random(outputs, seed=2) if with_bias else None
+        return ops.read(ops.linear(rows, backend.pack_matrix(parts, bias), 0))
+
+    for count in (1, 2, 3, 4, 5, 6, 7, 13, 16, 53):
+        assert_close(run(cpu, count), run(reference, count))
+
+
+def lora_product(backend, values, groups):
+    """`groups` has a row count and a rank for each span. Rank 0 is the base."""
+    spans = []
+    for count, rank in groups:
+        pairs = [
+            LoraPair(random(rank, 45, seed=first), random(width, rank, seed=rank), first, scale)
+            for first, width, scale in [(0, 21, 0.5), (21, 7, -2.0), (35, 90, 0.25)]
+        ]
+        adapter = backend.pack_adapter({3: pairs, 4: pairs[:1]}) if rank else None
+        spans.append(BatchSpan(count, 0, (0,) * blocks_for(count), adapter))
+    ops, rows = start(backend, values, spans)
+    rows = ops.select(rows, range(len(values)))  # which must carry each row's adapter along
+    return ops.read(ops.linear(rows, backend.pack_matrix([random(125, 45, seed=9)]), 3))
+
+
+def test_linear_gives_each_row_its_own_lora(cpu, reference):
+    groups = [(1, 1), (3, 0), (14, 5), (2, 16), (1, 0), (7, 33)]
+    # That level rounds the narrow activation between the two halves to bfloat16.
+    rounds = cpu.level == "avx512" and cpu.dtype == torch.bfloat16
+    got, expected = (lora_product(backend, random(28, 45), groups) for backend in (cpu, reference))
+    assert_close(got, expected, 2**-8 if rounds else 1e-5)
+
+
+def test_a_row_has_the_same_bits_in_any_batch(cpu):
+    values = random(40, 45)
+    whole = lora_product(cpu, values, [(40, 5)])
+    for count in range(1, 15):
+        mixed = lora_product(cpu, values[: count + 2], [(2, 16), (count, 5)])
+        assert np.array_equal(mixed[2:], whole[2 : count + 2])
+
+
+@pytest.mark.parametrize("width", [1, 7, 16, 577])
+def test_add_norm(cpu, reference, width):
+    def run(backend):
+        ops, hidden = start(backend, random(19, width))
+        update = ops.embed(backend.pack_matrix([random(19, width, seed=1)]), range(19))
+        norm = backend.pack_norm(random(width, seed=2), 0.01)
+        results = ops.add_norm(hidden, None, norm), ops.add_norm(hidden, update, norm), hidden
+        return [ops.read(rows) for rows in results]
+
+    for got, expected in zip(run(cpu), run(reference), strict=True):
+        assert_close(got, expected)
+
+
+@pytest.mark.parametrize("width", [1, 9, 101])
+@pytest.mark.parametrize("scale", [1, 10, 1000])
+def test_gated_activation(cpu, reference, width, scale):
+    def run(backend):
+        ops, rows = start(backend, random(19, 2 * width, scale=scale))
+        return ops.read(ops.gated_activation(rows))
+
+    np.testing.assert_allclose(run(cpu), run(reference), rtol=2e-6, atol=1e-15)
+
+
+def attend(backend, values, chunks, heads, kv_heads, size, poisoned=False):
+    """Feeds one sequence in chunks, through scattered blocks of the second layer."""
+    blocks = tuple(reversed(range(1, 2 * blocks_for(len(values)), 2)))
+    cache = backend.allocate_cache(CacheShape(2, kv_heads, size), max(blocks) + 1)
+    rope = backend.pack_rope(1 / 100 ** torch.linspace(0, 1, size // 2), 1.1)
+
+    def feed(part, position):
+        neighbour = random(3, (heads + 2 * kv_heads) * size, seed=5)
+        spans = [BatchSpan(3, 0, (0,), None), BatchSpan(len(part), position, blocks, None)]
+        ops, rows = start(backend, torch.cat([neighbour, part]), spans, cache)
+        return ops.read(ops.attention(rows, 1, rope, size**-0.5))[3:].copy()
+
+    if poisoned:
+        feed(torch.full((len(blocks) * BLOCK_TOKENS, values.shape[1]), torch.nan), 0)
+    return np.concatenate([feed(part, sum(chunks[:index])) for index, part in enumerate(values.split(chunks))])
+
+
+HEADS = [(1, 1, 2), (6, 2, 12), (9, 3, 64), (7, 1, 80), (2, 2, 128), (29, 1, 18)]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEADS)
+def test_attention(cpu, reference, heads, kv_heads, size):
+    values = random(83, (heads + 2 * kv_heads) * size)
+    got, expected = (attend(each, values, [33, 1, 14, 1, 34], heads, kv_heads, size) for each in (cpu, reference))
+    # Rotated keys are no longer exact in bfloat16.
+    assert_close(got, expected, 1e-5 if cpu.dtype == torch.float32 else 2**-7)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEADS)
+def test_attention_has_the_same_bits_however_it_is_chunked_and_whatever_the_blocks_held(cpu, heads, kv_heads, size):
+    values = random(70, (heads + 2 * kv_heads) * size)
+    whole = attend(cpu, values, [70], heads, kv_heads, size)
+    for chunks in ([1] * 70, [15, 2, 31, 22]):
+        assert np.array_equal(attend(cpu, values, chunks, heads, kv_heads, size, poisoned=True), whole)
+
+
+def test_the_thread_count_changes_no_bit(cpu):
+    single = type(cpu)(cpu.dtype, cpu.level, threads=1)
+    values = random(200, 45)
+    assert np.array_equal(lora_product(cpu, values, [(200, 33)]), lora_product(single, values, [(200, 33)]))
+
+
+def test_a_result_is_not_overwritten_by_later_passes(cpu):
+    ops, rows = start(cpu, random(5, 9))
+    first = ops.read(rows)
+    del ops, rows
+    for seed in (1, 2):
+        ops, rows = start(cpu, random(5, 9, seed=seed))
+        ops.read(rows)
+    assert np.array_equal(first, random(5, 9).numpy())

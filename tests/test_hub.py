@@ -1,0 +1,51 @@
+import shutil
+
+import huggingface_hub
+import pytest
+import tiny
+from huggingface_hub import errors
+
+from lorakit import LorakitError
+from lorakit.hub import hub_id_of, is_path
+
+
+@pytest.fixture
+def hub(monkeypatch, adapters, tmp_path):
+    """Stands in for the hub, with one adapter on it, and lists what was asked for."""
+    snapshot = shutil.copytree(adapters["wide"], tmp_path / "models--team--wide" / "snapshots" / ("c" * 40))
+    asked = []
+
+    def download(repository, name, revision=None, **options):
+        asked.append((repository, name, revision))
+        if repository != "team/wide":
+            raise errors.LocalEntryNotFoundError("unreachable")
+        return str(snapshot / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return asked
+
+
+def test_a_hub_adapter_is_read_from_one_commit(engine, model, adapters, hub):
+    engine.load_adapter("a", "team/wide")
+    assert [revision for _, _, revision in hub] == [None, "c" * 40]
+    tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, adapters["wide"])
+
+
+def test_a_failure_names_both_readings(engine, hub):
+    with pytest.raises(LorakitError, match="not a folder here, and as a hub id it failed"):
+        engine.load_adapter("a", "team/missing")
+
+
+@pytest.mark.parametrize("source", ["./typo", "/no/such", "~/no-such", "adapters/typo", "runs/typo", "C:\\runs\\a"])
+def test_a_mistyped_path_never_goes_to_the_hub(engine, hub, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    assert is_path(source)
+    with pytest.raises(LorakitError, match="does not exist"):
+        engine.load_adapter("a", source)
+    assert hub == []
+
+
+def test_a_cached_snapshot_tells_its_id():
+    assert hub_id_of("/cache/hub/models--team--some-model/snapshots/abc") == "team/some-model"
+    assert hub_id_of("/models/some-model") is None
