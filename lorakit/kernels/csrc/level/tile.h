@@ -90,7 +90,7 @@ struct Tile {
   LORAKIT_INLINE void add_input(const float* input, Index stride, const Lines& panels, Index line, Widen widen) {
     each([&](int row, int vector) {
       const Floats weight = widen(weights(panels, line, vector));
-      sums[row][vector] = multiply_add(splat(input[row * stride]), weight, sums[row][vector]);
+      sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride]), weight);
     });
     // Without this fence GCC hoists the next input's loads, runs out of registers and spills the sums.
     asm volatile("" ::: "memory");

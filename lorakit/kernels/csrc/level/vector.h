@@ -78,6 +78,17 @@ LORAKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// The same, for a tile's sums. AVX2 tiles need all 16 registers, and left to choose the form of the
+// instruction, GCC moves the sums between registers and spills half of them.
+LORAKIT_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+#if defined(LORAKIT_LEVEL_avx2)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
 LORAKIT_INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
 LORAKIT_INLINE Floats second_of_pairs(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 
