@@ -12,7 +12,7 @@ constexpr Index kTaskInputBytes = 256 * 1024;
 constexpr Index kTaskRowUnit = 12;
 constexpr Index kTaskColumnUnit = 4 * kPanelWidth;
 // Costs count multiply-adds. A task aims at kTaskCost, so that the last one of a phase is a short wait.
-constexpr double kTaskCost = 2e6;
+constexpr double kTaskCost = 8e6;
 constexpr double kLeastSharedCost = 1e5;
 
 // Below four rows or so, fetching the weights takes longer than using them.

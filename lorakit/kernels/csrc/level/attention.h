@@ -86,7 +86,7 @@ __attribute__((noinline)) void score_tile(const HeadCache& cache, const Attentio
   const char* panels[Panels];
   LORAKIT_UNROLL
   for (int index = 0; index < Panels; ++index) panels[index] = keys(block + index);
-  Lookahead ahead{keys(smaller(block + Panels, panels_for(rows.length) - 1)), kLineBytes};
+  const Index ahead = keys(smaller(block + 2 * Panels, panels_for(rows.length) - 1)) - panels[0];
   Tile<Rows, Panels> tile;
   const float* queries = rows.heads + row * rows.head_stride;
   tile.template accumulate<format>(queries, rows.head_stride, panels, cache.head_size, ahead);
@@ -104,7 +104,7 @@ __attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionR
     const char* panels[Panels];
     LORAKIT_UNROLL
     for (int index = 0; index < Panels; ++index) panels[index] = values(block) + index * kValuePanelBytes<format>;
-    Lookahead ahead{values(smaller(block + 3, blocks - 1)), kLineBytes};
+    const Index ahead = values(smaller(block + 3, blocks - 1)) - panels[0];
     const float* weights = rows.scores + row * rows.score_stride + block * kBlockTokens;
     const Index tokens = smaller(kBlockTokens, rows.length - block * kBlockTokens);
     tile.template accumulate<format>(weights, rows.score_stride, panels, tokens, ahead);

@@ -6,6 +6,8 @@
 namespace lorakit {
 namespace {
 
+constexpr Index kPrefetchBytes = 4096;
+
 // Applies the bias or the scaled accumulation to a tile's sums, which `sums` holds row after row.
 LORAKIT_INLINE void write_sums(const Product& product, const float* sums, Index rows, Index width, Index first_row,
                                Index first_column) {
@@ -28,24 +30,19 @@ LORAKIT_INLINE void write_sums(const Product& product, const float* sums, Index 
 
 // `pairs` is the input rounded to bfloat16, and is used only if `paired`.
 template <int Rows, int Panels, Format format, bool paired>
-__attribute__((noinline)) void multiply_tile(const Product& product, const char* pairs, Index row, Index panel,
-                                             Index step) {
+__attribute__((noinline)) void multiply_tile(const Product& product, const char* pairs, Index row, Index panel) {
   const char* panels[Panels];
   LORAKIT_UNROLL
   for (int index = 0; index < Panels; ++index) {
     panels[index] = product.panels + (panel + index) * product.panel_bytes;
   }
-  // The tiles that share these panels each fetch a share of the next ones, so memory never idles.
-  const Index bytes = Panels * product.panel_bytes;
-  const Index distance = bytes < 4096 ? 4096 : bytes;
-  Lookahead ahead{panels[0] + distance + Index(float(bytes) * row / product.rows), step};
   Tile<Rows, Panels> tile;
   if constexpr (paired) {
     const Index lines = (product.depth + 1) / 2;
-    tile.accumulate_pairs(pairs + 4 * row * lines, panels, lines, ahead);
+    tile.accumulate_pairs(pairs + 4 * row * lines, panels, lines, kPrefetchBytes);
   } else {
     const float* input = product.input + row * product.input_stride;
-    tile.template accumulate<format>(input, product.input_stride, panels, product.depth, ahead);
+    tile.template accumulate<format>(input, product.input_stride, panels, product.depth, kPrefetchBytes);
   }
   float sums[Rows * Panels * kPanelWidth];
   tile.save_to(sums, Panels * kPanelWidth);
@@ -54,9 +51,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const char*
 
 template <Format format, bool paired>
 void multiply_tiles(const Product& product, const char* pairs) {
-  const Index step = kLineBytes * smaller(product.rows, kTileRows) / product.rows;
   for_each_tile(product.rows, panels_for(product.columns), [&]<int Rows, int Panels>(Index row, Index panel) {
-    multiply_tile<Rows, Panels, format, paired>(product, pairs, row, panel, step);
+    multiply_tile<Rows, Panels, format, paired>(product, pairs, row, panel);
   });
 }
 

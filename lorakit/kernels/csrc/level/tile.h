@@ -9,17 +9,6 @@
 namespace lorakit {
 namespace {
 
-// Memory to request while a tile computes: `step` bytes further for each line that it reads.
-struct Lookahead {
-  const char* address;
-  Index step;
-
-  LORAKIT_INLINE void advance() {
-    __builtin_prefetch(address, 0, 2);
-    address += step;
-  }
-};
-
 template <int Rows, int Panels>
 struct Tile {
   static constexpr int kVectors = Panels * kPanelVectors;
@@ -41,18 +30,19 @@ struct Tile {
     }
   }
 
+  // Each line that is read asks for the one `ahead` bytes further on.
   template <Format format>
-  LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, Lookahead& ahead) {
+  LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, Index ahead) {
     if constexpr (format == Format::float32) {
       for (Index k = 0; k < depth; ++k) {
-        prefetch(ahead);
+        prefetch(panels, k, ahead);
         add_input(input + k, stride, panels, k, [](Words words) { return (Floats)words; });
       }
     } else {
       const auto first = [](Words words) { return first_of_pairs(words); };
       const auto second = [](Words words) { return second_of_pairs(words); };
       for (Index line = 0; line < depth / 2; ++line) {
-        prefetch(ahead);
+        prefetch(panels, line, ahead);
         add_input(input + 2 * line, stride, panels, line, first);
         add_input(input + 2 * line + 1, stride, panels, line, second);
       }
@@ -61,9 +51,9 @@ struct Tile {
   }
 
   // For inputs that were rounded to pairs of bfloat16, `lines` pairs to a row.
-  LORAKIT_INLINE void accumulate_pairs(const char* input, const Lines& panels, Index lines, Lookahead& ahead) {
+  LORAKIT_INLINE void accumulate_pairs(const char* input, const Lines& panels, Index lines, Index ahead) {
     for (Index line = 0; line < lines; ++line) {
-      prefetch(ahead);
+      prefetch(panels, line, ahead);
       each([&](int row, int vector) {
         const Words pair = Words{} + load<std::uint32_t>(input + 4 * (row * lines + line));
         sums[row][vector] = multiply_add_pairs(pair, weights(panels, line, vector), sums[row][vector]);
@@ -81,9 +71,12 @@ struct Tile {
     return load<Words>(start + vector % kPanelVectors * sizeof(Words));
   }
 
-  static LORAKIT_INLINE void prefetch(Lookahead& ahead) {
-    LORAKIT_UNROLL
-    for (int panel = 0; panel < Panels; ++panel) ahead.advance();
+  static LORAKIT_INLINE void prefetch(const Lines& panels, Index line, Index ahead) {
+    // One row runs at the speed of memory, where the processor's own prefetcher measures faster.
+    if constexpr (Rows > 1) {
+      LORAKIT_UNROLL
+      for (int panel = 0; panel < Panels; ++panel) __builtin_prefetch(panels[panel] + line * kLineBytes + ahead);
+    }
   }
 
   template <class Widen>
