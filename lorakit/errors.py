@@ -1,9 +1,12 @@
 """Errors that a user can act on. Each message names the cause and, where there is one, the cure."""
 
 import difflib
+import logging
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+
+log = logging.getLogger("lorakit")
 
 
 class LorakitError(Exception):

@@ -9,10 +9,12 @@ from lorakit.config import DEFAULT_MODEL, EngineOptions, Source
 from lorakit.engine.blocks import BlockPool
 from lorakit.engine.driver import Driver
 from lorakit.engine.intake import Intake
+from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Runner
 from lorakit.engine.scheduler import Scheduler
 from lorakit.engine.stepper import Stepper
 from lorakit.errors import OptionError
+from lorakit.hooks import Hooks
 from lorakit.kernels.backend import Cache
 from lorakit.lora.base import Base
 from lorakit.lora.config import read_config
@@ -45,7 +47,8 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     model = load_model(_implied_model(bases) if source is None else source, options)
     decoder, spec = model.decoder, model.decoder.spec
 
-    registry = AdapterRegistry(decoder.backend, Base(model.name, spec.targets()), directory)
+    reporter = Reporter(Hooks())
+    registry = AdapterRegistry(decoder.backend, Base(model.name, spec.targets()), directory, reporter.hooks)
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
 
@@ -53,13 +56,14 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     pool_tokens = options.kv_cache_tokens or _default_pool_tokens(decoder, context_length)
     scheduler = Scheduler(
         BlockPool(blocks_for(pool_tokens)),
+        reporter,
         max_batch_tokens=options.max_batch_tokens or _DEFAULT_BATCH_TOKENS,
         max_scored_tokens=max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * spec.vocabulary_size)),
         prefix_caching=options.prefix_caching,
     )
     runner = Runner(decoder, _allocate_cache(decoder, pool_tokens))
     intake = Intake(model.tokenizer, registry, model.end_tokens, spec.vocabulary_size, context_length, pool_tokens)
-    return Parts(model, intake, Driver(Stepper(scheduler, runner)))
+    return Parts(model, intake, Driver(Stepper(scheduler, runner, reporter)))
 
 
 def _implied_model(bases: set[str | None]) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from typing import NamedTuple
 
 
 def root_key(adapter_digest: bytes | None, salt: str | None) -> bytes:
@@ -19,6 +20,15 @@ def block_key(parent: bytes, tokens: list[int]) -> bytes:
     return hashlib.sha256(b"block" + parent + b"tokens" + array("I", tokens).tobytes()).digest()
 
 
+class Label(NamedTuple):
+    """What a published block holds, and who computed it."""
+
+    key: bytes
+    request_id: str
+    adapter: str | None
+    depth: int  # how many blocks come before it
+
+
 class BlockPool:
     """A block is in use, idle (unused but still findable by its key), or free. Every method is O(1) a block."""
 
@@ -30,7 +40,7 @@ class BlockPool:
         self._free: list[int] = []
         self._touched = 0  # blocks from here on were never used, and cost no resident memory
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._labels: dict[int, Label] = {}
 
     @property
     def in_use(self) -> int:
@@ -49,13 +59,14 @@ class BlockPool:
             found.append(block)
         return found
 
-    def acquire(self, hits: list[int], new_blocks: int) -> list[int] | None:
-        """The hits and then that many new blocks, or None, with nothing changed, if they do not fit."""
+    def acquire(self, hits: list[int], new_blocks: int) -> tuple[list[int], list[Label]] | None:
+        """The hits and then that many new blocks, and what they evicted. None if they do not fit."""
         if self.in_use + sum(block in self._idle for block in hits) + new_blocks > self.capacity:
             return None
         for block in hits:  # first, or making room could evict them
             self._pin(block)
-        return hits + [self._allocate() for _ in range(new_blocks)]
+        evicted: list[Label] = []
+        return hits + [self._allocate(evicted) for _ in range(new_blocks)], evicted
 
     def release(self, blocks: list[int]) -> None:
         # Tails become idle first and so are evicted first: a tail is useless without its head.
@@ -63,41 +74,44 @@ class BlockPool:
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]
-                if block in self._key_of:
+                if block in self._labels:
                     self._idle[block] = None
                 else:
                     self._free.append(block)
 
-    def publish(self, block: int, key: bytes) -> int:
+    def publish(self, block: int, label: Label) -> int:
         """Make a full block findable. If its twin already is, the caller gets that to hold instead."""
-        twin = self._block_of.setdefault(key, block)
-        self._key_of[twin] = key
+        twin = self._block_of.setdefault(label.key, block)
+        self._labels.setdefault(twin, label)
         if twin != block:
             self._pin(twin)
             self.release([block])
         return twin
 
-    def forget(self) -> None:
+    def forget(self) -> list[Label]:
         """Make every block unfindable. Those in use stay with their users."""
+        forgotten = list(self._labels.values())
         self._free.extend(self._idle)
         self._idle.clear()
         self._block_of.clear()
-        self._key_of.clear()
+        self._labels.clear()
         if not self._users:
             self._free, self._touched = [], 0
+        return forgotten
 
     def _pin(self, block: int) -> None:
         self._idle.pop(block, None)
         self._users[block] = self._users.get(block, 0) + 1
 
-    def _allocate(self) -> int:
+    def _allocate(self, evicted: list[Label]) -> int:
         if self._free:
             block = self._free.pop()
         elif self._touched < self.capacity:
             block, self._touched = self._touched, self._touched + 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            evicted.append(self._labels.pop(block))
+            del self._block_of[evicted[-1].key]
             self.evictions += 1
         self._users[block] = 1
         return block

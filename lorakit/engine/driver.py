@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from lorakit.engine.interrupts import interrupts_deferred
 from lorakit.engine.stepper import Stepper
+from lorakit.errors import RequestError
 
 # How soon a caller that waits on another thread's step notices Ctrl-C.
 _POLL_SECONDS = 0.05
@@ -32,7 +33,16 @@ class Driver:
             if self._take_turn():
                 self._end_turn()
 
+    def flush(self) -> None:
+        """Hand out the events that arose outside a step."""
+        self.post(lambda: None)
+
+    def refuse_inside_hook(self) -> None:
+        if self._turn is threading.current_thread():
+            raise RequestError("A hook cannot wait for an answer: the engine stands still until the hook returns.")
+
     def wait_until(self, ready: Callable[[], bool]) -> None:
+        self.refuse_inside_hook()
         with interrupts_deferred() as deliver_interrupt:
             self._count_caller(+1)
             try:
@@ -77,15 +87,24 @@ class Driver:
         finally:
             self._end_turn()
 
-    def _end_turn(self) -> None:
-        while True:
-            while self._changes:
-                self._changes.popleft()()
-            with self._state:
-                if not self._changes:
-                    self._turn = None
-                    self._wake()
-                    return
+    def _end_turn(self, with_events: bool = True) -> None:
+        try:
+            while not self._release_turn(with_events):
+                while self._changes:
+                    self._changes.popleft()()
+                self.stepper.emit(with_events)
+        except BaseException:  # Ctrl-C in a hook. The remaining events wait for the next turn
+            if with_events:
+                self._end_turn(with_events=False)
+            raise
+
+    def _release_turn(self, with_events: bool) -> bool:
+        with self._state:
+            if self._changes or self.stepper.has_output(with_events):
+                return False
+            self._turn = None
+            self._wake()
+            return True
 
     def _wake(self) -> None:
         if self._turn is None and self._background is None and self._needs_background():

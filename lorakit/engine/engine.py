@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
@@ -12,6 +12,7 @@ from lorakit.engine.assembly import Parts, assemble
 from lorakit.engine.stats import gather_stats
 from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.errors import ClosedError
+from lorakit.hooks import Hook
 from lorakit.models.chat import render_chat
 from lorakit.request import Completion, Request
 
@@ -104,10 +105,12 @@ class Engine:
         Running requests finish on the version that they began with. If loading fails, nothing changes.
         """
         self._open().intake.registry.load(name, source)
+        self._open().driver.flush()
 
     def unload_adapter(self, name: str) -> None:
         """Its memory is freed when its last request ends. One from `adapter_dir` is read again on next use."""
         self._open().intake.registry.unload(name)
+        self._open().driver.flush()
 
     @property
     def adapters(self) -> list[str]:
@@ -122,6 +125,13 @@ class Engine:
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self._open().model.tokenizer
+
+    def on(self, kind: str, callback: Callable[[Any], object]) -> Hook:
+        """Call `callback` with each event of this kind, or of every kind for "*", until the handle is removed.
+
+        Callbacks run between steps, on the thread that steps. That is the caller's for a lone blocking call.
+        """
+        return self._open().driver.stepper.hooks.add(kind, callback)
 
     def stats(self) -> dict[str, Any]:
         """Counters and memory."""

@@ -1,6 +1,7 @@
 """From the arguments of a call to checked sequences. Runs on the caller's thread, never during a step."""
 
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -61,6 +62,7 @@ class Intake:
         max_tokens = self._answer_limit(len(tokens), sampling.max_tokens)
         self._check_vocabulary("The prompt", tokens)
         self._check_vocabulary("logit_bias", list(sampling.logit_bias))
+        started = time.perf_counter()
         if name is not None and _check.text("adapter", name) not in versions:
             versions[name] = self.registry.resolve(name)
         decode = partial(_decode, self.tokenizer)
@@ -73,6 +75,7 @@ class Intake:
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
             adapter_name=name,
             adapter=None if name is None else versions[name],
+            adapter_load_seconds=time.perf_counter() - started if name else 0.0,
             text=TextStream(decode, sampling.stop, [] if chat else tokens[-_CONTEXT_TOKENS:]),
         )
 

@@ -5,27 +5,55 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
+
+
+class _Deferral:
+    """A SIGINT handler that only takes note."""
+
+    def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
+        self.handler = handler
+        self._pending = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._pending = True
+
+    def deliver(self) -> None:
+        if self._pending:
+            self._pending = False
+            self.handler(signal.SIGINT, None)
+
+
+def _current_handler() -> object:
+    # Only the main thread ever sees a KeyboardInterrupt.
+    return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
 @contextmanager
 def interrupts_deferred() -> Iterator[Callable[[], None]]:
     """Hold SIGINT until the block ends, or until it calls the function that it is given."""
-    # Only the main thread ever sees a KeyboardInterrupt.
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if on_main_thread else None
-    if not callable(handler):
+    handler = _current_handler()
+    if not callable(handler) or isinstance(handler, _Deferral):
         yield lambda: None
         return
-    pending: list[FrameType | None] = []
-
-    def deliver() -> None:
-        if pending:
-            pending.clear()
-            handler(signal.SIGINT, None)
-
-    signal.signal(signal.SIGINT, lambda number, frame: pending.append(None))
+    deferral = _Deferral(handler)
+    signal.signal(signal.SIGINT, deferral)
     try:
-        yield deliver
+        yield deferral.deliver
     finally:
         signal.signal(signal.SIGINT, handler)
-        deliver()
+        deferral.deliver()
+
+
+@contextmanager
+def interrupts_allowed() -> Iterator[None]:
+    """Lift a deferral for a user's own code, which may never return otherwise."""
+    deferral = _current_handler()
+    if not isinstance(deferral, _Deferral):
+        yield
+        return
+    try:
+        signal.signal(signal.SIGINT, deferral.handler)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, deferral)

@@ -1,10 +1,12 @@
 """Decides which tokens each step computes, and which blocks hold them."""
 
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from lorakit.batch import BLOCK_TOKENS, blocks_for
-from lorakit.engine.blocks import BlockPool, block_key, root_key
+from lorakit.engine.blocks import BlockPool, Label, block_key, root_key
+from lorakit.engine.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
 
 
@@ -30,11 +32,14 @@ class _Plan:
 class Scheduler:
     """First come, first served, whatever the adapter. `max_scored_tokens` bounds a step's prompt logits."""
 
-    def __init__(self, pool: BlockPool, max_batch_tokens: int, max_scored_tokens: int, prefix_caching: bool) -> None:
+    def __init__(
+        self, pool: BlockPool, reporter: Reporter, max_batch_tokens: int, max_scored_tokens: int, prefix_caching: bool
+    ) -> None:
         self.pool = pool
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.preemptions = 0
+        self._reporter = reporter
         self._max_batch_tokens = max_batch_tokens
         self._max_scored_tokens = max_scored_tokens
         self._prefix_caching = prefix_caching
@@ -65,18 +70,26 @@ class Scheduler:
         sequence.computed = span.stop
         if self._prefix_caching:
             for index in range(span.start // BLOCK_TOKENS, span.stop // BLOCK_TOKENS):
-                sequence.blocks[index] = self.pool.publish(sequence.blocks[index], self._keys(sequence)[index])
+                label = Label(self._keys(sequence)[index], sequence.id, sequence.adapter_name, index)
+                sequence.blocks[index] = self.pool.publish(sequence.blocks[index], label)
 
     def _grow(self, sequence: Sequence) -> None:
         """Find a block for a sequence's newest token, at the cost of the newest sequences if need be."""
         while sequence in self.running and (missing := blocks_for(len(sequence.tokens)) - len(sequence.blocks)):
-            if blocks := self.pool.acquire([], missing):
-                sequence.blocks += blocks
-            else:
-                self._preempt(next(reversed(self.running)))
+            if not self._acquire(sequence, [], missing):
+                self._preempt(next(reversed(self.running)), sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _acquire(self, sequence: Sequence, hits: list[int], new_blocks: int) -> bool:
+        acquired = self.pool.acquire(hits, new_blocks)
+        if acquired:
+            sequence.blocks += acquired[0]
+            self._reporter.evicted(acquired[1], "full", sequence)
+        return acquired is not None
+
+    def _preempt(self, sequence: Sequence, needy: Sequence) -> None:
+        self._reporter.preempted(sequence, needy)
         self.remove(sequence)
+        sequence.queued_at = time.perf_counter()
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
@@ -91,18 +104,18 @@ class Scheduler:
             hits = self.pool.find(reusable)
             if len(hits) < len(reusable) and reusable[len(hits)] in coming:
                 continue  # another sequence is computing its next block, and waiting is cheaper than repeating
-            blocks = self.pool.acquire(hits, blocks_for(len(sequence.tokens)) - len(hits))
-            if blocks is None:
+            if not self._acquire(sequence, hits, blocks_for(len(sequence.tokens)) - len(hits)):
                 break  # smaller requests may not overtake it, or it could starve
-            self._start(sequence, blocks, len(hits) * BLOCK_TOKENS)
+            self._start(sequence, len(hits) * BLOCK_TOKENS)
             admitted.append(sequence)
             coming.add(self._next_key(sequence))
             plan.add(sequence)
         for sequence in admitted:
             del self.waiting[sequence]
 
-    def _start(self, sequence: Sequence, blocks: list[int], reused_tokens: int) -> None:
-        sequence.blocks, sequence.computed = blocks, reused_tokens
+    def _start(self, sequence: Sequence, reused_tokens: int) -> None:
+        sequence.computed = sequence.reused_tokens = reused_tokens
+        self._reporter.admitted(sequence, self._prefix_caching)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = reused_tokens
         self.running[sequence] = None

@@ -45,13 +45,16 @@ class Sequence:
     computed: int = 0  # how many tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
-    cached_tokens: int | None = None  # None until it is first admitted
+    cached_tokens: int | None = None  # from the cache when it was first admitted, and None until then
+    reused_tokens: int = 0  # the same, when it was last admitted
+    queued_at: float = field(default_factory=time.perf_counter)
 
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)  # from the second token on
     delivered: int = 0  # how many tokens of the answer have gone out in deltas
     submitted_at: float = field(default_factory=time.perf_counter)
+    adapter_load_seconds: float = 0.0
     first_token_seconds: float | None = None
     finished: bool = False
 
@@ -80,26 +83,21 @@ class Sequence:
             return "stop"
         return "length" if self.generated >= self.max_tokens else None
 
-    def report(self, completion: Completion | None = None) -> None:
+    def take_delta(self, completion: Completion | None = None) -> Delta:
         start, self.delivered = self.delivered, self.generated
-        self.deliver(
-            Delta(
-                index=self.index,
-                text=self.text.take(),
-                token_ids=self.tokens[self.prompt_length + start :],
-                logprobs=self.logprobs[start:] if self.sampling.logprobs else None,
-                top_logprobs=self.top_logprobs[start:] if self.sampling.top_logprobs else None,
-                completion=completion,
-            )
+        return Delta(
+            index=self.index,
+            text=self.text.take(),
+            token_ids=self.tokens[self.prompt_length + start :],
+            logprobs=self.logprobs[start:] if self.sampling.logprobs else None,
+            top_logprobs=self.top_logprobs[start:] if self.sampling.top_logprobs else None,
+            completion=completion,
         )
 
-    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+    def finish(self, reason: FinishReason, error: str | None = None) -> Completion:
         self.finished = True
         self.adapter = None  # the pin: a caller that keeps its stream must not keep the weights
         self.text.flush()
-        self.report(self._completion(reason, error))
-
-    def _completion(self, reason: FinishReason, error: str | None) -> Completion:
         return Completion(
             id=self.id,
             text=self.text.whole(),

@@ -23,6 +23,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "max_model_len": parts.intake.context_length,
         "requests_running": len(scheduler.running),
         "requests_waiting": len(scheduler.waiting),
+        "steps": stepper.hooks.step,
         **asdict(stepper.counters),
         "preemptions": scheduler.preemptions,
         "weight_bytes": decoder.weight_bytes,

@@ -1,19 +1,20 @@
-"""One step of the engine: schedule, run, commit. The driver lets one thread in at a time."""
+"""One step of the engine: schedule, run, commit, emit. The driver lets one thread in at a time."""
 
-import logging
+import time
+from collections import deque
 from dataclasses import dataclass
 
+from lorakit.engine.interrupts import interrupts_allowed
+from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Outcome, Runner
 from lorakit.engine.scheduler import Scheduler
 from lorakit.engine.sequence import Sequence
-from lorakit.request import FinishReason
-
-_log = logging.getLogger("lorakit")
+from lorakit.errors import log
+from lorakit.request import Delta, FinishReason
 
 
 @dataclass
 class Counters:
-    steps: int = 0
     requests_finished: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -21,10 +22,13 @@ class Counters:
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, reporter: Reporter) -> None:
         self.scheduler = scheduler
         self.counters = Counters()
         self._runner: Runner | None = runner
+        self.hooks = reporter.hooks
+        self._reporter = reporter
+        self._outbox: deque[tuple[Sequence, Delta]] = deque()
 
     def sequences(self) -> list[Sequence]:
         return [*self.scheduler.running, *self.scheduler.waiting]
@@ -32,17 +36,30 @@ class Stepper:
     def step(self) -> None:
         if self._runner is None:
             return
-        spans = []
+        spans, started = [], time.perf_counter()
         try:
             spans = self.scheduler.schedule()
             outcomes = self._runner.run(spans) if spans else []
+            self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
             for outcome in outcomes:
                 self._commit(outcome)
         except Exception as error:  # out of memory, say: the engine goes on, and nobody is left waiting
-            _log.exception("A step failed")
+            log.exception("A step failed")
             for sequence in [span.sequence for span in spans] or self.sequences():
                 self._finish(sequence, "error", f"The step that ran this request failed: {error!r}")
-        self.counters.steps += 1
+        self.hooks.step += 1
+
+    def has_output(self, with_events: bool) -> bool:
+        return bool(self._outbox or (with_events and self.hooks.pending))
+
+    def emit(self, with_events: bool) -> None:
+        """Events go before text, so that a call's events are all out when it returns."""
+        if with_events and self.hooks.pending:
+            with interrupts_allowed():
+                self.hooks.dispatch()
+        while self._outbox:
+            sequence, delta = self._outbox.popleft()
+            sequence.deliver(delta)
 
     def submit(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -55,14 +72,14 @@ class Stepper:
             self._finish(sequence, "cancelled")
 
     def clear_cache(self) -> None:
-        self.scheduler.pool.forget()
+        self._reporter.evicted(self.scheduler.pool.forget(), "cleared", None)
         if self._runner and not self.scheduler.running:
             self._runner.cache.discard()
 
     def close(self) -> None:
         self.cancel(self.sequences())
         self._runner = None
-        self.clear_cache()
+        self.scheduler.pool.forget()
 
     def _commit(self, outcome: Outcome) -> None:
         sequence = outcome.span.sequence
@@ -78,7 +95,7 @@ class Stepper:
         if reason := sequence.append(outcome.choice):
             return self._finish(sequence, reason)
         if sequence.streaming:
-            sequence.report()
+            self._outbox.append((sequence, sequence.take_delta()))
         return None
 
     def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
@@ -89,4 +106,6 @@ class Stepper:
         if sequence.cached_tokens is not None:
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.cached_tokens
-        sequence.finish(reason, error)
+        completion = sequence.finish(reason, error)
+        self._reporter.finished(completion)
+        self._outbox.append((sequence, sequence.take_delta(completion)))

@@ -176,6 +176,7 @@ class AsyncStream:
 
 
 def complete(call: Call) -> Completion | list[Completion]:
+    call.driver.refuse_inside_hook()  # before submitting, which would raise more events for that hook
     inbox = _Inbox(call, streaming=False)
     try:
         inbox.submit()

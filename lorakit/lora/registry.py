@@ -5,11 +5,14 @@ version is freed when its last request lets go.
 """
 
 import threading
+import time
 import weakref
 from dataclasses import dataclass
 
 from lorakit.checks import Checker
 from lorakit.errors import AdapterError, UnknownAdapterError, suggestion, warn
+from lorakit.events import AdapterEvent, short
+from lorakit.hooks import Hooks
 from lorakit.kernels.backend import Backend, PackedAdapter
 from lorakit.lora.base import Base
 from lorakit.lora.config import read_config
@@ -31,7 +34,8 @@ class AdapterVersion:
 class AdapterRegistry:
     """Safe to call from any thread. Files are read on the caller's, never on the one that steps."""
 
-    def __init__(self, backend: Backend, base: Base, directory: AdapterDirectory | None) -> None:
+    def __init__(self, backend: Backend, base: Base, directory: AdapterDirectory | None, hooks: Hooks) -> None:
+        self._hooks = hooks
         self._backend = backend
         self._base = base
         self._directory = directory
@@ -51,11 +55,21 @@ class AdapterRegistry:
             raise AdapterError("An adapter's name cannot be empty.")
         if name == self._base.name:
             raise AdapterError(f"{name!r} is the name of the base model. Give the adapter another.")
-        self._named[name] = self._read(source)
+        self._install(name, source)
+
+    def _install(self, name: str, source: object) -> AdapterVersion:
+        started = time.perf_counter()
+        version = self._read(source)
+        action, self._named[name] = "replace" if name in self._named else "load", version
+        seconds = time.perf_counter() - started
+        self._hooks.emit(AdapterEvent, adapter=name, action=action, version=short(version.digest), seconds=seconds)
+        return version
 
     def unload(self, name: str) -> None:
         _check.text("An adapter's name", name)
-        if self._named.pop(name, None) is None and name not in self.names():
+        if version := self._named.pop(name, None):
+            self._hooks.emit(AdapterEvent, adapter=name, action="unload", version=short(version.digest))
+        elif name not in self.names():
             raise self._unknown(name)
 
     def resolve(self, name: str) -> AdapterVersion:
@@ -65,7 +79,7 @@ class AdapterRegistry:
         if folder is None:
             raise self._unknown(name)
         with self._first_use:  # requests that arrive together read the file once
-            return self._named.get(name) or self._named.setdefault(name, self._read(folder))
+            return self._named.get(name) or self._install(name, folder)
 
     def clear(self) -> None:
         self._named.clear()

@@ -1,7 +1,6 @@
 """Turns every failure into an error in OpenAI's shape, with no path of the server's and no traceback."""
 
 import json
-import logging
 import re
 from typing import Any
 
@@ -9,11 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from lorakit.errors import AdapterError, ClosedError, GenerationError, LorakitError, UnknownAdapterError
+from lorakit.errors import AdapterError, ClosedError, GenerationError, LorakitError, UnknownAdapterError, log
 
 _FOLDERS = re.compile(r"(?<![\w./-])/(?:[^/:'\"\n]+/)+")
-
-_log = logging.getLogger("lorakit")
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -33,7 +30,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case UnknownAdapterError():
             status, message, code, parameter = 404, _FOLDERS.sub("", message), "model_not_found", "model"
         case AdapterError():
-            _log.warning("%s", error)
+            log.warning("%s", error)
             message, parameter = _FOLDERS.sub("", message), "model"
         case GenerationError():
             status, message = 500, _FOLDERS.sub("", message)

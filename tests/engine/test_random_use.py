@@ -17,9 +17,11 @@ def check_books(engine):
     assert pool._users == Counter(block for sequence in scheduler.running for block in sequence.blocks)
     assert sorted([*pool._users, *pool._idle, *pool._free]) == list(range(pool._touched))
     assert pool._touched <= pool.capacity
-    assert {block: key for key, block in pool._block_of.items()} == pool._key_of
-    assert set(pool._idle) <= set(pool._key_of)
-    assert not set(pool._free) & set(pool._key_of)
+    assert {block: key for key, block in pool._block_of.items()} == {
+        block: label.key for block, label in pool._labels.items()
+    }
+    assert set(pool._idle) <= set(pool._labels)
+    assert not set(pool._free) & set(pool._labels)
     assert all(not sequence.blocks for sequence in scheduler.waiting)
     assert all(len(sequence.blocks) <= blocks_for(len(sequence.tokens)) for sequence in scheduler.running)
     registry = engine._parts.intake.registry

@@ -1,0 +1,97 @@
+"""Turns what the scheduler and the stepper do into events. With no listener, each method returns at once."""
+
+import hashlib
+import time
+from itertools import groupby
+from typing import Any, Literal
+
+from lorakit.batch import BLOCK_TOKENS
+from lorakit.engine.blocks import BlockPool, Label
+from lorakit.engine.sequence import Sequence, Span
+from lorakit.events import AdmitEvent, DecodeEvent, EvictEvent, FinishEvent, PreemptEvent, PrefillEvent, short
+from lorakit.hooks import Hooks
+from lorakit.request import Completion
+
+
+class Reporter:
+    def __init__(self, hooks: Hooks) -> None:
+        self.hooks = hooks
+
+    def admitted(self, sequence: Sequence, prefix_caching: bool) -> None:
+        if not self.hooks.wants(AdmitEvent):
+            return
+        reusable, found = sequence.first_logit_position // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS
+        salt = sequence.sampling.cache_salt
+        self.hooks.emit(
+            AdmitEvent,
+            **_about(sequence),
+            resumed=sequence.cached_tokens is not None,
+            prompt_token_ids=tuple(sequence.tokens[: sequence.prompt_length]),
+            cached_tokens=sequence.computed,
+            reusable_tokens=reusable * BLOCK_TOKENS,
+            missed_key=short(sequence.block_keys[found]) if prefix_caching and found < reusable else None,
+            prefix_caching=prefix_caching,
+            scores_prompt=sequence.first_logit_position < len(sequence.tokens) - 1,
+            adapter_version=short(sequence.adapter.digest) if sequence.adapter else None,
+            salt=None if salt is None else short(hashlib.sha256(salt.encode()).digest()),
+            queue_seconds=time.perf_counter() - sequence.queued_at,
+            adapter_load_seconds=sequence.adapter_load_seconds if sequence.cached_tokens is None else 0.0,
+        )
+
+    def computed(self, spans: list[Span], seconds: float, pool: BlockPool) -> None:
+        if not (self.hooks.wants(PrefillEvent) or self.hooks.wants(DecodeEvent)):
+            return
+        step = {
+            "seconds": seconds,
+            "batch_requests": len(spans),
+            "batch_tokens": sum(span.stop - span.start for span in spans),
+            "kv_blocks_in_use": pool.in_use,
+            "kv_blocks_cached": pool.idle,
+            "kv_blocks_total": pool.capacity,
+        }
+        for span in spans:
+            sequence, start, stop = span.sequence, span.start, span.stop
+            if sequence.generated and start == len(sequence.tokens) - 1:
+                self.hooks.emit(DecodeEvent, **_about(sequence), **step, position=start)
+            else:
+                counts = {"reused_tokens": sequence.reused_tokens, "computed_tokens": stop - start}
+                self.hooks.emit(PrefillEvent, **_about(sequence), **step, **counts, start=start, stop=stop)
+
+    def preempted(self, sequence: Sequence, needy: Sequence) -> None:
+        self.hooks.emit(PreemptEvent, **_about(sequence), tokens=sequence.computed, for_request_id=needy.id)
+
+    def evicted(self, labels: list[Label], reason: Literal["full", "cleared"], needy: Sequence | None) -> None:
+        if not self.hooks.wants(EvictEvent):
+            return
+        for (owner, adapter), group in groupby(labels, key=lambda label: (label.request_id, label.adapter)):
+            run = sorted(group, key=lambda label: label.depth)
+            self.hooks.emit(
+                EvictEvent,
+                request_id=needy.id if needy else None,
+                adapter=adapter,
+                cache="kv",
+                reason=reason,
+                owner_request_id=owner,
+                block_keys=tuple(short(label.key) for label in run),
+                start=run[0].depth * BLOCK_TOKENS,
+                stop=(run[-1].depth + 1) * BLOCK_TOKENS,
+            )
+
+    def finished(self, completion: Completion) -> None:
+        if self.hooks.wants(FinishEvent):
+            self.hooks.emit(
+                FinishEvent,
+                request_id=completion.id,
+                adapter=completion.adapter,
+                finish_reason=completion.finish_reason,
+                error=completion.error,
+                token_ids=tuple(completion.token_ids),
+                prompt_tokens=completion.prompt_tokens,
+                cached_tokens=completion.cached_tokens,
+                first_token_seconds=completion.first_token_seconds,
+                total_seconds=completion.total_seconds,
+            )
+
+
+def _about(sequence: Sequence) -> dict[str, Any]:
+    return {"request_id": sequence.id, "adapter": sequence.adapter_name}
