@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from lorakit.errors import LorakitError, LorakitWarning
 from lorakit.request import Completion, Delta, Request
+from lorakit.tracing.trace import Trace
 
 if TYPE_CHECKING:
     from lorakit.engine.engine import Engine
@@ -21,4 +22,4 @@ else:
         return Engine
 
 
-__all__ = ["Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request"]
+__all__ = ["Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request", "Trace"]

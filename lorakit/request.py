@@ -131,6 +131,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
     error: str | None = None
+    token_texts: list[str] | None = field(default=None, repr=False, compare=False)  # each token's share of `text`
 
     @property
     def prompt_tokens(self) -> int:

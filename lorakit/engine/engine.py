@@ -15,10 +15,14 @@ from lorakit.errors import ClosedError
 from lorakit.hooks import Hook
 from lorakit.models.chat import render_chat
 from lorakit.request import Completion, Request
+from lorakit.tracing.recording import Recording
+from lorakit.tracing.spelling import Vocabulary, with_token_texts
+from lorakit.tracing.trace import MAX_EVENTS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from lorakit.display.comparison import Comparison
     from lorakit.server.running import BackgroundServer
 
 Prompt: TypeAlias = str | list[int] | Request
@@ -93,6 +97,17 @@ class Engine:
         prepare = partial(self._prepare, messages, settings, chat=True)
         return AsyncStream(prepare) if stream else acomplete(prepare)
 
+    def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Any) -> Comparison:
+        """Chat with each of `adapters` in one batch, None being the base. The answers draw themselves side by side.
+
+        Without `max_tokens` they stop at 512 new tokens.
+        """
+        from lorakit.display.comparison import Comparison, requests_to_compare
+
+        requests, vocabulary = requests_to_compare(prompt, adapters, settings), Vocabulary(self.tokenizer)
+        answers = [with_token_texts(answer, vocabulary) for answer in self.chat(requests)]
+        return Comparison(answers, requests[0].settings["max_tokens"])
+
     def render(self, messages: Conversation, *, adapter: str | None = None, system: str | None = None) -> str:
         """The text that `chat` would send."""
         if adapter is not None:
@@ -132,6 +147,14 @@ class Engine:
         Callbacks run between steps, on the thread that steps. That is the caller's for a lone blocking call.
         """
         return self._open().driver.stepper.hooks.add(kind, callback)
+
+    def trace(self, path: Source | None = None, text: bool = True, *, max_events: int = MAX_EVENTS) -> Recording:
+        """Record events from now until the result is closed, and write them to `path` as they come.
+
+        `text=False` leaves out prompts and answers, token ids included. Memory holds the newest `max_events`.
+        """
+        hooks = self._open().driver.stepper.hooks
+        return Recording(hooks, self.model, Vocabulary(self.tokenizer), path, text, max_events)
 
     def stats(self) -> dict[str, Any]:
         """Counters and memory."""

@@ -1,0 +1,1 @@
+"""Views for notebooks and terminals: static HTML, and a rich twin of each."""

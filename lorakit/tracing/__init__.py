@@ -1,0 +1,1 @@
+"""Records events, keeps them in files, and explains them. Nothing here needs torch."""

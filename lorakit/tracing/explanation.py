@@ -1,0 +1,104 @@
+"""One request in plain words: where its time went, and what the prefix cache did for it."""
+
+from itertools import takewhile
+
+from lorakit.events import DecodeEvent, Event, EvictEvent, PrefillEvent
+from lorakit.tracing.header import Header
+from lorakit.tracing.misses import Miss
+from lorakit.tracing.spelling import Vocabulary
+from lorakit.tracing.stories import PHASES, Story
+from lorakit.tracing.wording import adapter_phrase, counted, duration, short_id
+
+_MOST_PREEMPTIONS_NAMED = 3
+
+
+def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocabulary, dropped: int) -> str:
+    before = list(takewhile(lambda event: event is not story.admit, events))
+    lines = [*_outcome(story), "", "Where the time went:", *_time_table(story, before), ""]
+    if story.cached_tokens is not None and story.prompt_tokens is not None:
+        lines.append(f"Prefix cache: {story.cached_tokens:,} of {counted(story.prompt_tokens, 'prompt token')} reused.")
+    if story.admit:
+        lines += Miss(story.admit, before, header, vocabulary, dropped).explain()
+    elif story.stretches or dropped or _ran(story):
+        cause = "The trace has dropped its oldest events" if dropped else "The trace began too late"
+        lines.append(f"{cause} and lacks this request's admission, so it cannot tell why, or time what came before.")
+    else:
+        lines.append("The trace holds no work for it: it ended in the queue, or ran only before the trace began.")
+    return "\n".join(lines)
+
+
+def _ran(story: Story) -> bool:
+    return bool(story.generated_tokens or story.cached_tokens)
+
+
+def _outcome(story: Story) -> list[str]:
+    subject = f"Request {short_id(story.request_id)} on {adapter_phrase(story.adapter)}"
+    if (finish := story.finish) is None:
+        return [f"{subject} had not finished after {duration(story.seconds)}, where its events end."]
+    first = "" if finish.first_token_seconds is None else f", the first after {duration(finish.first_token_seconds)}"
+    tokens = counted(story.generated_tokens or 0, "new token")
+    outcome = f"{subject} took {duration(story.seconds)} for {tokens}{first}. It ended with {finish.finish_reason!r}."
+    return [outcome, finish.error] if finish.error else [outcome]
+
+
+def _time_table(story: Story, before: list[Event]) -> list[str]:
+    details = {
+        "adapter load": _reload(story, before),
+        "prefill": _steps(story, "prefill"),
+        "decode": _steps(story, "decode"),
+        "preemption": _preemptions(story),
+    }
+    rows = [(phase, story.seconds_in(phase), details.get(phase, "")) for phase in PHASES]
+    other = max(0.0, story.seconds - sum(seconds for _, seconds, _ in rows))
+    outside = "between its steps: hooks, a paused stream, steps for others" if story.admit else "not in the trace"
+    return [
+        f"  {phase:<13}{duration(seconds):>9} {seconds / (story.seconds or 1):>4.0%}  {detail}".rstrip()
+        for phase, seconds, detail in [*rows, ("other", other, outside)]
+    ]
+
+
+def _spans(story: Story, phase: str) -> list[PrefillEvent | DecodeEvent]:
+    events = (stretch.event for stretch in story.stretches if stretch.phase == phase)
+    return [event for event in events if isinstance(event, PrefillEvent | DecodeEvent)]
+
+
+def _tokens_in(spans: list[PrefillEvent | DecodeEvent]) -> str:
+    return counted(sum(span.computed_tokens if isinstance(span, PrefillEvent) else 1 for span in spans), "token")
+
+
+def _steps(story: Story, phase: str) -> str:
+    if not (spans := _spans(story, phase)):
+        return ""
+    neighbours = max(span.batch_requests for span in spans) - 1
+    shared = f", shared with up to {counted(neighbours, 'other request')}" if neighbours else ""
+    return f"{_tokens_in(spans)} in {counted(len(spans), 'step')}{shared}"
+
+
+def _preemptions(story: Story) -> str:
+    if not story.preemptions:
+        return ""
+    named = [
+        f"at step {event.step} for "
+        + (
+            "want of a block"
+            if event.for_request_id == story.request_id
+            else f"request {short_id(event.for_request_id)}"
+        )
+        for event in story.preemptions[:_MOST_PREEMPTIONS_NAMED]
+    ]
+    if more := len(story.preemptions) - len(named):
+        named.append(f"and {more} more")
+    return f"preempted {', '.join(named)}; it waited, then computed {_tokens_in(_spans(story, 'preemption'))} to resume"
+
+
+def _reload(story: Story, before: list[Event]) -> str:
+    """Names an eviction of the request's adapter, unless another request has used the adapter since."""
+    for event in reversed(before if story.admit and story.adapter else []):
+        if event.adapter != story.adapter:
+            continue
+        if isinstance(event, EvictEvent) and event.cache == "adapter":
+            needy = f" for request {short_id(event.request_id)}" if event.request_id else ""
+            return f"the adapter was evicted at step {event.step}{needy}"
+        if event.kind == "admit":
+            break
+    return ""

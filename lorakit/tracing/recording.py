@@ -1,0 +1,58 @@
+"""A trace that is listening to an engine."""
+
+import threading
+from typing import Self
+
+from lorakit.batch import BLOCK_TOKENS
+from lorakit.checks import Checker
+from lorakit.errors import log
+from lorakit.events import Event
+from lorakit.hooks import Hooks
+from lorakit.tracing.header import Header, TraceError
+from lorakit.tracing.redaction import Redactor
+from lorakit.tracing.spelling import Vocabulary
+from lorakit.tracing.trace import Trace, checked_path
+from lorakit.tracing.writer import TraceWriter
+
+_check = Checker(TraceError)
+
+
+class Recording(Trace):
+    """Records from the moment it is made until it is closed, or its `with` block ends."""
+
+    def __init__(
+        self, hooks: Hooks, model: str, vocabulary: Vocabulary, path: object, text: bool, max_events: int
+    ) -> None:
+        header = Header(model=model, text=_check.flag("text", text), first_step=hooks.step, block_tokens=BLOCK_TOKENS)
+        super().__init__(header, vocabulary, max_events)
+        self._redactor = None if text else Redactor()
+        self._writer = None if path is None else TraceWriter(checked_path(path), header, vocabulary)
+        self._writing = threading.RLock()  # closing may come from another thread than the one that steps
+        self._hook = hooks.add("*", self._record)
+
+    def close(self) -> None:
+        """Stop recording. The events stay, and closing twice is harmless."""
+        self._hook.remove()
+        with self._writing:
+            writer, self._writer = self._writer, None
+            if writer:
+                writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _record(self, event: Event) -> None:
+        if self._redactor:
+            event = self._redactor.redact(event)
+        self._keep(event)
+        with self._writing:
+            try:
+                if self._writer:
+                    self._writer.write(event)
+            except TraceError as error:  # a full disk must not stop the engine, or the trace in memory
+                self._writer = None
+                self._file_notes.append(f"{error} The file ends at step {event.step}, and the trace goes on in memory.")
+                log.error(self._file_notes[-1])
