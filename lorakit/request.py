@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from lorakit.checks import Checker
 from lorakit.errors import RequestError
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
@@ -136,6 +139,16 @@ class Completion:
     @property
     def prompt_tokens(self) -> int:
         return len(self.prompt_token_ids)
+
+    def _repr_html_(self) -> str:
+        from lorakit.display.completion import completion_html
+
+        return completion_html(self)
+
+    def __rich__(self) -> "RenderableType":
+        from lorakit.display.completion import completion_rich
+
+        return completion_rich(self)
 
 
 @dataclass(frozen=True, kw_only=True)

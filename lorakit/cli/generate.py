@@ -13,6 +13,7 @@ from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_sett
 from lorakit.cli.opening import open_engine
 from lorakit.cli.request_file import answer_lines, decode, read_lines, record_of
 from lorakit.cli.terminal import print_answer
+from lorakit.cli.trace import TraceFile, recording, refuse_same_file
 from lorakit.errors import LorakitError, first_line
 
 
@@ -29,6 +30,7 @@ def generate(
     output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    trace: TraceFile = None,
     options: Flags,
     sampling: Flags,
     scoring: Flags,
@@ -44,10 +46,11 @@ def generate(
     lines = read_lines(input_file) if input_file else None
     prompt = _standard_input() if lines is None and prompt in (None, "-") else prompt
     _check_output(output, input_file)
+    refuse_same_file({"--output": output, "--trace": trace})
 
     opened = open_engine(options)
     settings["adapter"] = opened.first_adapter
-    with opened.engine as engine:
+    with opened.engine as engine, recording(engine, trace):
         if lines is not None:
             with _writing(output) as file:
                 all_answered = answer_lines(engine, lines, settings, raw, file)

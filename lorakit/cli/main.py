@@ -10,10 +10,11 @@ from lorakit.cli.chat import chat
 from lorakit.cli.generate import generate
 from lorakit.cli.serve import serve
 from lorakit.cli.terminal import note, report
+from lorakit.cli.trace import trace
 from lorakit.errors import LorakitError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate):
+for command in (serve, chat, generate, trace):
     app.command()(command)
 
 

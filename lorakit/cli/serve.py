@@ -9,6 +9,8 @@ import typer
 from lorakit.cli.flags import Flags, engine_flags
 from lorakit.cli.opening import Opened, open_engine
 from lorakit.cli.terminal import note
+from lorakit.cli.trace import TraceFile, recording
+from lorakit.errors import LorakitError
 from lorakit.server.listening import bind, url_of
 
 _MOST_ADAPTERS_LISTED = 20
@@ -19,12 +21,16 @@ def serve(
     *,
     host: Annotated[str, typer.Option(envvar="LORAKIT_HOST", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(envvar="LORAKIT_PORT", help="0 takes a free one.")] = 8000,
+    trace: TraceFile = None,
+    trace_text: Annotated[bool, typer.Option("--trace-text", help="Keep prompts and answers in the trace.")] = False,
     options: Flags,
 ) -> None:
     """Serve the model and its adapters over OpenAI's HTTP API."""
+    if trace_text and trace is None:
+        raise LorakitError("--trace-text needs --trace FILE.")
     with bind(host, port) as listener:
         opened = open_engine(options)
-        with opened.engine as engine:
+        with opened.engine as engine, recording(engine, trace, trace_text):
             from lorakit.server.running import create_server
 
             server = create_server(engine)

@@ -1,11 +1,12 @@
 """The answers of several adapters to one prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rich.console import RenderableType
+
 from lorakit.checks import Checker
+from lorakit.display.side_by_side import SideBySide
 from lorakit.errors import RequestError
 from lorakit.request import Completion, DefaultLimit, Request
 
@@ -52,6 +53,12 @@ class Comparison(list[Completion]):
     @property
     def _reference(self) -> Completion:
         return next((completion for completion in self if completion.adapter is None), self[0])
+
+    def _repr_html_(self) -> str:
+        return SideBySide(self, self._reference, self.departures, self.notes).html()
+
+    def __rich__(self) -> RenderableType:
+        return SideBySide(self, self._reference, self.departures, self.notes).rich()
 
     def __repr__(self) -> str:
         return "\n".join([f"Comparison({super().__repr__()})", *self.notes])

@@ -25,6 +25,10 @@ class Likeness:
     ended: bool  # it has nothing beyond the shared tokens
     same_cache: bool  # it had the same adapter weights and salt
 
+    @property
+    def telling(self) -> bool:
+        return self.shared_tokens >= _TELLING_TOKENS
+
 
 def units_of(admit: AdmitEvent, finish: FinishEvent | None = None) -> Units:
     if isinstance(admit, RedactedAdmitEvent):
@@ -47,12 +51,12 @@ class Prompt:
         return Likeness(admit, units, shared * self._unit_tokens, shared == len(units), same_cache)
 
     def nearest(self, earlier: list[Likeness]) -> Likeness | None:
-        """Of those that match up to the missed block: one that is alike again after it, or else the longest match."""
+        """Of those that match up to the missed block: one that is alike again after it, or else the best match."""
         reaching = [each for each in reversed(earlier) if each.shared_tokens >= self._admit.cached_tokens]
-        reaching.sort(key=lambda each: (each.shared_tokens, each.same_cache), reverse=True)
+        reaching.sort(key=lambda each: (each.telling, each.same_cache, each.shared_tokens), reverse=True)
         if twin := next(filter(self.rest_is_alike, reaching[:_MOST_COMPARED_IN_FULL]), None):
             return twin
-        return reaching[0] if reaching and reaching[0].shared_tokens >= _TELLING_TOKENS else None
+        return reaching[0] if reaching and reaching[0].telling else None
 
     def rest_is_alike(self, other: Likeness) -> bool:
         """Whether a block or more follows the first difference, and most of it is in both."""

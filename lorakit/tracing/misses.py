@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lorakit.events import AdmitEvent, Event, EvictEvent, FinishEvent
 from lorakit.tracing.header import Header
-from lorakit.tracing.likeness import Likeness, Prompt
+from lorakit.tracing.likeness import Likeness, Prompt, Units
 from lorakit.tracing.spelling import Vocabulary
 from lorakit.tracing.wording import adapter_phrase, counted, short_id
 
@@ -97,27 +97,30 @@ class Miss:
         return f"The prompt is first seen here: no earlier one in the trace starts {start}."
 
     def _continues(self, other: Likeness) -> list[str]:
-        return [
-            f"It continues request {short_id(other.admit.request_id)}, whose full blocks end at token "
-            f"{self._position}. The rest is first seen here."
-        ]
+        shared = f"the {other.shared_tokens:,} tokens that request {short_id(other.admit.request_id)} computed"
+        return [f"It starts with {shared}{'' if self.header.text else ' in full blocks'}. The rest is first seen here."]
 
     def _differs(self, other: Likeness) -> list[str]:
-        differs = f"It differs from an earlier prompt (request {short_id(other.admit.request_id)})"
-        position = other.shared_tokens
+        position, request = other.shared_tokens, f"(request {short_id(other.admit.request_id)})"
         if not self.header.text:
-            last = position + self.header.block_tokens - 1
-            return [f"{differs} between tokens {position} and {last}. The trace has no text to show."]
-        return [
-            f"{differs} at token {position}:",
-            f"  earlier:  {self._quote([int(unit) for unit in other.units], position)}",
-            f"  this one: {self._quote(list(self.admit.prompt_token_ids), position)}",
+            where = f"between tokens {position} and {position + self.header.block_tokens - 1}"
+            return [f"It differs from an earlier prompt {request} {where}. The trace has no text to show."]
+        part = "prompt" if position < len(other.admit.prompt_token_ids) else "answer"
+        shared = self._spell(other.units[max(0, position - _TOKENS_BEFORE) : position])
+        theirs = self._spell(other.units[position : position + _TOKENS_AFTER])
+        ours = self._spell(self.admit.prompt_token_ids[position : position + _TOKENS_AFTER])
+        lead = f"{shared!r} then " if shared else ""
+        lines = [
+            f"It differs from an earlier {part} {request} at token {position}:",
+            f"  earlier:  {lead}{theirs!r}",
+            f"  this one: {lead}{ours!r}",
         ]
+        if theirs.startswith(ours) or ours.startswith(theirs):
+            lines.append("The text there is the same, but it is split into other tokens.")
+        return lines
 
-    def _quote(self, tokens: list[int], position: int) -> str:
-        shared = self.vocabulary.spell(tokens[max(0, position - _TOKENS_BEFORE) : position])
-        own = self.vocabulary.spell(tokens[position : position + _TOKENS_AFTER])
-        return f"{shared!r} then {own!r}" if shared else repr(own)
+    def _spell(self, tokens: Units) -> str:
+        return self.vocabulary.spell(map(int, tokens))
 
     def _doubts(self) -> list[str]:
         unseen = "so it cannot tell whether this prompt was cached before that and then evicted"

@@ -38,6 +38,18 @@ class Vocabulary:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
 
+def spell_scored(
+    tokenizer: PreTrainedTokenizerBase, result: Completion | list[Completion]
+) -> Completion | list[Completion]:
+    """Gives `token_texts` to the answers that have `logprobs`, which mean little without them."""
+    answers = result if isinstance(result, list) else [result]
+    if all(answer.logprobs is None for answer in answers):
+        return result
+    vocabulary = Vocabulary(tokenizer)
+    spelled = [answer if answer.logprobs is None else with_token_texts(answer, vocabulary) for answer in answers]
+    return spelled if isinstance(result, list) else spelled[0]
+
+
 def with_token_texts(completion: Completion, vocabulary: Vocabulary) -> Completion:
     """Share `text` out among the tokens. An end token and those of a stop string get none."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

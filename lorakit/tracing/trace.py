@@ -6,7 +6,7 @@ import json
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lorakit.checks import Checker
 from lorakit.errors import first_line
@@ -19,6 +19,11 @@ from lorakit.tracing.spelling import Vocabulary
 from lorakit.tracing.stories import Story, gather_stories
 from lorakit.tracing.wording import counted
 from lorakit.tracing.writer import TraceWriter, cannot_write
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from lorakit.display.trace import TraceView
 
 MAX_EVENTS = 200_000
 # Long prompts could fill the memory with few events, so their ids and keys have a limit of their own.
@@ -96,9 +101,24 @@ class Trace:
         """Write Chrome's trace format, which Perfetto opens."""
         _write(path, json.dumps(chrome_trace(self.events.copy(), self.model)))
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline as a web page, with the slowest requests explained."""
+        _write(path, self._view().page())
+
+    def _repr_html_(self) -> str:
+        return self._view().html()
+
+    def __rich__(self) -> RenderableType:
+        return self._view().rich()
+
     def __repr__(self) -> str:
         dropped = f", {self.dropped:,} older ones dropped" if self.dropped else ""
         return f"<lorakit trace of {counted(len(self.events), 'event')}{dropped}>"
+
+    def _view(self) -> TraceView:
+        from lorakit.display.trace import TraceView
+
+        return TraceView(self)
 
     def _keep(self, event: Event) -> None:
         self.events.append(event)

@@ -27,3 +27,7 @@ def adapter_label(adapter: str | Mapping[str, float] | None) -> str:
 
 def adapter_phrase(adapter: str | None) -> str:
     return "the base model" if adapter is None else f"adapter {adapter!r}"
+
+
+def clipped(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[: characters - 1] + "…"
