@@ -1,0 +1,103 @@
+"""Each contender as a context manager that yields `run(calls, clients)`."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from files import CACHE, Files
+from servers import Server, serving
+from workloads import ADAPTER_NAMES, Call
+
+from lorakit.machine import usable_cores
+
+Run = Callable[[list[Call], int], list[str]]
+
+LORAKIT = os.environ.get("LORAKIT", str(Path(sys.executable).with_name("lorakit")))
+# The longest workload's prompt and answer fit in this many tokens.
+_SLOT_TOKENS = 2304
+
+
+def lorakit_with(files: Files, flags: list[str]) -> AbstractContextManager[Server]:
+    command = [LORAKIT, "serve", "--model", str(files.model), "--prefix-caching", *flags]
+    command += shlex.split(os.environ.get("LORAKIT_FLAGS", ""))
+    return serving(command, files.work, {"LORAKIT_SPECULATIVE": "off"})
+
+
+def lorakit(files: Files) -> AbstractContextManager[Server]:
+    return lorakit_with(files, [f"--adapter={name}={folder}" for name, folder in files.adapters.items()])
+
+
+def llama(files: Files, slots: int) -> AbstractContextManager[Server]:
+    """llama-server, built for this processor by install-llama, with bfloat16 weights."""
+    package = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
+    if not (package / "bin/llama-server").exists():
+        raise SystemExit(f"There is no llama-server in {package}. Run benchmarks/install-llama first.")
+    base, adapters = _gguf_files(files)
+    command = [str(package / "bin/llama-server"), "--model", str(base), "--threads", str(usable_cores())]
+    command += ["--lora", ",".join(map(str, adapters)), "--lora-init-without-apply"]
+    command += ["--parallel", str(slots), "--ctx-size", str(_SLOT_TOKENS * slots)]
+    variables = {"LD_LIBRARY_PATH": str(package / "lib")}
+    return serving(
+        command, files.work, variables, lambda name: {"lora": [{"id": ADAPTER_NAMES.index(name), "scale": 1.0}]}
+    )
+
+
+def _gguf_files(files: Files) -> tuple[Path, list[Path]]:
+    base, adapters = files.work / "base.gguf", [files.work / f"{name}.gguf" for name in ADAPTER_NAMES]
+    if not base.exists():
+        import to_gguf  # needs the gguf package, which no other contender does
+
+        for adapter in adapters:
+            to_gguf.write_adapter(files.model, files.adapters[adapter.stem], adapter)
+        to_gguf.write_base(files.model, base)
+    return base, adapters
+
+
+def vllm(files: Files) -> AbstractContextManager[Server]:
+    command = [os.environ.get("VLLM", "vllm"), "serve", str(files.model), "--dtype", "bfloat16"]
+    command += ["--max-model-len", "4096", "--enable-prefix-caching", *shlex.split(os.environ.get("VLLM_FLAGS", ""))]
+    command += ["--enable-lora", "--max-loras", "16", "--max-lora-rank", "16"]
+    command += ["--lora-modules", *(f"{name}={folder}" for name, folder in files.adapters.items())]
+    variables = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    return serving(command, files.work, variables)
+
+
+@contextmanager
+def peft(files: Files) -> Iterator[Run]:
+    """transformers + PEFT in this process, all calls as one mixed-adapter batch, in its faster dtype."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    base = AutoModelForCausalLM.from_pretrained(files.model, dtype=dtype)
+    first, *others = ADAPTER_NAMES
+    tuned = PeftModel.from_pretrained(base, files.adapters[first], adapter_name=first, autocast_adapter_dtype=False)
+    for name in others:
+        tuned.load_adapter(files.adapters[name], adapter_name=name, autocast_adapter_dtype=False)
+    tuned.eval()
+
+    @torch.inference_mode()
+    def run(calls: list[Call], clients: int) -> list[str]:
+        prompts, count = torch.tensor([call.prompt for call in calls]), calls[0].new_tokens
+        settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count}
+        if any(call.adapter != first for call in calls):  # the active adapter alone takes a faster path
+            settings["adapter_names"] = [call.adapter for call in calls]
+        made = tuned.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **settings)
+        return [str(row[-count:]) for row in made.tolist()]
+
+    yield run
+
+
+ALL = {
+    "lorakit": lorakit,
+    "llama1": partial(llama, slots=1),
+    "llama16": partial(llama, slots=16),
+    "vllm": vllm,
+    "peft": peft,
+}

@@ -1,0 +1,66 @@
+"""Time the same workloads on lorakit and its peers, one contender after another.
+
+All run 16 seeded rank-16 adapters on all seven projections, greedy and without speculation. Keep the machine idle.
+llama1 and llama16 need benchmarks/install-llama and `pip install gguf`. The variables LORAKIT and VLLM name
+other executables, and LORAKIT_FLAGS and VLLM_FLAGS add flags.
+"""
+
+import argparse
+import json
+import statistics
+
+import contenders
+import workloads
+from files import DEFAULT_MODEL, Files, prepare
+from measuring import report, seconds
+
+_FEWEST_DIFFERENT_ANSWERS = 4
+
+
+def time_workload(run: contenders.Run, name: str, seed: int) -> float:
+    workload = workloads.build(name, seed)
+    if workload.primer:
+        run([workload.primer], 1)
+    return seconds(run, workload.calls, workload.clients)
+
+
+def warm_up(run: contenders.Run) -> None:
+    """Touch every adapter, and refuse to time a contender on which they make no difference."""
+    prompt = workloads.build("solo", seed=-1).calls[0].prompt
+    calls = [workloads.Call(name, prompt, 8) for name in workloads.ADAPTER_NAMES]
+    different = len(set(run(calls, len(calls))))
+    if different < _FEWEST_DIFFERENT_ANSWERS:
+        raise SystemExit(f"{len(calls)} adapters gave only {different} different answers")
+    print(f"# {len(calls)} adapters gave {different} different answers", flush=True)
+
+
+def time_contender(who: str, files: Files, names: list[str], seeds: range) -> dict[str, float]:
+    medians = {}
+    with contenders.ALL[who](files) as run:
+        warm_up(run)
+        for name in names:
+            times = [time_workload(run, name, seed) for seed in seeds]
+            report(f"{who:8} {name}", times, "s")
+            medians[name] = statistics.median(times)
+    return medians
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("who", nargs="+", choices=contenders.ALL)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id")
+    parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    files, seeds = prepare(arguments.model), range(arguments.seed, arguments.seed + arguments.rounds)
+    medians = {who: time_contender(who, files, arguments.workloads, seeds) for who in arguments.who}
+    if peers := [times for who, times in medians.items() if who != "lorakit"]:
+        for name, ours in medians.get("lorakit", {}).items():
+            print(f"{name:9} {min(times[name] for times in peers) / ours:5.2f}x the best peer in this run")
+    print(json.dumps(medians))
+
+
+if __name__ == "__main__":
+    main()
