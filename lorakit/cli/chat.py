@@ -1,24 +1,21 @@
 """`lorakit chat`."""
 
-import sys
-from contextlib import suppress
-from typing import Annotated, Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from lorakit.checks import Checker
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings
-from lorakit.cli.opening import Opened, open_engine, parse_adapter
-from lorakit.cli.terminal import note, print_answer, report
-from lorakit.errors import LorakitError, suggestion
-
-_BASE_NAMES = ("base", "none")
-_HELP = """\
-/adapter             list the adapters
-/adapter NAME        switch to one, or to "base". The conversation is kept
-/load [NAME=]SOURCE  load or replace an adapter from a folder or a hub id, and switch to it
-/reset               forget the conversation
-/help                show this
-/quit                leave, as Ctrl-D does. Ctrl-C only stops an answer"""
+from lorakit.cli.opening import open_engine
+from lorakit.cli.repl.conversation import Conversation
+from lorakit.cli.repl.local import LocalResponder
+from lorakit.cli.repl.responder import Responder
+from lorakit.cli.terminal import note
+from lorakit.cli.trace import TraceFile
+from lorakit.errors import OptionError
 
 
 @sampling_flags
@@ -26,93 +23,43 @@ _HELP = """\
 def chat(
     *,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    url: Annotated[str | None, typer.Option(help="Talk to the lorakit server there, and load no model.")] = None,
+    history: Annotated[bool, typer.Option(help="Keep what is typed, for Up and Ctrl-R in later chats.")] = True,
+    trace: TraceFile = None,
     options: Flags,
     sampling: Flags,
 ) -> None:
     """Talk to the model and its adapters. Starts on the first --adapter."""
-    settings = sampling_settings(sampling) | {"system": system}
+    # Imported here, so that --help does not wait for prompt_toolkit.
+    from lorakit.cli.repl.loop import run
+    from lorakit.cli.repl.session import Session
+
+    if system is not None:
+        Checker(OptionError).text("--system", system)
+    chosen = {name: value for name, value in sampling_settings(sampling).items() if name in sampling}
+    connection = _own_engine(options, trace) if url is None else _server(url, options, trace)
+    with connection as (responder, adapter):
+        session = Session(responder, Conversation(system=system, settings=chosen))
+        session.switch(adapter)
+        run(session, keep_history=history)
+
+
+@contextmanager
+def _own_engine(options: Flags, trace_file: Path | None) -> Iterator[tuple[Responder, str | None]]:
     opened = open_engine(options)
-    with opened.engine:
-        _Repl(opened, settings).run()
+    # /why reads the trace, so one is recorded even without a file.
+    with opened.engine as engine, engine.trace(trace_file) as trace:
+        yield LocalResponder(opened, options.get("adapter", []), trace), opened.first_adapter
 
 
-class _Repl:
-    def __init__(self, opened: Opened, settings: dict[str, Any]) -> None:
-        self._engine = opened.engine
-        self._adapter_dir = opened.adapter_dir
-        self._adapter = opened.first_adapter
-        self._settings = settings
-        self._messages: list[dict[str, str]] = []
-        self._commands = {
-            "/adapter": self._switch,
-            "/load": self._load,
-            "/reset": self._reset,
-            "/help": lambda _: note(_HELP, style="none"),
-            "/quit": self._quit,
-            "/exit": self._quit,
-        }
+@contextmanager
+def _server(url: str, options: Flags, trace_file: Path | None) -> Iterator[tuple[Responder, str | None]]:
+    from lorakit.cli.repl.remote import RemoteResponder
 
-    def run(self) -> None:
-        interactive = sys.stdin.isatty()
-        if interactive:
-            with suppress(ImportError):
-                import readline  # noqa: F401 (importing it gives input() editing and history)
-            note(f"Chatting with {self._engine.model}. Type /help for the commands.")
-        while True:
-            try:
-                self._handle(input(f"{self._adapter or 'base'}> " if interactive else "").strip())
-            except KeyboardInterrupt:
-                note("\nCtrl-D or /quit leaves.")
-            except (LorakitError, UnicodeError) as error:
-                report(error)
-            except EOFError:
-                return
-
-    def _handle(self, line: str) -> None:
-        command, _, argument = line.partition(" ")
-        if command in self._commands:
-            self._commands[command](argument.strip())
-        elif command.startswith("/") and command[1:].isalpha():
-            hint = suggestion(command, self._commands) or " /help lists them."
-            raise LorakitError(f"There is no command {command}.{hint}")
-        elif line:
-            self._answer(line)
-
-    def _answer(self, question: str) -> None:
-        messages = [*self._messages, {"role": "user", "content": question}]
-        said: list[str] = []
-        try:
-            with self._engine.chat(messages, adapter=self._adapter, stream=True, **self._settings) as stream:
-                print_answer(stream, self._settings["max_tokens"], said)
-        except KeyboardInterrupt:
-            note("Stopped.")
-        if said:  # what was shown is part of the conversation, even if it was cut short
-            self._messages = [*messages, {"role": "assistant", "content": "".join(said)}]
-
-    def _switch(self, name: str) -> None:
-        if not name:
-            names = ["base", *self._engine.adapters]
-            return note("\n".join(f"{'*' if each == (self._adapter or 'base') else ' '} {each}" for each in names))
-        if name in _BASE_NAMES and name not in self._engine.adapters:
-            self._adapter = None
-        else:
-            self._engine.render("?", adapter=name)  # loads it now, so that a bad one is refused now
-            self._adapter = name
-        return note(f"Using {self._adapter or 'the base model'}.")
-
-    def _load(self, argument: str) -> None:
-        if not argument:
-            raise LorakitError("Say what to load: /load [NAME=]SOURCE")
-        first, _, rest = argument.partition(" ")
-        if rest and "=" not in first and "/" not in first:  # NAME SOURCE is as clear
-            argument = f"{first}={rest.strip()}"
-        name, source = parse_adapter(argument, self._adapter_dir)
-        self._engine.load_adapter(name, source)
-        self._switch(name)
-
-    def _reset(self, _: str) -> None:
-        self._messages = []
-        note("The conversation is forgotten.")
-
-    def _quit(self, _: str) -> None:
-        raise EOFError
+    if trace_file:
+        raise OptionError("--trace records an engine, and with --url that is the server's. Pass it to `lorakit serve`.")
+    # Not an error, since they may come from LORAKIT_* variables that are meant for the server.
+    if unused := [f"--{name.replace('_', '-')}" for name in options if name != "adapter"]:
+        note(f"Ignoring {', '.join(unused)}: with --url, the server's own options hold.", style="yellow")
+    with closing(RemoteResponder(url)) as responder:
+        yield responder, next(iter(options.get("adapter", [])), None)

@@ -14,7 +14,7 @@ messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft
 
 
 def note(text: str, style: str = "dim") -> None:
-    messages.print(_harmless(text), style=style)
+    messages.print(harmless(text), style=style)
 
 
 def report(error: Exception) -> None:
@@ -27,7 +27,7 @@ def print_answer(deltas: Iterable[Delta], max_tokens: int, said: list[str]) -> C
     try:
         for delta in deltas:
             said.append(delta.text)
-            print(_harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
+            print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
             completion = delta.completion
     finally:
         print(flush=True)
@@ -39,6 +39,6 @@ def print_answer(deltas: Iterable[Delta], max_tokens: int, said: list[str]) -> C
     return completion
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """A model, or a file's name, must not be able to send escape codes to the terminal."""
     return _CONTROL_CHARACTERS.sub("", text)

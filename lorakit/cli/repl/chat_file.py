@@ -1,0 +1,126 @@
+"""A saved chat. docs/chat.md describes the format."""
+
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+from lorakit.checks import Checker
+from lorakit.cli.repl.conversation import Conversation, Turn
+from lorakit.cli.repl.settings import checked
+from lorakit.errors import LorakitError, first_line
+
+_FORMAT = "lorakit-chat"
+_VERSION = 1
+_FIELDS = ("format", "version", "model", "adapter", "settings", "messages")
+
+_check = Checker(LorakitError)
+
+
+def save_chat(path: Path, conversation: Conversation, model: str) -> None:
+    """Replaces only a saved chat, so that a slip in the name cannot destroy another file."""
+    text = json.dumps(_document_of(conversation, model), indent=2, ensure_ascii=False) + "\n"
+    try:
+        if path.exists() and not _may_replace(path):
+            raise LorakitError(f"{path} exists, and is not a chat that this lorakit can open. Choose another name.")
+        # A path may hold a lone surrogate, and this spells it as JSON does.
+        _write_atomically(path.resolve(), text.encode(errors="backslashreplace"))
+    except (OSError, ValueError) as error:
+        raise LorakitError(f"Cannot write {path}: {first_line(error)}.") from None
+
+
+def read_chat(path: Path) -> tuple[Conversation, str | None]:
+    """The conversation, and the base model that it was held with."""
+    try:
+        document = _read_document(path)
+        return _conversation_of(document), _optional_text("model", document.get("model"))
+    except LorakitError as error:
+        raise LorakitError(f"Cannot open {path}: {error}") from None
+
+
+def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
+    messages: list[dict[str, str | None]] = []
+    if conversation.system is not None:
+        messages.append({"role": "system", "content": conversation.system})
+    for turn in conversation.turns:
+        messages.append({"role": "user", "content": turn.question})
+        messages.append({"role": "assistant", "content": turn.answer, "adapter": turn.adapter})
+    values = _FORMAT, _VERSION, model, conversation.adapter, conversation.settings, messages
+    return dict(zip(_FIELDS, values, strict=True))
+
+
+def _may_replace(path: Path) -> bool:
+    try:
+        return path.is_file() and (path.stat().st_size == 0 or bool(_read_document(path)))
+    except LorakitError:
+        return False
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".lorakit-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())  # from bytes, it takes byte order marks and UTF-16
+    except OSError as error:
+        raise LorakitError(f"{first_line(error)}.") from None
+    except UnicodeError:
+        raise LorakitError("it is not UTF-8 text. If it is a chat, save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise LorakitError(f"it is damaged, or not JSON ({first_line(error)}).") from None
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise LorakitError(f'it is not a saved chat, which has "format": "{_FORMAT}".')
+    if (version := _check.whole("version", document.get("version"), 1)) > _VERSION:
+        raise LorakitError(f"it has version {version}, and this lorakit reads up to {_VERSION}. Upgrade lorakit.")
+    return document
+
+
+def _conversation_of(document: dict[str, Any]) -> Conversation:
+    _check.names("field", document, _FIELDS)
+    settings, messages = document.get("settings"), document.get("messages")
+    if not isinstance(settings, dict | None):
+        raise _check.refuse("settings", "an object", settings)
+    if not isinstance(messages, list):
+        raise _check.refuse("messages", "a list", messages)
+    has_system = bool(messages) and isinstance(messages[0], dict) and messages[0].get("role") == "system"
+    return Conversation(
+        adapter=_optional_text("adapter", document.get("adapter")),
+        system=_content(messages, 0, "system") if has_system else None,
+        settings=checked(settings or {}),
+        turns=tuple(_turn(messages, index) for index in range(int(has_system), len(messages), 2)),
+    )
+
+
+def _turn(messages: list[Any], index: int) -> Turn:
+    question = _content(messages, index, "user")
+    if index + 1 == len(messages):
+        raise LorakitError(f"messages[{index}] has no answer. Remove it, or add one.")
+    answer = _content(messages, index + 1, "assistant")
+    return Turn(question, answer, _optional_text(f"messages[{index + 1}].adapter", messages[index + 1].get("adapter")))
+
+
+def _content(messages: list[Any], index: int, role: str) -> str:
+    name, message = f"messages[{index}]", messages[index]
+    if not isinstance(message, dict):
+        raise _check.refuse(name, "an object with a role and a content", message)
+    if message.get("role") != role:
+        raise _check.refuse(f"{name}.role", repr(role), message.get("role"))
+    _check.names("message field", message, ("role", "content", "adapter"))
+    return _check.text(f"{name}.content", message.get("content"))
+
+
+def _optional_text(name: str, value: object) -> str | None:
+    return None if value is None else _check.text(name, value)

@@ -1,0 +1,239 @@
+"""The slash commands. Each takes the session and the rest of its line."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from lorakit.checks import Checker
+from lorakit.cli.repl import settings
+from lorakit.cli.repl.chat_file import read_chat, save_chat
+from lorakit.cli.repl.conversation import BASE, Turn
+from lorakit.cli.repl.session import Session, excerpt
+from lorakit.cli.terminal import note
+from lorakit.errors import LorakitError, suggestion
+
+_BASE_NAMES = (BASE, "none")
+_DEFAULT_COLUMNS = 4
+_KEYS = """\
+Enter sends. Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
+Up recalls, and Ctrl-R searches. Ctrl-C stops an answer, and Ctrl-D leaves."""
+
+_check = Checker(LorakitError)
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Session, str], None]
+    arguments: str
+    summary: str
+    completes: Literal["adapter", "adapters", "path", "setting"] | None = None
+
+
+def handle(session: Session, line: str) -> None:
+    """Run a command, or ask a question. A line that starts with a path is a question."""
+    if not _check.text("The line", line).strip():
+        return
+    name, argument = _first_word(line)
+    name = "/quit" if name == "/exit" else name
+    if command := COMMANDS.get(name):
+        if argument and not command.arguments:
+            raise LorakitError(f"{name} takes nothing after it.")
+        command.run(session, argument)
+    elif re.fullmatch(r"/[\w?-]*", name):
+        raise LorakitError(f"There is no command {name}.{suggestion(name, COMMANDS) or ' /help lists them.'}")
+    else:
+        session.ask(line.strip("\n").rstrip(), session.conversation)
+
+
+def adapter_named(name: str, known: list[str]) -> str | None:
+    """None is the base, unless an adapter has taken its name."""
+    return None if name in _BASE_NAMES and name not in known else name
+
+
+def _adapter(session: Session, name: str) -> None:
+    known = session.responder.adapters()
+    if name:
+        session.switch(adapter_named(name, known))
+        note(f"Using {session.conversation.adapter or 'the base model'}.")
+        return
+    for each in (None, *known):
+        note(f"{'*' if each == session.conversation.adapter else ' '} {each or BASE}", style="none")
+
+
+def _load(session: Session, argument: str) -> None:
+    if not argument:
+        raise LorakitError("Say what to load: /load [NAME=]SOURCE")
+    first, rest = _first_word(argument)
+    if rest and "=" not in first and "/" not in first and not os.path.lexists(argument):  # NAME SOURCE is as clear
+        argument = f"{first}={rest}"
+    _adapter(session, session.responder.load(argument))
+
+
+def _unload(session: Session, name: str) -> None:
+    name = _named_or_current(session, name, "/unload")
+    session.responder.unload(name)
+    is_offered = name in session.responder.adapters()
+    note(f"Unloaded {name}.{' It is in the adapter folder, so using it loads it again.' if is_offered else ''}")
+    if name == session.conversation.adapter:
+        session.switch(None)
+        note("Using the base model.")
+
+
+def _reload(session: Session, name: str) -> None:
+    name = _named_or_current(session, name, "/reload")
+    session.responder.reload(name)
+    note(f"Reloaded {name}.")
+
+
+def _compare(session: Session, argument: str) -> None:
+    known, before = session.responder.adapters(), session.conversation
+    adapters, question = _leading_adapters(argument, known)
+    if not question:
+        question, before = _last_turn(session, "compare. Give one after the names").question, before.without_last_turn()
+    if adapters:
+        adapters = list(dict.fromkeys([None, *adapters]))
+    else:
+        adapters = list(dict.fromkeys([None, before.adapter, *known]))[:_DEFAULT_COLUMNS]
+    note(f"Comparing {', '.join(adapter or BASE for adapter in adapters)} on {excerpt(question)}")
+    session.compare(question, before, adapters)
+
+
+def _leading_adapters(argument: str, known: list[str]) -> tuple[list[str | None], str]:
+    """The names at the start, and the question after them."""
+    adapters = []
+    word, rest = _first_word(argument)
+    while (name := word.rstrip(",:")) in (*_BASE_NAMES, *known):
+        adapters.append(adapter_named(name, known))
+        argument = rest
+        word, rest = _first_word(argument)
+    if word and not rest and (hint := suggestion(word, [BASE, *known])):
+        raise LorakitError(f"There is no adapter named {word!r}.{hint}")
+    return adapters, argument
+
+
+def _system(session: Session, text: str) -> None:
+    if text:
+        session.conversation = replace(session.conversation, system=None if text == "off" else text)
+    system = session.conversation.system
+    note("No system message is set." if system is None else f"System message: {system}", style="none")
+
+
+def _set(session: Session, assignment: str) -> None:
+    names = list(settings.DEFAULTS)
+    if assignment:
+        changed, name = settings.assign(session.conversation.settings, assignment)
+        session.conversation, names = replace(session.conversation, settings=changed), [name]
+    note("\n".join(settings.describe(session.conversation.settings, name) for name in names), style="none")
+
+
+def _retry(session: Session, _: str) -> None:
+    turn = _last_turn(session, "ask again")
+    session.ask(turn.question, session.conversation.without_last_turn())
+    chosen = session.conversation.settings
+    if session.conversation.turns[-1] == turn and (not chosen.get("temperature") or "seed" in chosen):
+        note("The answer is the same. For variety, /set temperature 0.8, with no seed.")
+
+
+def _undo(session: Session, _: str) -> None:
+    turn = _last_turn(session, "take back")
+    session.set_turns(session.conversation.without_last_turn())
+    note(f"Took back {excerpt(turn.question)} and its answer.")
+
+
+def _reset(session: Session, _: str) -> None:
+    session.set_turns(replace(session.conversation, turns=(), dropped=0))
+    session.file = None  # or a bare /save would replace the old chat with the new
+    note("The conversation is forgotten.")
+
+
+def _why(session: Session, _: str) -> None:
+    _last_turn(session, "explain")
+    if session.outcome is None:
+        raise LorakitError("Only an answer that has just run to its end can be explained. /retry asks again.")
+    note(session.responder.explain(session.outcome), style="none")
+
+
+def _save(session: Session, argument: str) -> None:
+    path = _path(argument) if argument else session.file
+    if path is None:
+        raise LorakitError("Say where to save: /save FILE")
+    save_chat(path, session.conversation, session.responder.model)
+    session.file = path
+    note(f"Saved {_count_turns(session)} to {path}.")
+
+
+def _open(session: Session, argument: str) -> None:
+    if not argument:
+        raise LorakitError("Say what to open: /open FILE")
+    path = _path(argument)
+    saved, model = read_chat(path)
+    session.set_turns(replace(saved, adapter=session.conversation.adapter))
+    session.file = path
+    last = f" The last is {excerpt(saved.turns[-1].question)}" if saved.turns else ""
+    note(f"Opened {path}: {_count_turns(session)}.{last}")
+    if model not in (None, session.responder.model):
+        note(f"It was saved with {model}, and this is {session.responder.model}.", style="yellow")
+    try:
+        session.switch(saved.adapter)
+    except LorakitError as error:
+        note(f"{error} Staying on {session.conversation.adapter or 'the base model'}.", style="yellow")
+
+
+def _help(session: Session, _: str) -> None:
+    usages = {f"{name} {command.arguments}": command.summary for name, command in COMMANDS.items()}
+    width = max(map(len, usages))
+    note("".join(f"{usage:{width}}  {summary}\n" for usage, summary in usages.items()) + f"\n{_KEYS}", style="none")
+
+
+def _quit(session: Session, _: str) -> None:
+    raise EOFError
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    first, rest, *_ = *text.strip().split(maxsplit=1), "", ""
+    return first, rest
+
+
+def _named_or_current(session: Session, name: str, command: str) -> str:
+    if chosen := name or session.conversation.adapter:
+        return chosen
+    raise LorakitError(f"No adapter is in use, so name one: {command} NAME")
+
+
+def _last_turn(session: Session, purpose: str) -> Turn:
+    if not session.conversation.turns:
+        raise LorakitError(f"There is no question to {purpose}.")
+    return session.conversation.turns[-1]
+
+
+def _count_turns(session: Session) -> str:
+    count = len(session.conversation.turns)
+    return f"{count} turn{'' if count == 1 else 's'}"
+
+
+def _path(argument: str) -> Path:
+    is_quoted = len(argument) > 2 and argument[0] == argument[-1] and argument[0] in "'\""
+    # Path.expanduser raises for an unknown user, where this leaves the name alone.
+    return Path(os.path.expanduser(argument[1:-1] if is_quoted else argument))  # noqa: PTH111
+
+
+COMMANDS = {
+    "/adapter": Command(_adapter, "[NAME]", 'List the adapters, or switch to one or "base"', "adapter"),
+    "/load": Command(_load, "[NAME=]SOURCE", "Load from a folder or a hub id, and switch", "path"),
+    "/unload": Command(_unload, "[NAME]", "Free an adapter", "adapter"),
+    "/reload": Command(_reload, "[NAME]", "Read an adapter's files again", "adapter"),
+    "/compare": Command(_compare, "[NAME ...] [QUESTION]", "Answer side by side, by default the last turn", "adapters"),
+    "/system": Command(_system, "[TEXT | off]", "Show, set or remove the system message"),
+    "/set": Command(_set, "[NAME [VALUE | default]]", "Show or change sampling settings", "setting"),
+    "/retry": Command(_retry, "", "Answer the last question again"),
+    "/undo": Command(_undo, "", "Take back the last question and its answer"),
+    "/reset": Command(_reset, "", "Forget the conversation"),
+    "/why": Command(_why, "", "Explain the last turn's time and cache use"),
+    "/save": Command(_save, "[FILE]", "Save the chat", "path"),
+    "/open": Command(_open, "FILE", "Replace the chat with a saved one", "path"),
+    "/help": Command(_help, "", "Show this"),
+    "/quit": Command(_quit, "", "Leave"),
+}

@@ -1,0 +1,78 @@
+"""Answers from an engine in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+
+from lorakit.cli.opening import Opened, parse_adapter
+from lorakit.cli.repl.conversation import Messages, Settings
+from lorakit.cli.repl.responder import Outcome, Pieces
+from lorakit.request import Delta
+
+if TYPE_CHECKING:
+    from lorakit.tracing.trace import Trace
+
+
+class LocalResponder:
+    def __init__(self, opened: Opened, adapter_flags: list[str], trace: Trace) -> None:
+        self.model = opened.engine.model
+        self._engine = opened.engine
+        self._folder = opened.adapter_dir
+        self._sources = dict(parse_adapter(flag, self._folder) for flag in adapter_flags)
+        self._trace = trace
+
+    def adapters(self) -> list[str]:
+        return self._engine.adapters
+
+    def check(self, adapter: str) -> None:
+        self._engine.render("?", adapter=adapter)  # which loads it
+
+    @contextmanager
+    def ask(self, messages: Messages, adapter: str | None, settings: Settings) -> Iterator[Pieces]:
+        with self._engine.chat(messages, adapter=adapter, stream=True, **settings) as stream:
+            yield _pieces(stream)
+
+    def compare(self, messages: Messages, adapters: list[str | None], settings: Settings) -> RenderableType:
+        return self._engine.compare(messages, adapters=adapters, **settings)
+
+    def explain(self, outcome: Outcome) -> str:
+        assert outcome.completion is not None
+        return self._trace.explain(outcome.completion)
+
+    def load(self, argument: str) -> str:
+        name, source = parse_adapter(argument, self._folder)
+        self._engine.load_adapter(name, source)
+        self._sources[name] = source
+        return name
+
+    def reload(self, name: str) -> None:
+        if name in self._sources:
+            self._engine.load_adapter(name, self._sources[name])
+            return
+        self.check(name)
+        assert self._folder is not None  # where every other known name is from
+        # Not by unloading it, which would lose the working version if the files are half-written.
+        self._engine.load_adapter(name, self._folder / name)
+
+    def unload(self, name: str) -> None:
+        self._engine.unload_adapter(name)
+        self._sources.pop(name, None)
+
+
+def _pieces(deltas: Iterable[Delta]) -> Pieces:
+    for delta in deltas:
+        yield delta.text
+        if done := delta.completion:
+            yield Outcome(
+                finish_reason=done.finish_reason,
+                prompt_tokens=done.prompt_tokens,
+                cached_tokens=done.cached_tokens,
+                new_tokens=len(done.token_ids),
+                first_token_seconds=done.first_token_seconds or 0.0,
+                total_seconds=done.total_seconds,
+                completion=done,
+            )

@@ -1,0 +1,90 @@
+"""One chat: its conversation, and the asking of questions."""
+
+import textwrap
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from lorakit.cli.repl.conversation import BASE, Conversation, Messages, Settings
+from lorakit.cli.repl.fitting import send_fitted
+from lorakit.cli.repl.responder import Outcome, Pieces, Responder
+from lorakit.cli.repl.screen import answer_writer, show
+from lorakit.cli.terminal import note
+
+_MOST_DROPS_LISTED = 5
+
+
+class Session:
+    def __init__(self, responder: Responder, conversation: Conversation) -> None:
+        self.responder = responder
+        self.conversation = conversation
+        self.outcome: Outcome | None = None  # of the last turn, if it ran to its end in this session
+        self.file: Path | None = None  # last saved or opened
+
+    def ask(self, question: str, before: Conversation) -> None:
+        """Make the conversation `before` and one more turn. If no answer begins, it stays as it is."""
+        with ExitStack() as stack:
+
+            def send(messages: Messages, settings: Settings) -> Pieces:
+                return stack.enter_context(self.responder.ask(messages, before.adapter, settings))
+
+            pieces, sent = send_fitted(before, question, send)
+            _say_what_was_dropped(before, sent)
+            outcome = self._receive(pieces, question, sent)
+        if outcome:
+            _say_how_it_ended(outcome, sent)
+
+    def compare(self, question: str, before: Conversation, adapters: list[str | None]) -> None:
+        comparison, sent = send_fitted(
+            before, question, lambda messages, settings: self.responder.compare(messages, adapters, settings)
+        )
+        _say_what_was_dropped(before, sent)
+        show(comparison)
+
+    def set_turns(self, conversation: Conversation) -> None:
+        self.conversation, self.outcome = conversation, None
+
+    def switch(self, adapter: str | None) -> None:
+        if adapter is not None:
+            self.responder.check(adapter)
+        self.conversation = replace(self.conversation, adapter=adapter)
+
+    def _receive(self, pieces: Pieces, question: str, sent: Conversation) -> Outcome | None:
+        said, outcome = "", None
+        try:
+            with answer_writer() as write:
+                for piece in pieces:
+                    if isinstance(piece, Outcome):
+                        outcome = piece
+                    else:
+                        said += piece
+                        write(piece)
+        finally:
+            if said or outcome:  # what was shown is part of the conversation, even if it was cut short
+                self.conversation, self.outcome = sent.with_turn(question, said), outcome
+        return outcome
+
+
+def excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return f'"{line}"' if len(line) <= 60 else f'"{line[:57]}..."'
+
+
+def _say_what_was_dropped(before: Conversation, sent: Conversation) -> None:
+    numbers = range(before.dropped, sent.dropped)
+    if not numbers:
+        return
+    lines = [f"turn {number + 1}: {excerpt(sent.turns[number].question)}" for number in numbers[:_MOST_DROPS_LISTED]]
+    if len(numbers) > _MOST_DROPS_LISTED:
+        lines.append(f"and the turns up to {sent.dropped}")
+    heading = "The chat has outgrown the context. Dropped from the prompt, though /save keeps them:"
+    note(heading + "\n" + textwrap.indent("\n".join(lines), "  "), style="yellow")
+
+
+def _say_how_it_ended(outcome: Outcome, sent: Conversation) -> None:
+    if outcome.finish_reason == "length":
+        if outcome.new_tokens < sent.max_tokens:
+            note("Stopped at the end of the context.")
+        else:
+            note(f"Stopped at {sent.max_tokens} new tokens. /set max_tokens changes that.")
+    note(f"{sent.adapter or BASE}: {outcome}")
