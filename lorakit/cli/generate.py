@@ -46,7 +46,7 @@ def generate(
     lines = read_lines(input_file) if input_file else None
     prompt = _standard_input() if lines is None and prompt in (None, "-") else prompt
     _check_output(output, input_file)
-    refuse_same_file({"--output": output, "--trace": trace})
+    refuse_same_file({"--input": input_file, "--output": output, "--trace": trace})
 
     opened = open_engine(options)
     settings["adapter"] = opened.first_adapter

@@ -9,6 +9,7 @@ from lorakit.tracing.spelling import Vocabulary
 from lorakit.tracing.wording import adapter_phrase, counted, short_id
 
 _TOKENS_BEFORE, _TOKENS_AFTER = 6, 10
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,8 @@ class Miss:
             where = f"between tokens {position} and {position + self.header.block_tokens - 1}"
             return [f"It differs from an earlier prompt {request} {where}. The trace has no text to show."]
         part = "prompt" if position < len(other.admit.prompt_token_ids) else "answer"
-        shared = self._spell(other.units[max(0, position - _TOKENS_BEFORE) : position])
-        theirs = self._spell(other.units[position : position + _TOKENS_AFTER])
-        ours = self._spell(self.admit.prompt_token_ids[position : position + _TOKENS_AFTER])
+        shared, theirs = self._around(other.units, position)
+        _, ours = self._around(self.admit.prompt_token_ids, position)
         lead = f"{shared!r} then " if shared else ""
         lines = [
             f"It differs from an earlier {part} {request} at token {position}:",
@@ -119,8 +119,13 @@ class Miss:
             lines.append("The text there is the same, but it is split into other tokens.")
         return lines
 
-    def _spell(self, tokens: Units) -> str:
-        return self.vocabulary.spell(map(int, tokens))
+    def _around(self, tokens: Units, position: int) -> tuple[str, str]:
+        """The text before and from a position. A character that lies across it goes to the second."""
+        start = max(0, position - _TOKENS_BEFORE)
+        before = self.vocabulary.spell(map(int, tokens[start:position])).rstrip(_INCOMPLETE)
+        whole = self.vocabulary.spell(map(int, tokens[start : position + _TOKENS_AFTER]))
+        after = whole[len(before) :]
+        return before.lstrip(_INCOMPLETE), after.rstrip(_INCOMPLETE) or after
 
     def _doubts(self) -> list[str]:
         unseen = "so it cannot tell whether this prompt was cached before that and then evicted"

@@ -35,7 +35,7 @@ class TraceReader:
     def events(self) -> Iterator[Event]:
         for number, line in enumerate(self._file, start=2):
             try:
-                if line.strip() and (event := self._parse(json.loads(line))):
+                if line.strip() and (event := self._parse(line)):
                     yield event
             except (ValueError, RecursionError) as error:
                 if line.endswith(b"\n"):
@@ -64,8 +64,8 @@ class TraceReader:
         except (ValueError, RecursionError) as error:
             raise self._damaged(1, error) from None
 
-    def _parse(self, value: object) -> Event | None:
-        record = _checked(value)
+    def _parse(self, line: bytes) -> Event | None:
+        record = _checked(json.loads(line))
         if "vocabulary" in record:
             for token, piece in _PIECES.validate_python(record["vocabulary"]).items():
                 self.vocabulary.pieces[token] = piece.encode() if isinstance(piece, str) else bytes(piece)
@@ -75,7 +75,7 @@ class TraceReader:
         if kind not in self._parsers:
             self._unknown_kinds[kind] += 1
             return None
-        return self._parsers[kind].validate_python(record)
+        return self._parsers[kind].validate_json(line, strict=True)
 
     def _damaged(self, number: int, error: Exception) -> TraceError:
         reason = "it is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError) else first_line(error)

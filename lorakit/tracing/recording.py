@@ -24,9 +24,10 @@ class Recording(Trace):
         self, hooks: Hooks, model: str, vocabulary: Vocabulary, path: object, text: bool, max_events: int
     ) -> None:
         header = Header(model=model, text=_check.flag("text", text), first_step=hooks.step, block_tokens=BLOCK_TOKENS)
-        super().__init__(header, vocabulary, max_events)
+        file = None if path is None else checked_path(path)
+        super().__init__(header, vocabulary, max_events, file)
         self._redactor = None if text else Redactor()
-        self._writer = None if path is None else TraceWriter(checked_path(path), header, vocabulary)
+        self._writer = None if file is None else TraceWriter(file, header, vocabulary)
         self._writing = threading.RLock()  # closing may come from another thread than the one that steps
         self._hook = hooks.add("*", self._record)
 

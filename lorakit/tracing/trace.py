@@ -39,7 +39,7 @@ class Trace:
     `events` lists the newest events in order, and `dropped` counts the older ones that made way for them.
     """
 
-    def __init__(self, header: Header, vocabulary: Vocabulary, max_events: int) -> None:
+    def __init__(self, header: Header, vocabulary: Vocabulary, max_events: int, file: Path | None) -> None:
         self.events: list[Event] = []
         self.dropped = 0
         self._header = header
@@ -47,6 +47,7 @@ class Trace:
         self._max_events = _check.whole("max_events", max_events, 1)
         self._max_items = _MAX_ITEMS * max(1, self._max_events / MAX_EVENTS)
         self._items = 0
+        self._file = file and os.path.realpath(file)
         self._file_notes: list[str] = []
 
     @staticmethod
@@ -58,7 +59,7 @@ class Trace:
         try:
             with source.open("rb") as file:
                 reader = TraceReader(source, file)
-                trace = Trace(reader.header, reader.vocabulary, max_events)
+                trace = Trace(reader.header, reader.vocabulary, max_events, source)
                 trace.dropped, trace._file_notes = reader.dropped, reader.notes
                 for event in reader.events():
                     trace._keep(event)
@@ -93,17 +94,17 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events that are in memory as JSON Lines, for `Trace.open` and `lorakit trace`."""
-        with closing(TraceWriter(checked_path(path), self._header, self._vocabulary, self.dropped)) as writer:
+        with closing(TraceWriter(self._destination(path), self._header, self._vocabulary, self.dropped)) as writer:
             for event in self.events.copy():
                 writer.write(event)
 
     def save_chrome(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome's trace format, which Perfetto opens."""
-        _write(path, json.dumps(chrome_trace(self.events.copy(), self.model)))
+        _write(self._destination(path), json.dumps(chrome_trace(self.events.copy(), self.model)))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline as a web page, with the slowest requests explained."""
-        _write(path, self._view().page())
+        _write(self._destination(path), self._view().page())
 
     def _repr_html_(self) -> str:
         return self._view().html()
@@ -120,6 +121,12 @@ class Trace:
 
         return TraceView(self)
 
+    def _destination(self, path: object) -> Path:
+        destination = checked_path(path)
+        if os.path.realpath(destination) == self._file:  # which may hold more than memory does
+            raise TraceError(f"{destination} is this trace's own file, so it is left alone. Choose another name.")
+        return destination
+
     def _keep(self, event: Event) -> None:
         self.events.append(event)
         self._items += _items_in(event)
@@ -135,7 +142,7 @@ class Trace:
         if not isinstance(request, Completion | str | None):
             raise _check.refuse("The request to explain", "one Completion or its id", request)
         wanted = request.id if isinstance(request, Completion) else request or ""
-        start = wanted.rpartition("-")[2]  # over HTTP, an id follows "cmpl-" or "chatcmpl-"
+        start = wanted.rpartition("-")[2]  # a prefix such as "chatcmpl-" is no part of it
         found = [story for story in stories if start and story.request_id.startswith(start)]
         if len(found) > 1:
             raise TraceError(f"{len(found)} requests have an id that starts with {wanted!r}. Give more of it.")
@@ -152,8 +159,7 @@ def checked_path(path: object) -> Path:
     return Path(path).expanduser()
 
 
-def _write(path: object, text: str) -> None:
-    destination = checked_path(path)
+def _write(destination: Path, text: str) -> None:
     try:
         destination.write_text(text, encoding="utf-8")
     except OSError as error:

@@ -50,8 +50,8 @@ class TraceWriter:
         # The text of each token goes in once, so that reading needs no tokenizer.
         tokens = values.get("prompt_token_ids") or values.get("token_ids")
         if tokens and (new := {*tokens} - self._spelled):
-            self._spelled |= new
             self._write_line({"vocabulary": {token: _as_json(self._vocabulary.piece(token)) for token in sorted(new)}})
+            self._spelled |= new
         self._write_line({"kind": event.kind, **values})
 
     def close(self) -> None:

@@ -1,0 +1,145 @@
+import errno
+import io
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from rich.console import Console
+
+from lorakit import LorakitError, Trace
+from lorakit.events import EVENT_TYPES
+
+VERSION_1 = Path(__file__).with_name("version-1.jsonl")
+LINES = VERSION_1.read_text().splitlines(keepends=True)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "trace.jsonl"
+
+
+def edited(number, **changes):
+    return "".join([*LINES[: number - 1], json.dumps(json.loads(LINES[number - 1]) | changes) + "\n", *LINES[number:]])
+
+
+def first_line_of(kind):
+    return next(number for number, line in enumerate(LINES, start=1) if json.loads(line).get("kind") == kind)
+
+
+def test_a_version_1_file_opens():
+    trace = Trace.open(VERSION_1)
+    kinds = {event.kind for event in trace.events}
+    assert kinds == {"admit", "prefill", "decode", "preempt", "evict", "adapter", "finish"}
+    assert all(type(event) is EVENT_TYPES[event.kind] for event in trace.events)
+    second = [event.request_id for event in trace.events if event.kind == "finish"][1]
+    assert "then ' cat" in trace.explain(second)
+    assert (trace.model, trace.notes) == ("tiny", [])
+
+
+def test_a_version_1_file_without_text_opens():
+    trace = Trace.open(VERSION_1.with_name("version-1-no-text.jsonl"))
+    second = [event.request_id for event in trace.events if event.kind == "finish"][1]
+    assert "between tokens 16 and 31" in trace.explain(second)
+
+
+def test_each_event_is_in_the_file_before_the_next_step(engine, path):
+    agreed = []
+    with engine.trace(path) as trace, engine.on("*", lambda event: agreed.append(Trace.open(path).events[-1] == event)):
+        engine.generate(tiny.TEXT, max_tokens=3, ignore_eos=True)
+    assert agreed == [True] * 5
+    assert Trace.open(path).events == trace.events
+
+
+def test_a_file_that_a_crash_cut_short_gives_its_whole_lines(path):
+    path.write_text("".join(LINES)[:-20])
+    trace = Trace.open(path)
+    assert trace.events == Trace.open(VERSION_1).events[:-1]
+    assert "ends in the middle of a line" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ('{"prompt": "Hello"}\n', "is not a lorakit trace"),
+        (edited(1, version=2), "has trace format 2, and this lorakit reads up to 1. Upgrade"),
+        (edited(1, version="one"), "damaged at line 1"),
+        (LINES[0][:40], r"damaged at line 1 \(it is not JSON"),
+        ("".join([*LINES[:3], "\0\0\0\n", *LINES[3:]]), r"damaged at line 4 \(it is not JSON\). Delete that line"),
+        ("".join([LINES[0], "[1]\n"]), "line 2 .it is not a JSON object"),
+        (edited(first_line_of("decode"), step="x"), r"damaged at line \d+ \(step: "),
+        (edited(first_line_of("decode"), time=float("nan")), "time is out of range"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_damaged_or_newer_file_gets_a_clear_message(path, content, message):
+    path.write_text(content)
+    with pytest.raises(LorakitError, match=message):
+        Trace.open(path)
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_wrong_value_is_refused_or_can_be_drawn_and_explained(path, data):
+    number = data.draw(st.sampled_from([1, *map(first_line_of, ("admit", "prefill", "preempt", "evict", "finish"))]))
+    name = data.draw(st.sampled_from(sorted(json.loads(LINES[number - 1]))))
+    value = data.draw(st.sampled_from([None, 0, -1, -1e17, 1e17, "", "nan", "1e400", "\ud800", [], [-1], {}, True]))
+    path.write_text(edited(number, **{name: value}))
+    try:
+        trace = Trace.open(path)
+    except LorakitError as error:
+        refusal = str(error)
+    else:
+        trace.save_html(path.with_suffix(".html"))
+        trace.save_chrome(path.with_suffix(".json"))
+        Console(file=io.StringIO()).print(trace)
+        refusal = None
+    assert refusal is None or refusal.startswith(str(path))
+
+
+def test_new_fields_and_kinds_need_no_new_version(path):
+    path.write_text(edited(first_line_of("admit"), mood="calm") + '{"kind": "dream"}\n')
+    trace = Trace.open(path)
+    assert trace.events == Trace.open(VERSION_1).events
+    assert "Skipped 1 event of the kind 'dream'" in trace.notes[0]
+
+
+def test_only_an_older_trace_is_overwritten(engine, path):
+    path.write_text("A thesis")
+    with pytest.raises(LorakitError, match="exists and is not a trace"):
+        engine.trace(path)
+    assert path.read_text() == "A thesis"
+    path.write_text("".join(LINES))
+    engine.trace(path).close()
+    assert Trace.open(path).events == []
+
+
+def test_a_trace_is_not_saved_over_its_own_file(engine, path):
+    with engine.trace(path, max_events=1) as trace:
+        engine.generate("Hello", max_tokens=1)
+    for save in (trace.save, trace.save_html, Trace.open(path).save_chrome):
+        with pytest.raises(LorakitError, match="own file"):
+            save(path)
+    assert len(Trace.open(path).events) == 3
+
+
+def test_paths_that_cannot_be_used(engine, tmp_path):
+    for unusable in (tmp_path, tmp_path / "missing" / "trace.jsonl"):
+        with pytest.raises(LorakitError, match="Cannot write"):
+            engine.trace(unusable)
+        with pytest.raises(LorakitError, match="Cannot read"):
+            Trace.open(unusable)
+
+
+def test_a_full_disk_is_reported_once_and_the_trace_goes_on_in_memory(engine, path, monkeypatch, caplog):
+    def refuse(text):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with engine.trace(path) as trace:
+        monkeypatch.setattr(trace._writer._file, "write", refuse)
+        engine.generate("Hello", max_tokens=3, ignore_eos=True)
+    assert (len(trace.events), len(caplog.records)) == (5, 1)
+    assert "No space left on device. The file ends at step 0" in trace.notes[0]
