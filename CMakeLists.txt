@@ -35,8 +35,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(source lorakit/kernels/csrc)
 nanobind_add_module(_core NOMINSIZE
-  ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp ${source}/pass_attention.cpp
-  ${source}/pass_linear.cpp ${source}/team.cpp ${source}/weights.cpp ${source}/workspace.cpp)
+  ${source}/adapter.cpp ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp ${source}/pass_attention.cpp
+  ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/team.cpp ${source}/weights.cpp ${source}/workspace.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra)
 
 # On Linux this resolves to the libgomp that torch has loaded. With clang it would be a second runtime.

@@ -17,7 +17,9 @@ class BatchSpan:
     rows: int
     first_position: int
     blocks: tuple[int, ...]
-    adapter: Any  # from Backend.pack_adapter, or None for the base model
+    # Results of Backend.pack_adapter with their weights: none for the base model, several for a blend.
+    terms: tuple[tuple[Any, float], ...] = ()
+    long_rope: bool = False
 
 
 @dataclass(frozen=True, slots=True)

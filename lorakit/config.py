@@ -1,6 +1,7 @@
 """The options of an engine."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeAlias
@@ -14,6 +15,8 @@ BACKENDS = ("auto", "cpu", "reference")
 
 Source: TypeAlias = str | os.PathLike[str]
 
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
 _check = Checker(OptionError)
 
 
@@ -21,8 +24,11 @@ _check = Checker(OptionError)
 class EngineOptions:
     """An option that is None is fitted to the model and the machine."""
 
-    adapters: Mapping[str, Source] = field(default_factory=dict)
+    adapters: Mapping[str, Any] = field(default_factory=dict)
     adapter_dir: Source | None = None
+    adapter_memory: int | None = None
+    watch: bool = False
+    allow_unknown_fields: bool = False
     revision: str | None = None
     device: str = "auto"
     dtype: str = "auto"
@@ -53,10 +59,21 @@ def _parse(name: str, value: Any) -> Any:
             return _check.choice(name, str(value).removeprefix("torch."), DTYPES)
         case "backend":
             return _check.choice(name, value, BACKENDS)
-        case "prefix_caching":
+        case "adapter_memory":
+            return _parse_size(name, value)
+        case "prefix_caching" | "watch" | "allow_unknown_fields":
             return _check.flag(name, value)
         case "threads":
             return _check.whole(name, value, 1, 1024)
         case "kv_cache_tokens" | "max_batch_tokens" | "max_model_len":
             return _check.whole(name, value, 1)
     return value
+
+
+def _parse_size(name: str, value: object) -> int:
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value.strip())):
+            raise _check.refuse(name, 'a number of bytes, or a size such as "512MiB" or "2GB"', value)
+        number, prefix, binary = match.groups()
+        value = int(float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+    return _check.whole(name, value, 1, 2**63)

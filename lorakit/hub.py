@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 
 from lorakit.errors import LorakitError, first_line, suggestion
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(@\w[\w./-]*)?")
 
 
 def is_path(source: str | os.PathLike[str]) -> bool:
@@ -23,15 +23,17 @@ def is_path(source: str | os.PathLike[str]) -> bool:
 def hub_id_of(source: str | os.PathLike[str]) -> str | None:
     """The id that a source has on the hub, which a folder in the hub's cache tells too."""
     if not is_path(source):
-        return str(source)
+        return "/".join(str(source).partition("@")[0].split("/")[:2])
     cached = re.search(r"models--([^/]+)/snapshots/", os.fspath(source))
     return cached[1].replace("--", "/") if cached else None
 
 
 class Repository:
-    """Failures are raised as `error`."""
+    """A folder, or "owner/name[/subfolder][@revision]". Failures are raised as `error`."""
 
-    def __init__(self, source: object, error: type[LorakitError], revision: str | None = None) -> None:
+    def __init__(
+        self, source: object, error: type[LorakitError], revision: str | None = None, subfolder: str | None = None
+    ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise error(f"Expected a folder or a hub id, not a value of type {type(source).__name__}.")
         if not os.fspath(source):
@@ -41,16 +43,21 @@ class Repository:
         self._error = error
         self._pinned = False
         self.folder = self._find_folder() if is_path(source) else None
+        path, _, inline_revision = self.name.partition("@")
+        self._id = "/".join(path.split("/")[:2])
+        self.subfolder = "" if self.folder else "/".join(filter(None, [*path.split("/")[2:], subfolder]))
+        if not self.folder:
+            self.revision = revision or inline_revision or None
 
     @property
     def location(self) -> str:
         """What `from_pretrained` takes."""
-        return str(self.folder or self.name)
+        return str(self.folder or self._id)
 
     def file(self, name: str) -> Path | None:
         """The file, downloaded if need be, or None if there is none of that name."""
         if self.folder is None:
-            return self._download(name)
+            return self._download(f"{self.subfolder}/{name}".lstrip("/"))
         return self.folder / name if os.path.isfile(self.folder / name) else None  # noqa: PTH113
 
     def _find_folder(self) -> Path:
@@ -71,7 +78,7 @@ class Repository:
         if self._pinned and self._known_to_lack(name):
             return None
         try:
-            path = Path(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
+            path = Path(huggingface_hub.hf_hub_download(self._id, name, revision=self.revision))
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # its HTTP client's errors come through as they are
@@ -83,7 +90,7 @@ class Repository:
         return path
 
     def _known_to_lack(self, name: str) -> bool:
-        found = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        found = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self.revision)
         return found is not None and not isinstance(found, str)
 
 

@@ -126,7 +126,7 @@ class Completion:
     token_ids: list[int] = field(repr=False)
     prompt_token_ids: list[int] = field(repr=False)
     finish_reason: FinishReason
-    adapter: str | None
+    adapter: str | dict[str, float] | None
     cached_tokens: int
     first_token_seconds: float | None
     total_seconds: float

@@ -13,12 +13,15 @@ from lorakit.hub import hub_id_of, is_path
 def hub(monkeypatch, adapters, tmp_path):
     """Stands in for the hub, with one adapter on it, and lists what was asked for."""
     snapshot = shutil.copytree(adapters["wide"], tmp_path / "models--team--wide" / "snapshots" / ("c" * 40))
+    shutil.copytree(adapters["plain"], snapshot / "runs" / "one")
     asked = []
 
     def download(repository, name, revision=None, **options):
         asked.append((repository, name, revision))
         if repository != "team/wide":
             raise errors.LocalEntryNotFoundError("unreachable")
+        if not (snapshot / name).exists():
+            raise errors.RemoteEntryNotFoundError.__new__(errors.RemoteEntryNotFoundError)
         return str(snapshot / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -27,8 +30,17 @@ def hub(monkeypatch, adapters, tmp_path):
 
 def test_a_hub_adapter_is_read_from_one_commit(engine, model, adapters, hub):
     engine.load_adapter("a", "team/wide")
-    assert [revision for _, _, revision in hub] == [None, "c" * 40]
+    assert [revision for _, _, revision in hub] == [None] + ["c" * 40] * (len(hub) - 1)
     tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, adapters["wide"])
+
+
+@pytest.mark.parametrize(
+    ("source", "options"), [("team/wide/runs/one@v2", {}), ("team/wide", {"revision": "v2", "subfolder": "runs/one"})]
+)
+def test_a_revision_and_a_subfolder(engine, model, adapters, hub, source, options):
+    engine.load_adapter("a", source, **options)
+    assert hub[0] == ("team/wide", "runs/one/adapter_config.json", "v2")
+    tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, adapters["plain"])
 
 
 def test_a_failure_names_both_readings(engine, hub):

@@ -87,9 +87,11 @@ def edit_tensors(path, edit):
     save_file(edit(tensors), path, metadata={"format": "pt"})
 
 
-def oracle(model, adapter=None, dtype=torch.float32):
+def oracle(model, adapter=None, dtype=torch.float32, vocabulary=None):
     """A fresh base with only this adapter."""
     base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+    if vocabulary:
+        base.resize_token_embeddings(vocabulary, mean_resizing=False)
     return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
 
 

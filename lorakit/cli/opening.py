@@ -11,6 +11,7 @@ import lorakit
 from lorakit.cli.flags import Flags
 from lorakit.config import EngineOptions
 from lorakit.errors import OptionError
+from lorakit.names import default_name
 
 if TYPE_CHECKING:
     from lorakit.engine.engine import Engine
@@ -38,14 +39,15 @@ def open_engine(flags: Flags) -> Opened:
             raise OptionError(f"Two adapters are named {name!r}. Name them apart with --adapter NAME=SOURCE.")
     options |= {"adapters": sources, "adapter_dir": folder}
     EngineOptions.parse(options)  # before torch takes its seconds to import
-    return Opened(lorakit.Engine(model, **options), list(sources), folder)
+    engine = lorakit.Engine(model, **options)
+    return Opened(engine, [*filter(None, [engine.default_adapter]), *sources], folder)
 
 
 def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:
     """NAME=SOURCE, or a source that is named after its last part. A path may hold "=", as in lr=0.1."""
     name, equals, source = argument.partition("=")
     if not equals or os.path.lexists(argument) or name.startswith((".", "/", "~", "adapters/")):
-        name, source = Path(os.path.normpath(Path.cwd() / argument)).name, argument
+        name, source = default_name(argument), argument
     if folder and source and "/" not in source and not os.path.lexists(source) and os.path.lexists(folder / source):
         source = str((folder / source).absolute())
     return name, source

@@ -1,11 +1,13 @@
 """Builds the parts of an engine, with the sizes that its options leave open fitted to the machine."""
 
-from dataclasses import dataclass
+import weakref
+from dataclasses import dataclass, replace
 
 import torch
 
 from lorakit.batch import BLOCK_TOKENS, blocks_for
 from lorakit.config import DEFAULT_MODEL, EngineOptions, Source
+from lorakit.engine.binding import Binding
 from lorakit.engine.blocks import BlockPool
 from lorakit.engine.driver import Driver
 from lorakit.engine.intake import Intake
@@ -13,22 +15,27 @@ from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Runner
 from lorakit.engine.scheduler import Scheduler
 from lorakit.engine.stepper import Stepper
-from lorakit.errors import OptionError
+from lorakit.errors import ModelError, OptionError, warn
 from lorakit.hooks import Hooks
+from lorakit.hub import Repository
 from lorakit.kernels.backend import Cache
 from lorakit.lora.base import Base
-from lorakit.lora.config import read_config
 from lorakit.lora.directory import AdapterDirectory
+from lorakit.lora.language import LanguageReader
+from lorakit.lora.memory import AdapterMemory
+from lorakit.lora.reader import VersionReader
 from lorakit.lora.registry import AdapterRegistry
-from lorakit.lora.source import find_files
+from lorakit.lora.source import CONFIG_FILE, holds_adapter, open_source
+from lorakit.lora.watcher import Watcher
 from lorakit.machine import available_memory
-from lorakit.models.decoder import Decoder
-from lorakit.models.loading import Model, load_model
+from lorakit.models.loading import AnyDecoder, Model, load_model
+from lorakit.names import default_name
 
 # Larger steps are no faster for each token on a CPU, and keep decoding neighbours waiting longer.
 _DEFAULT_BATCH_TOKENS = 256
 # The pool fills with cached prefixes over time, so it must leave room for a notebook's other work.
 _POOL_SHARE_OF_FREE_MEMORY = 0.25
+_ADAPTER_SHARE_OF_FREE_MEMORY = 0.25
 _MOST_CONTEXTS_IN_POOL = 64
 _SCORED_LOGIT_BYTES = 16 * 2**20
 
@@ -38,32 +45,74 @@ class Parts:
     model: Model
     intake: Intake
     driver: Driver
+    watcher: Watcher
+    default_adapter: str | None  # the one that was given in the model's place
+
+    def close(self) -> None:
+        self.watcher.stop()
+        self.driver.close()
+        self.intake.registry.clear()
 
 
 def assemble(source: Source | None, options: EngineOptions) -> Parts:
+    default_adapter = default_name(source) if source is not None and _is_adapter(source, options) else None
+    if default_adapter:
+        adapter = f"{source}@{options.revision}" if options.revision else source
+        source, options = None, replace(options, revision=None, adapters={default_adapter: adapter, **options.adapters})
     # A mistyped adapter should be reported before a long download, not after it.
-    directory = None if options.adapter_dir is None else AdapterDirectory(options.adapter_dir)
-    bases = {read_config(find_files(adapter).config).base_name for adapter in options.adapters.values()}
+    directory = (
+        None if options.adapter_dir is None else AdapterDirectory(options.adapter_dir, options.allow_unknown_fields)
+    )
+    bases = {open_source(each).config(options.allow_unknown_fields).base_name for each in options.adapters.values()}
     model = load_model(_implied_model(bases) if source is None else source, options)
-    decoder, spec = model.decoder, model.decoder.spec
+    if default_adapter:
+        warn(f"That is an adapter, so its base {model.name} is loaded. Requests use {default_adapter!r} by default.")
 
     reporter = Reporter(Hooks())
-    registry = AdapterRegistry(decoder.backend, Base(model.name, spec.targets()), directory, reporter.hooks)
-    for name, adapter in options.adapters.items():
-        registry.load(name, adapter)
-
-    context_length = options.max_model_len or spec.context_length
-    pool_tokens = options.kv_cache_tokens or _default_pool_tokens(decoder, context_length)
+    registry = _make_registry(model, options, directory, reporter.hooks)
+    decoder, vocabulary_size = model.decoder, model.decoder.modules.vocabulary_size
+    pool_tokens = options.kv_cache_tokens or _default_pool_tokens(decoder, model.lengths.context)
     scheduler = Scheduler(
         BlockPool(blocks_for(pool_tokens)),
+        registry.memory,
         reporter,
         max_batch_tokens=options.max_batch_tokens or _DEFAULT_BATCH_TOKENS,
-        max_scored_tokens=max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * spec.vocabulary_size)),
+        max_scored_tokens=max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * vocabulary_size)),
         prefix_caching=options.prefix_caching,
     )
-    runner = Runner(decoder, _allocate_cache(decoder, pool_tokens))
-    intake = Intake(model.tokenizer, registry, model.end_tokens, spec.vocabulary_size, context_length, pool_tokens)
-    return Parts(model, intake, Driver(Stepper(scheduler, runner, reporter)))
+    driver = Driver(Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), reporter))
+    intake = Intake(registry, Binding(None, None, model.language, vocabulary_size), model.lengths, pool_tokens)
+    watcher = Watcher(registry, driver.flush)
+    if options.watch:
+        watcher.start()
+    return Parts(model, intake, driver, watcher, default_adapter)
+
+
+def _is_adapter(source: Source, options: EngineOptions) -> bool:
+    repository = Repository(source, ModelError, options.revision)
+    if repository.file("config.json"):
+        return False
+    return holds_adapter(repository.folder) if repository.folder else bool(repository.file(CONFIG_FILE))
+
+
+def _make_registry(
+    model: Model, options: EngineOptions, directory: AdapterDirectory | None, hooks: Hooks
+) -> AdapterRegistry:
+    backend = model.decoder.backend
+    limit = options.adapter_memory or int(_ADAPTER_SHARE_OF_FREE_MEMORY * _free_memory(backend.device))
+    reader = VersionReader(
+        backend,
+        Base(model.name, model.decoder.modules, backend.dtype),
+        LanguageReader(model.language, model.config),
+        AdapterMemory(limit, hooks),
+        evicts_named=options.adapter_memory is not None,
+        allow_unknown_fields=options.allow_unknown_fields,
+        known=weakref.WeakValueDictionary(),
+    )
+    registry = AdapterRegistry(reader, directory, hooks)
+    for name, adapter in options.adapters.items():
+        registry.load(name, adapter)
+    return registry
 
 
 def _implied_model(bases: set[str | None]) -> str:
@@ -80,14 +129,14 @@ def _free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
 
 
-def _default_pool_tokens(decoder: Decoder, context_length: int) -> int:
-    token_bytes = decoder.spec.cache_shape.token_bytes(decoder.backend.dtype)
+def _default_pool_tokens(decoder: AnyDecoder, context_length: int) -> int:
+    token_bytes = decoder.cache_shape.token_bytes(decoder.backend.dtype)
     affordable = int(_POOL_SHARE_OF_FREE_MEMORY * _free_memory(decoder.backend.device)) // token_bytes
     return max(1, blocks_for(min(affordable, _MOST_CONTEXTS_IN_POOL * context_length))) * BLOCK_TOKENS
 
 
-def _allocate_cache(decoder: Decoder, tokens: int) -> Cache:
-    backend, shape = decoder.backend, decoder.spec.cache_shape
+def _allocate_cache(decoder: AnyDecoder, tokens: int) -> Cache:
+    backend, shape = decoder.backend, decoder.cache_shape
     token_bytes, free = shape.token_bytes(backend.dtype), _free_memory(backend.device)
     # Untouched pages cost nothing now, but the system would kill the process once they filled.
     if tokens * token_bytes > free:

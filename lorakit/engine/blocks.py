@@ -6,18 +6,20 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 
-def root_key(adapter_digest: bytes | None, salt: str | None) -> bytes:
+def root_key(salt: str | None, long_rope: bool) -> bytes:
     """Each field is tagged and of a fixed length, so that no value of one can pass for another."""
-    key = hashlib.sha256(b"root")
-    if adapter_digest is not None:
-        key.update(b"adapter" + adapter_digest)
+    key = hashlib.sha256(b"root" + bytes([long_rope]))
     if salt is not None:
         key.update(b"salt" + hashlib.sha256(salt.encode()).digest())
     return key.digest()
 
 
-def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    return hashlib.sha256(b"block" + parent + b"tokens" + array("I", tokens).tobytes()).digest()
+def block_key(parent: bytes, tokens: list[int], adapter: tuple[bytes, int] | None) -> bytes:
+    """`adapter` is a digest and the position from which it acts, for a block that it touches."""
+    key = hashlib.sha256(b"block" + parent + b"tokens" + array("I", tokens).tobytes())
+    if adapter is not None:
+        key.update(b"adapter" + adapter[0] + adapter[1].to_bytes(8))
+    return key.digest()
 
 
 class Label(NamedTuple):

@@ -13,7 +13,6 @@ from lorakit.engine.stats import gather_stats
 from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.errors import ClosedError
 from lorakit.hooks import Hook
-from lorakit.models.chat import render_chat
 from lorakit.request import Completion, Request
 from lorakit.tracing.recording import Recording
 from lorakit.tracing.spelling import Vocabulary, spell_scored, with_token_texts
@@ -44,7 +43,7 @@ class Engine:
         self._parts: Parts | None = assemble(model, EngineOptions.parse(options))
         self._servers: list[BackgroundServer] = []
         # Also runs at exit, where a thread that is still inside the compiled core must not be cut off.
-        self._stop_stepping = weakref.finalize(self, self._parts.driver.close)
+        self._stop_stepping = weakref.finalize(self, self._parts.close)
 
     @overload
     def generate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> Stream: ...
@@ -55,7 +54,8 @@ class Engine:
     def generate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """Continue text or token ids, with no template. A list of prompts or `Request`s runs as one batch.
 
-        `adapter=` names an adapter. With `stream=True` the result is an iterator of deltas.
+        `adapter=` is a name, or a dict of names and weights to blend.
+        With `stream=True` the result is an iterator of deltas.
         """
         call = self._prepare(prompt, settings, chat=False)
         return Stream(call) if stream else self._complete(call)
@@ -109,18 +109,20 @@ class Engine:
         answers = [with_token_texts(answer, vocabulary) for answer in self.chat(requests)]
         return Comparison(answers, requests[0].settings["max_tokens"])
 
-    def render(self, messages: Conversation, *, adapter: str | None = None, system: str | None = None) -> str:
+    def render(
+        self, messages: Conversation, *, adapter: str | Mapping[str, float] | None = None, system: str | None = None
+    ) -> str:
         """The text that `chat` would send."""
-        if adapter is not None:
-            self._open().intake.registry.resolve(adapter)
-        return render_chat(self.tokenizer, messages, system)
+        return self._open().intake.render(messages, adapter, system)
 
-    def load_adapter(self, name: str, source: Source) -> None:
-        """Load from a folder or a hub id, replacing any adapter of that name.
+    def load_adapter(
+        self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None
+    ) -> None:
+        """Load from a path, a hub id or a live PeftModel (which is copied), replacing any adapter of that name.
 
         Running requests finish on the version that they began with. If loading fails, nothing changes.
         """
-        self._open().intake.registry.load(name, source)
+        self._open().intake.registry.load(name, source, revision, subfolder)
         self._open().driver.flush()
 
     def unload_adapter(self, name: str) -> None:
@@ -139,8 +141,14 @@ class Engine:
         return self._open().model.name
 
     @property
+    def default_adapter(self) -> str | None:
+        """The adapter of calls that name none: one that was given in the model's place, while it is loaded."""
+        parts = self._open()
+        return parts.default_adapter if parts.default_adapter in parts.intake.registry.entries else None
+
+    @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open().model.tokenizer
+        return self._open().model.language.tokenizer
 
     def on(self, kind: str, callback: Callable[[Any], object]) -> Hook:
         """Call `callback` with each event of this kind, or of every kind for "*", until the handle is removed.
@@ -176,12 +184,10 @@ class Engine:
 
     def close(self) -> None:
         """Cancel what is running, stop serving, and free everything. Closing twice is harmless."""
-        parts, self._parts = self._parts, None
+        self._parts = None
         self._stop_stepping()
         while self._servers:
             self._servers.pop().close()
-        if parts:
-            parts.intake.registry.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -215,4 +221,6 @@ class Engine:
 
     def _prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
         parts = self._open()
-        return Call(self, parts.driver, *parts.intake.prepare(prompt, settings, chat))
+        return Call(
+            self, parts.driver, *parts.intake.prepare(prompt, {"adapter": self.default_adapter, **settings}, chat)
+        )

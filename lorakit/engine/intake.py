@@ -10,11 +10,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.checks import Checker
+from lorakit.engine.binding import Binder, Binding
 from lorakit.engine.sequence import Sequence
 from lorakit.engine.text import TextStream
 from lorakit.errors import LorakitError, RequestError
-from lorakit.lora.registry import AdapterRegistry, AdapterVersion
+from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.chat import render_chat
+from lorakit.models.rope import Lengths
 from lorakit.request import DefaultLimit, Request, Sampling
 
 # Enough of a prompt's end to hold its last whole character.
@@ -25,99 +27,117 @@ _check = Checker(RequestError)
 
 @dataclass(frozen=True)
 class Intake:
-    tokenizer: PreTrainedTokenizerBase
     registry: AdapterRegistry
-    end_tokens: frozenset[int]
-    vocabulary_size: int
-    context_length: int
+    base: Binding
+    lengths: Lengths
     pool_tokens: int
+
+    def render(self, messages: object, adapter: object, system: object) -> str:
+        return render_chat(Binder(self.registry, self.base).bind(adapter, "").language, messages, system)
 
     def prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> tuple[list[Sequence], bool]:
         """The sequences, and whether they are a batch. Nothing is submitted if any item is bad."""
         items = _batch_items(prompt, chat)
-        versions: dict[str, AdapterVersion] = {}  # so that a swap cannot fall between two items
+        binder = Binder(self.registry, self.base)
         if items is None:
-            return [self._sequence(prompt, settings, chat, versions)], False
+            return [self._sequence(prompt, settings, chat, binder)], False
         sequences = []
         for index, item in enumerate(items):
             try:
-                sequences.append(self._sequence(item, settings, chat, versions))
+                sequences.append(self._sequence(item, settings, chat, binder))
             except LorakitError as error:
                 raise type(error)(f"Item {index} of the batch: {error}") from None
         return sequences, True
 
-    def _sequence(
-        self, prompt: object, shared: Mapping[str, Any], chat: bool, versions: dict[str, AdapterVersion]
-    ) -> Sequence:
+    def _sequence(self, prompt: object, shared: Mapping[str, Any], chat: bool, binder: Binder) -> Sequence:
         settings = dict(shared)
         if isinstance(prompt, Request):
             prompt, settings = prompt.prompt, settings | prompt.settings
-        name = settings.pop("adapter", None)
+        adapter = settings.pop("adapter", None)
         system = settings.pop("system", None) if chat else None
         sampling = Sampling.parse(settings)
+        request_id, started = secrets.token_hex(12), time.perf_counter()
+        binding = binder.bind(adapter, request_id)
+        load_seconds, language = time.perf_counter() - started, binding.language
         if chat:  # the template writes the special tokens itself
-            tokens = self._encode(render_chat(self.tokenizer, prompt, system), add_special_tokens=False)
+            tokens = _encode(language.tokenizer, render_chat(language, prompt, system), add_special_tokens=False)
         else:
-            tokens = self._tokens_of(prompt)
-        max_tokens = self._answer_limit(len(tokens), sampling.max_tokens)
-        self._check_vocabulary("The prompt", tokens)
-        self._check_vocabulary("logit_bias", list(sampling.logit_bias))
-        started = time.perf_counter()
-        if name is not None and _check.text("adapter", name) not in versions:
-            versions[name] = self.registry.resolve(name)
-        decode = partial(_decode, self.tokenizer)
+            tokens = _tokens_of(language.tokenizer, prompt)
+        max_tokens, long_rope = self._regime(len(tokens), sampling.max_tokens)
+        _check_vocabulary("The prompt", tokens, binding.vocabulary_size)
+        _check_vocabulary("logit_bias", list(sampling.logit_bias), binding.vocabulary_size)
+        adapter_start = binding.start_in(tokens)
         return Sequence(
+            id=request_id,
             tokens=tokens,
             prompt_length=len(tokens),
             max_tokens=max_tokens,
-            end_tokens=frozenset() if sampling.ignore_eos else self.end_tokens,
+            end_tokens=frozenset() if sampling.ignore_eos else language.end_tokens,
             sampling=sampling,
             seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
-            adapter_name=name,
-            adapter=None if name is None else versions[name],
-            adapter_load_seconds=time.perf_counter() - started if name else 0.0,
-            text=TextStream(decode, sampling.stop, [] if chat else tokens[-_CONTEXT_TOKENS:]),
+            adapter=binding.adapter,
+            lease=None if adapter_start is None else binding.lease,
+            adapter_start=adapter_start or 0,
+            adapter_load_seconds=load_seconds if binding.lease else 0.0,
+            vocabulary_size=binding.vocabulary_size,
+            long_rope=long_rope,
+            text=TextStream(
+                partial(_decode, language.tokenizer), sampling.stop, [] if chat else tokens[-_CONTEXT_TOKENS:]
+            ),
         )
 
-    def _tokens_of(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return self._encode(prompt, add_special_tokens=True) if prompt else []
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, list | tuple):
-            raise _check.refuse("A prompt", "a string or a list of token ids", prompt)
-        if any(isinstance(item, Mapping) for item in ids[:1]):
-            raise RequestError("generate takes text or token ids. For a list of messages, call chat.")
-        if all(type(token) is int for token in ids):
-            return list(ids)
-        return [_check.whole("A token id", token, 0) for token in ids]
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        text = _check.text("The prompt", text)
-        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return tokens
-
-    def _check_vocabulary(self, name: str, ids: list[int]) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self.vocabulary_size:
-                expected = f"in the model's vocabulary, from 0 to {self.vocabulary_size - 1}"
-                raise _check.refuse(f"{name}'s token ids", expected, token)
+    def _regime(self, prompt_length: int, wanted: int | None) -> tuple[int, bool]:
+        """The limit on the answer, and whether the request runs on LongRoPE's long frequencies throughout."""
+        limit, short = self._answer_limit(prompt_length, wanted), self.lengths.short_rope
+        if short is None:
+            return limit, False
+        is_chosen = wanted is not None and not isinstance(wanted, DefaultLimit)
+        # The answer's last token is never computed.
+        if prompt_length + (max(limit - 1, 0) if is_chosen else 0) > short:
+            return limit, True
+        return min(limit, short - prompt_length + 1), False
 
     def _answer_limit(self, prompt_length: int, wanted: int | None) -> int:
         if prompt_length == 0:
             raise RequestError("The prompt is empty. Give some text, token ids, or at least one request.")
-        room = min(self.context_length, self.pool_tokens) - prompt_length
+        room = min(self.lengths.context, self.pool_tokens) - prompt_length
         chosen = wanted is not None and not isinstance(wanted, DefaultLimit)
         needed = wanted if wanted is not None and chosen else 1
         if needed <= room:
             return room if wanted is None else min(wanted, room)
-        limit = f"the context holds {self.context_length}"
-        if self.pool_tokens < self.context_length:
+        limit = f"the context holds {self.lengths.context}"
+        if self.pool_tokens < self.lengths.context:
             limit = f"the K/V pool holds {self.pool_tokens} (kv_cache_tokens)"
         answer = f"max_tokens={wanted}" if chosen else "one token of answer"
         cure = f"Shorten the prompt, or set max_tokens to {room} or less." if room > 0 else "Shorten the prompt."
         raise RequestError(
             f"A prompt of {prompt_length} tokens and {answer} need {prompt_length + needed} tokens, but {limit}. {cure}"
         )
+
+
+def _tokens_of(tokenizer: PreTrainedTokenizerBase, prompt: Any) -> list[int]:
+    if isinstance(prompt, str):
+        return _encode(tokenizer, prompt, add_special_tokens=True) if prompt else []
+    ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(ids, list | tuple):
+        raise _check.refuse("A prompt", "a string or a list of token ids", prompt)
+    if any(isinstance(item, Mapping) for item in ids[:1]):
+        raise RequestError("generate takes text or token ids. For a list of messages, call chat.")
+    if all(type(token) is int for token in ids):
+        return list(ids)
+    return [_check.whole("A token id", token, 0) for token in ids]
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:
+    text = _check.text("The prompt", text)
+    tokens: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return tokens
+
+
+def _check_vocabulary(name: str, ids: list[int], size: int) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < size:
+            raise _check.refuse(f"{name}'s token ids", f"in the model's vocabulary, from 0 to {size - 1}", token)
 
 
 def _batch_items(prompt: object, chat: bool) -> list[object] | None:

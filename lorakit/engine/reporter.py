@@ -21,21 +21,22 @@ class Reporter:
         if not self.hooks.wants(AdmitEvent):
             return
         reusable, found = sequence.first_logit_position // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS
-        salt = sequence.sampling.cache_salt
+        salt, is_first = sequence.sampling.cache_salt, sequence.cached_tokens is None
+        waited = sequence.lease.waited_seconds if sequence.lease and is_first else 0.0
         self.hooks.emit(
             AdmitEvent,
             **_about(sequence),
-            resumed=sequence.cached_tokens is not None,
+            resumed=not is_first,
             prompt_token_ids=tuple(sequence.tokens[: sequence.prompt_length]),
             cached_tokens=sequence.computed,
             reusable_tokens=reusable * BLOCK_TOKENS,
             missed_key=short(sequence.block_keys[found]) if prefix_caching and found < reusable else None,
             prefix_caching=prefix_caching,
             scores_prompt=sequence.first_logit_position < len(sequence.tokens) - 1,
-            adapter_version=short(sequence.adapter.digest) if sequence.adapter else None,
+            adapter_version=short(sequence.lease.digest) if sequence.lease else None,
             salt=None if salt is None else short(hashlib.sha256(salt.encode()).digest()),
-            queue_seconds=time.perf_counter() - sequence.queued_at,
-            adapter_load_seconds=sequence.adapter_load_seconds if sequence.cached_tokens is None else 0.0,
+            queue_seconds=max(0.0, time.perf_counter() - sequence.queued_at - waited),
+            adapter_load_seconds=sequence.adapter_load_seconds + waited if is_first else 0.0,
         )
 
     def computed(self, spans: list[Span], seconds: float, pool: BlockPool) -> None:
@@ -77,12 +78,11 @@ class Reporter:
                 stop=(run[-1].depth + 1) * BLOCK_TOKENS,
             )
 
-    def finished(self, completion: Completion) -> None:
+    def finished(self, sequence: Sequence, completion: Completion) -> None:
         if self.hooks.wants(FinishEvent):
             self.hooks.emit(
                 FinishEvent,
-                request_id=completion.id,
-                adapter=completion.adapter,
+                **_about(sequence),
                 finish_reason=completion.finish_reason,
                 error=completion.error,
                 token_ids=tuple(completion.token_ids),

@@ -1,5 +1,6 @@
 """Computes the spans of one step, and changes no sequence while it does."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from lorakit.batch import Batch, BatchSpan
 from lorakit.engine import sampler
 from lorakit.engine.sequence import Choice, Span
 from lorakit.kernels.backend import Cache, Floats
-from lorakit.models.decoder import Decoder
+from lorakit.models.loading import AnyDecoder
 
 _NOT_FINITE = (
     "The model's scores became NaN or infinite. Check the adapter's weights and lora_alpha, or try dtype='float32'."
@@ -24,39 +25,48 @@ class Outcome:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: Cache) -> None:
+    def __init__(self, decoder: AnyDecoder, cache: Cache) -> None:
         self._decoder = decoder
         self.cache = cache
 
     def run(self, spans: list[Span]) -> list[Outcome]:
-        spans = sorted(spans, key=lambda span: span.sequence.adapter.digest if span.sequence.adapter else b"")
+        spans = sorted(spans, key=lambda span: span.sequence.lease.digest if span.sequence.lease else b"")
         logits = self._decoder.forward(_build_batch(spans), self.cache)
-        # A NaN counts as the highest value, so the best logit also shows whether a row is sound.
-        best = [int(row.argmax()) for row in logits]
         outcomes, stop = [], 0
         for span in spans:
             start, stop = stop, stop + len(span.logit_positions)
-            outcomes.append(_read_logits(span, logits[start:stop], best[start:stop]))
+            # Columns beyond its own vocabulary are tokens that a neighbour's adapter added.
+            outcomes.append(_read_logits(span, logits[start:stop, : span.sequence.vocabulary_size]))
         return outcomes
 
 
 def _build_batch(spans: list[Span]) -> Batch:
     token_ids: list[int] = []
     logit_rows: list[int] = []
-    batch_spans = []
+    batch_spans: list[BatchSpan] = []
     for span in spans:
         sequence = span.sequence
         logit_rows += (len(token_ids) + position - span.start for position in span.logit_positions)
         token_ids += sequence.tokens[span.start : span.stop]
-        adapter = sequence.adapter.packed if sequence.adapter else None
-        batch_spans.append(BatchSpan(span.stop - span.start, span.start, tuple(sequence.blocks), adapter))
+        batch_spans += _batch_spans(span)
     return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows))
 
 
-def _read_logits(span: Span, logits: Floats, best: list[int]) -> Outcome:
+def _batch_spans(span: Span) -> Iterator[BatchSpan]:
+    """One, or two where an activated LoRA begins inside the span."""
+    sequence, blocks = span.sequence, tuple(span.sequence.blocks)
+    terms = tuple((weights.packed, weight) for weights, weight in sequence.lease.terms) if sequence.lease else ()
+    middle = min(max(span.start, sequence.adapter_start), span.stop)
+    for start, stop, used in ((span.start, middle, ()), (middle, span.stop, terms)):
+        if start < stop:
+            yield BatchSpan(stop - start, start, blocks, used, sequence.long_rope)
+
+
+def _read_logits(span: Span, logits: Floats) -> Outcome:
     sequence = span.sequence
     scores, choice = [], None
-    for position, row, top in zip(span.logit_positions, logits, best, strict=True):
+    for position, row in zip(span.logit_positions, logits, strict=True):
+        top = int(row.argmax())  # a NaN counts as the highest, so this also shows whether the row is sound
         if not np.isfinite(row[top]):
             return Outcome(span, [], error=_NOT_FINITE)
         if position + 1 < len(sequence.tokens):

@@ -16,7 +16,7 @@ _LEAST_TEMPERATURE = 1e-30
 
 
 def choose(logits: Floats, best: int, sequence: Sequence) -> Choice:
-    """`best` is the index of the highest logit, which the caller finds for all rows at once."""
+    """`best` is the index of the highest logit, which the caller has found already."""
     sampling = sequence.sampling
     scores = _adjust(logits, sequence)
     if sampling.temperature > 0:

@@ -1,13 +1,19 @@
 """Decides which tokens each step computes, and which blocks hold them."""
 
+from __future__ import annotations
+
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from lorakit.batch import BLOCK_TOKENS, blocks_for
 from lorakit.engine.blocks import BlockPool, Label, block_key, root_key
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
+
+if TYPE_CHECKING:
+    from lorakit.lora.memory import AdapterMemory
 
 
 @dataclass
@@ -33,9 +39,17 @@ class Scheduler:
     """First come, first served, whatever the adapter. `max_scored_tokens` bounds a step's prompt logits."""
 
     def __init__(
-        self, pool: BlockPool, reporter: Reporter, max_batch_tokens: int, max_scored_tokens: int, prefix_caching: bool
+        self,
+        pool: BlockPool,
+        adapters: AdapterMemory,
+        reporter: Reporter,
+        max_batch_tokens: int,
+        max_scored_tokens: int,
+        prefix_caching: bool,
     ) -> None:
         self.pool = pool
+        self.adapters = adapters
+        self.awaiting_adapter: list[Sequence] = []  # as of the last schedule
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.preemptions = 0
@@ -60,6 +74,7 @@ class Scheduler:
         # Decoding goes first, so that a long prompt slows its neighbours and never stops them.
         for sequence in sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1):
             plan.add(sequence)
+        self.awaiting_adapter = []
         if self.waiting:
             self._admit_waiting(plan)
         return plan.spans
@@ -100,6 +115,12 @@ class Scheduler:
         for sequence in self.waiting:
             if plan.tokens_left == 0 or plan.scores_left == 0:
                 break
+            state = self.adapters.activate(sequence.lease) if sequence.lease else "ready"
+            if state == "full":
+                break  # its turn comes when those running have ended, so nothing may overtake it
+            if state == "loading":
+                self.awaiting_adapter.append(sequence)
+                continue
             reusable = self._keys(sequence)[: sequence.first_logit_position // BLOCK_TOKENS]
             hits = self.pool.find(reusable)
             if len(hits) < len(reusable) and reusable[len(hits)] in coming:
@@ -129,7 +150,8 @@ class Scheduler:
         """A key for each full block of tokens, hashed once. There are none without prefix caching."""
         keys = sequence.block_keys
         while self._prefix_caching and (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= len(sequence.tokens):
-            digest = sequence.adapter.digest if sequence.adapter else None
-            parent = keys[-1] if keys else root_key(digest, sequence.sampling.cache_salt)
-            keys.append(block_key(parent, sequence.tokens[start : start + BLOCK_TOKENS]))
+            stop, lease = start + BLOCK_TOKENS, sequence.lease
+            adapter = (lease.digest, sequence.adapter_start) if lease and sequence.adapter_start < stop else None
+            parent = keys[-1] if keys else root_key(sequence.sampling.cache_salt, sequence.long_rope)
+            keys.append(block_key(parent, sequence.tokens[start:stop], adapter))
         return keys

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from lorakit.request import Completion, Delta, FinishReason, Sampling
 
 if TYPE_CHECKING:
     from lorakit.engine.text import TextStream
-    from lorakit.lora.registry import AdapterVersion
+    from lorakit.lora.memory import Lease
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +29,13 @@ class Sequence:
     end_tokens: frozenset[int]
     sampling: Sampling
     seed: int
-    adapter_name: str | None
-    adapter: AdapterVersion | None
+    adapter: str | dict[str, float] | None
+    lease: Lease | None
+    adapter_start: int  # an activated LoRA leaves the tokens before this to the base
+    vocabulary_size: int
+    long_rope: bool
     text: TextStream
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    id: str
 
     # Set by the call that submits it.
     index: int = 0
@@ -57,6 +59,13 @@ class Sequence:
     adapter_load_seconds: float = 0.0
     first_token_seconds: float | None = None
     finished: bool = False
+
+    @property
+    def adapter_name(self) -> str | None:
+        """How events spell the adapter."""
+        if isinstance(self.adapter, dict):
+            return " + ".join(f"{weight:g}*{name}" for name, weight in self.adapter.items())
+        return self.adapter
 
     @property
     def generated(self) -> int:
@@ -96,7 +105,7 @@ class Sequence:
 
     def finish(self, reason: FinishReason, error: str | None = None) -> Completion:
         self.finished = True
-        self.adapter = None  # the pin: a caller that keeps its stream must not keep the weights
+        self.lease = None  # the pin: a caller that keeps its stream must not keep the weights
         self.text.flush()
         return Completion(
             id=self.id,
@@ -104,7 +113,7 @@ class Sequence:
             token_ids=self.tokens[self.prompt_length :],
             prompt_token_ids=self.tokens[: self.prompt_length],
             finish_reason=reason,
-            adapter=self.adapter_name,
+            adapter=self.adapter,
             cached_tokens=self.cached_tokens or 0,
             first_token_seconds=self.first_token_seconds,
             total_seconds=time.perf_counter() - self.submitted_at,

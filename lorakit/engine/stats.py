@@ -11,8 +11,9 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
     """Takes no turn, so it answers at once, but figures read during a step may be a step apart."""
     decoder, stepper = parts.model.decoder, parts.driver.stepper
     backend, scheduler, pool = decoder.backend, stepper.scheduler, stepper.scheduler.pool
-    block_bytes = BLOCK_TOKENS * decoder.spec.cache_shape.token_bytes(backend.dtype)
+    block_bytes = BLOCK_TOKENS * decoder.cache_shape.token_bytes(backend.dtype)
     resident = parts.intake.registry.resident()
+    leases = [sequence.lease for sequence in stepper.sequences()]
     return {
         "model": parts.model.name,
         "backend": backend.name,
@@ -20,7 +21,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "threads": getattr(backend, "threads", None),
         "device": str(backend.device),
         "dtype": str(backend.dtype).removeprefix("torch."),
-        "max_model_len": parts.intake.context_length,
+        "max_model_len": parts.intake.lengths.context,
         "requests_running": len(scheduler.running),
         "requests_waiting": len(scheduler.waiting),
         "steps": stepper.hooks.step,
@@ -33,6 +34,8 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "kv_blocks_evicted": pool.evictions,
         "kv_bytes": (pool.in_use + pool.idle) * block_bytes,
         "adapters_resident": len(resident),
-        "adapters_pinned": len({sequence.adapter for sequence in stepper.sequences()} - {None}),
-        "adapter_bytes": sum(version.packed.nbytes for version in resident),
+        "adapters_pinned": len({weights for lease in leases if lease for weights, _ in lease.terms}),
+        "adapters_evicted": scheduler.adapters.evictions,
+        "adapter_memory": scheduler.adapters.limit,
+        "adapter_bytes": sum(weights.nbytes for weights in resident),
     }

@@ -12,6 +12,9 @@ from lorakit.engine.sequence import Sequence
 from lorakit.errors import log
 from lorakit.request import Delta, FinishReason
 
+# How long a step with nothing to compute waits for an adapter, before it looks for new requests.
+_IDLE_SECONDS = 0.002
+
 
 @dataclass
 class Counters:
@@ -35,11 +38,14 @@ class Stepper:
 
     def step(self) -> None:
         if self._runner is None:
-            return
+            return None
         spans, started = [], time.perf_counter()
         try:
             spans = self.scheduler.schedule()
-            outcomes = self._runner.run(spans) if spans else []
+            self._fail_unreadable_adapters()
+            if not spans:
+                return self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
+            outcomes = self._runner.run(spans)
             self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
             for outcome in outcomes:
                 self._commit(outcome)
@@ -48,6 +54,7 @@ class Stepper:
             for sequence in [span.sequence for span in spans] or self.sequences():
                 self._finish(sequence, "error", f"The step that ran this request failed: {error!r}")
         self.hooks.step += 1
+        return None
 
     def has_output(self, with_events: bool) -> bool:
         return bool(self._outbox or (with_events and self.hooks.pending))
@@ -81,6 +88,11 @@ class Stepper:
         self._runner = None
         self.scheduler.pool.forget()
 
+    def _fail_unreadable_adapters(self) -> None:
+        for sequence in self.scheduler.awaiting_adapter:
+            if sequence.lease and (error := sequence.lease.error):
+                self._finish(sequence, "error", error)
+
     def _commit(self, outcome: Outcome) -> None:
         sequence = outcome.span.sequence
         if outcome.error:
@@ -107,5 +119,5 @@ class Stepper:
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.cached_tokens
         completion = sequence.finish(reason, error)
-        self._reporter.finished(completion)
+        self._reporter.finished(sequence, completion)
         self._outbox.append((sequence, sequence.take_delta(completion)))

@@ -1,8 +1,8 @@
 """What a decoder needs of a backend. Each backend keeps weights and activations in a form of its own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,9 @@ from lorakit.batch import Batch
 
 Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
-Rope: TypeAlias = Any
+Attention: TypeAlias = Any
+Activation: TypeAlias = Any
+ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
 Rows: TypeAlias = Any  # an activation, [rows, width]
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -21,10 +23,41 @@ Floats: TypeAlias = NDArray[np.float32]
 class LoraPair:
     """Adds scale * x @ down.T @ up.T to a projection's outputs, from `first_output` on."""
 
-    down: torch.Tensor  # [rank, inputs]
+    down: torch.Tensor  # [rank, inputs], or for an embedding [tokens, rank]
     up: torch.Tensor  # [outputs, rank]
     first_output: int
     scale: float
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """Rows that stand in for the base's, or that extend them: outputs of a projection, or tokens."""
+
+    indices: torch.Tensor  # ascending
+    rows: torch.Tensor  # [indices, inputs]
+    bias: torch.Tensor | None = None
+
+
+@dataclass
+class Update:
+    """What an adapter does at one site, in this order. A batch pays only for the parts that it has."""
+
+    replacement: Replacement | None = None
+    pairs: list[LoraPair] = field(default_factory=list)  # in the order of their outputs
+    gain_and_shift: tuple[torch.Tensor, torch.Tensor] | None = None  # output * gain + shift
+    norm: torch.Tensor | None = None  # at a norm, the weight to use instead
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionStyle:
+    """What a kind of layer does in attention."""
+
+    frequencies: torch.Tensor  # one for each pair of a head's elements that RoPE turns
+    long_frequencies: torch.Tensor  # for spans with `long_rope`
+    amplitude: float
+    scale: float
+    window: int = 0  # how many tokens a query sees, its own included, or 0 for all
+    cap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
 
 
 @dataclass(frozen=True)
@@ -50,19 +83,25 @@ class Cache(Protocol):
 class Pass(Protocol):
     """The operations of one forward pass over one batch. A backend may put the work off until `read`."""
 
-    def embed(self, table: Matrix, token_ids: Sequence[int]) -> Rows: ...
+    def embed(self, table: Matrix, token_ids: Sequence[int], site: int) -> Rows: ...
 
     def linear(self, rows: Rows, matrix: Matrix, site: int) -> Rows:
-        """The projection, plus whatever each row's adapter holds for `site`."""
+        """The projection, with each row's updates of `site`. Columns that only another row's adapter adds are junk."""
 
-    def add_norm(self, hidden: Rows, update: Rows | None, norm: Norm) -> Rows:
-        """Add `update` to `hidden` in place, and give the RMS norm of the sum."""
+    def add_norm(self, hidden: Rows, update: Rows | None, scale: float, norm: Norm, site: int) -> Rows:
+        """Add scale * update to `hidden` in place, and give the RMS norm of the sum."""
 
-    def attention(self, rows: Rows, layer: int, rope: Rope, scale: float) -> Rows:
+    def normalize(self, rows: Rows, norm: Norm, site: int, first_head: int, heads: int) -> None:
+        """RMS norm in place, on each of these runs of the norm's width."""
+
+    def rescale(self, rows: Rows, scale: float, cap: float) -> None:
+        """Multiply in place, and then apply the soft cap unless it is 0."""
+
+    def attention(self, rows: Rows, layer: int, style: Attention) -> Rows:
         """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size]. Writes to the cache."""
 
-    def gated_activation(self, rows: Rows) -> Rows:
-        """SiLU of the first half of each row, times the second half."""
+    def gated_activation(self, rows: Rows, activation: Activation) -> Rows:
+        """The activation of the first half of each row, times the second half."""
 
     def select(self, rows: Rows, indices: Sequence[int]) -> Rows: ...
 
@@ -77,12 +116,16 @@ class Backend(Protocol):
     def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
         """Stack [outputs, inputs] parts along their outputs."""
 
+    def unpack_matrix(self, matrix: Matrix, first: int, count: int) -> torch.Tensor:
+        """Some of its rows, in float32 on the CPU."""
+
     def pack_norm(self, weight: torch.Tensor, epsilon: float) -> Norm: ...
 
-    def pack_rope(self, frequencies: torch.Tensor, amplitude: float) -> Rope: ...
+    def pack_attention(self, style: AttentionStyle) -> Attention: ...
 
-    def pack_adapter(self, sites: Mapping[int, Sequence[LoraPair]]) -> PackedAdapter:
-        """The pairs of a site are in the order of their outputs."""
+    def pack_activation(self, name: ActivationName) -> Activation: ...
+
+    def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
 

@@ -25,9 +25,14 @@ def choose_backend(options: EngineOptions, stored_dtype: torch.dtype) -> Backend
         if options.backend == "cpu":
             raise OptionError(f"backend='cpu' cannot be used: {obstacle}.")
         warn(f"Running on the slow reference backend: {obstacle}.")
+    return reference_backend(options, stored_dtype)
+
+
+def reference_backend(options: EngineOptions, stored_dtype: torch.dtype) -> ReferenceBackend:
+    device = _choose_device(options)
     if options.threads:
         torch.set_num_threads(options.threads)
-    return ReferenceBackend(device, dtype)
+    return ReferenceBackend(device, _choose_dtype(options.dtype, stored_dtype, device))
 
 
 def _choose_device(options: EngineOptions) -> torch.device:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lorakit.batch import Batch
 from lorakit.kernels import _core
-from lorakit.kernels.backend import CacheShape, LoraPair
+from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape, Update
 
 # Address space, not memory: only what weights fill becomes resident.
 _ARENA_CHUNK_BYTES = 256 * 2**20
@@ -27,28 +27,45 @@ class CpuBackend:
 
     def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> _core.Matrix:
         arrays = [self._array(part) for part in parts]
-        return _core.Matrix(self._arena, arrays, [] if bias is None else bias.tolist())
+        return _core.Matrix(self._arena, arrays, _floats(bias))
+
+    def unpack_matrix(self, matrix: _core.Matrix, first: int, count: int) -> torch.Tensor:
+        return torch.from_numpy(matrix.unpack(first, count))
 
     def pack_norm(self, weight: torch.Tensor, epsilon: float) -> _core.Norm:
         return _core.Norm(weight.tolist(), epsilon)
 
-    def pack_rope(self, frequencies: torch.Tensor, amplitude: float) -> _core.Rope:
-        return _core.Rope(frequencies.tolist(), amplitude)
+    def pack_attention(self, style: AttentionStyle) -> _core.AttentionStyle:
+        frequencies = style.frequencies.tolist(), style.long_frequencies.tolist()
+        return _core.AttentionStyle(*frequencies, style.amplitude, style.scale, style.window, style.cap)
 
-    def pack_adapter(self, sites: Mapping[int, Sequence[LoraPair]]) -> _core.Adapter:
-        def arrays(pair: LoraPair) -> tuple[NDArray[Any], NDArray[Any], int, float]:
-            return self._array(pair.down), self._array(pair.up), pair.first_output, pair.scale
+    def pack_activation(self, name: ActivationName) -> _core.Activation:
+        return _core.Activation[name]
 
-        return _core.Adapter([(site, [arrays(pair) for pair in pairs]) for site, pairs in sites.items()])
+    def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
+        sites = []
+        for site, update in updates.items():
+            pairs = [
+                (self._array(pair.down), self._array(pair.up), pair.first_output, pair.scale) for pair in update.pairs
+            ]
+            new = update.replacement
+            replacement = (new.indices.tolist(), self._array(new.rows), _floats(new.bias)) if new else None
+            gain, shift = update.gain_and_shift or (None, None)
+            sites.append((site, pairs, replacement, _floats(gain), _floats(shift), _floats(update.norm)))
+        return _core.Adapter(sites)
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> _core.Cache:
         layout = _core.Format.float32 if self.dtype == torch.float32 else _core.Format.bfloat16
         return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, layout)
 
     def begin(self, batch: Batch, cache: _core.Cache) -> _core.Pass:
-        spans = [(span.rows, span.first_position, span.blocks, span.adapter) for span in batch.spans]
+        spans = [(span.rows, span.first_position, span.blocks, span.terms, span.long_rope) for span in batch.spans]
         return _core.Pass(self._workspace, cache, spans)
 
     def _array(self, tensor: torch.Tensor) -> NDArray[Any]:
         tensor = tensor.to(self.dtype).contiguous()
         return (tensor.view(torch.uint16) if self.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _floats(vector: torch.Tensor | None) -> list[float]:
+    return [] if vector is None else vector.tolist()

@@ -1,23 +1,17 @@
 """The backend in plain torch. It runs on any device, and is the oracle for the compiled kernels."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch.nn import functional
 
 from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan
-from lorakit.kernels.backend import CacheShape, Floats, LoraPair
+from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape, Floats, Update
+from lorakit.kernels.reference_updates import ReferenceAdapter, Terms, adapt_linear, embed, updates_at
 
-
-@dataclass(frozen=True)
-class ReferenceAdapter:
-    sites: Mapping[int, Sequence[LoraPair]]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(pair.down.nbytes + pair.up.nbytes for pairs in self.sites.values() for pair in pairs)
+ReferenceNorm = tuple[torch.Tensor, float]
 
 
 @dataclass(frozen=True)
@@ -29,10 +23,10 @@ class ReferenceMatrix:
 @dataclass(frozen=True)
 class ReferenceRows:
     values: torch.Tensor  # float32: only products and the cache use the narrow type
-    adapters: Sequence[ReferenceAdapter | None]  # one for each row
+    terms: Sequence[Terms]  # for each row
 
     def holding(self, values: torch.Tensor) -> "ReferenceRows":
-        return ReferenceRows(values.float(), self.adapters)
+        return ReferenceRows(values.float(), self.terms)
 
 
 class ReferenceCache:
@@ -55,66 +49,76 @@ class ReferencePass:
         self._cache = cache.slots
         self._device = cache.slots.device
         self._slots = [self._slots_of(span) for span in batch.spans]
-        positions = [span.first_position + row for span in batch.spans for row in range(span.rows)]
-        self._positions = torch.tensor(positions, device=self._device)
+        rows = [(span, row) for span in batch.spans for row in range(span.rows)]
+        self.terms = [span.terms for span, _ in rows]
+        self.positions = torch.tensor([span.first_position + row for span, row in rows], device=self._device)
+        self._long_rope = torch.tensor([span.long_rope for span, _ in rows], device=self._device)
 
-    def embed(self, table: ReferenceMatrix, token_ids: Sequence[int]) -> ReferenceRows:
-        adapters = [span.adapter for span in self._spans for _ in range(span.rows)]
-        return ReferenceRows(table.weight[list(token_ids)].float(), adapters)
+    def embed(self, table: ReferenceMatrix, token_ids: Sequence[int], site: int) -> ReferenceRows:
+        ids = torch.tensor(token_ids, device=self._device)
+        return ReferenceRows(embed(table.weight, ids, self.terms, site), self.terms)
 
     def linear(self, rows: ReferenceRows, matrix: ReferenceMatrix, site: int) -> ReferenceRows:
         inputs = rows.values.to(matrix.weight.dtype)
-        outputs = functional.linear(inputs, matrix.weight, matrix.bias).float()
-        stop = 0
-        for _, group in groupby(rows.adapters, key=id):
-            start, stop = stop, stop + len(list(group))
-            adapter = rows.adapters[start]
-            for pair in adapter.sites.get(site, ()) if adapter else ():
-                update = functional.linear(functional.linear(inputs[start:stop], pair.down), pair.up)
-                columns = slice(pair.first_output, pair.first_output + len(pair.up))
-                outputs[start:stop, columns] += pair.scale * update.float()
-        return rows.holding(outputs)
+        outputs = functional.linear(inputs, matrix.weight, matrix.bias)
+        return rows.holding(adapt_linear(inputs, outputs, rows.terms, site))
 
     def add_norm(
-        self, hidden: ReferenceRows, update: ReferenceRows | None, norm: tuple[torch.Tensor, float]
+        self, hidden: ReferenceRows, update: ReferenceRows | None, scale: float, norm: ReferenceNorm, site: int
     ) -> ReferenceRows:
         if update is not None:
-            hidden.values.add_(update.values)
-        weight, epsilon = norm
-        return hidden.holding(functional.rms_norm(hidden.values, weight.shape, weight, epsilon))
+            hidden.values.add_(update.values, alpha=scale)
+        normalized = hidden.holding(hidden.values.clone())
+        self.normalize(normalized, norm, site, 0, 1)
+        return normalized
 
-    def attention(
-        self, rows: ReferenceRows, layer: int, rope: tuple[torch.Tensor, float], scale: float
-    ) -> ReferenceRows:
-        cached_keys, cached_values = self._cache[layer]
-        _, kv_heads, head_size = cached_keys.shape
+    def normalize(self, rows: ReferenceRows, norm: ReferenceNorm, site: int, first_head: int, heads: int) -> None:
+        weight, epsilon = norm
+        weights = weight.repeat(len(rows.values), 1)
+        for group, update, _ in updates_at(rows.terms, site):
+            weights[group] = weight if update.norm is None else update.norm
+        size = len(weight)
+        values = rows.values[:, first_head * size : (first_head + heads) * size].unflatten(1, (heads, size))
+        values.copy_(functional.rms_norm(values, (size,), eps=epsilon) * weights[:, None])
+
+    def rescale(self, rows: ReferenceRows, scale: float, cap: float) -> None:
+        rows.values.mul_(scale)
+        if cap:
+            rows.values.div_(cap).tanh_().mul_(cap)
+
+    def attention(self, rows: ReferenceRows, layer: int, style: AttentionStyle) -> ReferenceRows:
+        kv_heads, head_size = self._cache.shape[-2:]
         heads = rows.values.unflatten(1, (-1, head_size))
-        rotated = self._rotate(heads[:, :-kv_heads], *rope).to(self._cache.dtype)
+        rotated = self._rotate(heads[:, :-kv_heads], style)
         queries, keys, values = rotated[:, :-kv_heads], rotated[:, -kv_heads:], heads[:, -kv_heads:]
+        return rows.holding(self.attend(queries, keys, values, layer, style).flatten(1))
+
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: int, style: AttentionStyle
+    ) -> torch.Tensor:
+        """Attention after RoPE. Each tensor is [rows, heads, head size]."""
+        cached_keys, cached_values = self._cache[layer]
+        queries, keys, values = (tensor.to(self._cache.dtype) for tensor in (queries, keys, values))
         outputs, stop = [], 0
         for span, slots in zip(self._spans, self._slots, strict=True):
             start, stop = stop, stop + span.rows
             cached_keys[slots[span.first_position :]] = keys[start:stop]
-            cached_values[slots[span.first_position :]] = values[start:stop].to(self._cache.dtype)
+            cached_values[slots[span.first_position :]] = values[start:stop]
             # Not `is_causal`: that aligns the mask to the first key, which is wrong for a span with a past.
-            visible = torch.arange(len(slots), device=self._device) <= self._positions[start:stop, None]
-            mixed = functional.scaled_dot_product_attention(
-                queries[None, start:stop].transpose(1, 2),
-                cached_keys[slots][None].transpose(1, 2),
-                cached_values[slots][None].transpose(1, 2),
-                attn_mask=visible,
-                scale=scale,
-                enable_gqa=True,
-            )
-            outputs.append(mixed[0].transpose(0, 1).flatten(1))
-        return rows.holding(torch.cat(outputs))
+            distances = self.positions[start:stop, None] - torch.arange(len(slots), device=self._device)
+            visible = (distances >= 0) & (distances < (style.window or len(slots)))
+            by_head = (each.transpose(0, 1) for each in (queries[start:stop], cached_keys[slots], cached_values[slots]))
+            outputs.append(_mix(*by_head, visible=visible, style=style).transpose(0, 1))
+        return torch.cat(outputs)
 
-    def gated_activation(self, rows: ReferenceRows) -> ReferenceRows:
+    def gated_activation(
+        self, rows: ReferenceRows, activation: Callable[[torch.Tensor], torch.Tensor]
+    ) -> ReferenceRows:
         gate, up = rows.values.chunk(2, dim=1)
-        return rows.holding(functional.silu(gate) * up)
+        return rows.holding(activation(gate) * up)
 
     def select(self, rows: ReferenceRows, indices: Sequence[int]) -> ReferenceRows:
-        return ReferenceRows(rows.values[list(indices)], [rows.adapters[index] for index in indices])
+        return ReferenceRows(rows.values[list(indices)], [rows.terms[index] for index in indices])
 
     def read(self, rows: ReferenceRows) -> Floats:
         return rows.values.cpu().numpy()
@@ -124,11 +128,24 @@ class ReferencePass:
         slots = (starts + torch.arange(BLOCK_TOKENS)).flatten()
         return slots[: span.first_position + span.rows].to(self._device)
 
-    def _rotate(self, heads: torch.Tensor, frequencies: torch.Tensor, amplitude: float) -> torch.Tensor:
-        angles = self._positions[:, None, None].float() * frequencies
-        cosines, sines = angles.cos() * amplitude, angles.sin() * amplitude
-        first, second = heads.chunk(2, dim=2)
-        return torch.cat([first * cosines - second * sines, second * cosines + first * sines], dim=2)
+    def _rotate(self, heads: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
+        frequencies = torch.where(self._long_rope[:, None], style.long_frequencies, style.frequencies)
+        angles = (self.positions[:, None].float() * frequencies)[:, None]
+        cosines, sines = angles.cos() * style.amplitude, angles.sin() * style.amplitude
+        pairs = len(style.frequencies)
+        first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+        return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=2)
+
+
+def _mix(*tensors: torch.Tensor, visible: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
+    queries, keys, values = (tensor[None] for tensor in tensors)
+    if not style.cap:
+        return functional.scaled_dot_product_attention(
+            queries, keys, values, visible, scale=style.scale, enable_gqa=True
+        )[0]
+    keys, values = (tensor.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1) for tensor in (keys, values))
+    scores = ((queries @ keys.mT).float() * style.scale / style.cap).tanh() * style.cap
+    return (scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values)[0]
 
 
 class ReferenceBackend:
@@ -142,17 +159,21 @@ class ReferenceBackend:
         weight = self._place(parts[0] if len(parts) == 1 else torch.cat(list(parts)))
         return ReferenceMatrix(weight, None if bias is None else self._place(bias))
 
-    def pack_norm(self, weight: torch.Tensor, epsilon: float) -> tuple[torch.Tensor, float]:
+    def unpack_matrix(self, matrix: ReferenceMatrix, first: int, count: int) -> torch.Tensor:
+        return matrix.weight[first : first + count].to("cpu", torch.float32, copy=True)
+
+    def pack_norm(self, weight: torch.Tensor, epsilon: float) -> ReferenceNorm:
         return weight.to(self.device, torch.float32), epsilon
 
-    def pack_rope(self, frequencies: torch.Tensor, amplitude: float) -> tuple[torch.Tensor, float]:
-        return frequencies.to(self.device, torch.float32), amplitude
+    def pack_attention(self, style: AttentionStyle) -> AttentionStyle:
+        short, long = style.frequencies.to(self.device), style.long_frequencies.to(self.device)
+        return replace(style, frequencies=short, long_frequencies=long)
 
-    def pack_adapter(self, sites: Mapping[int, Sequence[LoraPair]]) -> ReferenceAdapter:
-        def place(pair: LoraPair) -> LoraPair:
-            return LoraPair(self._place(pair.down), self._place(pair.up), pair.first_output, pair.scale)
+    def pack_activation(self, name: ActivationName) -> Callable[[torch.Tensor], torch.Tensor]:
+        return functional.silu if name == "silu" else partial(functional.gelu, approximate="tanh")
 
-        return ReferenceAdapter({site: [place(pair) for pair in pairs] for site, pairs in sites.items()})
+    def pack_adapter(self, updates: Mapping[int, Update]) -> ReferenceAdapter:
+        return ReferenceAdapter(updates, self.device, self.dtype)
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> ReferenceCache:
         return ReferenceCache(shape, blocks, self.dtype, self.device)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from lorakit.batch import Batch, BatchSpan
-from lorakit.kernels.backend import Backend, CacheShape, Floats, LoraPair
+from lorakit.kernels.backend import AttentionStyle, Backend, CacheShape, Floats, LoraPair, Update
 
 _WIDTH, _HEAD_SIZE, _RANK = 144, 72, 5
 
@@ -22,12 +22,14 @@ def _exercise(backend: Backend) -> Floats:
     def random(outputs: int, inputs: int) -> torch.Tensor:
         return torch.randn(outputs, inputs, generator=generator, device="cpu").div(inputs**0.5)
 
-    adapter = backend.pack_adapter({0: [LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), 3, 0.5)]})
-    spans = (BatchSpan(19, 0, (2, 0), adapter), BatchSpan(1, 0, (1,), None))
+    adapter = backend.pack_adapter({0: Update(pairs=[LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), 3, 0.5)])})
+    spans = (BatchSpan(19, 0, (2, 0), ((adapter, 1.0),)), BatchSpan(1, 0, (1,)))
     batch = Batch(tuple(range(20)), spans, (4, 18, 19))
     ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, _HEAD_SIZE), 3))
     norm = backend.pack_norm(torch.ones(_WIDTH), 1e-5)
-    hidden = ops.embed(backend.pack_matrix([random(20, _WIDTH)]), batch.token_ids)
-    heads = ops.linear(ops.add_norm(hidden, None, norm), backend.pack_matrix([random(2 * _WIDTH, _WIDTH)]), 0)
-    mixed = ops.attention(heads, 0, backend.pack_rope(random(1, _HEAD_SIZE // 2)[0], 1.0), _HEAD_SIZE**-0.5)
-    return ops.read(ops.select(ops.gated_activation(ops.add_norm(hidden, mixed, norm)), batch.logit_rows))
+    frequencies = random(1, _HEAD_SIZE // 2)[0]
+    style = AttentionStyle(frequencies, frequencies, amplitude=1.0, scale=_HEAD_SIZE**-0.5, window=17, cap=5.0)
+    hidden = ops.embed(backend.pack_matrix([random(20, _WIDTH)]), batch.token_ids, 1)
+    rows = ops.linear(ops.add_norm(hidden, None, 1.0, norm, 2), backend.pack_matrix([random(2 * _WIDTH, _WIDTH)]), 0)
+    rows = ops.add_norm(hidden, ops.attention(rows, 0, backend.pack_attention(style)), 1.0, norm, 2)
+    return ops.read(ops.select(ops.gated_activation(rows, backend.pack_activation("silu")), batch.logit_rows))

@@ -1,49 +1,52 @@
 """A folder whose subfolders are adapters, served by name."""
 
-import os
 from pathlib import Path
 
 from lorakit.config import Source
 from lorakit.errors import AdapterError, OptionError, UnknownAdapterError
-from lorakit.lora.base import Base
-from lorakit.lora.config import CONFIG_FILE, read_config
-from lorakit.lora.source import find_files
-from lorakit.lora.weights import check_shapes
+from lorakit.lora.base import Base, is_another_model
+from lorakit.lora.fit import fit_to_base
+from lorakit.lora.source import AdapterSource, holds_adapter, open_source
 
 
 class AdapterDirectory:
     """Reads nothing until asked, so start-up does not depend on how many adapters there are."""
 
-    def __init__(self, folder: Source) -> None:
-        self._folder = Path(folder).expanduser().absolute()
-        if not self._folder.is_dir():
+    def __init__(self, folder: Source, allow_unknown_fields: bool = False) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        if not self.folder.is_dir():
             raise OptionError(f"adapter_dir is {folder}, which is not a folder.")
+        self._allow_unknown_fields = allow_unknown_fields
+        self._verdicts: dict[str, tuple[object, bool]] = {}
 
     def names(self) -> list[str]:
-        return [config.parent.name for config in self._folder.glob(f"[!.]*/{CONFIG_FILE}")]
+        return sorted(entry.name for entry in self.folder.glob("[!.]*") if holds_adapter(entry))
 
     def offered(self, base: Base) -> list[str]:
         return [name for name in self.names() if self._fits(name, base)]
 
-    def find(self, name: str, base: Base) -> Path | None:
-        # Names come from the network, and must not lead out of the folder.
-        if not name or name.startswith(".") or Path(name).name != name:
+    def open(self, name: str, base: Base) -> AdapterSource | None:
+        # Names come from the network, and must not lead out of the folder or to a pickle.
+        if not name or name.startswith(".") or Path(name).name != name or not holds_adapter(self.folder / name):
             return None
-        folder = self._folder / name
-        if not os.path.isfile(folder / CONFIG_FILE):  # noqa: PTH113 (pathlib raises on a name that is too long)
-            return None
-        claimed = read_config(folder / CONFIG_FILE).base_name
-        if base.is_other_than(claimed):
+        source = open_source(self.folder / name, allow_pickle=False)
+        claimed = source.fields.get("base_model_name_or_path")
+        if isinstance(claimed, str) and is_another_model(base.name, claimed):
             raise UnknownAdapterError(
                 f"The adapter {name!r} is not offered: it was trained on {claimed}, not on {base.name}. "
                 "Load it by its path to use it all the same."
             )
-        return folder
+        return source
 
     def _fits(self, name: str, base: Base) -> bool:
+        stamp = None
         try:
-            files = find_files(self.find(name, base))
-            check_shapes(files.weights, read_config(files.config), base)
+            if (source := self.open(name, base)) is None:
+                return False
+            stamp = source.stamp()
+            if self._verdicts.get(name, (None,))[0] != stamp:
+                fit_to_base(source.shapes(), source.config(self._allow_unknown_fields), base)
+                self._verdicts[name] = stamp, True
         except AdapterError:  # whoever asks for it by name is told why
-            return False
-        return True
+            self._verdicts[name] = stamp, False
+        return self._verdicts[name][1]

@@ -1,102 +1,128 @@
-"""Which version of an adapter each name means now.
-
-A request holds its version by reference, and that is all there is to a pin: a replaced or unloaded
-version is freed when its last request lets go.
-"""
+"""Which version of an adapter each name means now."""
 
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from lorakit.checks import Checker
-from lorakit.errors import AdapterError, UnknownAdapterError, suggestion, warn
+from lorakit.errors import AdapterError, UnknownAdapterError, log, suggestion, warn
 from lorakit.events import AdapterEvent, short
 from lorakit.hooks import Hooks
-from lorakit.kernels.backend import Backend, PackedAdapter
-from lorakit.lora.base import Base
-from lorakit.lora.config import read_config
 from lorakit.lora.directory import AdapterDirectory
-from lorakit.lora.source import find_files
-from lorakit.lora.weights import read_weights
+from lorakit.lora.memory import Weights
+from lorakit.lora.reader import AdapterVersion, VersionReader
+from lorakit.lora.source import AdapterSource, open_source
 
 _MOST_NAMES_SHOWN = 20
 
 _check = Checker(AdapterError)
 
 
-@dataclass(frozen=True, eq=False)
-class AdapterVersion:
-    digest: bytes
-    packed: PackedAdapter
+@dataclass(frozen=True)
+class Entry:
+    version: AdapterVersion
+    from_directory: bool
+    reopen: Callable[[], AdapterSource] | None  # for files on this machine
+    stamp: object
 
 
 class AdapterRegistry:
     """Safe to call from any thread. Files are read on the caller's, never on the one that steps."""
 
-    def __init__(self, backend: Backend, base: Base, directory: AdapterDirectory | None, hooks: Hooks) -> None:
-        self._hooks = hooks
-        self._backend = backend
-        self._base = base
+    def __init__(self, reader: VersionReader, directory: AdapterDirectory | None, hooks: Hooks) -> None:
+        self.memory = reader.memory
+        self.entries: dict[str, Entry] = {}
+        self._reader = reader
         self._directory = directory
-        self._named: dict[str, AdapterVersion] = {}
-        self._resident: weakref.WeakValueDictionary[bytes, AdapterVersion] = weakref.WeakValueDictionary()
-        self._first_use = threading.Lock()
+        self._hooks = hooks
+        self._locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
+        self._making_a_lock = threading.Lock()
 
     def names(self) -> list[str]:
-        return sorted({*self._named, *(self._directory.offered(self._base) if self._directory else ())})
+        return sorted({*self.entries, *(self._directory.offered(self._reader.base) if self._directory else ())})
 
-    def resident(self) -> list[AdapterVersion]:
+    def resident(self) -> list[Weights]:
         """Every version in memory, those that only running requests hold included."""
-        return [version for reference in self._resident.valuerefs() if (version := reference())]
+        everything = (reference() for reference in self._reader.known.valuerefs())
+        return [weights for weights in everything if weights and weights.packed]
 
-    def load(self, name: str, source: object) -> None:
+    def load(self, name: str, source: object, revision: str | None = None, subfolder: str | None = None) -> None:
         if not _check.text("An adapter's name", name).strip():
             raise AdapterError("An adapter's name cannot be empty.")
-        if name == self._base.name:
+        if name == self._reader.base.name:
             raise AdapterError(f"{name!r} is the name of the base model. Give the adapter another.")
-        self._install(name, source)
-
-    def _install(self, name: str, source: object) -> AdapterVersion:
-        started = time.perf_counter()
-        version = self._read(source)
-        action, self._named[name] = "replace" if name in self._named else "load", version
-        seconds = time.perf_counter() - started
-        self._hooks.emit(AdapterEvent, adapter=name, action=action, version=short(version.digest), seconds=seconds)
-        return version
+        opened = open_source(source, revision, subfolder)
+        if opened.choice:
+            warn(opened.choice)
+        is_local = opened.repository is not None and opened.repository.folder is not None
+        with self._lock_of(name):
+            self._install(name, opened, False, partial(open_source, source, None, subfolder) if is_local else None)
 
     def unload(self, name: str) -> None:
-        _check.text("An adapter's name", name)
-        if version := self._named.pop(name, None):
-            self._hooks.emit(AdapterEvent, adapter=name, action="unload", version=short(version.digest))
-        elif name not in self.names():
+        with self._lock_of(_check.text("An adapter's name", name)):
+            entry = self.entries.pop(name, None)
+        if entry:
+            self._hooks.emit(AdapterEvent, adapter=name, action="unload", version=short(entry.version.weights.digest))
+        elif not (self._directory and name in self._directory.names()):
             raise self._unknown(name)
 
-    def resolve(self, name: str) -> AdapterVersion:
-        if version := self._named.get(name):
+    def resolve(self, name: str, request_id: str | None = None) -> AdapterVersion:
+        if version := self._at_hand(name):
             return version
-        folder = self._directory.find(name, self._base) if self._directory else None
-        if folder is None:
-            raise self._unknown(name)
-        with self._first_use:  # requests that arrive together read the file once
-            return self._named.get(name) or self._install(name, folder)
+        with self._lock_of(name):  # requests that arrive together read the file once
+            if version := self._at_hand(name):
+                return version
+            source = self._directory.open(name, self._reader.base) if self._directory else None
+            if source is None or self._directory is None:
+                self.entries.pop(name, None)
+                raise self._unknown(name)
+            if source.choice:
+                log.warning("%s", source.choice)
+            reopen = partial(open_source, self._directory.folder / name, allow_pickle=False)
+            return self._install(name, source, True, reopen, request_id)
+
+    def refresh(self, name: str, entry: Entry, source: AdapterSource) -> None:
+        """Replace `entry` from its changed files, unless the name has come to mean something else."""
+        with self._lock_of(name):
+            if self.entries.get(name) is entry:
+                self._install(name, source, entry.from_directory, entry.reopen)
 
     def clear(self) -> None:
-        self._named.clear()
+        self.entries.clear()
 
-    def _read(self, source: object) -> AdapterVersion:
-        files = find_files(source)
-        config = read_config(files.config)
-        weights = read_weights(files.weights, config, self._base)
-        if self._base.is_other_than(config.base_name):
-            warn(f"{source} was trained on {config.base_name}. Its shapes fit {self._base.name}, so it is loaded.")
-        if known := self._resident.get(weights.digest):
-            return known
-        version = AdapterVersion(weights.digest, self._backend.pack_adapter(weights.sites))
-        return self._resident.setdefault(weights.digest, version)
+    def _at_hand(self, name: str) -> AdapterVersion | None:
+        """An evicted adapter of the directory is read afresh, unless requests are waiting for it as it was."""
+        if (entry := self.entries.get(name)) is None:
+            return None
+        weights = entry.version.weights
+        is_current = weights.packed or not entry.from_directory or (weights.leases and not weights.error)
+        return entry.version if is_current else None
+
+    def _lock_of(self, name: str) -> threading.RLock:
+        with self._making_a_lock:
+            return self._locks.setdefault(name, threading.RLock())
+
+    def _install(
+        self,
+        name: str,
+        source: AdapterSource,
+        from_directory: bool,
+        reopen: Callable[[], AdapterSource] | None,
+        request_id: str | None = None,
+    ) -> AdapterVersion:
+        started, stamp = time.perf_counter(), source.stamp()
+        version = self._reader.read(name, source, from_directory, request_id)
+        action = "replace" if name in self.entries and request_id is None else "load"
+        self.entries[name] = Entry(version, from_directory, reopen, stamp)
+        about = {"adapter": name, "request_id": request_id, "version": short(version.weights.digest)}
+        self._hooks.emit(AdapterEvent, action=action, seconds=time.perf_counter() - started, **about)
+        return version
 
     def _unknown(self, name: str) -> UnknownAdapterError:
-        candidates = {*self._named, *(self._directory.names() if self._directory else ())}
+        candidates = {*self.entries, *(self._directory.names() if self._directory else ())}
         hint = suggestion(name, candidates)
         if not hint and len(candidates) <= _MOST_NAMES_SHOWN:
             names = self.names()

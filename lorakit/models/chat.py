@@ -3,20 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from lorakit.checks import Checker
 from lorakit.errors import RequestError, first_line
+from lorakit.lora.language import Language
 
 _check = Checker(RequestError)
 
 
-def render_chat(tokenizer: PreTrainedTokenizerBase, messages: object, system: object = None) -> str:
+def render_chat(language: Language, messages: object, system: object = None) -> str:
     conversation = _parse_conversation(messages, system)
-    if not tokenizer.chat_template:
+    tokenizer, template = language.tokenizer, language.template
+    if not (template or tokenizer.chat_template):
         raise RequestError("This model has no chat template. Use generate, --raw or /v1/completions.")
     try:
-        return str(tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True))
+        return str(
+            tokenizer.apply_chat_template(
+                conversation, chat_template=template, tokenize=False, add_generation_prompt=True
+            )
+        )
     except Exception as error:  # a template is a program, and may raise anything
         raise RequestError(f"The chat template refused these messages: {first_line(error)}.") from error
 

@@ -1,6 +1,8 @@
 """The tensors of a base model, read one at a time so that only the packed copy stays in memory."""
 
 import json
+import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,24 +24,24 @@ class Checkpoint:
         self._name = repository.name
         self._files: dict[str, Path] = {}
         self._dtypes: dict[str, str] = {}
+        elements: Counter[str] = Counter()
         for path in _weight_files(repository):
+            self.folder = path.parent
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     self._files[key] = path
                     self._dtypes[key] = file.get_slice(key).get_dtype()
+                    elements[self._dtypes[key]] += math.prod(file.get_slice(key).get_shape())
+        self.main_dtype = _DTYPES.get(max(elements, key=elements.__getitem__, default=""), torch.float32)
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
 
-    def dtype(self, key: str) -> torch.dtype:
+    def read(self, key: str, *shape: int) -> torch.Tensor:
         if key not in self:
             raise ModelError(f"{self._name} lacks the tensor {key}. Is it a causal language model?")
         if self._dtypes[key] not in _DTYPES:
             raise ModelError(f"{self._name} stores {key} as {self._dtypes[key]}, which is not supported.")
-        return _DTYPES[self._dtypes[key]]
-
-    def read(self, key: str, *shape: int) -> torch.Tensor:
-        self.dtype(key)
         with _open(self._files[key]) as file:
             tensor: torch.Tensor = file.get_tensor(key)
         if tensor.shape != shape:

@@ -2,98 +2,92 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from lorakit.batch import Batch
-from lorakit.kernels.backend import Backend, Cache, Floats, Matrix, Norm, Pass, Rows
+from lorakit.kernels.backend import Attention, Backend, Cache, Floats, Pass, Rows
 from lorakit.models.checkpoint import Checkpoint
-from lorakit.models.spec import ModelSpec, Projection
-
-EMBEDDING_KEY = "model.embed_tokens.weight"
-_HEAD_KEY = "lm_head.weight"
-_HEAD_SITE = -1
-
-
-@dataclass(frozen=True, slots=True)
-class Linear:
-    matrix: Matrix
-    site: int
-
-    def __call__(self, ops: Pass, rows: Rows) -> Rows:
-        return ops.linear(rows, self.matrix, self.site)
+from lorakit.models.packing import Packer, Placed
+from lorakit.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    attention_norm: Norm
-    mlp_norm: Norm
-    query_key_value: Linear
-    attention_output: Linear
-    gate_up: Linear
-    down: Linear
+    style: Attention
+    attention_norm: Placed
+    query_key_value: Placed
+    head_norms: tuple[Placed, Placed] | None
+    attention_output: Placed
+    mlp_norm: Placed
+    gate_up: Placed
+    down: Placed
+    output_norms: tuple[Placed, Placed] | None
 
 
 class Decoder:
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.spec = spec
         self.backend = backend
-        loader = _Loader(spec, checkpoint, backend)
+        self.cache_shape = spec.cache_shape
+        self._spec = spec
+        packer = Packer(spec, checkpoint, backend)
         # The largest tensors go first, while there is room for them beside their packed copies.
-        self._embedding, head = loader.embedding_and_head()
-        self._head = Linear(head, _HEAD_SITE)
-        self._layers = [loader.layer(index) for index in range(spec.layers)]
-        self._final_norm = loader.norm("model.norm")
-        self._rope = backend.pack_rope(spec.rope_frequencies, spec.rope_amplitude)
-        self.weight_bytes = loader.elements * backend.dtype.itemsize
+        self._embedding, self._head = packer.embedding_and_head()
+        styles = {style: backend.pack_attention(style) for style in spec.attention}
+        self._layers = [_pack_layer(spec, packer, index, styles[style]) for index, style in enumerate(spec.attention)]
+        self._final_norm = packer.norm("model.norm", spec.hidden_size)
+        self._activation = backend.pack_activation(spec.activation)
+        self.modules = packer.modules()
+        self.weight_bytes = packer.elements * backend.dtype.itemsize
 
     def forward(self, batch: Batch, cache: Cache) -> Floats:
         """Write every row's keys and values to the cache, and give logits [logit rows, vocabulary]."""
-        ops = self.backend.begin(batch, cache)
-        scale = self.spec.head_size**-0.5
-        hidden, update = ops.embed(self._embedding, batch.token_ids), None
+        spec, ops = self._spec, self.backend.begin(batch, cache)
+        hidden, update = ops.embed(self._embedding.weights, batch.token_ids, self._embedding.site), None
+        ops.rescale(hidden, spec.embedding_scale, 0.0)
         for index, layer in enumerate(self._layers):
-            rows = layer.query_key_value(ops, ops.add_norm(hidden, update, layer.attention_norm))
-            update = layer.attention_output(ops, ops.attention(rows, index, self._rope, scale))
-            rows = layer.gate_up(ops, ops.add_norm(hidden, update, layer.mlp_norm))
-            update = layer.down(ops, ops.gated_activation(rows))
-        rows = ops.select(ops.add_norm(hidden, update, self._final_norm), batch.logit_rows)
-        return ops.read(self._head(ops, rows))
+            rows = ops.add_norm(hidden, update, spec.residual_scale, *layer.attention_norm)
+            update = self._attention(ops, rows, index, layer)
+            rows = ops.add_norm(hidden, update, spec.residual_scale, *layer.mlp_norm)
+            update = self._mlp(ops, rows, layer)
+        rows = ops.add_norm(hidden, update, spec.residual_scale, *self._final_norm)
+        logits = ops.linear(ops.select(rows, batch.logit_rows), *self._head)
+        ops.rescale(logits, spec.logit_scale, spec.logit_cap)
+        return ops.read(logits)
+
+    def _attention(self, ops: Pass, rows: Rows, index: int, layer: Layer) -> Rows:
+        rows = ops.linear(rows, *layer.query_key_value)
+        if layer.head_norms:
+            ops.normalize(rows, *layer.head_norms[0], 0, self._spec.heads)
+            ops.normalize(rows, *layer.head_norms[1], self._spec.heads, self._spec.kv_heads)
+        rows = ops.linear(ops.attention(rows, index, layer.style), *layer.attention_output)
+        if layer.output_norms:
+            ops.normalize(rows, *layer.output_norms[0], 0, 1)
+        return rows
+
+    def _mlp(self, ops: Pass, rows: Rows, layer: Layer) -> Rows:
+        rows = ops.linear(ops.gated_activation(ops.linear(rows, *layer.gate_up), self._activation), *layer.down)
+        if layer.output_norms:
+            ops.normalize(rows, *layer.output_norms[1], 0, 1)
+        return rows
 
 
-class _Loader:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
-        self._spec = spec
-        self._checkpoint = checkpoint
-        self._backend = backend
-        self.elements = 0
+def _pack_layer(spec: ModelSpec, packer: Packer, index: int, style: Attention) -> Layer:
+    layer, hidden = f"model.layers.{index}", spec.hidden_size
+    attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
 
-    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        shape = self._spec.vocabulary_size, self._spec.hidden_size
-        table = self._checkpoint.read(EMBEDDING_KEY, *shape)
-        embedding = self._matrix([table])
-        if self._spec.tied_head and _HEAD_KEY not in self._checkpoint:
-            return embedding, embedding
-        # Like transformers, trust a stored head that differs over a config that says it is tied.
-        head = self._checkpoint.read(_HEAD_KEY, *shape)
-        return embedding, embedding if torch.equal(head, table) else self._matrix([head])
+    def norms(size: int, first: str, second: str) -> tuple[Placed, Placed]:
+        return packer.norm(f"{layer}.{first}", size), packer.norm(f"{layer}.{second}", size)
 
-    def layer(self, index: int) -> Layer:
-        return Layer(
-            self.norm(f"model.layers.{index}.input_layernorm"),
-            self.norm(f"model.layers.{index}.post_attention_layernorm"),
-            *map(self._linear, self._spec.projections(index)),
-        )
-
-    def norm(self, module: str) -> Norm:
-        weight = self._checkpoint.read(f"{module}.weight", self._spec.hidden_size)
-        return self._backend.pack_norm(weight, self._spec.norm_epsilon)
-
-    def _linear(self, projection: Projection) -> Linear:
-        modules, read = projection.modules.items(), self._checkpoint.read
-        parts = [read(f"{module}.weight", outputs, projection.inputs) for module, outputs in modules]
-        bias = torch.cat([read(f"{module}.bias", size) for module, size in modules]) if projection.bias else None
-        return Linear(self._matrix(parts, bias), projection.site)
-
-    def _matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
-        self.elements += sum(part.numel() for part in parts)
-        return self._backend.pack_matrix(parts, bias)
+    # Where attention's output has a norm, that one has the name which otherwise means the MLP's.
+    before_mlp = "pre_feedforward_layernorm" if spec.output_norms else "post_attention_layernorm"
+    after = "post_attention_layernorm", "post_feedforward_layernorm"
+    attention_norm, mlp_norm = norms(hidden, "input_layernorm", before_mlp)
+    return Layer(
+        style=style,
+        attention_norm=attention_norm,
+        query_key_value=packer.linear(attention, spec.attention_inputs, hidden, spec.input_bias),
+        head_norms=norms(spec.head_size, "self_attn.q_norm", "self_attn.k_norm") if spec.head_norms else None,
+        attention_output=packer.linear(attention, {"o_proj": hidden}, spec.heads * spec.head_size, spec.output_bias),
+        mlp_norm=mlp_norm,
+        gate_up=packer.linear(mlp, spec.mlp_inputs, hidden, spec.mlp_bias),
+        down=packer.linear(mlp, {"down_proj": hidden}, spec.mlp_size, spec.mlp_bias),
+        output_norms=norms(hidden, *after) if spec.output_norms else None,
+    )

@@ -1,62 +1,128 @@
 """Opens a base model: its config, its tokenizer, its end tokens and its weights."""
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
+from lorakit.batch import Batch
 from lorakit.config import EngineOptions, Source
-from lorakit.errors import ModelError, OptionError, first_line
+from lorakit.errors import ModelError, OptionError, first_line, warn
 from lorakit.hub import Repository
-from lorakit.kernels.choice import choose_backend
+from lorakit.kernels.backend import Backend, CacheShape, Floats
+from lorakit.kernels.choice import choose_backend, reference_backend
+from lorakit.lora.base import Modules
+from lorakit.lora.language import Language, token_set
+from lorakit.models import families, rope
 from lorakit.models.checkpoint import Checkpoint
-from lorakit.models.decoder import EMBEDDING_KEY, Decoder
-from lorakit.models.spec import ModelSpec, spec_from_config
+from lorakit.models.decoder import Decoder
+
+
+class AnyDecoder(Protocol):
+    """Ours, or transformers' layers made to look like it."""
+
+    cache_shape: CacheShape
+    modules: Modules
+    weight_bytes: int
+
+    @property
+    def backend(self) -> Backend: ...
+
+    def forward(self, batch: Batch, cache: Any) -> Floats: ...
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    decoder: Decoder
-    tokenizer: PreTrainedTokenizerBase
-    end_tokens: frozenset[int]
+    config: Any
+    decoder: AnyDecoder
+    language: Language
+    lengths: rope.Lengths
 
 
 def load_model(source: Source, options: EngineOptions) -> Model:
     """The cheap checks come first, so that a model which cannot run is refused before its download."""
     repository = Repository(source, ModelError, options.revision)
-    config, spec = _read_config(repository)
-    if (options.max_model_len or 0) > spec.context_length:
+    config = _read_config(repository)
+    obstacle = families.obstacle_to_decoder(config)
+    if obstacle and options.backend == "cpu":
+        raise OptionError(f"backend='cpu' cannot be used: {obstacle}.")
+    lengths = rope.lengths(config)
+    if obstacle:  # its layers would switch RoPE for a whole batch at once
+        lengths = rope.Lengths(lengths.short_rope or lengths.context)
+    if (options.max_model_len or 0) > lengths.context:
         raise OptionError(
-            f"max_model_len is {options.max_model_len}, but the model's context is {spec.context_length} tokens."
+            f"max_model_len is {options.max_model_len}, but the model's context is {lengths.context} tokens."
         )
     tokenizer = _read_tokenizer(repository, config)
-    end_tokens = _end_tokens(repository, config, tokenizer)
+    language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer))
     checkpoint = Checkpoint(repository)
-    backend = choose_backend(options, checkpoint.dtype(EMBEDDING_KEY))
-    return Model(repository.name, Decoder(spec, checkpoint, backend), tokenizer, end_tokens)
+    decoder: AnyDecoder
+    if obstacle:
+        decoder = _load_foreign(repository, config, checkpoint, options)
+        warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
+    else:
+        decoder = Decoder(families.spec_from_config(config), checkpoint, choose_backend(options, checkpoint.main_dtype))
+    return Model(
+        repository.name, config, decoder, language, replace(lengths, context=options.max_model_len or lengths.context)
+    )
 
 
-def _read_config(repository: Repository) -> tuple[Any, ModelSpec]:
+def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:
+    # These take seconds to import, which a model on our own decoder should not pay.
+    from transformers import AutoModelForCausalLM
+
+    from lorakit.models.foreign import ForeignDecoder
+
+    backend = reference_backend(options, checkpoint.main_dtype)
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, config=config, dtype=backend.dtype, attn_implementation="eager", output_loading_info=True
+        )
+        model, report = loaded
+        if report["missing_keys"]:
+            raise ModelError(f"it lacks the tensor {min(report['missing_keys'])}. Is it a causal language model?")
+        return ForeignDecoder(model, backend)
+    except Exception as error:
+        raise ModelError(f"{repository.name} cannot run: {first_line(error)}.") from error
+
+
+def _read_config(repository: Repository) -> Any:
     path = repository.file("config.json")
     if path is None:
-        if repository.file("adapter_config.json"):
-            raise ModelError(f"{repository.name} is an adapter. Give it as one, and leave the model out.")
         raise ModelError(f"{repository.name} has no config.json, so it is not a transformers model.")
     try:
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
-        return config, spec_from_config(config)
-    except ModelError as error:
-        raise ModelError(f"{repository.name} cannot run: {error}") from None
     except Exception as error:  # transformers raises many kinds for a config that it dislikes
         raise ModelError(f"{path} cannot be used: {first_line(error)}.") from error
+    if reason := _reason_to_refuse(config):
+        raise ModelError(f"{repository.name} ({config.model_type}) cannot run: {reason}.")
+    return config
+
+
+def _reason_to_refuse(config: Any) -> str | None:
+    if getattr(config, "quantization_config", None):
+        return "it is quantised (quantization_config). Use the full model"
+    if config.is_encoder_decoder or getattr(config, "use_bidirectional_attention", False):
+        return "it is not a causal language model"
+    if config.get_text_config() is not config:
+        return "it has parts beside its language model, such as a vision tower"
+    if not all(getattr(config, name, None) for name in ("num_attention_heads", "max_position_embeddings")):
+        return "it has no ordinary attention over positions, so a paged K/V cache cannot serve it"
+    if config.num_attention_heads % (getattr(config, "num_key_value_heads", None) or 1):
+        return "num_attention_heads is not a multiple of num_key_value_heads"
+    return None
 
 
 def _read_tokenizer(repository: Repository, config: Any) -> PreTrainedTokenizerBase:
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            repository.location, revision=repository.revision, config=config, trust_remote_code=False
+            repository.location,
+            revision=repository.revision,
+            subfolder=repository.subfolder,
+            config=config,
+            trust_remote_code=False,
         )
     except Exception as error:
         raise ModelError(f"The tokenizer of {repository.name} cannot be loaded: {first_line(error)}.") from error
@@ -72,7 +138,5 @@ def _end_tokens(repository: Repository, config: Any, tokenizer: PreTrainedTokeni
             stated = json.loads(path.read_bytes()).get("eos_token_id")
         except (OSError, ValueError, AttributeError) as error:
             raise ModelError(f"{path} cannot be read as a JSON object ({first_line(error)}).") from None
-    for ids in (stated, config.eos_token_id, tokenizer.eos_token_id):
-        if ids is not None:
-            return frozenset(ids if isinstance(ids, list) else [ids])
-    return frozenset()
+    candidates = stated, getattr(config, "eos_token_id", None), tokenizer.eos_token_id
+    return next(filter(None, map(token_set, candidates)), frozenset())

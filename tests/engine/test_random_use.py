@@ -25,8 +25,8 @@ def check_books(engine):
     assert all(not sequence.blocks for sequence in scheduler.waiting)
     assert all(len(sequence.blocks) <= blocks_for(len(sequence.tokens)) for sequence in scheduler.running)
     registry = engine._parts.intake.registry
-    held = {sequence.adapter for sequence in stepper.sequences()} - {None}
-    assert set(registry.resident()) == held | {registry.resolve(name) for name in engine.adapters}
+    held = {weights for sequence in stepper.sequences() if sequence.lease for weights, _ in sequence.lease.terms}
+    assert set(registry.resident()) == held | {registry.resolve(name).weights for name in engine.adapters}
 
 
 def random_request(generator):

@@ -19,26 +19,44 @@ class Setup:
         self.core = core
         self.workspace = core.Workspace(level, 2)
         self.cache = core.Cache(1, 1, 4, 2, core.Format.float32)
-        self.rope = core.Rope([1.0, 0.1], 1.0)
+        self.silu = core.Activation.silu
+        self.rope = self.style([1.0, 0.1])
         self.ops = self.begin((3, 0, [1], None))
-        self.rows = self.ops.embed(self.matrix(5, 16), [0, 1, 4])
+        self.rows = self.ops.embed(self.matrix(5, 16), [0, 1, 4], 9)
+
+    def style(self, frequencies, window=0):
+        return self.core.AttentionStyle(frequencies, frequencies, 1.0, 1.0, window, 0.0)
+
+    def adapter(self, pairs=(), replacement=None, gain=(), norm=()):
+        return self.core.Adapter([(0, pairs, replacement, gain, gain, norm)])
 
     def begin(self, *spans):
-        return self.core.Pass(self.workspace, self.cache, spans)
+        full = [
+            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False)
+            for rows, position, blocks, adapter in spans
+        ]
+        return self.core.Pass(self.workspace, self.cache, full)
+
+    def adapted(self, **update):
+        ops = self.begin((1, 0, [0], self.adapter(**update)))
+        return ops, ops.embed(self.matrix(1, 16), [0], 9)
 
     def matrix(self, outputs, inputs):
         return self.core.Matrix(self.core.Arena(64), [ones(outputs, inputs)], [])
 
-    def with_adapter(self, *modules):
-        ops = self.begin((1, 0, [0], self.core.Adapter([(0, modules)])))
-        return ops.linear(ops.embed(self.matrix(1, 16), [0]), self.matrix(8, 16), 0)
+    def with_adapter(self, *pairs, **update):
+        ops, rows = self.adapted(pairs=pairs, **update)
+        return ops.linear(rows, self.matrix(8, 16), 0)
+
+    def with_norm(self, weight):
+        ops, rows = self.adapted(norm=weight)
+        return ops.add_norm(rows, None, 1.0, self.core.Norm([1.0] * 16, 0.1), 0)
 
 
 MISTAKES = {
     "cannot run the level": lambda s: s.core.Workspace("mmx", 1),
     "thread count": lambda s: s.core.Workspace("portable", 0),
     "must be positive": lambda s: s.core.Cache(1, -1, 4, 2, s.core.Format.float32),
-    "even head size": lambda s: s.core.Cache(1, 1, 3, 2, s.core.Format.float32),
     "too large": lambda s: s.core.Cache(2**30, 2**30, 2**30, 2**30, s.core.Format.float32),
     "at least one part": lambda s: s.core.Matrix(s.core.Arena(1), [], []),
     "cannot be empty": lambda s: s.matrix(0, 4),
@@ -49,21 +67,30 @@ MISTAKES = {
     "needs rows": lambda s: s.begin((1, -1, [0], None)),
     "past its blocks": lambda s: s.begin((2, 2**63 - 1, [0], None)),
     "block is outside": lambda s: s.begin((1, 0, [2], None)),
-    "one token for each row": lambda s: s.ops.embed(s.matrix(5, 16), [0]),
-    "outside the table": lambda s: s.ops.embed(s.matrix(5, 16), [0, 1, 5]),
+    "one token for each row": lambda s: s.ops.embed(s.matrix(5, 16), [0], 9),
+    "outside the table": lambda s: s.ops.embed(s.matrix(5, 16), [0, 1, 5], 9),
     "do not match the matrix": lambda s: s.ops.linear(s.rows, s.matrix(4, 15), 0),
-    "norm does not match": lambda s: s.ops.add_norm(s.rows, None, s.core.Norm([1.0], 0.1)),
-    "update does not match": lambda s: s.ops.add_norm(s.rows, s.ops.select(s.rows, [0]), s.core.Norm([1.0] * 16, 0.1)),
-    "layer is outside": lambda s: s.ops.attention(s.rows, 1, s.rope, 1.0),
-    "every row": lambda s: s.ops.attention(s.ops.select(s.rows, [0]), 0, s.rope, 1.0),
-    "match the heads": lambda s: s.ops.attention(s.ops.gated_activation(s.rows), 0, s.rope, 1.0),
-    "RoPE does not match": lambda s: s.ops.attention(s.rows, 0, s.core.Rope([1.0], 1.0), 1.0),
-    "gate and an up": lambda s: s.ops.gated_activation(s.ops.embed(s.matrix(1, 3), [0, 0, 0])),
+    "norm does not match": lambda s: s.ops.add_norm(s.rows, None, 1.0, s.core.Norm([1.0], 0.1), 0),
+    "update does not match": lambda s: s.ops.add_norm(
+        s.rows, s.ops.select(s.rows, [0]), 1.0, s.core.Norm([1.0] * 16, 0.1), 0
+    ),
+    "layer is outside": lambda s: s.ops.attention(s.rows, 1, s.rope),
+    "every row": lambda s: s.ops.attention(s.ops.select(s.rows, [0]), 0, s.rope),
+    "match the heads": lambda s: s.ops.attention(s.ops.gated_activation(s.rows, s.silu), 0, s.rope),
+    "RoPE does not match": lambda s: s.ops.attention(s.rows, 0, s.style([1.0] * 3)),
+    "gate and an up": lambda s: s.ops.gated_activation(s.ops.embed(s.matrix(1, 3), [0, 0, 0], 9), s.silu),
     "does not exist": lambda s: s.ops.select(s.rows, [3]),
-    "another workspace": lambda s: Setup(s.core).ops.gated_activation(s.rows),
+    "another workspace": lambda s: Setup(s.core).ops.gated_activation(s.rows, s.silu),
+    "matrix at its site": lambda s: s.with_adapter(gain=[1.0] * 9),
+    "match the matrix at its": lambda s: s.with_adapter(replacement=([0], ones(1, 15), [])),
+    "ascending order": lambda s: s.adapter(replacement=([3, 3], ones(2, 16), [])),
+    "norm at its site": lambda s: s.with_norm([1.0] * 15),
+    "heads run past": lambda s: s.ops.normalize(s.rows, s.core.Norm([1.0] * 4, 0.1), 0, 3, 2),
+    "cannot be negative": lambda s: s.ops.attention(s.rows, 0, s.style([1.0], -1)),
+    "outside the matrix": lambda s: s.matrix(4, 4).unpack(2, 3),
     "differ in rank": lambda s: s.with_adapter((ones(2, 16), ones(8, 3), 0, 1.0)),
     "must not overlap": lambda s: s.with_adapter((ones(2, 16), ones(8, 2), -1, 1.0)),
-    "does not match the projection": lambda s: s.with_adapter((ones(2, 16), ones(8, 2), 1, 1.0)),
+    "does not match the matrix at": lambda s: s.with_adapter((ones(2, 16), ones(8, 2), 1, 1.0)),
 }
 
 
@@ -78,13 +105,14 @@ def test_a_mistake_is_refused(compiled, message):
 def test_none_is_refused_wherever_an_object_is_needed(compiled):
     setup = Setup(compiled)
     for call in (
-        lambda: compiled.Pass(None, setup.cache, [(1, 0, [0], None)]),
-        lambda: compiled.Pass(setup.workspace, None, [(1, 0, [0], None)]),
+        lambda: compiled.Pass(None, setup.cache, [(1, 0, [0], [], False)]),
+        lambda: compiled.Pass(setup.workspace, None, [(1, 0, [0], [], False)]),
         lambda: compiled.Matrix(compiled.Arena(1), [None], []),
-        lambda: compiled.Adapter([(0, [(None, None, 0, 1.0)])]),
+        lambda: setup.adapter([(None, None, 0, 1.0)]),
+        lambda: compiled.Pass(setup.workspace, setup.cache, [(1, 0, [0], [(None, 1.0)], False)]),
         lambda: setup.ops.linear(setup.rows, None, 0),
-        lambda: setup.ops.add_norm(setup.rows, None, None),
-        lambda: setup.ops.attention(setup.rows, 0, None, 1.0),
+        lambda: setup.ops.add_norm(setup.rows, None, 1.0, None, 0),
+        lambda: setup.ops.attention(setup.rows, 0, None),
         lambda: setup.ops.read(None),
     ):
         with pytest.raises((TypeError, ValueError)):
@@ -93,7 +121,7 @@ def test_none_is_refused_wherever_an_object_is_needed(compiled):
 
 def test_queued_work_keeps_its_arguments_alive(compiled):
     setup = Setup(compiled)
-    ops, rows = setup.ops, setup.ops.attention(setup.ops.linear(setup.rows, setup.matrix(16, 16), 0), 0, setup.rope, 1)
+    ops, rows = setup.ops, setup.ops.attention(setup.ops.linear(setup.rows, setup.matrix(16, 16), 0), 0, setup.rope)
     del setup
     gc.collect()
     np.testing.assert_allclose(ops.read(rows), 16 * ones(3, 8), rtol=1e-6)
@@ -112,16 +140,20 @@ def random_pass(setup, generator):
     def size():
         return generator.choice([1, 3, 8, 12, 16, 16, 16, 17])
 
-    adapter = setup.core.Adapter([(0, [(ones(3, size()), ones(size(), 3), generator.choice([0, 0, 5]), 1.0)])])
+    pairs = [(ones(3, size()), ones(size(), 3), generator.choice([0, 0, 5]), 1.0)]
+    replacement = generator.choice([None, ([0, size()], ones(2, size()), [])])
+    adapter = setup.adapter(pairs, replacement, generator.choice([[], [1.0] * size()]), [1.0] * size())
     count = size()
     ops = setup.begin((count, size() - 1, [generator.randrange(2), generator.randrange(-1, 3)], adapter))
-    known, computed = [setup.rows, ops.embed(setup.matrix(2, 16), [1] * count)], 0
+    known, computed = [setup.rows, ops.embed(setup.matrix(2, 16), [1] * count, 9)], 0
     calls = [
         lambda rows: ops.linear(rows, setup.matrix(size(), size()), generator.randrange(2)),
-        lambda rows: ops.add_norm(rows, generator.choice(known), setup.core.Norm([1.0] * size(), 0.1)),
-        lambda rows: ops.attention(rows, generator.randrange(-1, 2), setup.rope, 1.0),
+        lambda rows: ops.add_norm(rows, generator.choice(known), 1.0, setup.core.Norm([1.0] * size(), 0.1), 0),
+        lambda rows: ops.attention(rows, generator.randrange(-1, 2), setup.rope),
         lambda rows: ops.select(rows, [size() - 2 for _ in range(generator.randrange(3))]),
-        ops.gated_activation,
+        lambda rows: ops.gated_activation(rows, setup.silu),
+        lambda rows: ops.embed(setup.matrix(size(), size()), [size() - 2] * count, generator.randrange(2)),
+        lambda rows: ops.normalize(rows, setup.core.Norm([1.0] * size(), 0.1), 0, size() - 2, 1) or rows,
     ]
     for _ in range(12):
         with suppress(ValueError):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
-from lorakit.kernels.backend import CacheShape, LoraPair
+from lorakit.kernels.backend import AttentionStyle, CacheShape, LoraPair, Replacement, Update
 
 
 def random(*shape, seed=0, scale=1.0):
@@ -17,10 +17,10 @@ def random(*shape, seed=0, scale=1.0):
 
 def start(backend, values, spans=None, cache=None):
     """A pass, and `values` as its rows."""
-    spans = spans or [BatchSpan(len(values), 0, (0,) * blocks_for(len(values)), None)]
+    spans = spans or [BatchSpan(len(values), 0, (0,) * blocks_for(len(values)))]
     batch = Batch(tuple(range(len(values))), tuple(spans), ())
     ops = backend.begin(batch, cache or backend.allocate_cache(CacheShape(1, 1, 2), 1))
-    return ops, ops.embed(backend.pack_matrix([values]), batch.token_ids)
+    return ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 9)
 
 
 def assert_close(got, expected, tolerance=1e-5):
@@ -62,8 +62,8 @@ def lora_product(backend, values, groups):
             LoraPair(random(rank, 45, seed=first), random(width, rank, seed=rank), first, scale)
             for first, width, scale in [(0, 21, 0.5), (21, 7, -2.0), (35, 90, 0.25)]
         ]
-        adapter = backend.pack_adapter({3: pairs, 4: pairs[:1]}) if rank else None
-        spans.append(BatchSpan(count, 0, (0,) * blocks_for(count), adapter))
+        terms = () if not rank else ((backend.pack_adapter({3: Update(pairs=pairs), 4: Update(pairs=pairs[:1])}), 1.0),)
+        spans.append(BatchSpan(count, 0, (0,) * blocks_for(count), terms))
     ops, rows = start(backend, values, spans)
     rows = ops.select(rows, range(len(values)))  # which must carry each row's adapter along
     return ops.read(ops.linear(rows, backend.pack_matrix([random(125, 45, seed=9)]), 3))
@@ -89,9 +89,9 @@ def test_a_row_has_the_same_bits_in_any_batch(cpu):
 def test_add_norm(cpu, reference, width):
     def run(backend):
         ops, hidden = start(backend, random(19, width))
-        update = ops.embed(backend.pack_matrix([random(19, width, seed=1)]), range(19))
+        update = ops.embed(backend.pack_matrix([random(19, width, seed=1)]), range(19), 9)
         norm = backend.pack_norm(random(width, seed=2), 0.01)
-        results = ops.add_norm(hidden, None, norm), ops.add_norm(hidden, update, norm), hidden
+        results = ops.add_norm(hidden, None, 1.0, norm, 0), ops.add_norm(hidden, update, 0.3, norm, 0), hidden
         return [ops.read(rows) for rows in results]
 
     for got, expected in zip(run(cpu), run(reference), strict=True):
@@ -100,48 +100,60 @@ def test_add_norm(cpu, reference, width):
 
 @pytest.mark.parametrize("width", [1, 9, 101])
 @pytest.mark.parametrize("scale", [1, 10, 1000])
-def test_gated_activation(cpu, reference, width, scale):
+@pytest.mark.parametrize(("name", "slack"), [("silu", 1e-15), ("gelu_tanh", 1e-6)])
+def test_gated_activation(cpu, reference, width, scale, name, slack):
     def run(backend):
         ops, rows = start(backend, random(19, 2 * width, scale=scale))
-        return ops.read(ops.gated_activation(rows))
+        return ops.read(ops.gated_activation(rows, backend.pack_activation(name)))
 
-    np.testing.assert_allclose(run(cpu), run(reference), rtol=2e-6, atol=1e-15)
+    # torch computes GELU from 1 + tanh, which cancels for a negative gate.
+    np.testing.assert_allclose(run(cpu), run(reference), rtol=2e-6, atol=slack * scale)
 
 
-def attend(backend, values, chunks, heads, kv_heads, size, poisoned=False):
+def attend(backend, values, chunks, heads, kv_heads, size, style, poisoned=False):
     """Feeds one sequence in chunks, through scattered blocks of the second layer."""
     blocks = tuple(reversed(range(1, 2 * blocks_for(len(values)), 2)))
     cache = backend.allocate_cache(CacheShape(2, kv_heads, size), max(blocks) + 1)
-    rope = backend.pack_rope(1 / 100 ** torch.linspace(0, 1, size // 2), 1.1)
+    turned, window, cap = style
+    frequencies = 1 / 100 ** torch.linspace(0, 1, int(size * turned) // 2)
+    packed = backend.pack_attention(AttentionStyle(frequencies * 3, frequencies, 1.1, size**-0.5, window, cap))
 
     def feed(part, position):
         neighbour = random(3, (heads + 2 * kv_heads) * size, seed=5)
-        spans = [BatchSpan(3, 0, (0,), None), BatchSpan(len(part), position, blocks, None)]
+        spans = [BatchSpan(3, 0, (0,)), BatchSpan(len(part), position, blocks, long_rope=True)]
         ops, rows = start(backend, torch.cat([neighbour, part]), spans, cache)
-        return ops.read(ops.attention(rows, 1, rope, size**-0.5))[3:].copy()
+        return ops.read(ops.attention(rows, 1, packed))[3:].copy()
 
     if poisoned:
         feed(torch.full((len(blocks) * BLOCK_TOKENS, values.shape[1]), torch.nan), 0)
     return np.concatenate([feed(part, sum(chunks[:index])) for index, part in enumerate(values.split(chunks))])
 
 
-HEADS = [(1, 1, 2), (6, 2, 12), (9, 3, 64), (7, 1, 80), (2, 2, 128), (29, 1, 18)]
+# The share of a head that RoPE turns, the window and the cap.
+STYLES = [(1, 0, 0.0), (0.5, 21, 2.0), (0, 1, 0.0), (1, 16, 0.0)]
+HEADS = [(1, 1, 2), (6, 2, 12), (9, 3, 64), (7, 1, 80), (2, 2, 256), (29, 1, 18)]
 
 
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), HEADS)
-def test_attention(cpu, reference, heads, kv_heads, size):
+def test_attention(cpu, reference, heads, kv_heads, size, style):
     values = random(83, (heads + 2 * kv_heads) * size)
-    got, expected = (attend(each, values, [33, 1, 14, 1, 34], heads, kv_heads, size) for each in (cpu, reference))
+    got, expected = (
+        attend(each, values, [33, 1, 14, 1, 34], heads, kv_heads, size, style) for each in (cpu, reference)
+    )
     # Rotated keys are no longer exact in bfloat16.
     assert_close(got, expected, 1e-5 if cpu.dtype == torch.float32 else 2**-7)
 
 
+@pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), HEADS)
-def test_attention_has_the_same_bits_however_it_is_chunked_and_whatever_the_blocks_held(cpu, heads, kv_heads, size):
+def test_attention_has_the_same_bits_however_it_is_chunked_and_whatever_the_blocks_held(
+    cpu, heads, kv_heads, size, style
+):
     values = random(70, (heads + 2 * kv_heads) * size)
-    whole = attend(cpu, values, [70], heads, kv_heads, size)
+    whole = attend(cpu, values, [70], heads, kv_heads, size, style)
     for chunks in ([1] * 70, [15, 2, 31, 22]):
-        assert np.array_equal(attend(cpu, values, chunks, heads, kv_heads, size, poisoned=True), whole)
+        assert np.array_equal(attend(cpu, values, chunks, heads, kv_heads, size, style, poisoned=True), whole)
 
 
 def test_the_thread_count_changes_no_bit(cpu):
@@ -158,3 +170,46 @@ def test_a_result_is_not_overwritten_by_later_passes(cpu):
         ops, rows = start(cpu, random(5, 9, seed=seed))
         ops.read(rows)
     assert np.array_equal(first, random(5, 9).numpy())
+
+
+def test_unpacking_gives_the_rows_back(cpu):
+    matrix = random(37, 21)
+    assert torch.equal(cpu.unpack_matrix(cpu.pack_matrix([matrix]), 5, 30), matrix[5:35])
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(0.3, 0.0), (1.0, 2.0), (50.0, 30.0)])
+def test_rescale(cpu, reference, scale, cap):
+    def run(backend):
+        ops, rows = start(backend, random(19, 21))
+        ops.rescale(rows, scale, cap)
+        return ops.read(rows)
+
+    assert_close(run(cpu), run(reference))
+
+
+def test_every_kind_of_update_stays_with_its_rows(cpu, reference):
+    def run(backend):
+        def pair(down, up):
+            return LoraPair(random(*down, seed=1), random(*up, seed=2), 0, 0.25)
+
+        def affine(size):
+            return random(size, seed=3), random(size, seed=4)
+
+        indices = torch.tensor([1, 17, 30, 31])
+        table = Update(Replacement(indices, random(4, 21, seed=5)), [pair((32, 3), (21, 3))], affine(21))
+        head = Update(Replacement(indices, random(4, 21, seed=6), random(4)), [pair((3, 21), (32, 3))], affine(32))
+        full = backend.pack_adapter({0: table, 1: Update(norm=random(7, seed=7)), 2: head})
+        plain = backend.pack_adapter(
+            {0: Update(pairs=[pair((30, 2), (21, 2))]), 2: Update(pairs=[pair((5, 21), (30, 5))])}
+        )
+        terms = [(), ((full, 1.0),), ((plain, 0.5), (plain, -2.0))]
+        batch = Batch((1, 17, 29, 1, 31, 2, 1, 17, 0), tuple(BatchSpan(3, 0, (0,), each) for each in terms), ())
+        ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, 2), 1))
+        rows = ops.embed(backend.pack_matrix([random(30, 21)]), batch.token_ids, 0)
+        ops.normalize(rows, backend.pack_norm(random(7, seed=8), 0.01), 1, 1, 2)
+        logits = ops.read(ops.linear(rows, backend.pack_matrix([random(30, 21, seed=9)], random(30)), 2))
+        return ops.read(rows), logits[:, :30], logits[3:6]
+
+    rounds = cpu.level == "avx512" and cpu.dtype == torch.bfloat16
+    for got, expected in zip(run(cpu), run(reference), strict=True):
+        assert_close(got, expected, 2**-7 if rounds else 1e-5)

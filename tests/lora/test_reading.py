@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import tiny
@@ -48,6 +49,9 @@ def test_narrow_files_equal_peft(engine, model, scratch_adapter, dtype):
         ("base_model.", "_orig_mod.base_model."),
         ("model.layers", "_orig_mod.model.layers"),
         (".weight", ".default.weight"),
+        ("model.model.layers", "model.model.language_model.layers"),
+        ("model.model.layers", "model.language_model.model.layers"),
+        ("model.model.layers", "model.layers"),
     ],
 )
 def test_decorated_keys_read_as_the_clean_adapter(engine, scratch_adapter, old, new):
@@ -72,6 +76,23 @@ def test_empty_unknown_fields_pass(engine, scratch_adapter):
     assert answer(engine, "a") == answer(engine, "plain")
 
 
+def test_set_unknown_fields_pass_only_when_allowed(make_engine, engine, scratch_adapter):
+    tiny.edit_json(scratch_adapter / CONFIG, future_flag=True)
+    assert_refused(engine, scratch_adapter, "allow_unknown_fields=True")
+    lenient = make_engine(adapters={"a": scratch_adapter}, allow_unknown_fields=True)
+    assert answer(lenient, "a") == answer(engine, "plain")
+
+
+def test_sizes_beyond_the_limits_are_refused_unread(engine, scratch_adapter):
+    with (scratch_adapter / WEIGHTS).open("r+b") as file:
+        file.write((17 * 2**20).to_bytes(8, "little"))
+        file.truncate(18 * 2**20)
+    assert_refused(engine, scratch_adapter, "header over the limit of 16 MiB")
+    os.truncate(scratch_adapter / WEIGHTS, 33 * 2**30)  # sparse
+    assert_refused(engine, scratch_adapter, "over the limit of 32768 MiB")
+    (scratch_adapter / WEIGHTS).unlink()
+
+
 def assert_refused(engine, source, message):
     """And the version that was loaded goes on serving."""
     before = answer(engine, "plain")
@@ -93,6 +114,10 @@ def assert_refused(engine, source, message):
         ({"init_lora_weights": "loftq"}, "base that LoftQ saved"),
         ({"future_flag": True}, "future_flag"),
         ({"r": 5}, "config from another run"),
+        ({"r": 5000}, "at most 4096"),
+        ({"use_dora": True}, "no lora_magnitude_vector"),
+        ({"trainable_token_indices": [3]}, "no tensor holds"),
+        ({"arrow_config": {"top_k": 1}}, "arrow_config"),
         ({"r": 0}, "r must be at least 1"),
         ({"lora_alpha": "8"}, "lora_alpha must be a number"),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
@@ -102,15 +127,6 @@ def assert_refused(engine, source, message):
 def test_a_config_with_other_mathematics_is_refused_by_name(engine, scratch_adapter, changes, message):
     tiny.edit_json(scratch_adapter / CONFIG, **changes)
     assert_refused(engine, scratch_adapter, message)
-
-
-@pytest.mark.parametrize(
-    "config",
-    [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"bias": "all"}, {"trainable_token_indices": [5]}],
-    ids=str,
-)
-def test_other_kinds_are_refused_by_name(engine, model, tmp_path, config):
-    assert_refused(engine, tiny.make_adapter(model, tmp_path, **config), next(iter(config)))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from lorakit import Engine, LorakitError
-from lorakit.lora.base import Base
+from lorakit.lora.base import is_another_model
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
 
@@ -91,7 +91,7 @@ def test_a_name_cannot_lead_out_of_the_directory(make_engine, folder, scratch_ad
     ],
 )
 def test_only_a_plainly_different_name_counts_as_another_base(claimed, other):
-    assert Base("meta-llama/Meta-Llama-3-8B-Instruct", {}).is_other_than(claimed) is other
+    assert is_another_model("meta-llama/Meta-Llama-3-8B-Instruct", claimed) is other
 
 
 def test_the_model_is_the_one_that_the_adapters_name(model, adapters, scratch_adapter):

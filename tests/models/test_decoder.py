@@ -56,9 +56,9 @@ def scratch_model(model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": "llava"}, "vision tower"),
         ({"model_type": "nonsense"}, "nonsense"),
-        ({"hidden_act": "relu"}, "relu"),
+        ({"is_encoder_decoder": True}, "not a causal"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
         ({"intermediate_size": 100}, r"gate_proj.weight of shape \[101, 72\]"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),

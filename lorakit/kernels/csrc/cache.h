@@ -30,7 +30,6 @@ class Cache {
  private:
   Index checked_bytes() const {
     require(layers > 0 && heads > 0 && head_size > 0 && blocks > 0, "the sizes of a cache must be positive");
-    require(head_size % 2 == 0, "RoPE needs an even head size");
     return checked_product(checked_product(layers, heads), checked_product(2 * blocks, block_bytes_));
   }
 

@@ -19,6 +19,8 @@ constexpr Index kBlockTokens = kPanelWidth;
 
 enum class Format { float32, bfloat16 };
 
+enum class Activation { silu, gelu_tanh };
+
 // output = input * weights (+ bias), or output += scale * input * weights.
 struct Product {
   const float* input;
@@ -45,11 +47,17 @@ struct HeadCache {
   Format format;
 };
 
+// RoPE turns the first 2 * pairs elements of a head. A token has `pairs` cosines, then as many sines.
+struct Rotation {
+  const float* values;
+  Index pairs;
+};
+
 // One token's key and value, on their way into the cache.
 struct CacheEntry {
   const float* key;
   const float* value;
-  const float* rotation;  // head_size / 2 cosines, then as many sines
+  Rotation rotation;
   Index block;
   Index offset;
 };
@@ -58,12 +66,14 @@ struct CacheEntry {
 struct Queries {
   const float* input;
   Index input_stride;
-  const float* rotations;  // head_size floats for each token
+  Rotation rotation;  // of the first token. The others follow it
   Index tokens;
   Index group;
   Index first_position;
   const std::int32_t* blocks;
   float scale;
+  Index window;  // how many tokens a query sees, its own included, or 0 for all
+  float cap;     // on the scores, or 0 for none
   float* output;
   Index output_stride;
 };
@@ -71,9 +81,11 @@ struct Queries {
 struct Kernels {
   // `scratch` holds rows * (depth + 1) floats.
   void (*multiply)(const Product& product, float* scratch);
-  void (*add)(float* row, const float* update, Index width);
+  void (*add)(float* row, const float* update, float scale, Index width);
+  // row *= scale, and then row = cap * tanh(row / cap) unless cap is 0.
+  void (*rescale)(float* row, float scale, float cap, Index width);
   void (*normalize)(const float* row, const float* weight, float epsilon, float* output, Index width);
-  void (*activate)(const float* gate, const float* up, float* output, Index width);
+  void (*activate)(Activation activation, const float* gate, const float* up, float* output, Index width);
   void (*store)(const HeadCache& cache, const CacheEntry& entry);
   // `scratch` holds tokens * group * (first_position + tokens + head_size + kAttentionSlack) floats.
   void (*attend)(const HeadCache& cache, const Queries& queries, float* scratch);

@@ -18,7 +18,12 @@ namespace {
 
 using MatrixArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using LoraArrays = std::tuple<MatrixArray, MatrixArray, Index, float>;
-using SpanTuple = std::tuple<Index, Index, std::vector<std::int32_t>, std::optional<std::shared_ptr<Adapter>>>;
+using Floats = std::vector<float>;
+using Indices = std::vector<std::int32_t>;
+using ReplacementArrays = std::tuple<Indices, MatrixArray, Floats>;
+using UpdateTuple =
+    std::tuple<Index, std::vector<LoraArrays>, std::optional<ReplacementArrays>, Floats, Floats, Floats>;
+using SpanTuple = std::tuple<Index, Index, Indices, std::vector<std::pair<std::shared_ptr<Adapter>, float>>, bool>;
 
 // NumPy has no bfloat16, so those arrays arrive as their bits.
 MatrixSource to_source(const MatrixArray& array) {
@@ -34,12 +39,28 @@ void make_matrix(Matrix* self, Arena& arena, const std::vector<MatrixArray>& arr
   new (self) Matrix(arena, parts, std::move(bias));
 }
 
-void make_adapter(Adapter* self, const std::vector<std::pair<Index, std::vector<LoraArrays>>>& arrays) {
-  std::vector<std::pair<Index, std::vector<LoraSource>>> sites;
-  for (const auto& [site, modules] : arrays) {
-    auto& sources = sites.emplace_back(site, std::vector<LoraSource>{}).second;
-    for (const auto& [down, up, first_output, scale] : modules) {
-      sources.push_back({to_source(down), to_source(up), first_output, scale});
+// A new float32 [count, inputs] array.
+nb::ndarray<nb::numpy, float> unpack(const Matrix& matrix, Index first, Index count) {
+  require(first >= 0 && count >= 0 && count <= matrix.outputs() - first, "the rows are outside the matrix");
+  auto* values = new Floats(count * matrix.inputs());
+  const nb::capsule owner(values, [](void* held) noexcept { delete static_cast<Floats*>(held); });
+  {
+    nb::gil_scoped_release released;
+    for (Index row = 0; row < count; ++row) matrix.read_row(first + row, values->data() + row * matrix.inputs());
+  }
+  return {values->data(), {std::size_t(count), std::size_t(matrix.inputs())}, owner};
+}
+
+void make_adapter(Adapter* self, const std::vector<UpdateTuple>& tuples) {
+  std::vector<UpdateSource> sites;
+  for (const auto& [site, pairs, replacement, gain, shift, norm] : tuples) {
+    UpdateSource& source = sites.emplace_back(UpdateSource{site, {}, {}, gain, shift, norm});
+    for (const auto& [down, up, first_output, scale] : pairs) {
+      source.pairs.push_back({to_source(down), to_source(up), first_output, scale});
+    }
+    if (replacement) {
+      const auto& [indices, rows, bias] = *replacement;
+      source.replacement = {indices, to_source(rows), bias};
     }
   }
   nb::gil_scoped_release released;
@@ -49,8 +70,9 @@ void make_adapter(Adapter* self, const std::vector<std::pair<Index, std::vector<
 void make_pass(Pass* self, std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache,
                std::vector<SpanTuple> tuples) {
   std::vector<Span> spans;
-  for (auto& [rows, position, blocks, adapter] : tuples) {
-    spans.push_back({rows, position, std::move(blocks), adapter.value_or(nullptr)});
+  for (auto& [rows, position, blocks, terms, long_rope] : tuples) {
+    Span& span = spans.emplace_back(Span{rows, position, std::move(blocks), {}, long_rope});
+    for (auto& [adapter, weight] : terms) span.terms.push_back({std::move(adapter), weight});
   }
   new (self) Pass(std::move(workspace), std::move(cache), std::move(spans));
 }
@@ -78,13 +100,18 @@ NB_MODULE(_core, module) {
   module.def("available_levels", &available_levels);
 
   nb::enum_<Format>(module, "Format").value("float32", Format::float32).value("bfloat16", Format::bfloat16);
+  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<Arena>(module, "Arena").def(nb::init<Index>(), "chunk_bytes"_a);
-  nb::class_<Matrix>(module, "Matrix").def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a);
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a)
+      .def("unpack", &unpack, "first"_a, "count"_a);
   nb::class_<Adapter>(module, "Adapter")
       .def("__init__", &make_adapter, "sites"_a)
       .def_prop_ro("nbytes", &Adapter::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
-  nb::class_<Rope>(module, "Rope").def(nb::init<std::vector<float>, float>(), "frequencies"_a, "amplitude"_a);
+  nb::class_<AttentionStyle>(module, "AttentionStyle")
+      .def(nb::init<Floats, Floats, float, float, Index, float>(), "frequencies"_a, "long_frequencies"_a, "amplitude"_a,
+           "scale"_a, "window"_a, "cap"_a);
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<int, int, int, int, Format>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
       .def("discard", &Cache::discard);
@@ -92,11 +119,13 @@ NB_MODULE(_core, module) {
   nb::class_<Rows>(module, "Rows");
   nb::class_<Pass>(module, "Pass")
       .def("__init__", &make_pass, "workspace"_a, "cache"_a, "spans"_a)
-      .def("embed", &Pass::embed, "table"_a, "token_ids"_a)
+      .def("embed", &Pass::embed, "table"_a, "token_ids"_a, "site"_a)
       .def("linear", &Pass::linear, "rows"_a, "matrix"_a, "site"_a)
-      .def("add_norm", &Pass::add_norm, "hidden"_a, "update"_a.none(), "norm"_a)
-      .def("attention", &Pass::attention, "rows"_a, "layer"_a, "rope"_a, "scale"_a)
-      .def("gated_activation", &Pass::gated_activation, "rows"_a)
+      .def("add_norm", &Pass::add_norm, "hidden"_a, "update"_a.none(), "scale"_a, "norm"_a, "site"_a)
+      .def("normalize", &Pass::normalize, "rows"_a, "norm"_a, "site"_a, "first_head"_a, "heads"_a)
+      .def("rescale", &Pass::rescale, "rows"_a, "scale"_a, "cap"_a)
+      .def("attention", &Pass::attention, "rows"_a, "layer"_a, "style"_a)
+      .def("gated_activation", &Pass::gated_activation, "rows"_a, "activation"_a)
       .def("select", &Pass::select, "rows"_a, "indices"_a)
       .def("read", &read_rows, "rows"_a);
 }

@@ -10,11 +10,11 @@ namespace {
 // Enough work to be worth claiming, and a whole block, so that threads seldom share a cache line.
 constexpr Index kRowsPerTask = kBlockTokens;
 
-void add_rows(std::vector<Group>& groups, Index rows, const std::shared_ptr<const Adapter>& adapter) {
-  if (!groups.empty() && groups.back().adapter == adapter) {
+void add_rows(std::vector<Group>& groups, Index rows, const std::vector<Term>& terms) {
+  if (!groups.empty() && groups.back().terms == terms) {
     groups.back().rows += rows;
   } else {
-    groups.push_back({groups.empty() ? 0 : groups.back().first_row + groups.back().rows, rows, adapter});
+    groups.push_back({groups.empty() ? 0 : groups.back().first_row + groups.back().rows, rows, terms});
   }
 }
 
@@ -23,9 +23,31 @@ void check_span(const Span& span, const Cache& cache) {
   require(span.rows > 0 && span.first_position >= 0, "a span needs rows, at a position of zero or more");
   require(span.rows <= room && span.first_position <= room - span.rows, "a span runs past its blocks");
   for (Index block : span.blocks) require(block >= 0 && block < cache.blocks, "a block is outside the cache");
+  for (const Term& term : span.terms) require(term.adapter != nullptr, "a term needs an adapter");
+}
+
+std::vector<const float*> norm_weights(const Rows& rows, const Norm& norm, Index site) {
+  std::vector<const float*> weights(rows.count, norm.weight.data());
+  for (const GroupUpdate& use : updates_at(rows, site)) {
+    require(use.update->norm.size() == norm.weight.size(), "an adapter does not match the norm at its site");
+    std::fill_n(weights.begin() + use.first_row, use.rows, use.update->norm.data());
+  }
+  return weights;
 }
 
 }  // namespace
+
+std::vector<GroupUpdate> updates_at(const Rows& rows, Index site) {
+  std::vector<GroupUpdate> uses;
+  for (const Group& group : *rows.groups) {
+    Index order = 0;
+    for (const auto& [adapter, weight] : group.terms) {
+      if (const Update* update = adapter->find(site))
+        uses.push_back({group.first_row, group.rows, update, weight, order++});
+    }
+  }
+  return uses;
+}
 
 Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans)
     : workspace_(std::move(workspace)), cache_(std::move(cache)), spans_(std::move(spans)) {
@@ -33,8 +55,8 @@ Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, s
   auto groups = std::make_shared<std::vector<Group>>();
   for (const Span& span : spans_) {
     check_span(span, *cache_);
-    add_rows(*groups, span.rows, span.adapter);
-    for (Index row = 0; row < span.rows; ++row) tokens_.push_back({span.first_position + row, span.blocks.data()});
+    add_rows(*groups, span.rows, span.terms);
+    for (Index row = 0; row < span.rows; ++row) tokens_.push_back({span.first_position + row, &span});
   }
   groups_ = std::move(groups);
 }
@@ -42,7 +64,7 @@ Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, s
 Rows Pass::allocate(std::shared_ptr<const std::vector<Group>> groups, Index count, Index width) {
   // An odd number of lines between rows keeps them out of each other's cache sets.
   const Index stride = kExactAllocations ? width : (divide_up(width, kPanelWidth) | 1) * kPanelWidth;
-  kept_.push_back(groups);
+  if (groups && groups != groups_) kept_.push_back(groups);
   return {workspace_, workspace_->borrow(checked_product(count, stride)), std::move(groups), count, width, stride};
 }
 
@@ -57,16 +79,8 @@ void Pass::queue_rows(Index rows, std::function<void(Index)> run) {
                      }});
 }
 
-Rows Pass::embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> token_ids) {
-  require(token_ids.size() == tokens_.size(), "there must be one token for each row");
-  for (Index id : token_ids) require(id >= 0 && id < table->outputs(), "a token is outside the table");
-  const Rows output = allocate(groups_, std::ssize(tokens_), table->inputs());
-  queue_rows(output.count, [table, ids = std::move(token_ids), target = output.data(),
-                            stride = output.stride](Index row) { table->read_row(ids[row], target + row * stride); });
-  return output;
-}
-
-Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, std::shared_ptr<const Norm> norm) {
+Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, float scale,
+                    std::shared_ptr<const Norm> norm, Index site) {
   require_own(hidden);
   require(std::ssize(norm->weight) == hidden.width, "the norm does not match the rows");
   if (update) {
@@ -74,25 +88,47 @@ Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, std::
     require(update->count == hidden.count && update->width == hidden.width, "the update does not match the rows");
   }
   const Rows output = allocate(hidden.groups, hidden.count, hidden.width);
-  queue_rows(hidden.count,
-             [&kernels = workspace_->kernels, norm, sums = hidden.data(), target = output.data(),
-              added = update ? update->data() : nullptr, width = hidden.width, stride = hidden.stride](Index row) {
-               const Index start = row * stride;
-               if (added) kernels.add(sums + start, added + start, width);
-               kernels.normalize(sums + start, norm->weight.data(), norm->epsilon, target + start, width);
-             });
+  queue_rows(hidden.count, [&kernels = workspace_->kernels, norm, scale, weights = norm_weights(hidden, *norm, site),
+                            sums = hidden.data(), target = output.data(), added = update ? update->data() : nullptr,
+                            width = hidden.width, stride = hidden.stride](Index row) {
+    const Index start = row * stride;
+    if (added) kernels.add(sums + start, added + start, scale, width);
+    kernels.normalize(sums + start, weights[row], norm->epsilon, target + start, width);
+  });
   return output;
 }
 
-Rows Pass::gated_activation(const Rows& input) {
+void Pass::normalize(const Rows& rows, std::shared_ptr<const Norm> norm, Index site, Index first_head, Index heads) {
+  require_own(rows);
+  const Index size = std::ssize(norm->weight);
+  require(size > 0 && first_head >= 0 && heads >= 0 && heads <= rows.width / size - first_head,
+          "the heads run past the rows");
+  queue_rows(rows.count, [=, &kernels = workspace_->kernels, weights = norm_weights(rows, *norm, site),
+                          data = rows.data(), stride = rows.stride](Index row) {
+    for (Index head = first_head; head < first_head + heads; ++head) {
+      float* values = data + row * stride + head * size;
+      kernels.normalize(values, weights[row], norm->epsilon, values, size);
+    }
+  });
+}
+
+void Pass::rescale(const Rows& rows, float scale, float cap) {
+  require_own(rows);
+  if (scale == 1 && cap == 0) return;
+  queue_rows(rows.count, [=, &kernels = workspace_->kernels, data = rows.data(), stride = rows.stride,
+                          width = rows.width](Index row) { kernels.rescale(data + row * stride, scale, cap, width); });
+}
+
+Rows Pass::gated_activation(const Rows& input, Activation activation) {
   require_own(input);
   require(input.width % 2 == 0, "the rows must hold a gate and an up half");
   const Rows output = allocate(input.groups, input.count, input.width / 2);
-  queue_rows(input.count, [&kernels = workspace_->kernels, source = input.data(), source_stride = input.stride,
-                           target = output.data(), stride = output.stride, width = output.width](Index row) {
-    const float* gate = source + row * source_stride;
-    kernels.activate(gate, gate + width, target + row * stride, width);
-  });
+  queue_rows(input.count,
+             [&kernels = workspace_->kernels, activation, source = input.data(), source_stride = input.stride,
+              target = output.data(), stride = output.stride, width = output.width](Index row) {
+               const float* gate = source + row * source_stride;
+               kernels.activate(activation, gate, gate + width, target + row * stride, width);
+             });
   return output;
 }
 
@@ -103,7 +139,7 @@ Rows Pass::select(const Rows& input, std::vector<std::int32_t> rows) {
     require(row >= 0 && row < input.count, "a selected row does not exist");
     const auto after = std::upper_bound(input.groups->begin(), input.groups->end(), row,
                                         [](Index wanted, const Group& group) { return wanted < group.first_row; });
-    add_rows(*groups, 1, std::prev(after)->adapter);
+    add_rows(*groups, 1, std::prev(after)->terms);
   }
   const Rows output = allocate(std::move(groups), std::ssize(rows), input.width);
   queue_rows(output.count, [rows = std::move(rows), source = input.data(), target = output.data(), width = input.width,

@@ -4,9 +4,9 @@
 
 #include <optional>
 
+#include "adapter.h"
 #include "cache.h"
 #include "team.h"
-#include "weights.h"
 #include "workspace.h"
 
 namespace lorakit {
@@ -16,14 +16,15 @@ struct Span {
   Index rows;
   Index first_position;
   std::vector<std::int32_t> blocks;
-  std::shared_ptr<const Adapter> adapter;  // null for the base model
+  std::vector<Term> terms;
+  bool long_rope;
 };
 
-// Neighbouring rows on one adapter.
+// Neighbouring rows with the same terms.
 struct Group {
   Index first_row;
   Index rows;
-  std::shared_ptr<const Adapter> adapter;
+  std::vector<Term> terms;
 };
 
 // A float32 [count, width] activation.
@@ -38,22 +39,32 @@ struct Rows {
   float* data() const { return reinterpret_cast<float*>(buffer->data()); }
 };
 
-struct Rope {
-  std::vector<float> frequencies;
-  float amplitude;
+// One term's update of one group's rows at a site.
+struct GroupUpdate {
+  Index first_row;
+  Index rows;
+  const Update* update;
+  float weight;
+  Index order;  // among the group's updates
 };
+
+std::vector<GroupUpdate> updates_at(const Rows& rows, Index site);
 
 class Pass {
  public:
   Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans);
 
-  Rows embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> token_ids);
+  Rows embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> token_ids, Index site);
   Rows linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index site);
-  // Adds `update` to `hidden` in place, and gives the normalised sum.
-  Rows add_norm(const Rows& hidden, const std::optional<Rows>& update, std::shared_ptr<const Norm> norm);
+  // Adds scale * update to `hidden` in place, and gives the normalised sum.
+  Rows add_norm(const Rows& hidden, const std::optional<Rows>& update, float scale, std::shared_ptr<const Norm> norm,
+                Index site);
+  // In place, on `heads` runs of the norm's width from `first_head` on.
+  void normalize(const Rows& rows, std::shared_ptr<const Norm> norm, Index site, Index first_head, Index heads);
+  void rescale(const Rows& rows, float scale, float cap);
   // Takes fused queries, keys and values, and writes the last two to the cache.
-  Rows attention(const Rows& input, Index layer, std::shared_ptr<const Rope> rope, float scale);
-  Rows gated_activation(const Rows& input);
+  Rows attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style);
+  Rows gated_activation(const Rows& input, Activation activation);
   Rows select(const Rows& input, std::vector<std::int32_t> rows);
 
   // Empties the queue into a function that touches nothing else, and so is safe without the GIL.
@@ -62,22 +73,25 @@ class Pass {
  private:
   struct Token {
     Index position;
-    const std::int32_t* blocks;
+    const Span* span;
   };
 
   Rows allocate(std::shared_ptr<const std::vector<Group>> groups, Index count, Index width);
   void require_own(const Rows& rows) const;
   void queue_rows(Index rows, std::function<void(Index row)> run);
   void queue_products(const std::vector<Product>& products);
-  const float* rotations(const std::shared_ptr<const Rope>& rope);
-  void queue_store(const Rows& input, Index layer, const float* rotations);
+  void queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output);
+  void queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output);
+  void queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output);
+  const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
+  void queue_store(const Rows& input, Index layer, Rotation rotation);
 
   std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<Cache> cache_;
   std::vector<Span> spans_;
   std::vector<Token> tokens_;
   std::shared_ptr<const std::vector<Group>> groups_;
-  std::vector<std::pair<std::shared_ptr<const Rope>, std::shared_ptr<Memory>>> rotations_;
+  std::vector<std::pair<std::shared_ptr<const AttentionStyle>, std::shared_ptr<Memory>>> rotations_;
   std::vector<std::shared_ptr<const void>> kept_;  // what queued operations point into
   std::vector<Phase> phases_;
   Index scratch_floats_ = 0;

@@ -17,49 +17,55 @@ struct AttentionTask {
   Index length() const { return queries.first_position + queries.tokens; }
 };
 
+Rotation of_row(Rotation first, Index row) { return {first.values + row * 2 * first.pairs, first.pairs}; }
+
 }  // namespace
 
-// Made once for all the layers that share a RoPE. The angle is a float32 product, as in transformers.
-const float* Pass::rotations(const std::shared_ptr<const Rope>& rope) {
+// Made once for all the layers of a style. The angle is a float32 product, as in transformers.
+const float* Pass::rotations(const std::shared_ptr<const AttentionStyle>& style) {
   for (const auto& [known, buffer] : rotations_) {
-    if (known == rope) return reinterpret_cast<const float*>(buffer->data());
+    if (known == style) return reinterpret_cast<const float*>(buffer->data());
   }
-  const Index half = std::ssize(rope->frequencies);
-  const auto buffer = workspace_->borrow(std::ssize(tokens_) * 2 * half);
+  const Index pairs = std::ssize(style->frequencies);
+  const auto buffer = workspace_->borrow(std::ssize(tokens_) * 2 * pairs);
   float* table = reinterpret_cast<float*>(buffer->data());
-  queue_rows(std::ssize(tokens_), [this, rope, table, half](Index row) {
-    for (Index i = 0; i < half; ++i) {
-      const float angle = float(tokens_[row].position) * rope->frequencies[i];
-      table[row * 2 * half + i] = std::cos(angle) * rope->amplitude;
-      table[row * 2 * half + half + i] = std::sin(angle) * rope->amplitude;
+  queue_rows(std::ssize(tokens_), [this, style, table, pairs](Index row) {
+    const auto [position, span] = tokens_[row];
+    const auto& frequencies = span->long_rope ? style->long_frequencies : style->frequencies;
+    for (Index i = 0; i < pairs; ++i) {
+      const float angle = float(position) * frequencies[i];
+      table[row * 2 * pairs + i] = std::cos(angle) * style->amplitude;
+      table[row * 2 * pairs + pairs + i] = std::sin(angle) * style->amplitude;
     }
   });
-  rotations_.emplace_back(rope, buffer);
+  rotations_.emplace_back(style, buffer);
   return table;
 }
 
-void Pass::queue_store(const Rows& input, Index layer, const float* rotations) {
+void Pass::queue_store(const Rows& input, Index layer, Rotation rotation) {
   const Index size = cache_->head_size, key_width = cache_->heads * size;
   const float* keys = input.data() + input.width - 2 * key_width;
   queue_rows(input.count, [=, this, stride = input.stride](Index row) {
-    const auto [position, blocks] = tokens_[row];
+    const auto [position, span] = tokens_[row];
     for (Index head = 0; head < cache_->heads; ++head) {
       const float* key = keys + row * stride + head * size;
-      const CacheEntry entry{key, key + key_width, rotations + row * size, blocks[position / kBlockTokens],
+      const CacheEntry entry{key, key + key_width, of_row(rotation, row), span->blocks[position / kBlockTokens],
                              position % kBlockTokens};
       workspace_->kernels.store(cache_->head(layer, head), entry);
     }
   });
 }
 
-Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Rope> rope, float scale) {
+Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style) {
   const Index size = cache_->head_size, key_width = cache_->heads * size, width = input.width - 2 * key_width;
   require_own(input);
   require(input.groups == groups_, "attention needs every row of the pass");
   require(layer >= 0 && layer < cache_->layers, "the layer is outside the cache");
   require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
-  require(2 * std::ssize(rope->frequencies) == size, "the RoPE does not match the head size");
-  const float* table = rotations(rope);
+  const Index pairs = std::ssize(style->frequencies);
+  require(2 * pairs <= size && std::ssize(style->long_frequencies) == pairs, "the RoPE does not match the head size");
+  require(style->window >= 0, "a window cannot be negative");
+  const Rotation rotation{rotations(style), pairs};
   const Rows output = allocate(groups_, input.count, width);
   const Index group = width / key_width, most_tokens = std::max<Index>(kQueryRowsPerTask / group, 1);
 
@@ -72,12 +78,14 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Rope>
         const Index row = first_row + done, column = head * group * size;
         const Queries queries{.input = input.data() + row * input.stride + column,
                               .input_stride = input.stride,
-                              .rotations = table + row * size,
+                              .rotation = of_row(rotation, row),
                               .tokens = std::min(most_tokens, span.rows - done),
                               .group = group,
                               .first_position = span.first_position + done,
                               .blocks = span.blocks.data(),
-                              .scale = scale,
+                              .scale = style->scale,
+                              .window = style->window,
+                              .cap = style->cap,
                               .output = output.data() + row * output.stride + column,
                               .output_stride = output.stride};
         const Index length = tasks.emplace_back(AttentionTask{cache_->head(layer, head), queries}).length();
@@ -86,7 +94,7 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Rope>
       first_row += span.rows;
     }
   }
-  queue_store(input, layer, table);
+  queue_store(input, layer, rotation);
   const Index count = std::ssize(tasks);
   phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
                        kernels.attend(tasks[task].cache, tasks[task].queries, scratch);

@@ -1,4 +1,5 @@
-// A projection with every row's LoRA, as two phases of products: base and downs, then ups.
+// Projections and embeddings with every row's adapters. The base and all LoRA downs are one phase, and
+// the ups another. Replaced rows, blends and gains add phases only where a row of the batch has them.
 #include <algorithm>
 
 #include "pass.h"
@@ -6,101 +7,148 @@
 namespace lorakit {
 namespace {
 
-// A task's input should stay in the second-level cache while the weights stream past it.
-constexpr Index kTaskInputBytes = 256 * 1024;
-// Multiples of every level's tile.
-constexpr Index kTaskRowUnit = 12;
-constexpr Index kTaskColumnUnit = 4 * kPanelWidth;
-// Costs count multiply-adds. A task aims at kTaskCost, so that the last one of a phase is a short wait.
-constexpr double kTaskCost = 8e6;
-constexpr double kLeastSharedCost = 1e5;
+constexpr const char* kMismatch = "an adapter does not match the matrix at its site";
 
-// Below four rows or so, fetching the weights takes longer than using them.
-double cost_of(const Product& product) {
-  return double(std::max<Index>(product.rows, 4)) * product.depth * product.columns;
+Index rank_of(const Lora& lora) { return lora.ups.back().first_rank + lora.ups.back().matrix.inputs(); }
+
+// How many rows the matrix has for this update, which may add some.
+Index extent(const Matrix& matrix, const Update& update) {
+  return update.replacement ? std::max<Index>(matrix.outputs(), update.replacement->indices.back() + Index{1})
+                            : matrix.outputs();
 }
 
-void split_columns(const Product& whole, Index threads, std::vector<Product>& tasks) {
-  const Index units = divide_up(whole.columns, kTaskColumnUnit);
-  const double cost = cost_of(whole);
-  const Index wanted = cost < kLeastSharedCost ? 1 : round_up(Index(cost / kTaskCost) + 1, threads);
-  const Index pieces = std::min(units, wanted);
-  const Index panels = divide_up(whole.columns, kPanelWidth);
-  for (Index piece = 0; piece < pieces; ++piece) {
-    const Index first = panels * piece / pieces, end = panels * (piece + 1) / pieces;
-    Product& task = tasks.emplace_back(whole);
-    task.panels += first * whole.panel_bytes;
-    task.output += first * kPanelWidth;
-    if (task.bias) task.bias += first * kPanelWidth;
-    task.columns = std::min(whole.columns, end * kPanelWidth) - first * kPanelWidth;
-  }
+void check_update(const Update& update, const Matrix& matrix, Index width) {
+  require(std::ssize(update.gain) <= width, kMismatch);
+  if (update.replacement) require(update.replacement->rows.inputs() == matrix.inputs(), kMismatch);
+  if (update.lora)
+    require(update.lora->ups.back().first_output + update.lora->ups.back().matrix.outputs() <= width, kMismatch);
 }
 
-void split(const Product& whole, Index threads, std::vector<Product>& tasks) {
-  const Index most_rows = std::max(kTaskInputBytes / (whole.depth * Index{sizeof(float)}), 2 * kTaskRowUnit);
-  if (whole.rows == 0) return;
-  const Index height = round_up(divide_up(whole.rows, divide_up(whole.rows, most_rows)), kTaskRowUnit);
-  for (Index row = 0; row < whole.rows; row += height) {
-    Product band = whole;
-    band.input += row * whole.input_stride;
-    band.output += row * whole.output_stride;
-    band.rows = std::min(height, whole.rows - row);
-    split_columns(band, threads, tasks);
-  }
-}
+// A row of a table: the base's, or an adapter's.
+struct Lookup {
+  const Matrix* table;
+  Index row;
+};
 
-void check_lora(const Lora& lora, const Matrix& matrix) {
-  const LoraUp& last = lora.ups.back();
-  require(lora.down.inputs() == matrix.inputs() && last.first_output + last.matrix.outputs() <= matrix.outputs(),
-          "an adapter does not match the projection at its site");
+Lookup look_up(const Replacement& replacement, Lookup otherwise) {
+  const auto& indices = replacement.indices;
+  const auto found = std::lower_bound(indices.begin(), indices.end(), otherwise.row);
+  return found != indices.end() && *found == otherwise.row ? Lookup{&replacement.rows, found - indices.begin()}
+                                                           : otherwise;
 }
 
 }  // namespace
 
-void Pass::queue_products(const std::vector<Product>& products) {
-  std::vector<Product> tasks;
-  for (const Product& product : products) split(product, workspace_->threads, tasks);
-  if (tasks.empty()) return;
-  for (const Product& task : tasks) scratch_floats_ = std::max(scratch_floats_, task.rows * (task.depth + 1));
-  const Index count = std::ssize(tasks);
-  phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
-                       kernels.multiply(tasks[task], scratch);
-                     }});
-}
-
 Rows Pass::linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index site) {
   require_own(input);
   require(input.width == matrix->inputs(), "the rows do not match the matrix");
-  std::vector<std::pair<const Group*, const Lora*>> adapted;
-  Index widest = 0;
-  for (const Group& group : *input.groups) {
-    if (const Lora* lora = group.adapter ? group.adapter->find(site) : nullptr) {
-      check_lora(*lora, *matrix);
-      adapted.emplace_back(&group, lora);
-      widest = std::max(widest, lora->down.outputs());
-    }
+  const std::vector<GroupUpdate> uses = updates_at(input, site);
+  Index width = matrix->outputs();
+  for (const GroupUpdate& use : uses) {
+    const auto& lora = use.update->lora;
+    check_update(*use.update, *matrix, extent(*matrix, *use.update));
+    require(!lora || lora->down.inputs() == input.width, kMismatch);
+    require(!lora || lora->down.outputs() == rank_of(*lora), "the two halves of a LoRA pair differ in rank");
+    width = std::max(width, extent(*matrix, *use.update));
   }
-  const Rows output = allocate(input.groups, input.count, matrix->outputs());
-  const Rows narrow = allocate(input.groups, input.count, widest);
-  std::vector<Product> first{matrix->product(input.data(), input.stride, input.count, output.data(), output.stride)};
-  std::vector<Product> second;
-  for (const auto& [group, lora] : adapted) {
-    const Index row = group->first_row;
-    float* ranks = narrow.data() + row * narrow.stride;
-    first.push_back(
-        lora->down.product(input.data() + row * input.stride, input.stride, group->rows, ranks, narrow.stride));
-    for (const LoraUp& up : lora->ups) {
-      float* target = output.data() + row * output.stride + up.first_output;
-      Product& product = second.emplace_back(
-          up.matrix.product(ranks + up.first_rank, narrow.stride, group->rows, target, output.stride));
-      product.accumulate = true;
-      product.scale = up.scale;
-    }
+  const Rows output = allocate(input.groups, input.count, width);
+  std::vector<Product> products{matrix->product(input.data(), input.stride, input.count, output.data(), output.stride)};
+  const auto project = [&](const GroupUpdate& use, const Matrix& weights) {
+    const Rows result = allocate(nullptr, use.rows, weights.outputs());
+    const float* rows = input.data() + use.first_row * input.stride;
+    products.push_back(weights.product(rows, input.stride, use.rows, result.data(), result.stride));
+    return result;
+  };
+  std::vector<Rows> ranks, replaced;
+  for (const GroupUpdate& use : uses) {
+    ranks.push_back(use.update->lora ? project(use, use.update->lora->down) : Rows{});
+    replaced.push_back(use.update->replacement ? project(use, use.update->replacement->rows) : Rows{});
   }
   kept_.push_back(std::move(matrix));
-  queue_products(first);
-  queue_products(second);
+  queue_products(products);
+  for (std::size_t index = 0; index < uses.size(); ++index) {
+    if (replaced[index].buffer) queue_replacement(uses[index], replaced[index], output);
+  }
+  queue_ups(uses, ranks, output);
+  queue_gains(uses, output);
   return output;
+}
+
+Rows Pass::embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> token_ids, Index site) {
+  require(token_ids.size() == tokens_.size(), "there must be one token for each row");
+  const auto gather = [this](std::vector<Lookup> lookups, const Rows& target) {
+    for (const auto& [source, row] : lookups)
+      require(row >= 0 && row < source->outputs(), "a token is outside the table");
+    queue_rows(target.count, [lookups = std::move(lookups), data = target.data(), stride = target.stride](Index row) {
+      lookups[row].table->read_row(lookups[row].row, data + row * stride);
+    });
+  };
+  const Rows output = allocate(groups_, std::ssize(tokens_), table->inputs());
+  const std::vector<GroupUpdate> uses = updates_at(output, site);
+  std::vector<Lookup> lookups;
+  for (Index id : token_ids) lookups.push_back({table.get(), id});
+  std::vector<Rows> ranks;
+  for (const GroupUpdate& use : uses) {
+    const auto& [replacement, lora, gain, shift, norm] = *use.update;
+    check_update(*use.update, *table, output.width);
+    require(!lora || lora->down.inputs() == rank_of(*lora), "the two halves of a LoRA pair differ in rank");
+    std::vector<Lookup> downs;
+    for (Index row = use.first_row; row < use.first_row + use.rows; ++row) {
+      if (replacement) lookups[row] = look_up(*replacement, {table.get(), token_ids[row]});
+      if (lora) downs.push_back({&lora->down, token_ids[row]});
+    }
+    ranks.push_back(lora ? allocate(nullptr, use.rows, rank_of(*lora)) : Rows{});
+    if (lora) gather(std::move(downs), ranks.back());
+  }
+  kept_.push_back(table);
+  gather(std::move(lookups), output);
+  queue_ups(uses, ranks, output);
+  queue_gains(uses, output);
+  return output;
+}
+
+void Pass::queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output) {
+  queue_rows(use.rows,
+             [&indices = use.update->replacement->indices, source = values.data(), source_stride = values.stride,
+              target = output.data() + use.first_row * output.stride, stride = output.stride](Index row) {
+               for (std::size_t i = 0; i < indices.size(); ++i)
+                 target[row * stride + indices[i]] = source[row * source_stride + i];
+             });
+}
+
+// The terms of a blend add to the same outputs, so each gets a phase of its own.
+void Pass::queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output) {
+  std::vector<std::vector<Product>> rounds;
+  for (std::size_t index = 0; index < uses.size(); ++index) {
+    const GroupUpdate& use = uses[index];
+    if (!use.update->lora) continue;
+    rounds.resize(std::max(std::ssize(rounds), use.order + 1));
+    for (const LoraUp& up : use.update->lora->ups) {
+      float* target = output.data() + use.first_row * output.stride + up.first_output;
+      Product product =
+          up.matrix.product(ranks[index].data() + up.first_rank, ranks[index].stride, use.rows, target, output.stride);
+      product.accumulate = true;
+      product.scale = up.scale * use.weight;
+      rounds[use.order].push_back(product);
+    }
+  }
+  for (const auto& products : rounds) queue_products(products);
+}
+
+void Pass::queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output) {
+  std::vector<const Update*> updates;
+  for (const GroupUpdate& use : uses) {
+    if (use.update->gain.empty()) continue;
+    updates.resize(output.count);
+    std::fill_n(updates.begin() + use.first_row, use.rows, use.update);
+  }
+  if (updates.empty()) return;
+  queue_rows(output.count, [updates = std::move(updates), data = output.data(), stride = output.stride](Index row) {
+    if (const Update* update = updates[row]) {
+      float* values = data + row * stride;
+      for (std::size_t i = 0; i < update->gain.size(); ++i) values[i] = values[i] * update->gain[i] + update->shift[i];
+    }
+  });
 }
 
 }  // namespace lorakit

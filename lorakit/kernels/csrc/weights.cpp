@@ -4,39 +4,16 @@
 #include <cstring>
 
 namespace lorakit {
-namespace {
 
-Index panel_bytes_for(const MatrixSource& source) {
-  return divide_up(source.inputs * element_bytes(source.format), 4) * kLineBytes;
-}
+Index MatrixSource::panel_bytes() const { return divide_up(inputs * element_bytes(format), 4) * kLineBytes; }
 
-Index bytes_for(const MatrixSource& source) {
-  return checked_product(divide_up(source.outputs, kPanelWidth), panel_bytes_for(source));
-}
-
-Lora pack_lora(Arena& arena, const std::vector<LoraSource>& sources) {
-  std::vector<MatrixSource> downs;
-  for (const LoraSource& source : sources) downs.push_back(source.down);
-  Lora lora{Matrix(arena, downs), {}};
-  Index first_rank = 0, free_output = 0;
-  for (const LoraSource& source : sources) {
-    require(source.up.inputs == source.down.outputs, "the two halves of a LoRA pair differ in rank");
-    require(source.first_output >= free_output && source.first_output <= INT32_MAX,
-            "the modules of a projection must be in order, and must not overlap");
-    lora.ups.push_back({Matrix(arena, {source.up}), first_rank, source.first_output, source.scale});
-    first_rank += source.up.inputs;
-    free_output = source.first_output + source.up.outputs;
-  }
-  return lora;
-}
-
-}  // namespace
+Index MatrixSource::packed_bytes() const { return checked_product(divide_up(outputs, kPanelWidth), panel_bytes()); }
 
 Matrix::Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias) : bias_(std::move(bias)) {
   require(!parts.empty(), "a matrix needs at least one part");
   inputs_ = parts[0].inputs;
   format_ = parts[0].format;
-  panel_bytes_ = panel_bytes_for(parts[0]);
+  panel_bytes_ = parts[0].panel_bytes();
   for (const MatrixSource& part : parts) {
     require(part.outputs > 0 && part.inputs > 0, "a matrix cannot be empty");
     require(part.inputs == inputs_ && part.format == format_, "the parts of a matrix differ in inputs or type");
@@ -94,25 +71,6 @@ Product Matrix::product(const float* input, Index input_stride, Index rows, floa
           .columns = outputs_,
           .accumulate = false,
           .scale = 1};
-}
-
-Adapter::Adapter(const std::vector<std::pair<Index, std::vector<LoraSource>>>& sites) {
-  Index most_bytes = 0;
-  for (const auto& [site, sources] : sites) {
-    for (const LoraSource& source : sources) most_bytes += bytes_for(source.down) + bytes_for(source.up);
-  }
-  Arena arena(most_bytes);
-  for (const auto& [site, sources] : sites) {
-    const auto [entry, added] = sites_.emplace(site, pack_lora(arena, sources));
-    require(added, "a site is given twice");
-    bytes_ += entry->second.down.bytes();
-    for (const LoraUp& up : entry->second.ups) bytes_ += up.matrix.bytes();
-  }
-}
-
-const Lora* Adapter::find(Index site) const {
-  const auto entry = sites_.find(site);
-  return entry == sites_.end() ? nullptr : &entry->second;
 }
 
 }  // namespace lorakit

@@ -1,7 +1,6 @@
 // Weights in the layout that the kernels read.
 #pragma once
 
-#include <unordered_map>
 #include <vector>
 
 #include "memory.h"
@@ -14,6 +13,9 @@ struct MatrixSource {
   Index outputs;
   Index inputs;
   Format format;
+
+  Index panel_bytes() const;
+  Index packed_bytes() const;
 };
 
 class Matrix {
@@ -42,43 +44,19 @@ class Matrix {
   std::vector<float> bias_;
 };
 
-// One module's LoRA pair. A fused projection holds several modules, each from its own first output on.
-struct LoraSource {
-  MatrixSource down;
-  MatrixSource up;
-  Index first_output;
-  float scale;
-};
-
-struct LoraUp {
-  Matrix matrix;
-  Index first_rank;
-  Index first_output;
-  float scale;
-};
-
-// What an adapter adds to one projection. Its modules share their input, so one product serves all downs.
-struct Lora {
-  Matrix down;
-  std::vector<LoraUp> ups;
-};
-
-class Adapter {
- public:
-  // Keyed by site: the number that the caller gives a projection.
-  explicit Adapter(const std::vector<std::pair<Index, std::vector<LoraSource>>>& sites);
-
-  const Lora* find(Index site) const;
-  Index bytes() const { return bytes_; }
-
- private:
-  std::unordered_map<Index, Lora> sites_;
-  Index bytes_ = 0;
-};
-
 struct Norm {
   std::vector<float> weight;
   float epsilon;
+};
+
+// What a kind of layer does in attention.
+struct AttentionStyle {
+  std::vector<float> frequencies;       // one for each pair that RoPE turns
+  std::vector<float> long_frequencies;  // for the spans that ask for them
+  float amplitude;
+  float scale;
+  Index window;
+  float cap;
 };
 
 }  // namespace lorakit

@@ -4,6 +4,7 @@
 // save that memory, but its bits would depend on where the prompt was cut into chunks.
 #pragma once
 
+#include "rowwise.h"
 #include "tile.h"
 
 namespace lorakit {
@@ -22,15 +23,16 @@ LORAKIT_INLINE void put(char* panel, Index output, Index input, float value) {
   }
 }
 
-// RoPE as transformers applies it: element i turns with element i + size / 2.
+// RoPE as transformers applies it: element i turns with element i + pairs.
 template <class Write>
-LORAKIT_INLINE void rotate(const float* head, const float* rotation, Index size, Write write) {
-  const Index half = size / 2;
-  for (Index i = 0; i < half; ++i) {
-    const float cosine = rotation[i], sine = rotation[half + i];
-    write(i, head[i] * cosine - head[half + i] * sine);
-    write(half + i, head[half + i] * cosine + head[i] * sine);
+LORAKIT_INLINE void rotate(const float* head, Rotation rotation, Index size, Write write) {
+  const auto [values, pairs] = rotation;
+  for (Index i = 0; i < pairs; ++i) {
+    const float cosine = values[i], sine = values[pairs + i];
+    write(i, head[i] * cosine - head[pairs + i] * sine);
+    write(pairs + i, head[pairs + i] * cosine + head[i] * sine);
   }
+  for (Index i = 2 * pairs; i < size; ++i) write(i, head[i]);
 }
 
 template <Format format>
@@ -44,10 +46,11 @@ void store_as(const HeadCache& cache, const CacheEntry& entry) {
   }
 }
 
-// Turns the first `visible` scores into unnormalised weights, zeroes the rest, and gives their sum.
-float soften(float* scores, Index visible, Index padded) {
+// Turns the scores from `first` to `end` into unnormalised weights, zeroes the rest, and gives their sum.
+float soften(float* scores, Index first, Index end, Index padded) {
   const float lowest = -__builtin_inff();
-  for (Index i = visible; i < padded; ++i) scores[i] = lowest;
+  for (Index i = 0; i < first; ++i) scores[i] = lowest;
+  for (Index i = end; i < padded; ++i) scores[i] = lowest;
   Floats highs[kPanelVectors];
   for (Floats& high : highs) high = splat(lowest);
   for (Index i = 0; i < padded; i += kPanelWidth) {
@@ -115,24 +118,32 @@ __attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionR
 template <Format format>
 void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
   const Index size = cache.head_size, count = queries.tokens * queries.group;
-  const Index length = queries.first_position + queries.tokens, blocks = panels_for(length);
+  const auto window_start = [&](Index end) { return queries.window ? end - smaller(end, queries.window) : 0; };
+  // Whole blocks are skipped, so that a token keeps its vector lane, and the sums their order.
+  const Index skipped = window_start(queries.first_position + 1) / kBlockTokens;
+  const Index first_position = queries.first_position - skipped * kBlockTokens;
+  const Index length = first_position + queries.tokens, blocks = panels_for(length);
   // An odd number of lines between rows keeps them out of each other's cache sets.
   const Index head_stride = panels_for(size) * kPanelWidth, score_stride = (blocks | 1) * kBlockTokens;
-  const AttentionRows rows{queries.blocks, length, scratch, head_stride, scratch + count * head_stride, score_stride};
+  const AttentionRows rows{queries.blocks + skipped,      length,      scratch, head_stride,
+                           scratch + count * head_stride, score_stride};
   float* totals = rows.scores + count * score_stride;
 
   for (Index row = 0; row < count; ++row) {
     const Index token = row / queries.group, head = row % queries.group;
     float* query = rows.heads + row * head_stride;
-    rotate(queries.input + token * queries.input_stride + head * size, queries.rotations + token * size, size,
+    const Rotation rotation{queries.rotation.values + token * 2 * queries.rotation.pairs, queries.rotation.pairs};
+    rotate(queries.input + token * queries.input_stride + head * size, rotation, size,
            [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
   }
   for_each_tile(count, blocks, [&]<int Rows, int Panels>(Index row, Index block) {
     score_tile<Rows, Panels, format>(cache, rows, row, block);
   });
   for (Index row = 0; row < count; ++row) {
-    const Index visible = queries.first_position + row / queries.group + 1;
-    totals[row] = soften(rows.scores + row * score_stride, visible, blocks * kBlockTokens);
+    const Index end = first_position + row / queries.group + 1;
+    float* scores = rows.scores + row * score_stride;
+    if (queries.cap != 0) rescale(scores, 1, queries.cap, blocks * kBlockTokens);
+    totals[row] = soften(scores, window_start(end), end, blocks * kBlockTokens);
   }
   for_each_tile(count, panels_for(size), [&]<int Rows, int Panels>(Index row, Index panel) {
     mix_tile<Rows, Panels, format>(cache, rows, row, panel);

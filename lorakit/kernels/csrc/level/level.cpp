@@ -5,6 +5,6 @@
 
 namespace lorakit {
 
-const Kernels LORAKIT_KERNELS = {multiply, add, normalize, activate, store, attend};
+const Kernels LORAKIT_KERNELS = {multiply, add, rescale, normalize, activate, store, attend};
 
 }  // namespace lorakit

@@ -6,8 +6,22 @@
 namespace lorakit {
 namespace {
 
-void add(float* row, const float* update, Index width) {
-  for (Index i = 0; i < width; ++i) row[i] += update[i];
+void add(float* row, const float* update, float scale, Index width) {
+  for (Index i = 0; i < width; ++i) row[i] += scale * update[i];
+}
+
+// The sigmoid and tanh are built on this, which cannot overflow.
+LORAKIT_INLINE Floats exponential_of_minus_size(Floats x) { return exponential((Floats)((Words)x | 0x80000000u)); }
+
+void rescale(float* row, float scale, float cap, Index width) {
+  for (Index i = 0; i < width; i += kLanes) {
+    Floats x = load_part(row + i, width - i) * scale;
+    if (cap != 0) {
+      const Floats decay = exponential_of_minus_size(x * (2 / cap));
+      x = choose(x < Floats{}, decay - 1, 1 - decay) / (1 + decay) * cap;
+    }
+    save_part(row + i, x, width - i);
+  }
 }
 
 void normalize(const float* row, const float* weight, float epsilon, float* output, Index width) {
@@ -20,11 +34,12 @@ void normalize(const float* row, const float* weight, float epsilon, float* outp
   for (Index i = 0; i < width; ++i) output[i] = row[i] * factor * weight[i];
 }
 
-// SiLU of the gate, times `up`. The sigmoid is built on e^-|x|, which cannot overflow.
-void activate(const float* gate, const float* up, float* output, Index width) {
+// Both activations are x times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
+void activate(Activation activation, const float* gate, const float* up, float* output, Index width) {
   for (Index i = 0; i < width; i += kLanes) {
     const Floats x = load_part(gate + i, width - i);
-    const Floats decay = exponential((Floats)((Words)x | 0x80000000u));
+    const Floats argument = activation == Activation::silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
+    const Floats decay = exponential_of_minus_size(argument);
     const Floats sigmoid = choose(x < Floats{}, decay, splat(1)) / (decay + 1);
     save_part(output + i, x * sigmoid * load_part(up + i, width - i), width - i);
   }

@@ -1,0 +1,110 @@
+"""The tokenizer, chat template and end tokens that a model, or an adapter with its own, is used with."""
+
+import hashlib
+import weakref
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from lorakit.errors import AdapterError, first_line
+from lorakit.hub import Repository
+from lorakit.lora.files import read_bytes, read_json
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+LANGUAGE_FILES = (
+    *TOKENIZER_FILES,
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "generation_config.json"),
+)
+_MAX_TOKENIZER_BYTES = 256 * 2**20
+_PROBE = "  A probe: 12345 naïve 日本語\n"
+
+
+@dataclass(frozen=True)
+class Language:
+    tokenizer: PreTrainedTokenizerBase
+    template: str | None  # None for the tokenizer's own
+    end_tokens: frozenset[int]
+
+
+def token_set(ids: object) -> frozenset[int] | None:
+    """From a config's eos_token_id, or None if that names no token."""
+    listed = ids if isinstance(ids, list) else [ids]
+    return frozenset(token for token in listed if isinstance(token, int)) or None
+
+
+class LanguageReader:
+    """A trainer saves the base's tokenizer into every checkpoint, so each distinct one is loaded once."""
+
+    def __init__(self, base: Language, model_config: Any) -> None:
+        self._base = base
+        self._model_config = model_config
+        self._tokenizers: weakref.WeakValueDictionary[bytes, PreTrainedTokenizerBase] = weakref.WeakValueDictionary()
+
+    def read(self, repository: Repository | None, vocabulary_size: int) -> Language:
+        if repository is None:
+            return self._base
+        settings_path = repository.file("tokenizer_config.json")
+        settings = read_json(settings_path) if settings_path else {}
+        language = replace(self._base, template=_template(repository, settings))
+        if settings_path and (path := next(filter(None, map(repository.file, TOKENIZER_FILES)), None)):
+            tokenizer = self._tokenizer(repository, settings_path, path)
+            if len(tokenizer) > max(vocabulary_size, len(self._base.tokenizer)):
+                raise AdapterError(
+                    f"{path} has {len(tokenizer)} tokens, but the adapter has rows for only {vocabulary_size}. "
+                    "Save it with save_embedding_layers=True."
+                )
+            template = language.template or (None if tokenizer.chat_template else self._base_template())
+            language = replace(language, tokenizer=tokenizer, template=template)
+        return replace(language, end_tokens=self._end_tokens(repository, language.tokenizer))
+
+    def _base_template(self) -> str | None:
+        return self._base.tokenizer.get_chat_template() if self._base.tokenizer.chat_template else None
+
+    def _end_tokens(self, repository: Repository, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+        path = repository.file("generation_config.json")
+        if stated := path and token_set(read_json(path).get("eos_token_id")):
+            return stated
+        is_new = tokenizer.eos_token_id != self._base.tokenizer.eos_token_id
+        return self._base.end_tokens | ((is_new and token_set(tokenizer.eos_token_id)) or frozenset())
+
+    def _tokenizer(self, repository: Repository, settings_path: Path, path: Path) -> PreTrainedTokenizerBase:
+        added = repository.file("added_tokens.json")
+        content = (read_bytes(each, _MAX_TOKENIZER_BYTES) for each in (settings_path, path, added) if each)
+        digest = hashlib.sha256(b"\0".join(content)).digest()
+        if (known := self._tokenizers.get(digest)) is not None:
+            return known
+        try:
+            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                repository.location,
+                revision=repository.revision,
+                subfolder=repository.subfolder,
+                config=self._model_config,
+                trust_remote_code=False,
+            )
+            tokenizer.chat_template = None  # adapters that share this tokenizer may differ in that
+            is_the_bases = _behaviour(tokenizer) == _behaviour(self._base.tokenizer)
+        except Exception as error:
+            raise AdapterError(f"{path} cannot be loaded: {first_line(error)}. Save it again, or remove it.") from error
+        return self._tokenizers.setdefault(digest, self._base.tokenizer if is_the_bases else tokenizer)
+
+
+def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
+    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    return tokenizer.get_vocab(), special, tokenizer.bos_token, tokenizer.eos_token, tokenizer.encode(_PROBE)
+
+
+def _template(repository: Repository, settings: dict[str, Any]) -> str | None:
+    if path := repository.file("chat_template.jinja"):
+        try:
+            return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeError:
+            raise AdapterError(f"{path} is not UTF-8 text. Save it as that.") from None
+    stated = settings.get("chat_template")
+    if isinstance(stated, list):
+        stated = next(
+            (each.get("template") for each in stated if isinstance(each, dict) and each.get("name") == "default"), None
+        )
+    return stated if isinstance(stated, str) else None

@@ -1,0 +1,87 @@
+"""Makes a version of an adapter from a source: checked, packed, and able to come back after an eviction."""
+
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from lorakit.errors import AdapterError, first_line, warn
+from lorakit.kernels.backend import Backend, PackedAdapter
+from lorakit.lora.base import Base, is_another_model
+from lorakit.lora.config import AdapterConfig
+from lorakit.lora.files import Tensors, read_tensors
+from lorakit.lora.language import Language, LanguageReader
+from lorakit.lora.memory import AdapterMemory, Weights
+from lorakit.lora.source import AdapterSource, blaming
+from lorakit.lora.updates import build_content
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterVersion:
+    weights: Weights
+    language: Language
+    vocabulary_size: int
+    invocation: tuple[int, ...]  # of an activated LoRA
+    kinds: tuple[str, ...]  # beyond plain LoRA
+
+
+@dataclass(frozen=True)
+class VersionReader:
+    backend: Backend
+    base: Base
+    languages: LanguageReader
+    memory: AdapterMemory
+    evicts_named: bool  # those loaded by name count towards the bound only if the user set one
+    allow_unknown_fields: bool
+    known: weakref.WeakValueDictionary[tuple[bytes, Path | None], Weights]
+
+    def read(self, name: str, source: AdapterSource, from_directory: bool, request_id: str | None) -> AdapterVersion:
+        config, tensors = source.config(self.allow_unknown_fields), source.tensors()
+        with blaming(source.weights_path or source.label):
+            content = build_content(tensors, config, self.base)
+        language = self.languages.read(source.repository, content.vocabulary_size)
+        if is_another_model(self.base.name, config.base_name):
+            warn(f"{source.label} names the base {config.base_name}. Its shapes fit {self.base.name}, so it is loaded.")
+        key = content.digest, source.weights_path if from_directory else None
+        weights = self.known.get(key)
+        packed = (weights and weights.packed) or self.backend.pack_adapter(content.updates)
+        if weights is None:
+            again = source.tensors if from_directory else _PrivateCopy(tensors) if self.evicts_named else None
+            reload = partial(_repack, self.backend, self.base, again, config, content.digest) if again else None
+            weights = Weights(name, content.digest, packed.nbytes, reload)
+            self.memory.require_room({weights})
+            weights = self.known.setdefault(key, weights)
+        self.memory.offer(weights, packed, request_id)
+        return AdapterVersion(weights, language, content.vocabulary_size, config.invocation, content.kinds)
+
+
+def _repack(
+    backend: Backend, base: Base, read: Callable[[], Tensors], config: AdapterConfig, digest: bytes
+) -> PackedAdapter:
+    content = build_content(read(), config, base)
+    if content.digest != digest:
+        raise AdapterError("Its file has changed since the request was made. Send the request again.")
+    return backend.pack_adapter(content.updates)
+
+
+class _PrivateCopy:
+    """A loaded adapter must keep serving when its files go, and a live model has none."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        try:
+            with tempfile.NamedTemporaryFile(prefix="lorakit-", suffix=".safetensors", delete=False) as file:
+                self._path = Path(file.name)
+            weakref.finalize(self, self._path.unlink, missing_ok=True)
+            save_file({key: tensor.clone() for key, tensor in tensors.items()}, self._path)  # tied ones apart
+        except (OSError, SafetensorError) as error:
+            raise AdapterError(
+                f"adapter_memory needs room in TMPDIR for a copy of the adapter: {first_line(error)}."
+            ) from None
+
+    def __call__(self) -> Tensors:
+        return read_tensors(self._path)

@@ -1,0 +1,69 @@
+"""Packs a checkpoint's modules for a backend, and records where an adapter can reach each one."""
+
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+
+from lorakit.kernels.backend import Backend, Matrix
+from lorakit.lora.base import Modules, Target
+from lorakit.models.checkpoint import Checkpoint
+from lorakit.models.spec import ModelSpec
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+
+class Placed(NamedTuple):
+    weights: Any  # a backend's matrix or norm
+    site: int
+
+
+class Packer:
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.elements = 0
+        self._spec = spec
+        self._checkpoint = checkpoint
+        self._backend = backend
+        self._sites = count()
+        self._targets: dict[str, Target] = {}
+        self._tied = False
+
+    def modules(self) -> Modules:
+        return Modules(self._targets, EMBEDDING, HEAD, self._tied)
+
+    def embedding_and_head(self) -> tuple[Placed, Placed]:
+        shape = self._spec.vocabulary_size, self._spec.hidden_size
+        table = self._checkpoint.read(f"{EMBEDDING}.weight", *shape)
+        embedding = head = self._matrix([table])
+        self._tied = self._spec.tied_head
+        if f"{HEAD}.weight" in self._checkpoint or not self._tied:
+            # Like transformers, trust a stored head that differs over a config that says it is tied.
+            stored = self._checkpoint.read(f"{HEAD}.weight", *shape)
+            if not torch.equal(stored, table):
+                head, self._tied = self._matrix([stored]), False
+        placed = Placed(embedding, next(self._sites)), Placed(head, next(self._sites))
+        read_embedding, read_head = (partial(self._backend.unpack_matrix, each.weights) for each in placed)
+        self._targets[EMBEDDING] = Target("embedding", placed[0].site, *shape, read_embedding)
+        self._targets[HEAD] = Target("linear", placed[1].site, *shape, read_head)
+        return placed
+
+    def linear(self, parent: str, modules: dict[str, int], inputs: int, has_bias: bool) -> Placed:
+        read, sizes = self._checkpoint.read, {f"{parent}.{name}": size for name, size in modules.items()}
+        parts = [read(f"{module}.weight", size, inputs) for module, size in sizes.items()]
+        biases = {module: read(f"{module}.bias", size) for module, size in sizes.items() if has_bias}
+        placed = Placed(self._matrix(parts, torch.cat([*biases.values()]) if biases else None), next(self._sites))
+        unpack, first = partial(self._backend.unpack_matrix, placed.weights), 0
+        for module, size in sizes.items():
+            self._targets[module] = Target("linear", placed.site, size, inputs, unpack, biases.get(module), first)
+            first += size
+        return placed
+
+    def norm(self, module: str, size: int) -> Placed:
+        weight, site = self._checkpoint.read(f"{module}.weight", size), next(self._sites)
+        self._targets[module] = Target("norm", site, size, 0, None, norm_offset=self._spec.norm_offset)
+        return Placed(self._backend.pack_norm(weight.float() + self._spec.norm_offset, self._spec.norm_epsilon), site)
+
+    def _matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        self.elements += sum(part.numel() for part in parts)
+        return self._backend.pack_matrix(parts, bias)
