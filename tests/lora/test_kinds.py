@@ -43,7 +43,9 @@ PROMPT = [5, 7, 9, *tiny.tokens(30), 9, 7, 5]
 def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("kinds")
     model = tiny.make_model(folder / "model", tie_word_embeddings=request.param, attention_bias=True, mlp_bias=True)
-    return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in KINDS.items()}
+    # PEFT itself cannot run that one on a tied model.
+    kinds = {name: config for name, config in KINDS.items() if not (request.param and name == "tokens and saved head")}
+    return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in kinds.items()}
 
 
 def test_every_kind_in_one_batch_equals_peft_and_the_base_never_changes(make_engine, saved, backend):

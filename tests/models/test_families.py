@@ -34,7 +34,12 @@ FAMILIES = {
 }
 FOREIGN = {
     "gpt2": ({}, ["c_attn", "c_proj", "c_fc"], "wte", ["ln_1", "ln_f"]),
-    "mixtral": ({**WINDOW, "num_local_experts": 3, "intermediate_size": 104}, ["q_proj", "v_proj", "o_proj"], "embed_tokens", ["norm"]),
+    "mixtral": (
+        {**WINDOW, "num_local_experts": 3, "intermediate_size": 104},
+        ["q_proj", "v_proj", "o_proj"],
+        "embed_tokens",
+        ["norm"],
+    ),
     "llama": ({"hidden_act": "relu"}, ["k_proj", "up_proj"], "embed_tokens", ["input_layernorm"]),
 }
 
