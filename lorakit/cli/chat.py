@@ -49,7 +49,7 @@ def _own_engine(options: Flags, trace_file: Path | None) -> Iterator[tuple[Respo
     opened = open_engine(options)
     # /why reads the trace, so one is recorded even without a file.
     with opened.engine as engine, engine.trace(trace_file) as trace:
-        yield LocalResponder(opened, options.get("adapter", []), trace), opened.first_adapter
+        yield LocalResponder(opened, options, trace), opened.first_adapter
 
 
 @contextmanager

@@ -206,6 +206,14 @@ def test_reload_reads_new_files_and_survives_damaged_ones(
     assert "is empty" in result.err
 
 
+@pytest.mark.filterwarnings("ignore:That is an adapter")
+def test_an_adapter_given_as_the_model_can_be_reloaded_and_left(run, engine, adapters):
+    script = ["/reload", "One", "/adapter base", "/retry"]
+    result = run("chat", "--model", adapters["wide"], "--max-tokens", 8, stdin="\n".join(script))
+    assert "Reloaded wide." in result.err
+    assert result.out == "".join(f"{engine.chat('One', adapter=name, max_tokens=8).text}\n" for name in ("wide", None))
+
+
 def test_why_names_the_cause_of_a_miss_and_the_trace_is_written(run, model, adapters):
     script = [tiny.TEXT, f"/load {adapters['wide']}", "/retry", "/why"]
     result = run("chat", "--model", model, "--max-tokens", 3, "--trace", "chat.jsonl", stdin="\n".join(script))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
+from lorakit.cli.flags import Flags
 from lorakit.cli.opening import Opened, parse_adapter
 from lorakit.cli.repl.conversation import Messages, Settings
 from lorakit.cli.repl.responder import Outcome, Pieces
@@ -18,11 +19,14 @@ if TYPE_CHECKING:
 
 
 class LocalResponder:
-    def __init__(self, opened: Opened, adapter_flags: list[str], trace: Trace) -> None:
+    def __init__(self, opened: Opened, options: Flags, trace: Trace) -> None:
         self.model = opened.engine.model
         self._engine = opened.engine
         self._folder = opened.adapter_dir
-        self._sources = dict(parse_adapter(flag, self._folder) for flag in adapter_flags)
+        self._sources = dict(parse_adapter(flag, self._folder) for flag in options.get("adapter", []))
+        if name := opened.engine.default_adapter:  # it was given as --model
+            revision = f"@{options['revision']}" if "revision" in options else ""
+            self._sources.setdefault(name, options["model"] + revision)
         self._trace = trace
 
     def adapters(self) -> list[str]:
