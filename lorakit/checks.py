@@ -20,6 +20,8 @@ class Checker:
         return self.error(f"{name} must be {expected}, not {'so large' if huge else reprlib.repr(value)}.")
 
     def whole(self, name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+        if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise self.refuse(name, "a whole number", value)
         if not least <= int(value) <= most:

@@ -14,6 +14,8 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
 # Far beyond any use, and small enough that no score overflows float32.
 _LARGEST_ADJUSTMENT = 1e9
+# Stop strings are matched during the step, on everyone's time.
+_MOST_STOPS, _LONGEST_STOP = 256, 1024
 
 _check = Checker(RequestError)
 
@@ -97,6 +99,8 @@ def _parse_stop(value: object) -> tuple[str, ...]:
     if not isinstance(strings, Collection) or isinstance(strings, Mapping):
         raise _check.refuse("stop", "a string or a list of strings", value)
     stops = tuple(_check.text("A stop string", string) for string in strings)
+    if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
+        raise RequestError(f"stop takes at most {_MOST_STOPS} strings, of at most {_LONGEST_STOP} characters each.")
     if "" in stops:
         raise RequestError("A stop string cannot be empty: it would end every answer at once.")
     return stops

@@ -1,11 +1,14 @@
 """The `lorakit` command."""
 
+import io
+import sys
 import warnings
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from lorakit.cli.adapters import commands as adapters
 from lorakit.cli.chat import chat
 from lorakit.cli.generate import generate
 from lorakit.cli.serve import serve
@@ -16,6 +19,7 @@ from lorakit.errors import LorakitError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, generate, trace):
     app.command()(command)
+app.add_typer(adapters.app, name="adapters")
 
 
 def _show_version(wanted: bool) -> None:
@@ -33,8 +37,10 @@ def _lorakit(
 
 def main() -> None:
     warnings.showwarning = lambda message, *where, **more: note(f"Warning: {message}", style="yellow")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="lorakit")
-    except LorakitError as error:
+    except (LorakitError, OSError) as error:  # a full disk, say
         report(error)
         raise SystemExit(1) from None

@@ -31,7 +31,7 @@ class Opened:
 def open_engine(flags: Flags) -> Opened:
     options = dict(flags)
     model = options.pop("model", None)
-    folder = Path(options["adapter_dir"]).expanduser() if "adapter_dir" in options else _default_folder()
+    folder = Path(options["adapter_dir"]).expanduser() if "adapter_dir" in options else default_folder()
     sources: dict[str, str] = {}
     for argument in options.pop("adapter", []):
         name, source = parse_adapter(argument, folder)
@@ -53,7 +53,7 @@ def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:
     return name, source
 
 
-def _default_folder() -> Path | None:
+def default_folder() -> Path | None:
     package = Path(lorakit.__file__).parent
     # A wheel has the adapters inside the package. An editable install has them in its checkout.
     candidates = Path("adapters"), package / "bundled_adapters", package.parent / "adapters"

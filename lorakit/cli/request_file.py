@@ -38,6 +38,10 @@ def read_lines(path: Path) -> dict[int, str]:
         text = decode(sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes())
     except OSError as error:
         raise LorakitError(f"Cannot read {path}: {first_line(error)}.") from None
+    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):
+        raise LorakitError(
+            f"{path} is a JSON array. Give JSON Lines: one request on each line, with no brackets around them."
+        )
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     return {number: line for number, line in enumerate(lines, 1) if line.strip()}
@@ -46,6 +50,8 @@ def read_lines(path: Path) -> dict[int, str]:
 def record_of(completion: Completion) -> Record:
     fields = asdict(completion) | {"prompt_tokens": completion.prompt_tokens}
     del fields["id"]
+    if completion.logprobs is None:
+        del fields["token_texts"]
     if completion.prompt_logprobs is None:
         del fields["prompt_token_ids"]
     return {name: value for name, value in fields.items() if value is not None or name == "adapter"}
@@ -60,13 +66,16 @@ def answer_lines(engine: Engine, lines: dict[int, str], settings: Record, raw: b
         async for record in _answers_in_order(engine, lines, settings, raw):
             print(json.dumps(record), file=output, flush=True)
             reasons[record["finish_reason"]] += 1
+            reasons["limit"] += (
+                record["finish_reason"] == "length" and len(record["token_ids"]) == settings["max_tokens"]
+            )
             progress.advance(task)
 
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=messages, redirect_stdout=False, disable=output.isatty()) as progress:
         asyncio.run(write_all(progress))
-    if reasons["length"] and isinstance(settings["max_tokens"], DefaultLimit):
-        note(f"{reasons['length']} stopped at their limit, which is {settings['max_tokens']} new tokens by default.")
+    if reasons["limit"] and isinstance(settings["max_tokens"], DefaultLimit):
+        note(f"{reasons['limit']} stopped at {settings['max_tokens']} new tokens. Pass --max-tokens for more.")
     if reasons["error"]:
         note(
             f'{reasons["error"]} of {len(lines)} lines failed. Each has an "error" that says why.',
@@ -97,7 +106,9 @@ async def _answer(engine: Engine, number: int, line: str, settings: Record, raw:
         request = Request(fields.pop("messages" if "messages" in fields else "prompt"))
         request.settings = fields  # not as keywords, which a key such as "self" would break
         call: Callable[..., Awaitable[Completion]] = engine.achat if is_chat else engine.agenerate
-        completion = await call(request, **settings)
+        completion = await call(
+            request, **{name: value for name, value in settings.items() if is_chat or name != "system"}
+        )
     except LorakitError as error:
         return label | {"finish_reason": "error", "error": str(error)}
     return label | record_of(completion)

@@ -11,7 +11,7 @@ from lorakit.cli.opening import Opened, open_engine
 from lorakit.cli.terminal import note
 from lorakit.cli.trace import TraceFile, recording
 from lorakit.errors import LorakitError
-from lorakit.server.listening import bind, url_of
+from lorakit.server.listening import bind, listen, url_of
 
 _MOST_ADAPTERS_LISTED = 20
 
@@ -31,12 +31,13 @@ def serve(
     with bind(host, port) as listener:
         opened = open_engine(options)
         with opened.engine as engine, recording(engine, trace, trace_text):
-            from lorakit.server.running import create_server
+            from lorakit.server.running import Server
 
-            server = create_server(engine)
+            server = Server(engine, give_up=engine.close)
             logging.basicConfig(format="%(asctime)s %(message)s")
-            logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-            listener.listen()
+            for logger in ("lorakit", "uvicorn.access"):
+                logging.getLogger(logger).setLevel(logging.INFO)
+            listen(listener)
             note(_describe(opened))
             note(f"Listening on {url_of(listener)}", style="bold")
             server.run([listener])

@@ -15,7 +15,7 @@ from lorakit.errors import ClosedError
 from lorakit.hooks import Hook
 from lorakit.request import Completion, Request
 from lorakit.tracing.recording import Recording
-from lorakit.tracing.spelling import Vocabulary, spell_scored, with_token_texts
+from lorakit.tracing.spelling import Vocabulary
 from lorakit.tracing.trace import MAX_EVENTS
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Engine:
         With `stream=True` the result is an iterator of deltas.
         """
         call = self._prepare(prompt, settings, chat=False)
-        return Stream(call) if stream else self._complete(call)
+        return Stream(call) if stream else complete(call)
 
     @overload
     def chat(self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any) -> Stream: ...
@@ -72,7 +72,7 @@ class Engine:
         A string or a list of messages is one conversation, and a list of `Request`s is a batch.
         """
         call = self._prepare(messages, settings, chat=True)
-        return Stream(call) if stream else self._complete(call)
+        return Stream(call) if stream else complete(call)
 
     @overload
     def agenerate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> AsyncStream: ...
@@ -83,7 +83,7 @@ class Engine:
     def agenerate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`generate` for `await`, or with `stream=True` for `async for`."""
         prepare = partial(self._prepare, prompt, settings, chat=False)
-        return AsyncStream(prepare) if stream else self._acomplete(prepare)
+        return AsyncStream(prepare) if stream else acomplete(prepare)
 
     @overload
     def achat(
@@ -96,7 +96,7 @@ class Engine:
     def achat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`chat` for `await`, or with `stream=True` for `async for`."""
         prepare = partial(self._prepare, messages, settings, chat=True)
-        return AsyncStream(prepare) if stream else self._acomplete(prepare)
+        return AsyncStream(prepare) if stream else acomplete(prepare)
 
     def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Any) -> Comparison:
         """Chat with each of `adapters` in one batch, None being the base. The answers draw themselves side by side.
@@ -105,9 +105,8 @@ class Engine:
         """
         from lorakit.display.comparison import Comparison, requests_to_compare
 
-        requests, vocabulary = requests_to_compare(prompt, adapters, settings), Vocabulary(self.tokenizer)
-        answers = [with_token_texts(answer, vocabulary) for answer in self.chat(requests)]
-        return Comparison(answers, requests[0].settings["max_tokens"])
+        requests = requests_to_compare(prompt, adapters, settings)
+        return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
 
     def render(
         self, messages: Conversation, *, adapter: str | Mapping[str, float] | None = None, system: str | None = None
@@ -207,12 +206,6 @@ class Engine:
         from lorakit.display.engine import EngineView
 
         return EngineView(self.stats(), self.adapters).rich() if self._parts else repr(self)
-
-    def _complete(self, call: Call) -> Completion | list[Completion]:
-        return spell_scored(self.tokenizer, complete(call))
-
-    async def _acomplete(self, prepare: Callable[[], Call]) -> Completion | list[Completion]:
-        return spell_scored(self.tokenizer, await acomplete(prepare))
 
     def _open(self) -> Parts:
         if self._parts is None:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ from lorakit.request import DefaultLimit, Request, Sampling
 
 # Enough of a prompt's end to hold its last whole character.
 _CONTEXT_TOKENS = 4
+# Below this many for each token of the context, a text is not worth a scan of the vocabulary.
+_PLAUSIBLE_TOKEN_CHARACTERS = 8
 
 _check = Checker(RequestError)
 
@@ -52,17 +54,18 @@ class Intake:
     def _sequence(self, prompt: object, shared: Mapping[str, Any], chat: bool, binder: Binder) -> Sequence:
         settings = dict(shared)
         if isinstance(prompt, Request):
-            prompt, settings = prompt.prompt, settings | prompt.settings
+            # None means "not given", except that adapter=None is the base.
+            own = {name: value for name, value in prompt.settings.items() if value is not None or name == "adapter"}
+            prompt, settings = prompt.prompt, settings | own
         adapter = settings.pop("adapter", None)
         system = settings.pop("system", None) if chat else None
         sampling = Sampling.parse(settings)
         request_id, started = secrets.token_hex(12), time.perf_counter()
         binding = binder.bind(adapter, request_id)
         load_seconds, language = time.perf_counter() - started, binding.language
-        if chat:  # the template writes the special tokens itself
-            tokens = _encode(language.tokenizer, render_chat(language, prompt, system), add_special_tokens=False)
-        else:
-            tokens = _tokens_of(language.tokenizer, prompt)
+        prompt = render_chat(language, prompt, system) if chat else prompt
+        # A chat template writes the special tokens itself.
+        tokens = self._encode(language.tokenizer, prompt, not chat) if isinstance(prompt, str) else _token_ids(prompt)
         max_tokens, long_rope = self._regime(len(tokens), sampling.max_tokens)
         _check_vocabulary("The prompt", tokens, binding.vocabulary_size)
         _check_vocabulary("logit_bias", list(sampling.logit_bias), binding.vocabulary_size)
@@ -85,6 +88,19 @@ class Intake:
                 partial(_decode, language.tokenizer), sampling.stop, [] if chat else tokens[-_CONTEXT_TOKENS:]
             ),
         )
+
+    def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:
+        # Tokenising takes a hundred times the text's size in memory, so what cannot fit is refused unread.
+        context = self.lengths.context
+        if (
+            len(text) > _PLAUSIBLE_TOKEN_CHARACTERS * context
+            and len(text) > max(map(len, tokenizer.get_vocab())) * context
+        ):
+            raise RequestError(
+                f"A prompt of {len(text)} characters cannot fit: the context holds {context} tokens. Shorten it."
+            )
+        _check.text("The prompt", text)
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)) if text else []
 
     def _regime(self, prompt_length: int, wanted: int | None) -> tuple[int, bool]:
         """The limit on the answer, and whether the request runs on LongRoPE's long frequencies throughout."""
@@ -115,9 +131,7 @@ class Intake:
         )
 
 
-def _tokens_of(tokenizer: PreTrainedTokenizerBase, prompt: Any) -> list[int]:
-    if isinstance(prompt, str):
-        return _encode(tokenizer, prompt, add_special_tokens=True) if prompt else []
+def _token_ids(prompt: Any) -> list[int]:
     ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(ids, list | tuple):
         raise _check.refuse("A prompt", "a string or a list of token ids", prompt)
@@ -128,12 +142,6 @@ def _tokens_of(tokenizer: PreTrainedTokenizerBase, prompt: Any) -> list[int]:
     return [_check.whole("A token id", token, 0) for token in ids]
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:
-    text = _check.text("The prompt", text)
-    tokens: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    return tokens
-
-
 def _check_vocabulary(name: str, ids: list[int], size: int) -> None:
     for token in (min(ids), max(ids)) if ids else ():
         if not 0 <= token < size:
@@ -142,6 +150,8 @@ def _check_vocabulary(name: str, ids: list[int], size: int) -> None:
 
 def _batch_items(prompt: object, chat: bool) -> list[object] | None:
     """The items if `prompt` is a batch, and None if it is one prompt."""
+    if getattr(prompt, "ndim", 0) == 2 and isinstance(prompt, Iterable):
+        prompt = list(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         return None
     if not chat:

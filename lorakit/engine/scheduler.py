@@ -72,8 +72,19 @@ class Scheduler:
             self._grow(sequence)
         plan = _Plan(self._max_batch_tokens, self._max_scored_tokens)
         # Decoding goes first, so that a long prompt slows its neighbours and never stops them.
-        for sequence in sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1):
+        prefilling = []
+        for sequence in self.running:
+            if len(sequence.tokens) - sequence.computed == 1:
+                plan.add(sequence)
+            else:
+                prefilling.append(sequence)
+        # A short prompt that is next in line need not wait for all of a long one.
+        next_length = len(next(iter(self.waiting)).tokens) if self.waiting else 0
+        reserved = next_length if next_length <= plan.tokens_left // 2 else 0
+        plan.tokens_left -= reserved
+        for sequence in prefilling:
             plan.add(sequence)
+        plan.tokens_left += reserved
         self.awaiting_adapter = []
         if self.waiting:
             self._admit_waiting(plan)

@@ -111,6 +111,7 @@ class Sequence:
             id=self.id,
             text=self.text.whole(),
             token_ids=self.tokens[self.prompt_length :],
+            token_texts=self.text.shares(self.generated),
             prompt_token_ids=self.tokens[: self.prompt_length],
             finish_reason=reason,
             adapter=self.adapter,

@@ -1,5 +1,6 @@
 """One step of the engine: schedule, run, commit, emit. The driver lets one thread in at a time."""
 
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -53,6 +54,12 @@ class Stepper:
             log.exception("A step failed")
             for sequence in [span.sequence for span in spans] or self.sequences():
                 self._finish(sequence, "error", f"The step that ran this request failed: {error!r}")
+            # Kernels raise those two. Anything else may be a signal handler's timeout, which its program awaits.
+            if (
+                not isinstance(error, MemoryError | RuntimeError)
+                and threading.current_thread() is threading.main_thread()
+            ):
+                raise
         self.hooks.step += 1
         return None
 

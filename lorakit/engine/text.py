@@ -1,8 +1,10 @@
 """Turns an answer's tokens into text as they come, and watches for stop strings."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MOST_SILENT_TOKENS = 4
 
 
 class TextStream:
@@ -22,6 +24,7 @@ class TextStream:
         self._held = ""
         self._pieces: list[str] = []
         self._taken = 0
+        self._ends = [0]  # of the text decoded so far, held or not, after each token
         self._stopped = False
 
     def push(self, token: int) -> bool:
@@ -33,6 +36,8 @@ class TextStream:
         if text and whole == text:
             self._context, self._undecoded, self._early = self._undecoded, [], 0
             self._context_length = len(self._decode(self._context))
+        elif not text:  # special tokens have none, and a run of them must not be decoded again and again
+            del self._undecoded[:-_MOST_SILENT_TOKENS]
         else:
             self._early = max(self._early, len(whole))
         return self._stopped
@@ -50,10 +55,17 @@ class TextStream:
     def whole(self) -> str:
         return "".join(self._pieces)
 
+    def shares(self, tokens: int) -> list[str]:
+        """The whole text, shared out among that many tokens. An end token, and a stop string's, get none."""
+        text = self.whole()
+        ends = [*self._ends[:-1], *[len(text)] * (tokens + 2 - len(self._ends))]
+        return [text[start:stop] for start, stop in pairwise(ends)]
+
     def _pending_text(self) -> str:
         return self._decode(self._context + self._undecoded)[self._context_length :]
 
     def _add(self, new_text: str) -> None:
+        self._ends.append(self._ends[-1] + len(new_text))
         text = self._held + new_text
         matches = [start for stop in self._stops if (start := text.find(stop)) >= 0]
         self._stopped = bool(matches)

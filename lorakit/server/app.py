@@ -15,6 +15,7 @@ def create_app(engine: Engine) -> FastAPI:
     install_handlers(app)
     app.include_router(openai_routes(engine))
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok", "model": engine.model}  # a closed engine raises, which gives 503

@@ -15,10 +15,21 @@ def bind(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except (OSError, TypeError) as error:
         listener.close()
-        raise OptionError(
-            f"Cannot listen on {host}:{port}: {first_line(error)}. Choose another port or host."
-        ) from None
+        raise _refusal(host, port, error) from None
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Two servers that start together can both bind a port. The second finds out here."""
+    try:
+        listener.listen()
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise _refusal(host, port, error) from None
+
+
+def _refusal(host: str, port: int, error: Exception) -> OptionError:
+    return OptionError(f"Cannot listen on {host}:{port}: {first_line(error)}. Choose another port or host.")
 
 
 def url_of(listener: socket.socket) -> str:

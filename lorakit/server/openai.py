@@ -1,6 +1,5 @@
 """OpenAI's routes, as a thin translation onto the engine."""
 
-import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from lorakit.engine.engine import Engine
 from lorakit.engine.streams import AsyncStream
-from lorakit.errors import ClosedError, GenerationError
+from lorakit.errors import ClosedError, GenerationError, UnknownAdapterError, suggestion
 from lorakit.hub import hub_id_of
 from lorakit.request import Completion
 from lorakit.server.connection import EventStream, while_connected
@@ -53,18 +52,24 @@ _CHAT = _Shape(
 def openai_routes(engine: Engine) -> APIRouter:
     router = APIRouter(prefix="/v1")
     started, base = int(time.time()), engine.model
-    base_names = {None, base, hub_id_of(base)}
+    base_names = {base, hub_id_of(base)}
 
     async def answer(call: Callable[..., Any], prompt: object, body: Body, shape: _Shape, http: Request) -> Response:
-        adapter = None if body.model in base_names else body.model
+        adapter = engine.default_adapter if body.model is None else None if body.model in base_names else body.model
         work = call(prompt, adapter=adapter, stream=body.stream, **body.settings())
         # Awaiting a stream submits it, so a bad request is refused while the status can still say so.
         result = await while_connected(http.receive, work)
-        head = {"id": f"{shape.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
-        head["model"] = body.model or base
+        completions = result if isinstance(result, list) else [result]
+        # A trace knows the request by this id too.
+        first_id = result.ids[0] if body.stream else completions[0].id
+        head = {
+            "id": f"{shape.id_prefix}-{first_id}",
+            "created": int(time.time()),
+            "model": body.model or adapter or base,
+        }
         if body.stream:
             return EventStream(_chunks(result, shape, head, body.stream_options.include_usage))
-        return JSONResponse(_reply(result if isinstance(result, list) else [result], shape, head))
+        return JSONResponse(_reply(completions, shape, head))
 
     @router.post("/completions")
     async def completions(body: CompletionBody, http: Request) -> Response:
@@ -82,6 +87,13 @@ def openai_routes(engine: Engine) -> APIRouter:
             "object": "list",
             "data": [common | {"id": name, "parent": parents[name]} for name in parents],
         }
+
+    @router.get("/models/{name:path}")
+    def model(name: str) -> Json:
+        listed: dict[str, Json] = {entry["id"]: entry for entry in models()["data"]}
+        if name not in listed:
+            raise UnknownAdapterError(f"There is no model named {name[:200]!r}.{suggestion(name, listed)}")
+        return listed[name]
 
     return router
 

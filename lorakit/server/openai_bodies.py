@@ -25,7 +25,7 @@ _WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifi
 class _Sampling(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    max_tokens: int | None = None
+    max_tokens: int | float | None = None
     temperature: float = 1.0
     top_p: float | None = None
     top_k: int | None = None
@@ -62,7 +62,7 @@ class Body(_Sampling):
 
 class CompletionBody(Body):
     prompt: str | list[int] | list[str] | list[list[int]]
-    max_tokens: int | None = DefaultLimit(16)
+    max_tokens: int | float | None = DefaultLimit(16)
 
 
 class ChatBody(Body):

@@ -1,9 +1,12 @@
 """Runs the application on uvicorn."""
 
+import asyncio
+import socket
 import threading
 import time
 import weakref
-from typing import Self, cast
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 import uvicorn
 
@@ -12,15 +15,25 @@ from lorakit.errors import LorakitError
 from lorakit.server.app import create_app
 from lorakit.server.listening import bind, url_of
 
-_GRACE_SECONDS = 5
+_GRACE_SECONDS = 4
 
 
-def create_server(engine: Engine) -> uvicorn.Server:
-    # With no log config, uvicorn leaves the process's logging as it finds it.
-    config = uvicorn.Config(
-        create_app(engine), log_config=None, lifespan="off", timeout_graceful_shutdown=_GRACE_SECONDS
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """Lets answers finish for a few seconds when it stops. Then `give_up` ends them, so that each gets a 503."""
+
+    def __init__(self, engine: Engine, give_up: Callable[[], None] = lambda: None) -> None:
+        # With no log config, uvicorn leaves the process's logging as it finds it.
+        options: dict[str, Any] = {
+            "log_config": None,
+            "lifespan": "off",
+            "timeout_graceful_shutdown": 2 * _GRACE_SECONDS,
+        }
+        super().__init__(uvicorn.Config(create_app(engine), **options))
+        self._give_up = give_up
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._give_up)
+        await super().shutdown(sockets)
 
 
 class BackgroundServer:
@@ -28,7 +41,7 @@ class BackgroundServer:
 
     def __init__(self, engine: Engine, host: str, port: int) -> None:
         # FastAPI's caches outlive the application, and must not keep the weights alive.
-        self._server = server = create_server(cast(Engine, weakref.proxy(engine)))
+        self._server = server = Server(cast(Engine, weakref.proxy(engine)))
         listener = bind(host, port)
         self.url = url_of(listener)
         self.port: int = listener.getsockname()[1]
@@ -57,4 +70,4 @@ class BackgroundServer:
 def _stop(server: uvicorn.Server, thread: threading.Thread) -> None:
     server.should_exit = True
     if thread is not threading.current_thread():
-        thread.join(2 * _GRACE_SECONDS)
+        thread.join(3 * _GRACE_SECONDS)

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TYPE_CHECKING
-
-from lorakit.request import Completion
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -36,34 +32,6 @@ class Vocabulary:
 
     def spell(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
-
-
-def spell_scored(
-    tokenizer: PreTrainedTokenizerBase, result: Completion | list[Completion]
-) -> Completion | list[Completion]:
-    """Gives `token_texts` to the answers that have `logprobs`, which mean little without them."""
-    answers = result if isinstance(result, list) else [result]
-    if all(answer.logprobs is None for answer in answers):
-        return result
-    vocabulary = Vocabulary(tokenizer)
-    spelled = [answer if answer.logprobs is None else with_token_texts(answer, vocabulary) for answer in answers]
-    return spelled if isinstance(result, list) else spelled[0]
-
-
-def with_token_texts(completion: Completion, vocabulary: Vocabulary) -> Completion:
-    """Share `text` out among the tokens. An end token and those of a stop string get none."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    text, start, texts = completion.text, 0, []
-    for token in completion.token_ids:
-        piece = decoder.decode(vocabulary.piece(token))
-        if start == 0 and not text.startswith(" "):
-            piece = piece.removeprefix(" ")
-        share = text[start : start + len(piece)]
-        texts.append(share if piece.startswith(share) else "")
-        start += len(texts[-1])
-    if texts:
-        texts[-1] += text[start:]
-    return replace(completion, token_texts=texts)
 
 
 def _bytes_of(tokenizer: PreTrainedTokenizerBase, anchor: list[int], token: int) -> bytes:

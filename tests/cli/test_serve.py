@@ -25,6 +25,24 @@ def test_a_port_in_use_is_reported_before_the_model_loads(run):
     assert (result.code, "Choose another port" in result.err) == (1, True)
 
 
+def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path):
+    model = tiny.make_model(tmp_path / "model", max_position_embeddings=200_000)
+    command = [tiny.COMMAND, "serve", "--model", model, "--port", "0"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(match[1] for line in process.stderr if (match := re.search(r"Listening on (\S+)", line)))
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
+            messages = [{"role": "user", "content": "Hello"}]
+            stream = client.chat.completions.create(
+                model=str(model), messages=messages, stream=True, extra_body={"ignore_eos": True}
+            )
+        finally:
+            process.send_signal(signal.SIGINT)
+        with client, pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert "Traceback" not in process.stderr.read()
+
+
 @pytest.mark.real_model
 def test_serve_offers_the_bundled_adapters_outside_the_checkout(tmp_path):
     command = [tiny.COMMAND, "serve", "--prefix-caching", "--port", "0"]

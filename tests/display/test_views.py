@@ -55,7 +55,9 @@ def test_tokens_are_shaded_by_probability(engine):
 
 
 def test_an_answer_without_scores_is_plain_text(engine):
-    completion = dataclasses.replace(engine.generate("Hello", adapter="plain", **SHORT), text="Hi")
+    completion = dataclasses.replace(
+        engine.generate("Hello", adapter="plain", **SHORT), text="Hi", token_texts=["H", "i"]
+    )
     assert parsed(completion).find(".//span") is None
     assert words_of(completion).startswith("Hiplain · 8 new tokens")
     assert printed(completion).startswith("Hi\nplain · 8 new tokens")

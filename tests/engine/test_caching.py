@@ -143,6 +143,12 @@ def test_decoding_shares_each_step_with_a_long_prefill(make_engine, before_forwa
     assert steps == [[1, 31], [1, 31], [1, 31], [1, 7]]
 
 
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(make_engine):
+    engine = make_engine(max_batch_tokens=16)
+    with engine.generate([tiny.tokens(900), [5, 6, 7]], max_tokens=1, stream=True) as stream:
+        assert (next(stream).index, engine.stats()["steps"]) == (1, 2)
+
+
 def test_a_busy_adapter_starves_no_other(make_engine):
     engine = make_engine(kv_cache_tokens=64)
     names = ["plain", "plain", "wide", "plain", "plain", "plain"]

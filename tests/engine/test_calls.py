@@ -33,6 +33,15 @@ def test_a_list_runs_as_one_batch_and_its_items_settings_win(engine):
     assert engine.stats()["steps"] == 4
 
 
+def test_a_table_of_requests_reads_as_pandas_and_torch_write_it(engine):
+    items = [Request("one", max_tokens=None), Request("two", max_tokens=3.0)]
+    assert [len(done.token_ids) for done in engine.generate(items, max_tokens=5, ignore_eos=True)] == [5, 3]
+    assert [done.prompt_token_ids for done in engine.generate(torch.tensor([[5, 6], [7, 8]]), max_tokens=1)] == [
+        [5, 6],
+        [7, 8],
+    ]
+
+
 def test_a_bad_item_is_named_before_anything_runs(engine):
     with pytest.raises(LorakitError, match=r"Item 2 .*temperature"):
         engine.generate(["one", "two", Request("three", temperature=-1)])
@@ -56,6 +65,8 @@ def test_a_bad_item_is_named_before_anything_runs(engine):
         ("a", {"stop": "\ud800"}, "lone surrogate"),
         ("a", {"cache_salt": "\ud800"}, "lone surrogate"),
         ("a", {"stop": [""]}, "cannot be empty"),
+        ("a", {"stop": ["x"] * 257}, "at most 256"),
+        pytest.param("word " * 10**6, {}, "5000000 characters cannot fit", id="huge"),
         ("a", {"stop": 5}, "stop"),
         ("a", {"max_tokens": 0}, "at least 1"),
         ("a", {"max_tokens": 2.5}, "whole number"),

@@ -151,6 +151,16 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(engine, before_
     assert engine.generate("Hello", **SHORT).token_ids == expected
 
 
+def test_a_timeout_raised_by_a_signal_handler_reaches_its_program(engine, before_forward):
+    def time_out(batch):
+        raise TimeoutError
+
+    before_forward(time_out)
+    with pytest.raises(TimeoutError):
+        engine.generate(["One", "Two"], adapter="plain")
+    tiny.assert_nothing_held(engine)
+
+
 def test_closing_cancels_what_runs_and_frees_the_model(engine, before_forward, eventually):
     decoder = weakref.ref(engine._parts.model.decoder)
     before_forward(lambda batch: threading.Event().wait(0.005))

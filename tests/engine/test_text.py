@@ -22,7 +22,8 @@ def stream(tokens, stops=(), context=(), decode=decode):
             break
     text.flush()
     pieces.append(text.take())
-    assert "".join(pieces) == text.whole()
+    assert "".join(pieces) == text.whole() == "".join(text.shares(len(pieces) - 1))
+    assert text.shares(len(pieces))[len(pieces) - 1 :] == [""]  # an end token
     return pieces, stopped
 
 

@@ -44,6 +44,7 @@ def fetch(server, path, body=None):
 def test_health_and_models(server, client, engine):
     assert fetch(server, "/health")[0] == 200
     assert [model.id for model in client.models.list()] == [engine.model, "narrow", "plain", "wide"]
+    assert client.models.retrieve("wide").parent == engine.model
 
 
 def test_concurrent_completions_get_their_own_adapters(client, engine):
@@ -87,6 +88,14 @@ def test_chat_plain_and_streamed(client, engine):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [expected.finish_reason]
     assert (last.choices, last.usage.completion_tokens) == ([], len(expected.token_ids))
+
+
+def test_a_replys_id_is_the_one_that_a_trace_knows(client, engine):
+    with engine.trace() as trace:
+        plain = client.chat.completions.create(model="wide", messages=HELLO, max_tokens=2)
+        *_, chunk = client.completions.create(model="plain", prompt="Hello", stream=True)
+    finished = [event.request_id for event in trace.events if event.kind == "finish"]
+    assert [plain.id, chunk.id] == [f"chatcmpl-{finished[0]}", f"cmpl-{finished[1]}"]
 
 
 def test_a_list_of_prompts_plain_and_streamed(client):

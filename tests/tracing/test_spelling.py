@@ -1,12 +1,12 @@
 import asyncio
-import dataclasses
 
 import pytest
 import tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from lorakit.tracing.spelling import Vocabulary, with_token_texts
+from lorakit.engine.text import TextStream
+from lorakit.tracing.spelling import Vocabulary
 
 SCORED = {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
 
@@ -22,24 +22,27 @@ def sentencepiece_tokenizer():
 
 
 @pytest.mark.parametrize(("make", "lead"), [(tiny.make_tokenizer, ""), (sentencepiece_tokenizer, " ")])
-def test_tokens_that_split_a_character_are_spelled_whole(engine, make, lead):
+def test_tokens_that_split_a_character_are_spelled_whole(make, lead):
     tokenizer, text = make(), "a ab 日🙂 a"
     tokens, vocabulary = tokenizer.encode(text), Vocabulary(tokenizer)
     assert vocabulary.spell(tokens) == lead + text
-    completion = dataclasses.replace(engine.generate("Hello", max_tokens=1), text=text, token_ids=tokens)
-    texts = with_token_texts(completion, vocabulary).token_texts
+    stream = TextStream(tokenizer.decode, (), [])
+    for token in tokens:
+        stream.push(token)
+    stream.flush()
+    texts = stream.shares(len(tokens))
     assert ("".join(texts), texts[0]) == (text, "a")
     assert texts[texts.index("日") - 2 :][:7] == ["", "", "日", "", "", "", "🙂"]
 
 
 def test_scored_answers_know_the_text_of_each_token(engine):
     answers = [*engine.generate(["Hello", "There"], **SCORED), asyncio.run(engine.achat("Hello", **SCORED))]
+    answers.append(list(engine.generate("Hello", stream=True, **SCORED))[-1].completion)
     for answer in answers:
         assert "".join(answer.token_texts) == answer.text
         for token, text in zip(answer.token_ids, answer.token_texts, strict=True):
             alone = engine.tokenizer.decode([token], skip_special_tokens=True)
             assert not alone.isascii() or text.endswith(alone)
-    assert engine.generate("Hello", max_tokens=3).token_texts is None
 
 
 def test_end_tokens_and_stop_strings_have_no_text(engine):

@@ -1,0 +1,1 @@
+"""`lorakit adapters`: what is there, what is in one, whether it matches PEFT, and rewriting it."""

@@ -1,0 +1,117 @@
+"""The commands. Each imports torch only when it runs."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lorakit.cli.adapters import tables
+from lorakit.cli.opening import default_folder, parse_adapter
+from lorakit.cli.terminal import note
+from lorakit.errors import AdapterError, LorakitError
+
+if TYPE_CHECKING:
+    from lorakit.lora.source import AdapterSource
+
+app = typer.Typer(no_args_is_help=True, help="List, inspect, verify and convert adapters.")
+
+Source = Annotated[str, typer.Argument(help="A folder, a weights file, a hub id, or a name in ./adapters.")]
+Model = Annotated[str | None, typer.Option(envvar="LORAKIT_MODEL", help="The base model that it is meant for.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Lenient = Annotated[
+    bool,
+    typer.Option("--allow-unknown-fields", envvar="LORAKIT_ALLOW_UNKNOWN_FIELDS", help="Go on past unknown settings."),
+]
+
+
+@app.command("list")
+def list_adapters(
+    folder: Annotated[Path | None, typer.Argument(help="The same as --adapter-dir.")] = None,
+    adapter_dir: Annotated[
+        Path | None,
+        typer.Option(envvar="LORAKIT_ADAPTER_DIR", help="Default: ./adapters, or else the bundled adapters."),
+    ] = None,
+    model: Model = None,
+    as_json: AsJson = False,
+    allow_unknown_fields: Lenient = False,
+) -> None:
+    """Show the adapters in a folder."""
+    from lorakit.lora.description import outline
+    from lorakit.lora.directory import AdapterDirectory
+    from lorakit.lora.source import open_source
+
+    directory, rows = AdapterDirectory(folder or adapter_dir or default_folder() or "adapters"), []
+    for name in directory.names():
+        try:
+            source = open_source(directory.folder / name, allow_pickle=False)
+            rows.append({"name": name} | outline(source, model, allow_unknown_fields))
+        except AdapterError as error:
+            rows.append({"name": name, "error": str(error)})
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        tables.print_list(rows)
+    else:
+        note(f"No subfolder of {directory.folder} holds an adapter.")
+
+
+@app.command()
+def inspect(
+    source: Source, model: Model = None, as_json: AsJson = False, allow_unknown_fields: Lenient = False
+) -> None:
+    """Show what is in an adapter, the size of its update by layer, and anything suspicious."""
+    from lorakit.lora.description import describe
+
+    description = describe(_open(source), model, allow_unknown_fields)
+    if as_json:
+        print(json.dumps(description, indent=2))
+    else:
+        tables.print_description(description)
+
+
+@app.command()
+def verify(
+    source: Source,
+    model: Model = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="Use this text, not the built-in ones. Repeats.")] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that passes.")] = 1e-3,
+    as_json: AsJson = False,
+    allow_unknown_fields: Lenient = False,
+) -> None:
+    """Run an adapter here and in PEFT, in float32. Exits with 1 if they differ, or if it changes nothing."""
+    from lorakit.cli.adapters.verification import compare_with_peft
+
+    try:
+        report = compare_with_peft(_open(source), model, prompt, tolerance, allow_unknown_fields)
+    except LorakitError as error:
+        if as_json:
+            print(json.dumps({"ok": False, "error": str(error)}, indent=2))
+        raise
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        tables.print_verification(report)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command()
+def convert(
+    source: Source,
+    output: Annotated[Path, typer.Argument(help="A new folder.")],
+    allow_unknown_fields: Lenient = False,
+) -> None:
+    """Rewrite an adapter as plain PEFT safetensors: a pickle, a checkpoint, or one from mlx-lm."""
+    from lorakit.lora import conversion
+
+    conversion.convert(_open(source), output, allow_unknown_fields)
+    note(f"Wrote {output}")
+
+
+def _open(argument: str) -> "AdapterSource":
+    from lorakit.lora.source import open_source
+
+    source = open_source(parse_adapter(argument, default_folder())[1])
+    if source.choice:
+        note(source.choice)
+    return source

@@ -1,0 +1,62 @@
+"""Descriptions of adapters, for the terminal."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+
+from lorakit.cli.terminal import harmless
+
+Record = dict[str, Any]
+
+
+def print_list(rows: list[Record]) -> None:
+    fields = ("name", "kind", "base", "ranks", "targets", "bytes")
+    table = Table(*(Column("size" if name == "bytes" else name, overflow="fold") for name in fields), box=None)
+    for row in rows:
+        table.add_row(*(_spell(name, row.get(name)) for name in fields))
+    _console().print(table)
+    for row in rows:
+        for remark in [row["error"]] if "error" in row else row["suspicious"]:
+            _say(f"{row['name']}: {remark}", "yellow")
+
+
+def print_description(description: Record) -> None:
+    facts = Table(Column(style="bold"), Column(overflow="fold"), box=None, show_header=False)
+    for name in ("path", "kind", "base", "ranks", "scales", "targets", "parameters", "bytes", "own_files"):
+        facts.add_row("size" if name == "bytes" else name.replace("_", " "), _spell(name, description[name]))
+    layers = description["update_norms"]
+    modules = list(dict.fromkeys(module for sizes in layers.values() for module in sizes))
+    headings = (Column(harmless(module.rpartition(".")[2]), justify="right") for module in modules)
+    sizes = Table("layer", *headings, box=None)
+    for layer, norms in layers.items():
+        sizes.add_row(layer, *(f"{norms[module]:.3f}" if module in norms else "" for module in modules))
+    _console().print(facts, "\nSize of the update (Frobenius norm of scale * B @ A):", sizes)
+    for remark in description["suspicious"]:
+        _say(f"Suspicious: {remark}", "yellow")
+
+
+def print_verification(report: Record) -> None:
+    _say(
+        f"Compared {report['compared']} log-probabilities on {report['model']} ({report['backend']} backend, float32)."
+    )
+    _say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
+    _say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
+    _say(report["verdict"], "green" if report["ok"] else "red")
+
+
+def _spell(name: str, value: Any) -> str:
+    if isinstance(value, list):
+        return harmless(", ".join(f"{each:g}" if isinstance(each, float) else str(each) for each in value)) or "-"
+    if isinstance(value, int):
+        return decimal(value) if name == "bytes" else f"{value:,}"
+    return harmless(value or "-")
+
+
+def _say(text: str, style: str | None = None) -> None:
+    _console().print(harmless(text), style=style, soft_wrap=True)
+
+
+def _console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)

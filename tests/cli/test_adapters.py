@@ -1,0 +1,111 @@
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def zero_ups(folder):
+    tiny.edit_tensors(folder / WEIGHTS, lambda tensors: {key: tensors[key] * ("lora_B" not in key) for key in tensors})
+
+
+def test_list_shows_each_adapter_and_what_is_wrong_with_it(run, adapters, tmp_path):
+    folder = shutil.copytree(adapters["plain"].parent, tmp_path / "adapters")
+    (folder / "plain" / WEIGHTS).write_bytes(b"")
+    tiny.edit_json(folder / "wide" / CONFIG, base_model_name_or_path="team/small")
+    narrow, plain, wide = json.loads(run("adapters", "list", "--json", "--model", "team/large").out)
+    assert (narrow["name"], narrow["ranks"], narrow["targets"]) == ("narrow", [1], ["k_proj", "up_proj"])
+    assert "is empty" in plain["error"]
+    assert (wide["kind"], wide["suspicious"]) == (["rsLoRA"], ["It was trained on team/small, not on team/large."])
+    shown = run("adapters", "list", folder).out
+    assert all(text in shown for text in ("rsLoRA", "k_proj, up_proj", "is empty"))
+
+
+def test_inspect_gives_the_size_of_pefts_own_update(run, model, adapters):
+    description = json.loads(run("adapters", "inspect", adapters["wide"], "--json").out)
+    module = tiny.oracle(model, adapters["wide"]).base_model.model.model.layers[1].mlp.up_proj
+    expected = float(module.get_delta_weight("default").norm())
+    assert description["update_norms"]["1"]["mlp.up_proj"] == pytest.approx(expected, rel=1e-5)
+    assert description["suspicious"] == []
+    assert f"{expected:.3f}" in run("adapters", "inspect", adapters["wide"]).out
+
+
+def test_an_untrained_adapter_is_suspicious_and_fails_verification(run, scratch_adapter):
+    zero_ups(scratch_adapter)
+    assert "all zero in every module" in run("adapters", "inspect", scratch_adapter).out
+    result = run("adapters", "verify", scratch_adapter)
+    assert (result.code, "changes nothing" in result.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("config", "vocabulary"),
+    [
+        ({"use_dora": True}, None),
+        ({"alora_invocation_tokens": [3, 4]}, None),
+        ({"trainable_token_indices": [301]}, 302),
+    ],
+    ids=str,
+)
+def test_verify_passes_what_matches(run, model, tmp_path, config, vocabulary):
+    adapter = tiny.make_adapter(tiny.oracle(model, vocabulary=vocabulary), tmp_path / "a", **config)
+    result = run("adapters", "verify", adapter, "--json")
+    report = json.loads(result.out)
+    assert (result.code, report["ok"]) == (0, True)
+    assert report["largest_difference"] < 1e-4 < 0.05 < report["distance_from_base"]
+
+
+def test_verify_catches_a_scale_that_is_five_percent_off(run, adapters, monkeypatch):
+    from lorakit.lora.config import AdapterConfig
+
+    scale_of = AdapterConfig.scale_of
+    monkeypatch.setattr(AdapterConfig, "scale_of", lambda self, module: 1.05 * scale_of(self, module))
+    result = run("adapters", "verify", adapters["plain"])
+    assert (result.code, "does not match" in result.out) == (1, True)
+
+
+def test_verify_reports_a_refusal_as_json_too(run, scratch_adapter):
+    (scratch_adapter / WEIGHTS).write_bytes(b"")
+    result = run("adapters", "verify", scratch_adapter, "--json")
+    assert (result.code, json.loads(result.out)["ok"], "is empty" in result.err) == (1, False, True)
+
+
+def test_convert_turns_a_compiled_pickle_into_what_peft_saves(run, model, tmp_path):
+    settings = {"use_dora": True, "target_modules": ["embed_tokens", "v_proj"], "modules_to_save": ["norm"]}
+    source = tiny.make_adapter(model, tmp_path / "source", **settings)
+    original = {key: tensor.clone() for key, tensor in load_file(source / WEIGHTS).items()}
+    torch.save({f"_orig_mod.{key}": tensor for key, tensor in original.items()}, source / "adapter_model.bin")
+    (source / WEIGHTS).unlink()
+    (source / "chat_template.jinja").write_text("mine")
+    assert run("adapters", "convert", source, "out").code == 0
+    torch.testing.assert_close(load_file(tmp_path / "out" / WEIGHTS), original, rtol=0, atol=0)
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "mine"
+
+
+def test_peft_loads_a_converted_mlx_adapter(run, model, tmp_path):
+    (tmp_path / "mlx").mkdir()
+    generator = torch.Generator().manual_seed(0)
+    down, up = (0.1 * torch.randn(shape, generator=generator) for shape in ((72, 4), (4, 24)))
+    module = "model.layers.1.self_attn.v_proj"
+    save_file({f"{module}.lora_a": down, f"{module}.lora_b": up}, tmp_path / "mlx" / "adapters.safetensors")
+    (tmp_path / "mlx" / CONFIG).write_text(
+        json.dumps({"model": str(model), "lora_parameters": {"rank": 4, "scale": 20.0}})
+    )
+    assert run("adapters", "convert", "mlx", "out").code == run("adapters", "verify", "mlx").code == 0
+    update = tiny.oracle(model, tmp_path / "out").base_model.model.get_submodule(module).get_delta_weight("default")
+    torch.testing.assert_close(update, 20 * (down @ up).T)
+
+
+def test_convert_never_overwrites_and_leaves_nothing_when_it_fails(run, scratch_adapter, tmp_path):
+    before = (scratch_adapter / WEIGHTS).read_bytes()
+    for output in (scratch_adapter, scratch_adapter / WEIGHTS):
+        assert "already exists" in run("adapters", "convert", scratch_adapter, output).err
+    assert (scratch_adapter / WEIGHTS).read_bytes() == before
+    (scratch_adapter / WEIGHTS).write_bytes(before[:-9])
+    assert "half-written" in run("adapters", "convert", scratch_adapter, "out").err
+    assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
