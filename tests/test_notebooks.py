@@ -120,9 +120,6 @@ def test_an_interrupted_cell_cancels_its_request_and_the_next_is_unharmed(kernel
         "engine.on('finish', lambda event: endings.append(event.finish_reason))\n"
         "engine.on('decode', lambda event: event.position == 200 and print('under way', flush=True));"
     )
-    # ipykernel acts on an interrupt in an `await` only when its loop next wakes, for asyncio.sleep too.
-    kernel.run("async def keep_awake():\n    while True: await asyncio.sleep(0.05)")
-    kernel.run("waker = asyncio.create_task(keep_awake())")
     endless = f"{tiny.TEXT!r}, max_tokens=90_000, ignore_eos=True"
     for cell in (
         f"engine.chat({endless})",

@@ -13,6 +13,8 @@ from lorakit.engine.sequence import Sequence
 from lorakit.errors import GenerationError
 from lorakit.request import Completion, Delta
 
+_WAKE_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class Call:
@@ -51,7 +53,12 @@ class _Inbox:
 
     async def arrival(self) -> None:
         while not self._ready():
-            await self._arrived.wait()
+            # Jupyter acts on an interrupt only when its event loop next wakes.
+            alarm = asyncio.get_running_loop().call_later(_WAKE_SECONDS, self._arrived.set)
+            try:
+                await self._arrived.wait()
+            finally:
+                alarm.cancel()
             self._arrived.clear()
 
     def pop(self) -> Delta:

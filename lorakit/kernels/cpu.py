@@ -63,7 +63,7 @@ class CpuBackend:
         return _core.Pass(self._workspace, cache, spans)
 
     def _array(self, tensor: torch.Tensor) -> NDArray[Any]:
-        tensor = tensor.to(self.dtype).contiguous()
+        tensor = (tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)).contiguous()
         return (tensor.view(torch.uint16) if self.dtype == torch.bfloat16 else tensor).numpy()
 
 

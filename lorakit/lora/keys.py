@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from functools import lru_cache
+from typing import Literal, TypeAlias
 
 from lorakit.errors import AdapterError
 from lorakit.lora.config import AdapterConfig
@@ -29,10 +30,8 @@ _KEY = re.compile(
 )
 _WRAPPERS = re.compile(r"^(?:(?:module\.)?base_model\.model\.)+")
 # Copies that PEFT leaves beside a saved module's own tensor.
-_DUPLICATE = re.compile(r"\.(?:modules_to_save|original_module)\.(?:weight|bias)$")
+_DUPLICATES = (".modules_to_save.weight", ".modules_to_save.bias", ".original_module.weight", ".original_module.bias")
 _LONGEST_KEY = 1000
-
-assert set(_ENDINGS) == set(get_args(Role))
 
 
 @dataclass
@@ -52,22 +51,25 @@ class SavedModule:
 def sort_keys(keys: Iterable[str], config: AdapterConfig) -> list[SavedModule]:
     modules: dict[str, SavedModule] = {}
     for key in keys:
-        if _DUPLICATE.search(key) or any(word in key for word in config.training_extras):
+        if key.endswith(_DUPLICATES) or any(word in key for word in config.training_extras):
             continue
-        plain = _WRAPPERS.sub("", key.replace("_orig_mod.", ""))  # which torch.compile inserts
-        match = _KEY.fullmatch(plain) if len(plain) < _LONGEST_KEY else None
-        if match is None:
-            raise AdapterError(
-                f"the tensor {key[:_LONGEST_KEY]} is of no kind that lorakit knows. Is it a LoRA adapter?"
-            )
-        module = modules.setdefault(match["module"], SavedModule(match["module"]))
-        role = next(role for role in _ENDINGS if match[role])
+        name, role = _parse_key(key)
+        module = modules.get(name) or modules.setdefault(name, SavedModule(name))
         if module.keys.setdefault(role, key) != key:
             raise AdapterError(f"{key} and {module.keys[role]} are the same weight. Save one adapter alone.")
     for module in modules.values():
         _check_roles(module, config)
     _check_promises(list(modules.values()), config)
     return list(modules.values())
+
+
+@lru_cache(maxsize=4096)  # adapters of one model have the same keys, and a cold one is waited for
+def _parse_key(key: str) -> tuple[str, Role]:
+    plain = _WRAPPERS.sub("", key.replace("_orig_mod.", ""))  # which torch.compile inserts
+    match = _KEY.fullmatch(plain) if len(key) < _LONGEST_KEY else None
+    if match is None:
+        raise AdapterError(f"the tensor {key[:_LONGEST_KEY]} is of no kind that lorakit knows. Is it a LoRA adapter?")
+    return match["module"], next(role for role in _ENDINGS if match[role])
 
 
 def kinds_of(modules: list[SavedModule], config: AdapterConfig) -> list[str]:

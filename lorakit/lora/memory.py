@@ -63,7 +63,7 @@ class AdapterMemory:
         with self._changed:
             weights.error = None
             if weights.reload is None:
-                weights.packed = packed
+                weights.packed = weights.packed or packed
             elif weights in self._held or self._make_room(weights.nbytes, lambda other: bool(other.leases), request_id):
                 weights.packed = weights.packed or packed
                 self._touch(weights)

@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from lorakit.lora.files import Tensors, read_tensors
 from lorakit.lora.language import Language, LanguageReader
 from lorakit.lora.memory import AdapterMemory, Weights
 from lorakit.lora.source import AdapterSource, blaming
-from lorakit.lora.updates import build_content
+from lorakit.lora.updates import AdapterContent, build_content
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +48,13 @@ class VersionReader:
         language = self.languages.read(source.repository, content.vocabulary_size)
         if is_another_model(self.base.name, config.base_name):
             warn(f"{source.label} names the base {config.base_name}. Its shapes fit {self.base.name}, so it is loaded.")
-        key = content.digest, source.weights_path if from_directory else None
+        packed, digest = _pack_and_hash(self.backend, content)
+        key = digest, source.weights_path if from_directory else None
         weights = self.known.get(key)
-        packed = (weights and weights.packed) or self.backend.pack_adapter(content.updates)
         if weights is None:
             again = source.tensors if from_directory else _PrivateCopy(tensors) if self.evicts_named else None
-            reload = partial(_repack, self.backend, self.base, again, config, content.digest) if again else None
-            weights = Weights(name, content.digest, packed.nbytes, reload)
+            reload = partial(_repack, self.backend, self.base, again, config, digest) if again else None
+            weights = Weights(name, digest, packed.nbytes, reload)
             self.memory.require_room({weights})
             weights = self.known.setdefault(key, weights)
         self.memory.offer(weights, packed, request_id)
@@ -63,10 +64,17 @@ class VersionReader:
 def _repack(
     backend: Backend, base: Base, read: Callable[[], Tensors], config: AdapterConfig, digest: bytes
 ) -> PackedAdapter:
-    content = build_content(read(), config, base)
-    if content.digest != digest:
+    packed, found = _pack_and_hash(backend, build_content(read(), config, base))
+    if found != digest:
         raise AdapterError("Its file has changed since the request was made. Send the request again.")
-    return backend.pack_adapter(content.updates)
+    return packed
+
+
+def _pack_and_hash(backend: Backend, content: AdapterContent) -> tuple[PackedAdapter, bytes]:
+    """Side by side, since both release the GIL and a request may be waiting."""
+    with ThreadPoolExecutor(1) as helper:
+        digest = helper.submit(content.digest)
+        return backend.pack_adapter(content.updates), digest.result()
 
 
 class _PrivateCopy:

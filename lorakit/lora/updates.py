@@ -31,25 +31,29 @@ _ROWS_AT_ONCE = 4096
 @dataclass(frozen=True)
 class AdapterContent:
     updates: dict[int, Update]
-    digest: bytes  # of everything that decides the answer, and of nothing else
+    identity: list[bytes | memoryview]  # everything that decides the answer, and nothing else
     vocabulary_size: int
     kinds: tuple[str, ...]  # beyond plain LoRA
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for piece in self.identity:
+            digest.update(piece)
+        return digest.digest()
 
 
 def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> AdapterContent:
     fit = fit_to_base(shapes_of(tensors), config, base)
     updates: dict[int, Update] = defaultdict(Update)
-    digest = hashlib.sha256(repr((fit.vocabulary_size, config.invocation)).encode())
+    identity: list[bytes | memoryview] = [repr((fit.vocabulary_size, config.invocation)).encode()]
     for name, module in fit.modules.items():
         target = base.modules.targets[name]
         saved = {role: tensors[key] for role, key in sorted(module.keys.items())}
         scale = config.scale_of(module.name) if module.has_lora else 0.0
         token_ids = config.tokens_of(module.name) if "tokens" in saved else ()
-        digest.update(
-            repr((name, scale, token_ids, [(role, each.dtype, each.shape) for role, each in saved.items()])).encode()
-        )
-        for role, tensor in saved.items():
-            digest.update(checked_bits(module.keys[role], tensor).data)
+        bits = {role: checked_bits(module.keys[role], tensor) for role, tensor in saved.items()}
+        layout = [(role, saved[role].dtype, array.shape) for role, array in bits.items()]
+        identity += [repr((name, scale, token_ids, layout)).encode(), *(array.data for array in bits.values())]
         _Module(target, saved, scale, token_ids, base.dtype).add_to(updates[target.site])
     kinds = kinds_of(list(fit.modules.values()), config)
     if not {"modules_to_save", "trainable tokens"} & set(kinds) and (
@@ -62,7 +66,7 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
             "activated LoRA with changed base weights is not supported: that would change the base's prefix."
         )
     used = {site: update for site, update in updates.items() if not _is_empty(update)}
-    return AdapterContent(used, digest.digest(), fit.vocabulary_size, tuple(kinds))
+    return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds))
 
 
 def checked_bits(key: str, tensor: torch.Tensor) -> np.ndarray:

@@ -18,14 +18,15 @@ class Watcher:
         self._seen: dict[str, object] = {}
         self._refused: dict[str, object] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="lorakit-watch", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="lorakit-watch", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
     def poll(self) -> None:

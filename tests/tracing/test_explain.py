@@ -178,7 +178,7 @@ def test_unfinished_cancelled_and_failed_requests(engine, before_forward):
         assert "It ended with 'cancelled'" in trace.explain()
         engine.generate(PROMPT, stream=True).close()
         assert "it ended in the queue" in trace.explain()
-        before_forward(lambda batch: 1 / 0)
+        before_forward(lambda batch: bytes(2**60))  # out of memory
         (failed,) = engine.generate([PROMPT], **ONE)
         assert f"It ended with 'error'.\n{failed.error}" in trace.explain(failed)
 
