@@ -56,11 +56,14 @@ def tokens_per_second(engine: Engine, adapters: int, arguments: argparse.Namespa
 
 def measure_throughput(files: Files, arguments: argparse.Namespace) -> None:
     """Both sides draw by Zipf's law, so the few also share more adapters within a batch."""
-    with Engine(files.model, adapter_dir=small_adapters(files, _FEW)) as few:
+    with Engine(files.model, speculative="off", adapter_dir=small_adapters(files, _FEW)) as few:
         touch(few, ADAPTER_NAMES)
         room_bytes = few.stats()["adapter_bytes"] * arguments.room // _FEW
         with Engine(
-            files.model, adapter_dir=small_adapters(files, arguments.adapters), adapter_memory=room_bytes
+            speculative="off",
+            model=files.model,
+            adapter_dir=small_adapters(files, arguments.adapters),
+            adapter_memory=room_bytes,
         ) as many:
             fill_room(many, arguments)
             actions: list[str] = []
@@ -103,7 +106,7 @@ def time_first_use(engine: Engine, name: str, generator: random.Random) -> tuple
 def measure_cold(files: Files, arguments: argparse.Namespace) -> None:
     generator = random.Random("cold")
     names = [ADAPTER_NAMES[index % _FEW] for index in range(1 + arguments.cold_loads)]
-    with Engine(files.model, adapter_dir=files.work) as engine:
+    with Engine(files.model, speculative="off", adapter_dir=files.work) as engine:
         _warm_up, *trials = [time_first_use(engine, name, generator) for name in names]
     cold, warm, step = map(list, zip(*trials, strict=True))
     report("first token, rank-16 adapter cold", cold, "ms")

@@ -29,12 +29,16 @@ class Server:
         with ThreadPoolExecutor(clients) as pool:
             return list(pool.map(self._send, calls))
 
+    def post(self, path: str, body: dict) -> dict:
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        with _WITHOUT_PROXY.open(request, timeout=_PATIENCE_SECONDS) as response:
+            return json.load(response)
+
     def _send(self, call: Call) -> str:
         body = {"prompt": call.prompt, "max_tokens": call.new_tokens, "temperature": 0, "ignore_eos": True}
-        data = json.dumps(body | self.adapter_fields(call.adapter)).encode()
-        request = urllib.request.Request(f"{self.url}/v1/completions", data, {"Content-Type": "application/json"})
-        with _WITHOUT_PROXY.open(request, timeout=_PATIENCE_SECONDS) as response:
-            reply = json.load(response)
+        reply = self.post("/v1/completions", body | self.adapter_fields(call.adapter))
         if (made := reply["usage"]["completion_tokens"]) != call.new_tokens:
             raise RuntimeError(f"asked for {call.new_tokens} tokens and got {made}")
         return reply["choices"][0]["text"]

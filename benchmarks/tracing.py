@@ -36,7 +36,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     files = prepare(arguments.model)
-    with Engine(files.model, adapters=files.adapters) as engine, tempfile.TemporaryDirectory() as folder:
+    with (
+        Engine(files.model, speculative="off", adapters=files.adapters) as engine,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         trace_file = Path(folder, "trace.jsonl")
         plain, traced = partial(time_mixed, engine, None), partial(time_mixed, engine, trace_file)
         traced(-1)  # warms up

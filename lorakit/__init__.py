@@ -3,23 +3,23 @@
 Everything that is not exported here is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from lorakit.errors import LorakitError, LorakitWarning
 from lorakit.request import Completion, Delta, Request
-from lorakit.tracing.trace import Trace
 
 if TYPE_CHECKING:
     from lorakit.engine.engine import Engine
+    from lorakit.tracing.trace import Trace
 else:
 
     def __getattr__(name: str) -> type:
-        # Engine brings torch, which takes seconds that `lorakit --help` should not.
-        if name != "Engine":
+        # On first use, since Engine brings torch, which takes seconds that `lorakit --help` should not.
+        modules = {"Engine": "lorakit.engine.engine", "Trace": "lorakit.tracing.trace"}
+        if name not in modules:
             raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
-        from lorakit.engine.engine import Engine
-
-        return Engine
+        return getattr(importlib.import_module(modules[name]), name)
 
 
 __all__ = ["Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request", "Trace"]

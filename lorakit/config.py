@@ -38,6 +38,9 @@ class EngineOptions:
     kv_cache_tokens: int | None = None
     max_batch_tokens: int | None = None
     max_model_len: int | None = None
+    speculative: Source = "ngram"
+    speculative_tokens: int | None = None
+    draft_adapters: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
@@ -47,10 +50,14 @@ class EngineOptions:
 
 def _parse(name: str, value: Any) -> Any:
     match name:
-        case "adapters" if not isinstance(value, Mapping):
+        case "adapters" | "draft_adapters" if not isinstance(value, Mapping):
             raise _check.refuse(name, "a dict from names to sources", value)
         case "adapter_dir" if not isinstance(value, str | os.PathLike):
             raise _check.refuse(name, "a path", value)
+        case "speculative" if not isinstance(value, str | os.PathLike):
+            raise _check.refuse(name, '"off", "ngram", or a draft model', value)
+        case "speculative_tokens":
+            return _check.whole(name, value, 0, 64)
         case "revision":
             return _check.text(name, value)
         case "device":

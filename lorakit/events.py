@@ -63,6 +63,18 @@ class DecodeEvent(_SpanEvent):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DraftEvent(Event):
+    """Tokens were guessed from `position` on, and checked in the step of the decode event before this."""
+
+    kind: ClassVar[str] = "draft"
+    drafter: str
+    position: int
+    proposed: int
+    accepted: int
+    seconds: float  # of guessing for the whole batch, which is part of the step's
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class PreemptEvent(Event):
     """A request gave up its blocks and went back to the queue."""
 
@@ -107,7 +119,16 @@ class FinishEvent(Event):
 
 EVENT_TYPES: dict[str, type[Event]] = {
     event.kind: event
-    for event in (AdmitEvent, PrefillEvent, DecodeEvent, PreemptEvent, EvictEvent, AdapterEvent, FinishEvent)
+    for event in (
+        AdmitEvent,
+        PrefillEvent,
+        DecodeEvent,
+        DraftEvent,
+        PreemptEvent,
+        EvictEvent,
+        AdapterEvent,
+        FinishEvent,
+    )
 }
 
 

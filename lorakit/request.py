@@ -138,6 +138,7 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
     error: str | None = None
+    drafted: list[int] = field(default_factory=list, repr=False, compare=False)  # indices of accepted guesses
     token_texts: list[str] | None = field(default=None, repr=False, compare=False)  # each token's share of `text`
 
     @property

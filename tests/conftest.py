@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 import transformers
 from hypothesis import settings
 
@@ -62,6 +63,18 @@ def adapters(model, tmp_path_factory):
     }
 
 
+@pytest.fixture(scope="session")
+def draft_model(model, tmp_path_factory):
+    """The model with noise on its weights, so that it guesses right often and not always."""
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("draft") / "model")
+    noise = torch.Generator().manual_seed(0)
+    tiny.edit_tensors(
+        folder / "model.safetensors",
+        lambda tensors: {key: each + 0.005 * torch.randn(each.shape, generator=noise) for key, each in tensors.items()},
+    )
+    return folder
+
+
 @pytest.fixture
 def scratch_adapter(adapters, tmp_path):
     """A copy of "plain" that a test may damage."""
@@ -73,7 +86,7 @@ def make_engine(model, adapters):
     engines = []
 
     def make(source=model, **options):
-        defaults = {"device": "cpu", "adapters": adapters if source == model else None}
+        defaults = {"device": "cpu", "speculative": "off", "adapters": adapters if source == model else None}
         engines.append(Engine(source, **defaults | options))
         return engines[-1]
 

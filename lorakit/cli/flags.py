@@ -33,6 +33,9 @@ _ENGINE: dict[str, tuple[Any, str]] = {
     "kv_cache_tokens": (int, "Size of the K/V pool. Default: up to a quarter of the free memory."),
     "max_batch_tokens": (int, "The most tokens that one step computes. Default: 256."),
     "max_model_len": (int, "The most tokens in a prompt and its answer. Default: the model's context."),
+    "speculative": (str, "off, ngram (the default), or a draft model. It never changes an answer."),
+    "speculative_tokens": (int, "Fix the length of drafts. Default: whatever is measured to pay."),
+    "draft_adapter": (list[str], "NAME=SOURCE: an adapter of the draft model, to guess for the adapter NAME. Repeats."),
 }
 _SAMPLING: dict[str, tuple[Any, str]] = {
     "max_tokens": (int, f"The most new tokens. Default: {DEFAULT_MAX_TOKENS}."),

@@ -37,6 +37,7 @@ def open_engine(flags: Flags) -> Opened:
         name, source = parse_adapter(argument, folder)
         if sources.setdefault(name, source) != source:
             raise OptionError(f"Two adapters are named {name!r}. Name them apart with --adapter NAME=SOURCE.")
+    options["draft_adapters"] = dict(parse_adapter(each, None) for each in options.pop("draft_adapter", []))
     options |= {"adapters": sources, "adapter_dir": folder}
     EngineOptions.parse(options)  # before torch takes its seconds to import
     engine = lorakit.Engine(model, **options)

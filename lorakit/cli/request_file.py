@@ -49,7 +49,7 @@ def read_lines(path: Path) -> dict[int, str]:
 
 def record_of(completion: Completion) -> Record:
     fields = asdict(completion) | {"prompt_tokens": completion.prompt_tokens}
-    del fields["id"]
+    del fields["id"], fields["drafted"]
     if completion.logprobs is None:
         del fields["token_texts"]
     if completion.prompt_logprobs is None:

@@ -16,6 +16,7 @@ from lorakit.tracing.wording import adapter_label, counted, duration
 _SHADING = "The stronger the shade, the less likely the token."
 # A terminal's background is unknown, so each shade brings its own foreground.
 _TERMINAL_SHADES = ((0.2, "black on #ff9a4d"), (0.5, "black on #ffc48a"), (0.9, "black on #ffe9cc"))
+_UNDERLINING = "Underlined tokens were guessed by speculation, and accepted."
 _MARK = "▶"
 
 
@@ -24,6 +25,7 @@ class _Piece:
     text: str
     probability: float | None = None
     is_mark: bool = False
+    is_drafted: bool = False
 
 
 def completion_html(completion: Completion) -> str:
@@ -47,7 +49,8 @@ def facts_of(completion: Completion) -> str:
 
 
 def shading_notes(completions: list[Completion]) -> list[str]:
-    return [_SHADING] if any(each.logprobs and each.token_texts for each in completions) else []
+    notes = [_SHADING] if any(each.logprobs and each.token_texts for each in completions) else []
+    return [*notes, _UNDERLINING] if any(each.drafted for each in completions) else notes
 
 
 def answer_html(completion: Completion, marked_token: int | None = None) -> Html:
@@ -62,24 +65,29 @@ def _pieces(completion: Completion, marked_token: int | None) -> Iterator[_Piece
     if completion.token_texts is None:
         yield _Piece(completion.text)
         return
+    drafted = set(completion.drafted)
     for index, text in enumerate([*completion.token_texts, ""]):  # the mark may follow the last token
         if index == marked_token:
             yield _Piece(_MARK, is_mark=True)
         if text:
-            yield _Piece(text, math.exp(completion.logprobs[index]) if completion.logprobs else None)
+            yield _Piece(
+                text, math.exp(completion.logprobs[index]) if completion.logprobs else None, is_drafted=index in drafted
+            )
 
 
 def _piece_html(piece: _Piece) -> str:
     if piece.is_mark:
         return tag("span", piece.text, title="departs here", style=f"color:{ALARM};user-select:none")
+    text = tag("u", piece.text, style="text-decoration-style:dotted") if piece.is_drafted else piece.text
     if piece.probability is None:
-        return piece.text
+        return text
     shade = f"background:rgba(255,128,0,{0.55 * (1 - piece.probability):.2f})"
-    return tag("span", piece.text, title=f"p = {piece.probability:.3g}", style=shade)
+    return tag("span", text, title=f"p = {piece.probability:.3g}", style=shade)
 
 
 def _piece_style(piece: _Piece) -> str:
     if piece.is_mark:
         return "bold red"
     probability = 1.0 if piece.probability is None else piece.probability
-    return next((style for limit, style in _TERMINAL_SHADES if probability < limit), "")
+    shade = next((style for limit, style in _TERMINAL_SHADES if probability < limit), "")
+    return f"underline {shade}" if piece.is_drafted else shade

@@ -10,11 +10,14 @@ from lorakit.display.printable import plain
 from lorakit.display.timeline import Timeline
 from lorakit.display.timeline_svg import COLUMNS, legend, timeline_svg
 from lorakit.display.timeline_text import TimelineText
+from lorakit.events import DraftEvent
+from lorakit.tracing.explanation import acceptance
 from lorakit.tracing.stories import PHASES, Story, gather_stories
 from lorakit.tracing.trace import Trace
 from lorakit.tracing.wording import adapter_label, counted, duration, short_id
 
 _MOST_EXPLAINED = 10
+_MOST_ADAPTERS = 8
 
 
 class TraceView:
@@ -53,7 +56,7 @@ class TraceView:
         return f"{self._trace.model}: {counted(len(self._stories), 'request')}, {counted(len(self._events), 'event')}"
 
     def _totals(self) -> list[str]:
-        return [self._counts(), self._times()] if self._stories else []
+        return [self._counts(), self._times(), *self._drafts()] if self._stories else []
 
     def _counts(self) -> str:
         stories, kinds = self._stories, Counter(event.kind for event in self._events)
@@ -69,6 +72,15 @@ class TraceView:
             *([counted(endings["error"], "error")] if endings["error"] else []),
         ]
         return " · ".join(counts)
+
+    def _drafts(self) -> list[str]:
+        by_adapter: dict[str | None, list[DraftEvent]] = {}
+        for event in self._events:
+            if isinstance(event, DraftEvent):
+                by_adapter.setdefault(event.adapter, []).append(event)
+        busiest = sorted(by_adapter, key=lambda adapter: -len(by_adapter[adapter]))[:_MOST_ADAPTERS]
+        rates = (f"{adapter_label(adapter)} {acceptance(by_adapter[adapter])}" for adapter in busiest)
+        return [f"Speculation: {' · '.join(rates)}"] if busiest else []
 
     def _times(self) -> str:
         stories = self._stories

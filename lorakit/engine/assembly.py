@@ -11,9 +11,14 @@ from lorakit.engine.binding import Binding
 from lorakit.engine.blocks import BlockPool
 from lorakit.engine.driver import Driver
 from lorakit.engine.intake import Intake
+from lorakit.engine.paging import Paging
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Runner
 from lorakit.engine.scheduler import Scheduler
+from lorakit.engine.speculation.draft_model import ModelDrafter
+from lorakit.engine.speculation.ngram import NgramDrafter
+from lorakit.engine.speculation.partners import Partners
+from lorakit.engine.speculation.speculator import Speculator
 from lorakit.engine.stepper import Stepper
 from lorakit.errors import ModelError, OptionError, warn
 from lorakit.hooks import Hooks
@@ -46,6 +51,7 @@ class Parts:
     intake: Intake
     driver: Driver
     watcher: Watcher
+    partners: Partners
     default_adapter: str | None  # the one that was given in the model's place
 
     def close(self) -> None:
@@ -69,23 +75,28 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
         warn(f"That is an adapter, so its base {model.name} is loaded. Requests use {default_adapter!r} by default.")
 
     reporter = Reporter(Hooks())
-    registry = _make_registry(model, options, directory, reporter.hooks)
+    registry = AdapterRegistry(_make_reader(model, options, reporter.hooks), directory, reporter.hooks)
+    for name, adapter in options.adapters.items():
+        registry.load(name, adapter)
     decoder, vocabulary_size = model.decoder, model.decoder.modules.vocabulary_size
     pool_tokens = options.kv_cache_tokens or _default_pool_tokens(decoder, model.lengths.context)
+    paging = Paging(BlockPool(blocks_for(pool_tokens)), reporter, options.prefix_caching)
+    batch_tokens = options.max_batch_tokens or _DEFAULT_BATCH_TOKENS
+    drafter, partners = _make_drafter(model, options, pool_tokens, batch_tokens)
+    speculator = Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens) if drafter else None
     scheduler = Scheduler(
-        BlockPool(blocks_for(pool_tokens)),
+        paging,
         registry.memory,
         reporter,
-        max_batch_tokens=options.max_batch_tokens or _DEFAULT_BATCH_TOKENS,
+        max_batch_tokens=batch_tokens,
         max_scored_tokens=max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * vocabulary_size)),
-        prefix_caching=options.prefix_caching,
     )
-    driver = Driver(Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), reporter))
+    driver = Driver(Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), speculator, reporter))
     intake = Intake(registry, Binding(None, None, model.language, vocabulary_size), model.lengths, pool_tokens)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()
-    return Parts(model, intake, driver, watcher, default_adapter)
+    return Parts(model, intake, driver, watcher, partners, default_adapter)
 
 
 def _is_adapter(source: Source, options: EngineOptions) -> bool:
@@ -95,12 +106,10 @@ def _is_adapter(source: Source, options: EngineOptions) -> bool:
     return holds_adapter(repository.folder) if repository.folder else bool(repository.file(CONFIG_FILE))
 
 
-def _make_registry(
-    model: Model, options: EngineOptions, directory: AdapterDirectory | None, hooks: Hooks
-) -> AdapterRegistry:
+def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionReader:
     backend = model.decoder.backend
     limit = options.adapter_memory or int(_ADAPTER_SHARE_OF_FREE_MEMORY * _free_memory(backend.device))
-    reader = VersionReader(
+    return VersionReader(
         backend,
         Base(model.name, model.decoder.modules, backend.dtype),
         LanguageReader(model.language, model.config),
@@ -109,10 +118,34 @@ def _make_registry(
         allow_unknown_fields=options.allow_unknown_fields,
         known=weakref.WeakValueDictionary(),
     )
-    registry = AdapterRegistry(reader, directory, hooks)
-    for name, adapter in options.adapters.items():
-        registry.load(name, adapter)
-    return registry
+
+
+def _make_drafter(
+    model: Model, options: EngineOptions, pool_tokens: int, batch_tokens: int
+) -> tuple[NgramDrafter | ModelDrafter | None, Partners]:
+    if options.speculative in ("off", "ngram"):
+        wanted = options.speculative == "ngram" and options.speculative_tokens != 0
+        return NgramDrafter() if wanted else None, Partners(None, {}, options.draft_adapters)
+    own_options = replace(options, revision=None, max_model_len=None, adapter_memory=None)
+    try:
+        draft = load_model(options.speculative, own_options)
+    except ModelError as error:
+        raise ModelError(f'speculative takes "off", "ngram" or a draft model. {error}') from None
+    if draft.language.tokenizer.get_vocab() != model.language.tokenizer.get_vocab():
+        raise ModelError(f"{draft.name} cannot draft for {model.name}: their tokenizers have different vocabularies.")
+    decoder, unheard = draft.decoder, Hooks()
+    tokens = min(pool_tokens, _default_pool_tokens(decoder, model.lengths.context))
+    drafter = ModelDrafter(
+        draft.name,
+        Runner(decoder, _allocate_cache(decoder, tokens)),
+        Paging(BlockPool(blocks_for(tokens)), Reporter(unheard), options.prefix_caching),
+        decoder.modules.vocabulary_size,
+        context=draft.lengths.context,
+        chunk=batch_tokens,
+        round_cost=decoder.weight_bytes / model.decoder.weight_bytes,
+    )
+    partners = Partners(_make_reader(draft, own_options, unheard), drafter.partners, options.draft_adapters)
+    return drafter if options.speculative_tokens != 0 else None, partners
 
 
 def _implied_model(bases: set[str | None]) -> str:

@@ -115,18 +115,23 @@ class Engine:
         return self._open().intake.render(messages, adapter, system)
 
     def load_adapter(
-        self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None
+        self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None, draft: Any = None
     ) -> None:
         """Load from a path, a hub id or a live PeftModel (which is copied), replacing any adapter of that name.
 
         Running requests finish on the version that they began with. If loading fails, nothing changes.
+        `draft` is an adapter of the draft model, to guess for this one.
         """
-        self._open().intake.registry.load(name, source, revision, subfolder)
-        self._open().driver.flush()
+        parts = self._open()
+        partner = None if draft is None else parts.partners.read(name, draft)
+        parts.intake.registry.load(name, source, revision, subfolder)
+        parts.partners.pair(name, partner)
+        parts.driver.flush()
 
     def unload_adapter(self, name: str) -> None:
         """Its memory is freed when its last request ends. One from `adapter_dir` is read again on next use."""
         self._open().intake.registry.unload(name)
+        self._open().partners.pair(name, None)
         self._open().driver.flush()
 
     @property

@@ -8,7 +8,16 @@ from typing import Any, Literal
 from lorakit.batch import BLOCK_TOKENS
 from lorakit.engine.blocks import BlockPool, Label
 from lorakit.engine.sequence import Sequence, Span
-from lorakit.events import AdmitEvent, DecodeEvent, EvictEvent, FinishEvent, PreemptEvent, PrefillEvent, short
+from lorakit.events import (
+    AdmitEvent,
+    DecodeEvent,
+    DraftEvent,
+    EvictEvent,
+    FinishEvent,
+    PreemptEvent,
+    PrefillEvent,
+    short,
+)
 from lorakit.hooks import Hooks
 from lorakit.request import Completion
 
@@ -52,11 +61,16 @@ class Reporter:
         }
         for span in spans:
             sequence, start, stop = span.sequence, span.start, span.stop
-            if sequence.generated and start == len(sequence.tokens) - 1:
+            if span.is_decoding:
                 self.hooks.emit(DecodeEvent, **_about(sequence), **step, position=start)
             else:
                 counts = {"reused_tokens": sequence.reused_tokens, "computed_tokens": stop - start}
                 self.hooks.emit(PrefillEvent, **_about(sequence), **step, **counts, start=start, stop=stop)
+
+    def drafted(self, span: Span, drafter: str, accepted: int, seconds: float) -> None:
+        if self.hooks.wants(DraftEvent):
+            counts = {"position": span.start + 1, "proposed": len(span.drafts), "accepted": accepted}
+            self.hooks.emit(DraftEvent, **_about(span.sequence), **counts, drafter=drafter, seconds=seconds)
 
     def preempted(self, sequence: Sequence, needy: Sequence) -> None:
         self.hooks.emit(PreemptEvent, **_about(sequence), tokens=sequence.computed, for_request_id=needy.id)

@@ -20,7 +20,8 @@ _NOT_FINITE = (
 class Outcome:
     span: Span
     prompt_logprobs: list[float]
-    choice: Choice | None = None  # only where the span reaches the end of its sequence
+    # From the end of its sequence on: one for each draft that matched, and then one more.
+    choices: list[Choice]
     error: str | None = None
 
 
@@ -45,9 +46,8 @@ def _build_batch(spans: list[Span]) -> Batch:
     logit_rows: list[int] = []
     batch_spans: list[BatchSpan] = []
     for span in spans:
-        sequence = span.sequence
         logit_rows += (len(token_ids) + position - span.start for position in span.logit_positions)
-        token_ids += sequence.tokens[span.start : span.stop]
+        token_ids += span.token_ids
         batch_spans += _batch_spans(span)
     return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows))
 
@@ -64,13 +64,15 @@ def _batch_spans(span: Span) -> Iterator[BatchSpan]:
 
 def _read_logits(span: Span, logits: Floats) -> Outcome:
     sequence = span.sequence
-    scores, choice = [], None
+    scores, choices = [], []
     for position, row in zip(span.logit_positions, logits, strict=True):
         top = int(row.argmax())  # a NaN counts as the highest, so this also shows whether the row is sound
         if not np.isfinite(row[top]):
-            return Outcome(span, [], error=_NOT_FINITE)
-        if position + 1 < len(sequence.tokens):
+            return Outcome(span, [], [], error=_NOT_FINITE)
+        if (depth := position + 1 - len(sequence.tokens)) < 0:
             scores.append(float(sampler.log_softmax(row)[sequence.tokens[position + 1]]))
-        else:
-            choice = sampler.choose(row, top, sequence)
-    return Outcome(span, scores, choice)
+            continue
+        choices.append(sampler.choose(row, top, sequence, span.drafts[:depth]))
+        if span.drafts[depth : depth + 1] != (choices[-1].token,):
+            break
+    return Outcome(span, scores, choices)

@@ -15,12 +15,12 @@ from lorakit.request import Sampling
 _LEAST_TEMPERATURE = 1e-30
 
 
-def choose(logits: Floats, best: int, sequence: Sequence) -> Choice:
-    """`best` is the index of the highest logit, which the caller has found already."""
+def choose(logits: Floats, best: int, sequence: Sequence, drafts: tuple[int, ...]) -> Choice:
+    """`best` is the index of the highest logit, which the caller has found already. `drafts` precede the row."""
     sampling = sequence.sampling
-    scores = _adjust(logits, sequence)
+    scores = _adjust(logits, sequence, drafts)
     if sampling.temperature > 0:
-        token = _draw(scores, sampling, sequence.seed, len(sequence.tokens))
+        token = _draw(scores, sampling, sequence.seed, len(sequence.tokens) + len(drafts))
     else:
         token = best if scores is logits else int(scores.argmax())
     if not sampling.logprobs:
@@ -36,20 +36,20 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
-def _adjust(logits: Floats, sequence: Sequence) -> Floats:
+def _adjust(logits: Floats, sequence: Sequence, drafts: tuple[int, ...]) -> Floats:
     """Biases, then penalties. The repetition penalty counts the prompt too; the others count the answer."""
     sampling = sequence.sampling
     counts_answer = bool(sampling.presence_penalty or sampling.frequency_penalty) and sequence.generated > 0
     if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counts_answer):
         return logits
-    scores = logits.copy()
+    scores, tokens = logits.copy(), [*sequence.tokens, *drafts]
     if sampling.logit_bias:
         scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.array(sequence.tokens)
+        seen = np.array(tokens)
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if counts_answer:
-        said, counts = np.unique(sequence.tokens[sequence.prompt_length :], return_counts=True)
+        said, counts = np.unique(tokens[sequence.prompt_length :], return_counts=True)
         scores[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     return scores
 

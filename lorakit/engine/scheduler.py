@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes, and which blocks hold them."""
+"""Decides which tokens each step computes, and which requests wait."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from lorakit.batch import BLOCK_TOKENS, blocks_for
-from lorakit.engine.blocks import BlockPool, Label, block_key, root_key
+from lorakit.batch import BLOCK_TOKENS
+from lorakit.engine.paging import Paging
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
 
@@ -40,14 +40,14 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: BlockPool,
+        paging: Paging,
         adapters: AdapterMemory,
         reporter: Reporter,
         max_batch_tokens: int,
         max_scored_tokens: int,
-        prefix_caching: bool,
     ) -> None:
-        self.pool = pool
+        self.paging = paging
+        self.pool = paging.pool
         self.adapters = adapters
         self.awaiting_adapter: list[Sequence] = []  # as of the last schedule
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -56,7 +56,6 @@ class Scheduler:
         self._reporter = reporter
         self._max_batch_tokens = max_batch_tokens
         self._max_scored_tokens = max_scored_tokens
-        self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -64,8 +63,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        self.paging.release(sequence)
 
     def schedule(self) -> list[Span]:
         for sequence in list(self.running):
@@ -90,27 +88,10 @@ class Scheduler:
             self._admit_waiting(plan)
         return plan.spans
 
-    def commit(self, span: Span) -> None:
-        """Record that the span was computed, and publish the blocks that it filled."""
-        sequence = span.sequence
-        sequence.computed = span.stop
-        if self._prefix_caching:
-            for index in range(span.start // BLOCK_TOKENS, span.stop // BLOCK_TOKENS):
-                label = Label(self._keys(sequence)[index], sequence.id, sequence.adapter_name, index)
-                sequence.blocks[index] = self.pool.publish(sequence.blocks[index], label)
-
     def _grow(self, sequence: Sequence) -> None:
         """Find a block for a sequence's newest token, at the cost of the newest sequences if need be."""
-        while sequence in self.running and (missing := blocks_for(len(sequence.tokens)) - len(sequence.blocks)):
-            if not self._acquire(sequence, [], missing):
-                self._preempt(next(reversed(self.running)), sequence)
-
-    def _acquire(self, sequence: Sequence, hits: list[int], new_blocks: int) -> bool:
-        acquired = self.pool.acquire(hits, new_blocks)
-        if acquired:
-            sequence.blocks += acquired[0]
-            self._reporter.evicted(acquired[1], "full", sequence)
-        return acquired is not None
+        while sequence in self.running and not self.paging.grow(sequence, len(sequence.tokens)):
+            self._preempt(next(reversed(self.running)), sequence)
 
     def _preempt(self, sequence: Sequence, needy: Sequence) -> None:
         self._reporter.preempted(sequence, needy)
@@ -132,37 +113,27 @@ class Scheduler:
             if state == "loading":
                 self.awaiting_adapter.append(sequence)
                 continue
-            reusable = self._keys(sequence)[: sequence.first_logit_position // BLOCK_TOKENS]
+            reusable = self.paging.reusable_keys(sequence)
             hits = self.pool.find(reusable)
             if len(hits) < len(reusable) and reusable[len(hits)] in coming:
                 continue  # another sequence is computing its next block, and waiting is cheaper than repeating
-            if not self._acquire(sequence, hits, blocks_for(len(sequence.tokens)) - len(hits)):
+            if not self.paging.start(sequence, hits):
                 break  # smaller requests may not overtake it, or it could starve
-            self._start(sequence, len(hits) * BLOCK_TOKENS)
+            self._start(sequence)
             admitted.append(sequence)
             coming.add(self._next_key(sequence))
             plan.add(sequence)
         for sequence in admitted:
             del self.waiting[sequence]
 
-    def _start(self, sequence: Sequence, reused_tokens: int) -> None:
-        sequence.computed = sequence.reused_tokens = reused_tokens
-        self._reporter.admitted(sequence, self._prefix_caching)
+    def _start(self, sequence: Sequence) -> None:
+        sequence.reused_tokens = sequence.computed
+        self._reporter.admitted(sequence, self.paging.prefix_caching)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = reused_tokens
+            sequence.cached_tokens = sequence.computed
         self.running[sequence] = None
 
     def _next_key(self, sequence: Sequence) -> bytes | None:
         """The key of the next block that the sequence will publish, if all of its tokens are known."""
-        keys, index = self._keys(sequence), sequence.computed // BLOCK_TOKENS
+        keys, index = self.paging.keys(sequence), sequence.computed // BLOCK_TOKENS
         return keys[index] if index < len(keys) else None
-
-    def _keys(self, sequence: Sequence) -> list[bytes]:
-        """A key for each full block of tokens, hashed once. There are none without prefix caching."""
-        keys = sequence.block_keys
-        while self._prefix_caching and (start := len(keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= len(sequence.tokens):
-            stop, lease = start + BLOCK_TOKENS, sequence.lease
-            adapter = (lease.digest, sequence.adapter_start) if lease and sequence.adapter_start < stop else None
-            parent = keys[-1] if keys else root_key(sequence.sampling.cache_salt, sequence.long_rope)
-            keys.append(block_key(parent, sequence.tokens[start:stop], adapter))
-        return keys

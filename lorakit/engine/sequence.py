@@ -54,6 +54,8 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)  # from the second token on
+    drafted: list[int] = field(default_factory=list)  # which tokens of the answer were accepted guesses
+    takes_drafts: bool = True
     delivered: int = 0  # how many tokens of the answer have gone out in deltas
     submitted_at: float = field(default_factory=time.perf_counter)
     adapter_load_seconds: float = 0.0
@@ -112,6 +114,7 @@ class Sequence:
             text=self.text.whole(),
             token_ids=self.tokens[self.prompt_length :],
             token_texts=self.text.shares(self.generated),
+            drafted=self.drafted,
             prompt_token_ids=self.tokens[: self.prompt_length],
             finish_reason=reason,
             adapter=self.adapter,
@@ -127,11 +130,24 @@ class Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The tokens from `start` to `stop` of a sequence, to be computed in one step."""
+    """The tokens from `start` to `stop` of a sequence, to be computed in one step. `drafts` follow its last token."""
 
     sequence: Sequence
     start: int
     stop: int
+    drafts: tuple[int, ...] = ()
+
+    @property
+    def token_ids(self) -> list[int]:
+        known = len(self.sequence.tokens)
+        return [*self.sequence.tokens[self.start : self.stop], *self.drafts[max(0, self.start - known) :]]
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.sequence.generated > 0 and self.start == len(self.sequence.tokens) - 1
+
+    def with_drafts(self, drafts: list[int]) -> Span:
+        return Span(self.sequence, self.start, self.stop + len(drafts), tuple(drafts))
 
     @property
     def logit_positions(self) -> range:

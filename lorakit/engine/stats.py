@@ -14,6 +14,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
     block_bytes = BLOCK_TOKENS * decoder.cache_shape.token_bytes(backend.dtype)
     resident = parts.intake.registry.resident()
     leases = [sequence.lease for sequence in stepper.sequences()]
+    speculator = stepper.speculator
     return {
         "model": parts.model.name,
         "backend": backend.name,
@@ -27,6 +28,8 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "steps": stepper.hooks.step,
         **asdict(stepper.counters),
         "preemptions": scheduler.preemptions,
+        "speculative": speculator.drafter.name if speculator else "off",
+        "drafts": {name: dict(totals) for name, totals in list(speculator.totals.items())} if speculator else {},
         "weight_bytes": decoder.weight_bytes,
         "kv_cache_tokens": parts.intake.pool_tokens,
         "kv_blocks_in_use": pool.in_use,

@@ -1,4 +1,4 @@
-"""One step of the engine: schedule, run, commit, emit. The driver lets one thread in at a time."""
+"""One step of the engine: schedule, draft, run, commit, emit. The driver lets one thread in at a time."""
 
 import threading
 import time
@@ -9,7 +9,8 @@ from lorakit.engine.interrupts import interrupts_allowed
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Outcome, Runner
 from lorakit.engine.scheduler import Scheduler
-from lorakit.engine.sequence import Sequence
+from lorakit.engine.sequence import Sequence, Span
+from lorakit.engine.speculation.speculator import Speculator
 from lorakit.errors import log
 from lorakit.request import Delta, FinishReason
 
@@ -26,8 +27,9 @@ class Counters:
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, runner: Runner, reporter: Reporter) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, speculator: Speculator | None, reporter: Reporter) -> None:
         self.scheduler = scheduler
+        self.speculator = speculator
         self.counters = Counters()
         self._runner: Runner | None = runner
         self.hooks = reporter.hooks
@@ -46,7 +48,8 @@ class Stepper:
             self._fail_unreadable_adapters()
             if not spans:
                 return self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
-            outcomes = self._runner.run(spans)
+            spans = self.speculator.extend(spans) if self.speculator else spans
+            outcomes = self._run(self._runner, spans)
             self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
             for outcome in outcomes:
                 self._commit(outcome)
@@ -89,10 +92,12 @@ class Stepper:
         self._reporter.evicted(self.scheduler.pool.forget(), "cleared", None)
         if self._runner and not self.scheduler.running:
             self._runner.cache.discard()
+        if self.speculator:
+            self.speculator.drafter.clear_cache()
 
     def close(self) -> None:
         self.cancel(self.sequences())
-        self._runner = None
+        self._runner = self.speculator = None
         self.scheduler.pool.forget()
 
     def _fail_unreadable_adapters(self) -> None:
@@ -100,27 +105,53 @@ class Stepper:
             if sequence.lease and (error := sequence.lease.error):
                 self._finish(sequence, "error", error)
 
+    def _run(self, runner: Runner, spans: list[Span]) -> list[Outcome]:
+        started = time.perf_counter()
+        outcomes = runner.run(spans)
+        if self.speculator:
+            self.speculator.observe_step(spans, time.perf_counter() - started)
+        return outcomes
+
     def _commit(self, outcome: Outcome) -> None:
-        sequence = outcome.span.sequence
+        span, sequence = outcome.span, outcome.span.sequence
+        if outcome.error and span.drafts:  # a wrong guess may be to blame, so the next step tries without
+            sequence.takes_drafts = False
+            return self.scheduler.paging.commit(sequence, span.start)
         if outcome.error:
             return self._finish(sequence, "error", outcome.error)
-        self.scheduler.commit(outcome.span)
         sequence.prompt_logprobs += outcome.prompt_logprobs
-        if outcome.choice is None:
-            return None
-        if sequence.max_tokens == 0:
-            return self._finish(sequence, "length")
-        self.counters.generated_tokens += 1
-        if reason := sequence.append(outcome.choice):
-            return self._finish(sequence, reason)
-        if sequence.streaming:
+        before = sequence.generated
+        reason = self._append(outcome)
+        self.counters.generated_tokens += sequence.generated - before
+        # Only tokens that were kept count as computed, so no block of rejected drafts is ever published.
+        self.scheduler.paging.commit(sequence, span.start + sequence.generated - before if span.drafts else span.stop)
+        if reason:
+            self._finish(sequence, reason)
+        elif outcome.choices and sequence.streaming:
             self._outbox.append((sequence, sequence.take_delta()))
         return None
+
+    def _append(self, outcome: Outcome) -> FinishReason | None:
+        """An end token, a stop string or the limit cuts a run of accepted drafts where it falls."""
+        span, sequence = outcome.span, outcome.span.sequence
+        if outcome.choices and sequence.max_tokens == 0:
+            return "length"
+        reason, drafted_before = None, len(sequence.drafted)
+        for depth, choice in enumerate(outcome.choices):
+            if span.drafts[depth : depth + 1] == (choice.token,):
+                sequence.drafted.append(sequence.generated)
+            if reason := sequence.append(choice):
+                break
+        if span.drafts and self.speculator:
+            self.speculator.observe_verdict(span, len(sequence.drafted) - drafted_before)
+        return reason
 
     def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
         if sequence.finished:
             return
         self.scheduler.remove(sequence)
+        if self.speculator:
+            self.speculator.release(sequence)
         self.counters.requests_finished += 1
         if sequence.cached_tokens is not None:
             self.counters.prompt_tokens += sequence.prompt_length

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from lorakit.events import DecodeEvent, Event, EvictEvent, PrefillEvent
+from lorakit.events import DecodeEvent, DraftEvent, Event, EvictEvent, PrefillEvent
 from lorakit.tracing.header import Header
 from lorakit.tracing.misses import Miss
 from lorakit.tracing.spelling import Vocabulary
@@ -14,7 +14,10 @@ _MOST_PREEMPTIONS_NAMED = 3
 
 def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocabulary, dropped: int) -> str:
     before = list(takewhile(lambda event: event is not story.admit, events))
-    lines = [*_outcome(story), "", "Where the time went:", *_time_table(story, before), ""]
+    drafts = [event for event in events if isinstance(event, DraftEvent) and event.request_id == story.request_id]
+    lines = [*_outcome(story), "", "Where the time went:", *_time_table(story, before, drafts), ""]
+    if drafts:
+        lines.append(f"Speculation ({drafts[0].drafter}): {acceptance(drafts)}, in {counted(len(drafts), 'step')}.")
     if story.cached_tokens is not None and story.prompt_tokens is not None:
         lines.append(f"Prefix cache: {story.cached_tokens:,} of {counted(story.prompt_tokens, 'prompt token')} reused.")
     if story.admit:
@@ -25,6 +28,11 @@ def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocab
     else:
         lines.append("The trace holds no work for it: it ended in the queue, or ran only before the trace began.")
     return "\n".join(lines)
+
+
+def acceptance(drafts: list[DraftEvent]) -> str:
+    accepted, proposed = sum(draft.accepted for draft in drafts), sum(draft.proposed for draft in drafts)
+    return f"{accepted:,} of {counted(proposed, 'drafted token')} accepted"
 
 
 def _ran(story: Story) -> bool:
@@ -41,11 +49,11 @@ def _outcome(story: Story) -> list[str]:
     return [outcome, finish.error] if finish.error else [outcome]
 
 
-def _time_table(story: Story, before: list[Event]) -> list[str]:
+def _time_table(story: Story, before: list[Event], drafts: list[DraftEvent]) -> list[str]:
     details = {
         "adapter load": _reload(story, before),
         "prefill": _steps(story, "prefill"),
-        "decode": _steps(story, "decode"),
+        "decode": _steps(story, "decode", sum(draft.accepted for draft in drafts)),
         "preemption": _preemptions(story),
     }
     rows = [(phase, story.seconds_in(phase), details.get(phase, "")) for phase in PHASES]
@@ -62,16 +70,18 @@ def _spans(story: Story, phase: str) -> list[PrefillEvent | DecodeEvent]:
     return [event for event in events if isinstance(event, PrefillEvent | DecodeEvent)]
 
 
-def _tokens_in(spans: list[PrefillEvent | DecodeEvent]) -> str:
-    return counted(sum(span.computed_tokens if isinstance(span, PrefillEvent) else 1 for span in spans), "token")
+def _tokens_in(spans: list[PrefillEvent | DecodeEvent], guessed: int = 0) -> str:
+    return counted(
+        guessed + sum(span.computed_tokens if isinstance(span, PrefillEvent) else 1 for span in spans), "token"
+    )
 
 
-def _steps(story: Story, phase: str) -> str:
+def _steps(story: Story, phase: str, guessed: int = 0) -> str:
     if not (spans := _spans(story, phase)):
         return ""
     neighbours = max(span.batch_requests for span in spans) - 1
     shared = f", shared with up to {counted(neighbours, 'other request')}" if neighbours else ""
-    return f"{_tokens_in(spans)} in {counted(len(spans), 'step')}{shared}"
+    return f"{_tokens_in(spans, guessed)} in {counted(len(spans), 'step')}{shared}"
 
 
 def _preemptions(story: Story) -> str:

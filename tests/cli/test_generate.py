@@ -10,7 +10,11 @@ from lorakit.request import Sampling
 
 
 def test_every_option_and_setting_is_a_flag():
-    assert set(flags._ENGINE) == {option.name for option in fields(EngineOptions)} - {"adapters"} | {"model", "adapter"}
+    assert set(flags._ENGINE) == {option.name for option in fields(EngineOptions)} - {"adapters", "draft_adapters"} | {
+        "model",
+        "adapter",
+        "draft_adapter",
+    }
     assert {*flags._SAMPLING, *flags._SCORING} == {setting.name for setting in fields(Sampling)}
 
 

@@ -37,6 +37,7 @@ def random_request(generator):
         "top_p": generator.choice([1.0, 0.8]),
         "seed": generator.randrange(3),
         "presence_penalty": generator.choice([0, 0.5]),
+        "repetition_penalty": generator.choice([1, 0.6]),  # which makes answers repeat, and so be guessed
         "stop": generator.choice([None, "e"]),
         "logprobs": True,
         "prompt_logprobs": generator.random() < 0.2,
@@ -46,11 +47,17 @@ def random_request(generator):
 
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.parametrize("seed", range(6))
-def test_every_answer_is_cold_and_every_block_and_pin_is_accounted_for(make_engine, adapters, seed):
+@pytest.mark.parametrize("drafter", ["off", "ngram", "model"])
+def test_every_answer_is_cold_and_every_block_and_pin_is_accounted_for(
+    make_engine, adapters, draft_model, seed, drafter
+):
     generator = random.Random(seed)
     dtype = ["float32", "bfloat16"][seed % 2]
     cold = make_engine(dtype=dtype, prefix_caching=False, max_batch_tokens=1024)
-    engine = make_engine(dtype=dtype, adapters=None, kv_cache_tokens=176, max_batch_tokens=[5, 24, 200][seed % 3])
+    speculation = {"speculative": draft_model if drafter == "model" else drafter, "speculative_tokens": 1 + seed}
+    engine = make_engine(
+        dtype=dtype, adapters=None, **speculation, kv_cache_tokens=176, max_batch_tokens=[5, 24, 200][seed % 3]
+    )
     meanings, streams, seen = {None: None}, {}, Counter()
 
     def advance(stream):
@@ -87,3 +94,8 @@ def test_every_answer_is_cold_and_every_block_and_pin_is_accounted_for(make_engi
     stats = engine.stats()
     assert min(seen["finished"], seen["cancelled"], stats["preemptions"], stats["cached_tokens"]) > 0
     assert stats["kv_blocks_evicted"] > 0
+    if drafter != "off":
+        proposed, accepted = (sum(each[name] for each in stats["drafts"].values()) for name in ("proposed", "accepted"))
+        assert 0 < accepted < proposed
+    if drafter == "model":
+        assert engine._parts.driver.stepper.speculator.drafter.paging.pool.in_use == 0

@@ -1,0 +1,1 @@
+"""Speculative decoding: who guesses, how far, and the books of what was accepted."""

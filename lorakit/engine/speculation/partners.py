@@ -1,0 +1,28 @@
+"""The draft model's adapters, each under the name of the main model's adapter that it guesses for."""
+
+from collections.abc import Mapping
+
+from lorakit.errors import AdapterError
+from lorakit.lora.reader import AdapterVersion, VersionReader
+from lorakit.lora.source import open_source
+
+
+class Partners:
+    def __init__(
+        self, reader: VersionReader | None, versions: dict[str, AdapterVersion], sources: Mapping[str, object]
+    ) -> None:
+        self._reader = reader
+        self._versions = versions  # which the drafter looks into
+        for name, source in sources.items():
+            self.pair(name, self.read(name, source))
+
+    def read(self, name: str, source: object) -> AdapterVersion:
+        if self._reader is None:
+            raise AdapterError(f"A draft adapter for {name!r} needs a draft model: set speculative to one.")
+        return self._reader.read(name, open_source(source), from_directory=False, request_id=None)
+
+    def pair(self, name: str, version: AdapterVersion | None) -> None:
+        if version:
+            self._versions[name] = version
+        else:
+            self._versions.pop(name, None)
