@@ -36,7 +36,8 @@ class EngineOptions:
     threads: int | None = None
     prefix_caching: bool = True
     kv_cache_tokens: int | None = None
-    max_batch_tokens: int | None = None
+    # Enough rows for a CPU's full multiply rate. More would keep decoding neighbours waiting longer.
+    max_batch_tokens: int = 256
     max_model_len: int | None = None
     speculative: Source = "ngram"
     speculative_tokens: int | None = None

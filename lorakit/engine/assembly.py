@@ -16,6 +16,7 @@ from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Runner
 from lorakit.engine.scheduler import Scheduler
 from lorakit.engine.speculation.draft_model import ModelDrafter
+from lorakit.engine.speculation.drafter import Drafter
 from lorakit.engine.speculation.ngram import NgramDrafter
 from lorakit.engine.speculation.partners import Partners
 from lorakit.engine.speculation.speculator import Speculator
@@ -36,8 +37,6 @@ from lorakit.machine import available_memory
 from lorakit.models.loading import AnyDecoder, Model, load_model
 from lorakit.names import default_name
 
-# Larger steps are no faster for each token on a CPU, and keep decoding neighbours waiting longer.
-_DEFAULT_BATCH_TOKENS = 256
 # The pool fills with cached prefixes over time, so it must leave room for a notebook's other work.
 _POOL_SHARE_OF_FREE_MEMORY = 0.25
 _ADAPTER_SHARE_OF_FREE_MEMORY = 0.25
@@ -78,20 +77,10 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     registry = AdapterRegistry(_make_reader(model, options, reporter.hooks), directory, reporter.hooks)
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
-    decoder, vocabulary_size = model.decoder, model.decoder.modules.vocabulary_size
-    pool_tokens = options.kv_cache_tokens or _default_pool_tokens(decoder, model.lengths.context)
-    paging = Paging(BlockPool(blocks_for(pool_tokens)), reporter, options.prefix_caching)
-    batch_tokens = options.max_batch_tokens or _DEFAULT_BATCH_TOKENS
-    drafter, partners = _make_drafter(model, options, pool_tokens, batch_tokens)
-    speculator = Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens) if drafter else None
-    scheduler = Scheduler(
-        paging,
-        registry.memory,
-        reporter,
-        max_batch_tokens=batch_tokens,
-        max_scored_tokens=max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * vocabulary_size)),
-    )
-    driver = Driver(Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), speculator, reporter))
+    pool_tokens = options.kv_cache_tokens or _default_pool_tokens(model.decoder, model.lengths.context)
+    drafter, partners = _make_drafter(model, options, pool_tokens)
+    driver = Driver(_make_stepper(model.decoder, options, pool_tokens, registry.memory, drafter, reporter))
+    vocabulary_size = model.decoder.modules.vocabulary_size
     intake = Intake(registry, Binding(None, None, model.language, vocabulary_size), model.lengths, pool_tokens)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
@@ -99,11 +88,32 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     return Parts(model, intake, driver, watcher, partners, default_adapter)
 
 
+def _make_stepper(
+    decoder: AnyDecoder,
+    options: EngineOptions,
+    pool_tokens: int,
+    adapters: AdapterMemory,
+    drafter: Drafter | None,
+    reporter: Reporter,
+) -> Stepper:
+    paging = Paging(BlockPool(blocks_for(pool_tokens)), reporter, options.prefix_caching)
+    batch_tokens = options.max_batch_tokens
+    scored_tokens = max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * decoder.modules.vocabulary_size))
+    scheduler = Scheduler(paging, adapters, reporter, batch_tokens, scored_tokens)
+    speculator = Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens) if drafter else None
+    return Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), speculator, reporter)
+
+
 def _is_adapter(source: Source, options: EngineOptions) -> bool:
     repository = Repository(source, ModelError, options.revision)
-    if repository.file("config.json"):
-        return False
-    return holds_adapter(repository.folder) if repository.folder else bool(repository.file(CONFIG_FILE))
+    if repository.folder is None:
+        return not repository.file("config.json") and bool(repository.file(CONFIG_FILE))
+    # Some trainers save the base's config beside an adapter, so only weights make a folder a model.
+    if not any(repository.folder.glob("model*.safetensors")):
+        return holds_adapter(repository.folder)
+    if repository.file(CONFIG_FILE):
+        warn(f"{source} holds a model and an adapter. Only the model is loaded: give the adapter as one to use it.")
+    return False
 
 
 def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionReader:
@@ -120,9 +130,7 @@ def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionR
     )
 
 
-def _make_drafter(
-    model: Model, options: EngineOptions, pool_tokens: int, batch_tokens: int
-) -> tuple[NgramDrafter | ModelDrafter | None, Partners]:
+def _make_drafter(model: Model, options: EngineOptions, pool_tokens: int) -> tuple[Drafter | None, Partners]:
     if options.speculative in ("off", "ngram"):
         wanted = options.speculative == "ngram" and options.speculative_tokens != 0
         return NgramDrafter() if wanted else None, Partners(None, {}, options.draft_adapters)
@@ -141,7 +149,7 @@ def _make_drafter(
         Paging(BlockPool(blocks_for(tokens)), Reporter(unheard), options.prefix_caching),
         decoder.modules.vocabulary_size,
         context=draft.lengths.context,
-        chunk=batch_tokens,
+        chunk=options.max_batch_tokens,
         round_cost=decoder.weight_bytes / model.decoder.weight_bytes,
     )
     partners = Partners(_make_reader(draft, own_options, unheard), drafter.partners, options.draft_adapters)

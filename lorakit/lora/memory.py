@@ -61,11 +61,10 @@ class AdapterMemory:
     def offer(self, weights: Weights, packed: PackedAdapter, request_id: str | None) -> None:
         """Keep weights that were just read, if that evicts nothing that a request is waiting for."""
         with self._changed:
-            weights.error = None
             if weights.reload is None:
                 weights.packed = weights.packed or packed
             elif weights in self._held or self._make_room(weights.nbytes, lambda other: bool(other.leases), request_id):
-                weights.packed = weights.packed or packed
+                weights.packed, weights.error = weights.packed or packed, None
                 self._touch(weights)
 
     def lease(self, terms: list[tuple[Weights, float]], request_id: str) -> Lease:

@@ -101,9 +101,11 @@ def test_an_odd_base_name_is_judged_by_shapes(engine, scratch_adapter, claimed):
     assert_reads_as(engine, scratch_adapter, "plain")
 
 
-def test_an_adapter_in_the_models_place_brings_its_base(engine, model, adapters):
+def test_an_adapter_in_the_models_place_brings_its_base(engine, model, adapters, tmp_path):
+    folder = shutil.copytree(adapters["wide"], tmp_path / "wide")
+    shutil.copy(model / "config.json", folder)
     with pytest.warns(LorakitWarning, match="is an adapter"):
-        implied = Engine(adapters["wide"], device="cpu")
+        implied = Engine(folder, device="cpu")
     with implied:
         assert (implied.model, implied.adapters) == (str(model), ["wide"])
         assert tiny.essence(implied.generate(tiny.TEXT, **tiny.SCORED)) == answer(engine, "wide")
