@@ -1,5 +1,6 @@
 """Guesses with a smaller model, which has its own paged K/V and prefix cache."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,8 @@ from lorakit.lora.memory import Lease
 from lorakit.lora.reader import AdapterVersion
 
 _PROSPECT = Prospect(0, 0.65)
+# Once the draft model itself gives its run less than this chance, a further guess costs more than it brings.
+_LEAST_LOGPROB = math.log(0.3)
 
 
 @dataclass
@@ -45,11 +48,12 @@ class ModelDrafter:
     def prospect(self, sequence: Sequence) -> Prospect | None:
         return _PROSPECT if len(sequence.tokens) < self._context else None
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
         # Past its context a draft model may have no position to give, and guesses badly anyway.
         lengths = {each: min(length, self._context - len(each.tokens)) for each, length in lengths.items()}
         ready = {self._shadows[each].sequence: each for each in lengths if self._catch_up(each, lengths[each])}
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in ready.values()}
+        logprobs = dict.fromkeys(drafts, 0.0)
         spans = [Span(shadow, shadow.computed, len(shadow.tokens)) for shadow in ready]
         while spans:
             outcomes, spans = self._runner.run(spans), []
@@ -57,6 +61,9 @@ class ModelDrafter:
                 span, sequence = outcome.span, ready[outcome.span.sequence]
                 self._shadows[sequence].fed += span.token_ids
                 drafts[sequence] += [choice.token for choice in outcome.choices]
+                logprobs[sequence] += sum(choice.logprob or 0.0 for choice in outcome.choices)
+                if may_stop_early and logprobs[sequence] < _LEAST_LOGPROB:
+                    continue
                 guesses = drafts[sequence]
                 if outcome.choices and len(guesses) < lengths[sequence] and guesses[-1] not in sequence.end_tokens:
                     spans.append(Span(span.sequence, span.stop, span.stop + 1, tuple(guesses)))
@@ -99,7 +106,9 @@ class ModelDrafter:
         partner = self.partners.get(sequence.adapter) if isinstance(sequence.adapter, str) and sequence.lease else None
         size = min(sequence.vocabulary_size, partner.vocabulary_size if partner else self._vocabulary_size)
         biases = {token: bias for token, bias in sequence.sampling.logit_bias.items() if token < size}
-        sampling = replace(sequence.sampling, logit_bias=biases, logprobs=False, prompt_logprobs=False, top_logprobs=0)
+        # Only a greedy guess is as likely to be right as it is probable: a sampled one shares its noise.
+        scored = sequence.sampling.temperature == 0
+        sampling = replace(sequence.sampling, logit_bias=biases, logprobs=scored, prompt_logprobs=False, top_logprobs=0)
         return replace(
             sequence,
             tokens=[],

@@ -22,7 +22,7 @@ class Drafter(Protocol):
     def prospect(self, sequence: Sequence) -> Prospect | None:
         """What it could offer this sequence now, if anything. Must be cheap."""
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
         """Up to that many tokens for each sequence that it has just given a prospect."""
 
     def release(self, sequence: Sequence) -> None: ...

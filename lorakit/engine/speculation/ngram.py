@@ -43,7 +43,7 @@ class NgramDrafter:
                 return prospect
         return None
 
-    def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
         drafts = {}
         for sequence, length in lengths.items():
             start = self._indexes[sequence].match_end

@@ -53,7 +53,7 @@ class Speculator:
         if not lengths:
             return spans
         started = time.perf_counter()
-        drafts = self.drafter.propose(lengths)
+        drafts = self.drafter.propose(lengths, may_stop_early=self._fixed_length is None)
         self._drafting_seconds = time.perf_counter() - started
         if rounds := max(map(len, drafts.values()), default=0):
             self._costs.observe_drafting(len(drafts), rounds, self._drafting_seconds)
