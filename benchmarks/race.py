@@ -8,6 +8,7 @@ other executables, and LORAKIT_FLAGS and VLLM_FLAGS add flags.
 import argparse
 import json
 import statistics
+from contextlib import ExitStack
 
 import contenders
 import workloads
@@ -34,14 +35,18 @@ def warm_up(run: contenders.Run) -> None:
     print(f"# {len(calls)} adapters gave {different} different answers", flush=True)
 
 
-def time_contender(who: str, files: Files, names: list[str], seeds: range) -> dict[str, float]:
-    medians = {}
-    with contenders.ALL[who](files) as run:
-        warm_up(run)
+def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: range) -> dict[str, dict[str, float]]:
+    """All are started, and then take turns, so that the machine's drift falls on each alike."""
+    medians: dict[str, dict[str, float]] = {who: {} for who in everyone}
+    with ExitStack() as stack:
+        runs = {who: stack.enter_context(contenders.ALL[who](files)) for who in everyone}
+        for run in runs.values():
+            warm_up(run)
         for name in names:
-            times = [time_workload(run, name, seed) for seed in seeds]
-            report(f"{who:8} {name}", times, "s")
-            medians[name] = statistics.median(times)
+            rounds = [{who: time_workload(run, name, seed) for who, run in runs.items()} for seed in seeds]
+            for who in everyone:
+                report(f"{who:8} {name}", times := [each[who] for each in rounds], "s")
+                medians[who][name] = statistics.median(times)
     return medians
 
 
@@ -52,10 +57,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--interleave", action="store_true", help="take turns in each round, for a narrow margin")
     arguments = parser.parse_args()
 
     files, seeds = prepare(arguments.model), range(arguments.seed, arguments.seed + arguments.rounds)
-    medians = {who: time_contender(who, files, arguments.workloads, seeds) for who in arguments.who}
+    medians = {}
+    for together in [arguments.who] if arguments.interleave else [[who] for who in arguments.who]:
+        medians |= time_contenders(together, files, arguments.workloads, seeds)
     if peers := [times for who, times in medians.items() if who != "lorakit"]:
         for name, ours in medians.get("lorakit", {}).items():
             print(f"{name:9} {min(times[name] for times in peers) / ours:5.2f}x the best peer in this run")
