@@ -1,11 +1,12 @@
 """What goes into an engine, and what comes out."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from lorakit.checks import Checker
-from lorakit.errors import RequestError
+from lorakit.errors import RequestError, first_line
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -16,6 +17,8 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 _LARGEST_ADJUSTMENT = 1e9
 # Stop strings are matched during the step, on everyone's time.
 _MOST_STOPS, _LONGEST_STOP = 256, 1024
+# Bounds on a schema, and so on the time that compiling it takes.
+_LONGEST_SCHEMA, _DEEPEST_JSON = 100_000, 64
 
 _check = Checker(RequestError)
 
@@ -54,6 +57,7 @@ class Sampling:
     prompt_logprobs: bool = False
     top_logprobs: int = 0
     cache_salt: str | None = None
+    json_schema: str | None = None  # as JSON text
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> Self:
@@ -91,6 +95,8 @@ def _parse(name: str, value: Any) -> Any:
             return _parse_logit_bias(value)
         case "cache_salt":
             return _check.text(name, value)
+        case "json_schema":
+            return json_object_text(name, value)
     return _check.flag(name, value)
 
 
@@ -117,11 +123,31 @@ def _parse_logit_bias(value: object) -> dict[int, float]:
     return biases
 
 
+def json_object_text(name: str, value: object, longest: int | None = _LONGEST_SCHEMA) -> str:
+    """A dict, or the JSON text of one, as checked JSON text."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+        if not isinstance(parsed, dict):
+            raise TypeError(f"it is of type {type(parsed).__name__}")
+        text = json.dumps(parsed, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} must be a JSON object, as a dict or as text: {first_line(error)}.") from None
+    if longest and len(text) > longest:
+        raise RequestError(f"{name} has {len(text)} characters, and may have {longest}. Shorten it.")
+    level: list[Any] = [parsed]
+    for _ in range(_DEEPEST_JSON):
+        parts = (part for each in level for part in (each.values() if isinstance(each, dict) else each))
+        level = [part for part in parts if isinstance(part, dict | list | tuple)]
+    if level:
+        raise RequestError(f"{name} is nested more than {_DEEPEST_JSON} levels deep. Flatten it.")
+    return _check.text(name, text)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     """A finished answer.
 
-    An end token is in `token_ids` but not in `text`, and so are the tokens of a stop string.
+    An end token is in `token_ids` but not in `text`, and so are the tokens of a stop string and of `tool_calls`.
     Log-probabilities are from the raw distribution, before temperature, penalties and biases.
     """
 
@@ -137,6 +163,8 @@ class Completion:
     logprobs: list[float] | None = field(default=None, repr=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape, as messages hold them
     error: str | None = None
     drafted: list[int] = field(default_factory=list, repr=False, compare=False)  # indices of accepted guesses
     token_texts: list[str] | None = field(default=None, repr=False, compare=False)  # each token's share of `text`

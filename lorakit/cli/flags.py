@@ -4,12 +4,13 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from lorakit.config import BACKENDS, DTYPES
-from lorakit.errors import RequestError
+from lorakit.errors import RequestError, first_line
 from lorakit.request import DefaultLimit, Sampling
 
 Command: TypeAlias = Callable[..., None]
@@ -50,6 +51,7 @@ _SAMPLING: dict[str, tuple[Any, str]] = {
     "presence_penalty": (float, "Subtracted from the score of each token that the answer has."),
     "frequency_penalty": (float, "The same, for each time that the answer has it."),
     "logit_bias": (str, "A JSON object from token ids to the amounts to add to their scores."),
+    "json_schema": (str, "Answer in JSON that fits this schema: a JSON object, or a file that holds one."),
     "cache_salt": (str, "Share cached prefixes only with requests that have this salt."),
 }
 _SCORING: dict[str, tuple[Any, str]] = {
@@ -98,5 +100,14 @@ def sampling_settings(flags: Flags) -> dict[str, Any]:
             settings["logit_bias"] = json.loads(flags["logit_bias"])
         except ValueError:
             raise RequestError("""--logit-bias must be a JSON object, such as '{"504": -100}'.""") from None
+    if "json_schema" in flags:
+        settings["json_schema"] = _read_schema(flags["json_schema"])
     Sampling.parse(settings)
     return settings
+
+
+def _read_schema(given: str) -> object:
+    try:
+        return json.loads(given if given.lstrip().startswith("{") else Path(given).expanduser().read_bytes())
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RequestError(f"--json-schema takes a JSON object, or a file of one: {first_line(error)}.") from None

@@ -52,6 +52,8 @@ def record_of(completion: Completion) -> Record:
     del fields["id"], fields["drafted"]
     if completion.logprobs is None:
         del fields["token_texts"]
+    if not completion.tool_calls:
+        del fields["tool_calls"]
     if completion.prompt_logprobs is None:
         del fields["prompt_token_ids"]
     return {name: value for name, value in fields.items() if value is not None or name == "adapter"}

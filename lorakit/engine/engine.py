@@ -13,6 +13,7 @@ from lorakit.engine.stats import gather_stats
 from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.errors import ClosedError
 from lorakit.hooks import Hook
+from lorakit.models.tools import parse_offer
 from lorakit.request import Completion, Request
 from lorakit.tracing.recording import Recording
 from lorakit.tracing.spelling import Vocabulary
@@ -67,7 +68,7 @@ class Engine:
     @overload
     def chat(self, messages: Conversation, **settings: Any) -> Completion: ...
     def chat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
-        """`generate` through the chat template, with `system=` as the system message.
+        """`generate` through the chat template, with `system=` as the system message and `tools=` as at OpenAI.
 
         A string or a list of messages is one conversation, and a list of `Request`s is a batch.
         """
@@ -109,10 +110,16 @@ class Engine:
         return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
 
     def render(
-        self, messages: Conversation, *, adapter: str | Mapping[str, float] | None = None, system: str | None = None
+        self,
+        messages: Conversation,
+        *,
+        adapter: str | Mapping[str, float] | None = None,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
     ) -> str:
         """The text that `chat` would send."""
-        return self._open().intake.render(messages, adapter, system)
+        return self._open().intake.render(messages, adapter, system, parse_offer(tools, tool_choice))
 
     def load_adapter(
         self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None, draft: Any = None

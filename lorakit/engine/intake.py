@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,21 @@ from transformers import PreTrainedTokenizerBase
 from lorakit.checks import Checker
 from lorakit.engine.binding import Binder, Binding
 from lorakit.engine.sequence import Sequence
+from lorakit.engine.structure.grammar import Lexicons
+from lorakit.engine.structure.shaping import shape_answer
 from lorakit.engine.text import TextStream
 from lorakit.errors import LorakitError, RequestError
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.chat import render_chat
 from lorakit.models.rope import Lengths
+from lorakit.models.tools import Offer, parse_offer
 from lorakit.request import DefaultLimit, Request, Sampling
 
 # Enough of a prompt's end to hold its last whole character.
 _CONTEXT_TOKENS = 4
 # Below this many for each token of the context, a text is not worth a scan of the vocabulary.
 _PLAUSIBLE_TOKEN_CHARACTERS = 8
+_TOOL_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls")
 
 _check = Checker(RequestError)
 
@@ -33,9 +37,10 @@ class Intake:
     base: Binding
     lengths: Lengths
     pool_tokens: int
+    lexicons: Lexicons = field(default_factory=Lexicons)
 
-    def render(self, messages: object, adapter: object, system: object) -> str:
-        return render_chat(Binder(self.registry, self.base).bind(adapter, "").language, messages, system)
+    def render(self, messages: object, adapter: object, system: object, offer: Offer | None) -> str:
+        return render_chat(Binder(self.registry, self.base).bind(adapter, "").language, messages, system, offer)
 
     def prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> tuple[list[Sequence], bool]:
         """The sequences, and whether they are a batch. Nothing is submitted if any item is bad."""
@@ -59,17 +64,22 @@ class Intake:
             prompt, settings = prompt.prompt, settings | own
         adapter = settings.pop("adapter", None)
         system = settings.pop("system", None) if chat else None
+        offer = parse_offer(*(settings.pop(name, None) for name in _TOOL_SETTINGS)) if chat else None
         sampling = Sampling.parse(settings)
         request_id, started = secrets.token_hex(12), time.perf_counter()
         binding = binder.bind(adapter, request_id)
         load_seconds, language = time.perf_counter() - started, binding.language
-        prompt = render_chat(language, prompt, system) if chat else prompt
+        prompt = render_chat(language, prompt, system, offer) if chat else prompt
         # A chat template writes the special tokens itself.
         tokens = self._encode(language.tokenizer, prompt, not chat) if isinstance(prompt, str) else _token_ids(prompt)
         max_tokens, long_rope = self._regime(len(tokens), sampling.max_tokens)
         _check_vocabulary("The prompt", tokens, binding.vocabulary_size)
         _check_vocabulary("logit_bias", list(sampling.logit_bias), binding.vocabulary_size)
         adapter_start = binding.start_in(tokens)
+        text = TextStream(
+            partial(_decode, language.tokenizer), sampling.stop, [] if chat else tokens[-_CONTEXT_TOKENS:]
+        )
+        grammar, text = shape_answer(self.lexicons, language, sampling, offer, text)
         return Sequence(
             id=request_id,
             tokens=tokens,
@@ -84,9 +94,8 @@ class Intake:
             adapter_load_seconds=load_seconds if binding.lease else 0.0,
             vocabulary_size=binding.vocabulary_size,
             long_rope=long_rope,
-            text=TextStream(
-                partial(_decode, language.tokenizer), sampling.stop, [] if chat else tokens[-_CONTEXT_TOKENS:]
-            ),
+            text=text,
+            grammar=grammar,
         )
 
     def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:

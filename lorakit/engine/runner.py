@@ -8,6 +8,7 @@ import numpy as np
 from lorakit.batch import Batch, BatchSpan
 from lorakit.engine import sampler
 from lorakit.engine.sequence import Choice, Span
+from lorakit.errors import GenerationError
 from lorakit.kernels.backend import Cache, Floats
 from lorakit.models.loading import AnyDecoder
 
@@ -19,7 +20,7 @@ _NOT_FINITE = (
 @dataclass(frozen=True, slots=True)
 class Outcome:
     span: Span
-    prompt_logprobs: list[float]
+    prompt_scores: list[Choice]
     # From the end of its sequence on: one for each draft that matched, and then one more.
     choices: list[Choice]
     error: str | None = None
@@ -70,9 +71,12 @@ def _read_logits(span: Span, logits: Floats) -> Outcome:
         if not np.isfinite(row[top]):
             return Outcome(span, [], [], error=_NOT_FINITE)
         if (depth := position + 1 - len(sequence.tokens)) < 0:
-            scores.append(float(sampler.log_softmax(row)[sequence.tokens[position + 1]]))
+            scores.append(sampler.score(row, sequence.tokens[position + 1], sequence.sampling))
             continue
-        choices.append(sampler.choose(row, top, sequence, span.drafts[:depth]))
-        if span.drafts[depth : depth + 1] != (choices[-1].token,):
+        try:
+            choices.append(choice := sampler.choose(row, top, sequence, span.drafts[:depth]))
+        except GenerationError as error:  # its grammar has no way on
+            return Outcome(span, [], [], error=str(error))
+        if span.drafts[depth : depth + 1] != (choice.token,) or choice.token in sequence.end_tokens:
             break
     return Outcome(span, scores, choices)

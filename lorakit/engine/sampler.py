@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.engine.sequence import Choice, Sequence
+from lorakit.errors import GenerationError
 from lorakit.kernels.backend import Floats
 from lorakit.request import Sampling
 
@@ -19,12 +20,18 @@ def choose(logits: Floats, best: int, sequence: Sequence, drafts: tuple[int, ...
     """`best` is the index of the highest logit, which the caller has found already. `drafts` precede the row."""
     sampling = sequence.sampling
     scores = _adjust(logits, sequence, drafts)
+    if sequence.grammar:
+        scores = np.where(sequence.grammar.allowed(drafts, len(scores)), scores, np.float32(-np.inf))
+        if scores.max() == -np.inf:
+            raise GenerationError("The answer cannot go on within its schema: the model has no token that fits.")
     if sampling.temperature > 0:
         token = _draw(scores, sampling, sequence.seed, len(sequence.tokens) + len(drafts))
     else:
         token = best if scores is logits else int(scores.argmax())
-    if not sampling.logprobs:
-        return Choice(token)
+    return score(logits, token, sampling) if sampling.logprobs else Choice(token)
+
+
+def score(logits: Floats, token: int, sampling: Sampling) -> Choice:
     logprobs = log_softmax(logits)
     top = _most_likely(logprobs, sampling.top_logprobs) if sampling.top_logprobs else None
     return Choice(token, float(logprobs[token]), top)

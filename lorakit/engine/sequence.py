@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from lorakit.request import Completion, Delta, FinishReason, Sampling
 
 if TYPE_CHECKING:
+    from lorakit.engine.structure.grammar import Grammar
     from lorakit.engine.text import TextStream
     from lorakit.lora.memory import Lease
 
@@ -36,6 +37,7 @@ class Sequence:
     long_rope: bool
     text: TextStream
     id: str
+    grammar: Grammar | None = None
 
     # Set by the call that submits it.
     index: int = 0
@@ -54,6 +56,7 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)  # from the second token on
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
     drafted: list[int] = field(default_factory=list)  # which tokens of the answer were accepted guesses
     takes_drafts: bool = True
     delivered: int = 0  # how many tokens of the answer have gone out in deltas
@@ -81,6 +84,10 @@ class Sequence:
             return scored
         return len(self.tokens) - 1
 
+    def add_prompt_scores(self, scores: list[Choice]) -> None:
+        self.prompt_logprobs += [each.logprob for each in scores if each.logprob is not None]
+        self.prompt_top_logprobs += [each.top_logprobs for each in scores if each.top_logprobs is not None]
+
     def append(self, choice: Choice) -> FinishReason | None:
         """Add a token to the answer, and say whether that ends it."""
         if self.first_token_seconds is None:
@@ -92,6 +99,8 @@ class Sequence:
             self.top_logprobs.append(choice.top_logprobs)
         if choice.token in self.end_tokens or self.text.push(choice.token):
             return "stop"
+        if self.grammar:
+            self.grammar.advance(choice.token)
         return "length" if self.generated >= self.max_tokens else None
 
     def take_delta(self, completion: Completion | None = None) -> Delta:
@@ -108,7 +117,9 @@ class Sequence:
     def finish(self, reason: FinishReason, error: str | None = None) -> Completion:
         self.finished = True
         self.lease = None  # the pin: a caller that keeps its stream must not keep the weights
+        self.grammar = None
         self.text.flush()
+        ranks_prompt = self.sampling.prompt_logprobs and self.sampling.top_logprobs
         return Completion(
             id=self.id,
             text=self.text.whole(),
@@ -124,6 +135,11 @@ class Sequence:
             logprobs=self.logprobs if self.sampling.logprobs else None,
             top_logprobs=self.top_logprobs if self.sampling.top_logprobs else None,
             prompt_logprobs=[None, *self.prompt_logprobs] if self.sampling.prompt_logprobs else None,
+            prompt_top_logprobs=[None, *self.prompt_top_logprobs] if ranks_prompt else None,
+            tool_calls=[
+                {"id": f"call_{self.id}{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
+                for index, (name, arguments) in enumerate(self.text.calls())
+            ],
             error=error,
         )
 

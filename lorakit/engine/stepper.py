@@ -119,7 +119,7 @@ class Stepper:
             return self.scheduler.paging.commit(sequence, span.start)
         if outcome.error:
             return self._finish(sequence, "error", outcome.error)
-        sequence.prompt_logprobs += outcome.prompt_logprobs
+        sequence.add_prompt_scores(outcome.prompt_scores)
         before = sequence.generated
         reason = self._append(outcome)
         self.counters.generated_tokens += sequence.generated - before

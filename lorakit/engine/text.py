@@ -55,6 +55,10 @@ class TextStream:
     def whole(self) -> str:
         return "".join(self._pieces)
 
+    def calls(self) -> list[tuple[str, str]]:
+        """The name and the arguments of each call of a tool. Plain text has none."""
+        return []
+
     def shares(self, tokens: int) -> list[str]:
         """The whole text, shared out among that many tokens. An end token, and a stop string's, get none."""
         text = self.whole()

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from lorakit.errors import AdapterError, first_line
 from lorakit.hub import Repository
 from lorakit.lora.files import read_bytes, read_json
+from lorakit.lora.template_sandbox import TemplateSandbox
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 LANGUAGE_FILES = (
@@ -27,6 +28,7 @@ class Language:
     tokenizer: PreTrainedTokenizerBase
     template: str | None  # None for the tokenizer's own
     end_tokens: frozenset[int]
+    sandbox: TemplateSandbox | None = None  # for a template that an adapter brought
 
 
 def token_set(ids: object) -> frozenset[int] | None:
@@ -41,6 +43,7 @@ class LanguageReader:
     def __init__(self, base: Language, model_config: Any) -> None:
         self._base = base
         self._model_config = model_config
+        self._sandbox = TemplateSandbox()
         self._tokenizers: weakref.WeakValueDictionary[bytes, PreTrainedTokenizerBase] = weakref.WeakValueDictionary()
 
     def read(self, repository: Repository | None, vocabulary_size: int) -> Language:
@@ -48,7 +51,9 @@ class LanguageReader:
             return self._base
         settings_path = repository.file("tokenizer_config.json")
         settings = read_json(settings_path) if settings_path else {}
-        language = replace(self._base, template=_template(repository, settings))
+        language, template = self._base, _template(repository, settings)
+        if template and template != self._base_template():  # a trainer saves a copy of the base's
+            language = replace(language, template=template, sandbox=self._sandbox)
         if settings_path and (path := next(filter(None, map(repository.file, TOKENIZER_FILES)), None)):
             tokenizer = self._tokenizer(repository, settings_path, path)
             if len(tokenizer) > max(vocabulary_size, len(self._base.tokenizer)):
@@ -61,7 +66,8 @@ class LanguageReader:
         return replace(language, end_tokens=self._end_tokens(repository, language.tokenizer))
 
     def _base_template(self) -> str | None:
-        return self._base.tokenizer.get_chat_template() if self._base.tokenizer.chat_template else None
+        stated: str | dict[str, str] | None = self._base.tokenizer.chat_template
+        return stated.get("default") if isinstance(stated, dict) else stated
 
     def _end_tokens(self, repository: Repository, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
         path = repository.file("generation_config.json")

@@ -98,3 +98,10 @@ def test_a_mistake_gets_one_clear_line(run, model, tmp_path, arguments, message)
     assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
     assert message in result.err
     assert (tmp_path / "in.jsonl").read_text() == '"Hello"\n'
+
+
+def test_a_schema_is_given_as_text_or_as_a_file(run, model, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"const": {"a": 1}}')
+    for schema in (path.read_text(), path):
+        assert json.loads(run("generate", "Hello", "--model", model, "--json-schema", schema).out) == {"a": 1}
+    assert "a JSON object, or a file" in run("generate", "Hello", "--json-schema", tmp_path / "missing.json").err

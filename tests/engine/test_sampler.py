@@ -80,3 +80,14 @@ def test_an_end_token_stops_unless_ignored(engine):
     ended = engine.generate("Hello", logit_bias={tiny.END: 100})
     assert (ended.token_ids, ended.text, ended.finish_reason) == ([tiny.END], "", "stop")
     assert engine.generate("Hello", logit_bias={tiny.END: 100}, **FREE).token_ids == [tiny.END] * 24
+
+
+def test_the_likeliest_tokens_at_each_position_of_the_prompt(make_engine, model):
+    engine, prompt = make_engine(max_batch_tokens=16), tiny.tokens(40)
+    done = engine.generate(prompt, max_tokens=0, prompt_logprobs=True, top_logprobs=3)
+    values, tokens = tiny.oracle_logprobs(tiny.oracle(model), prompt)[:-1].topk(3)
+    first, *rest = done.prompt_top_logprobs
+    assert (first, [list(each) for each in rest]) == (None, tokens.tolist())
+    assert (torch.tensor([list(each.values()) for each in rest]) - values).abs().max() < 1e-3
+    assert engine.generate(prompt, max_tokens=0, prompt_logprobs=True).prompt_top_logprobs is None
+    assert engine.generate(prompt, max_tokens=1, top_logprobs=3).prompt_top_logprobs is None

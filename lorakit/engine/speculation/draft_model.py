@@ -109,6 +109,7 @@ class ModelDrafter:
         # Only a greedy guess is as likely to be right as it is probable: a sampled one shares its noise.
         scored = sequence.sampling.temperature == 0
         sampling = replace(sequence.sampling, logit_bias=biases, logprobs=scored, prompt_logprobs=False, top_logprobs=0)
+        # The grammar is shared. A shadow only asks it, and so guesses nothing that it would rule out.
         return replace(
             sequence,
             tokens=[],

@@ -1,0 +1,236 @@
+"""Calls of tools, in each format. A random model has no wish to call, so tests force it, or script its answer."""
+
+import json
+import shutil
+
+import jsonschema
+import pytest
+import tiny
+
+from lorakit import Engine, LorakitError, Request
+from lorakit.engine import runner
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 20}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "description": "The forecast", "parameters": CITY}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+TOOLS = [WEATHER, CLOCK]
+HERMES = '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>'
+LLAMA = '{"name": "NAME", "parameters": ARGUMENTS}'
+# The markup's tokens may be absent, added or special.
+KINDS = {
+    "hermes-spelt": (HERMES, [], []),
+    "hermes-added": (HERMES, ["<tool_call>", "</tool_call>", "<think>"], []),
+    "hermes-special": (HERMES, ["<think>"], ["<tool_call>", "</tool_call>"]),
+    "llama": (LLAMA, ["<think>"], ["<|python_tag|>"]),
+}
+
+
+def make_template(call):
+    call = call.replace("NAME", "{{ call.function.name }}").replace(
+        "ARGUMENTS", "{{ call.function.arguments|tojson }} "
+    )
+    return (
+        "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
+        "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}"
+        "{% for call in message.tool_calls %}" + call + "{% endfor %}</s>{% endfor %}<s>assistant\n"
+    )
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    model, made = tiny.make_model(tmp_path_factory.mktemp("tools"), vocab_size=304), {}
+    for kind, (call, added, special) in KINDS.items():
+        tokenizer, folder = tiny.make_tokenizer(), shutil.copytree(model, model.with_name(f"{model.name}-{kind}"))
+        tokenizer.add_tokens(added)
+        tokenizer.add_tokens(special, special_tokens=True)
+        tokenizer.chat_template = make_template(call)
+        tokenizer.save_pretrained(folder)
+        made[kind] = Engine(folder, device="cpu", speculative="ngram", speculative_tokens=3)
+    yield made
+    for engine in made.values():
+        engine.close()
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def say(engines, monkeypatch):
+    """Chat with a model that wants to give these pieces of text and then end. Checks that a stream agrees."""
+    read_logits = runner._read_logits
+
+    def say(kind, *pieces, **settings):
+        engine = engines[kind]
+        script = [token for piece in pieces for token in engine.tokenizer.encode(piece)]
+
+        def scripted(span, logits):
+            logits = logits.copy()
+            for position, row in zip(span.logit_positions, logits, strict=True):
+                index = position + 1 - span.sequence.prompt_length
+                row[script[index] if index < len(script) else tiny.END] += 1000
+            return read_logits(span, logits)
+
+        monkeypatch.setattr(runner, "_read_logits", scripted)
+        settings = {"tools": TOOLS, "max_tokens": 300} | settings
+        plain, deltas = engine.chat("Hello", **settings), list(engine.chat("Hello", stream=True, **settings))
+        assert "".join(delta.text for delta in deltas) == plain.text == "".join(plain.token_texts)
+        assert calls_of(deltas[-1].completion) == calls_of(plain)
+        return plain
+
+    return say
+
+
+def calls_of(completion):
+    return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in completion.tool_calls]
+
+
+def written(kind, name="weather", arguments='{"city": "Oslo"}'):
+    return KINDS[kind][0].replace("NAME", name).replace("ARGUMENTS", arguments)
+
+
+OSLO = ("weather", {"city": "Oslo"})
+
+
+@pytest.mark.parametrize("choice", ["auto", "required", WEATHER])
+def test_a_call_is_read_and_kept_out_of_the_text(say, kind, choice):
+    done = say(kind, written(kind), tool_choice=choice, stop=["Oslo"])
+    assert (done.text, calls_of(done), done.finish_reason) == ("", [OSLO], "stop")
+
+
+@pytest.mark.parametrize("choice", ["auto", "none"])
+@pytest.mark.parametrize("text", ["", "<think>1 < 2 <tool 🙂\n", '{"name": "Ada"}', '{"name": "we', "Ends in <tool_"])
+def test_an_answer_without_a_call_is_untouched(say, kind, choice, text):
+    done = say(kind, text, tool_choice=choice)
+    assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "stop")
+
+
+def test_a_stop_string_still_ends_text(say, kind):
+    assert say(kind, "One. Two", stop=".").text == "One"
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
+def test_hermes_calls_may_follow_text_and_each_other(say, kind):
+    tricky = written(kind, arguments='{"city": "</tool_call>}日本"}').split("_", 2)
+    pieces = "<think>Let me see.", "_".join(tricky[:2]), "_" + tricky[2], "\n", written(kind, "clock", "{}")
+    done = say(kind, *pieces)
+    assert (done.text, calls_of(done)) == (pieces[0], [("weather", {"city": "</tool_call>}日本"}), ("clock", {})])
+    assert len({call["id"] for call in done.tool_calls}) == 2
+    assert len(say(kind, *pieces, parallel_tool_calls=False).tool_calls) == 1
+    assert calls_of(say(kind, "So <tool", written(kind).removeprefix("<tool"))) == [OSLO]
+
+
+def test_llamas_other_spellings(say):
+    for text in ("<|python_tag|>" + written("llama"), '{"type": "function", ' + written("llama")[1:]):
+        done = say("llama", text)
+        assert (done.text, calls_of(done)) == ("", [OSLO])
+    quoted = say("llama", "I could say ", written("llama"))
+    assert (quoted.text, quoted.tool_calls) == ("I could say " + written("llama"), [])
+
+
+def test_none_forbids_a_call(say, kind):
+    done = say(kind, written(kind), tool_choice="none")
+    assert done.tool_calls == []
+    assert not done.text.startswith(("<tool_call>", '{"name": "weather", "parameters":'))
+
+
+def test_a_call_that_has_begun_must_fit_its_schema(say, kind):
+    ((name, arguments),) = calls_of(say(kind, written(kind, arguments='{"town": 7}')))
+    assert name == "weather"
+    jsonschema.validate(arguments, CITY)
+
+
+@pytest.mark.parametrize(("choice", "limit"), [("auto", 46), ("required", 46), ("required", 3)])
+def test_a_call_that_is_cut_off_is_left_out(say, kind, choice, limit):
+    done = say(kind, written(kind, arguments='{"city": "Llanfairpwllgwyngyll"}'), tool_choice=choice, max_tokens=limit)
+    assert (done.text, done.tool_calls, done.finish_reason) == ("", [], "length")
+
+
+def test_a_forced_call_is_valid_whatever_the_model_wants(engines, kind):
+    requests = [Request("Hello", seed=seed, tool_choice="required") for seed in range(6)]
+    requests.append(Request("Hello", seed=0, tools=[CLOCK, WEATHER], tool_choice=WEATHER, parallel_tool_calls=True))
+    completions = engines[kind].chat(requests, tools=TOOLS, temperature=3, parallel_tool_calls=False)
+    calls = [call for done in completions for call in calls_of(done)]
+    assert (len(calls), calls[-1][0], {done.text for done in completions}) == (7, "weather", {""})
+    for name, arguments in calls:
+        jsonschema.validate(arguments, {"weather": CITY, "clock": {"const": {}}}[name])
+
+
+def test_with_a_schema_the_answer_is_json_or_a_call(say):
+    kind, settings = "hermes-spelt", {"json_schema": CITY}
+    assert calls_of(say(kind, written(kind), **settings)) == [OSLO]
+    assert say(kind, '{"city": "<tool_call>"}', **settings).text == '{"city": "<tool_call>"}'
+    jsonschema.validate(json.loads(say(kind, "Prose", **settings).text), CITY)
+    jsonschema.validate(json.loads(say("llama", written("llama"), tool_choice="none", **settings).text), CITY)
+    with pytest.raises(LorakitError, match="bare JSON"):
+        say("llama", **settings)
+
+
+def test_a_schema_that_cannot_be_enforced_needs_strict_false(say):
+    function = {"name": "weather", "parameters": {"properties": {"days": {"uniqueItems": True}}}}
+    with pytest.raises(LorakitError, match=r"tool 'weather'.*uniqueItems.*\"strict\": false"):
+        say("llama", tools=[{"function": function}])
+    assert calls_of(say("llama", written("llama"), tools=[{"function": function | {"strict": False}}])) == [OSLO]
+
+
+def test_a_call_and_its_result_go_back_into_the_conversation(engines, say, kind):
+    (call,) = say(kind, written(kind)).tool_calls
+    messages = [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Snow"},
+    ]
+    engine = engines[kind]
+    text = engine.render(messages, tools=TOOLS)
+    assert all(part in text for part in (json.dumps(TOOLS), written(kind, arguments='{"city": "Oslo"} '), "Snow"))
+    assert engine.chat(messages, tools=TOOLS, max_tokens=1).prompt_token_ids == engine.tokenizer.encode(text)
+
+
+def calling(function):
+    return [{"role": "assistant", "tool_calls": [{"function": function}]}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "settings", "message"),
+    [
+        ("Hello", {"tools": WEATHER}, "tools must be a list"),
+        ("Hello", {"tools": [WEATHER["function"]]}, r"tools\[0\] must be a dict such as"),
+        ("Hello", {"tools": [CLOCK, CLOCK]}, "same name"),
+        ("Hello", {"tools": [CLOCK] * 129}, "at most 128"),
+        ("Hello", {"tools": [{"function": {"name": 'a"b'}}]}, "letters, digits"),
+        ("Hello", {"tools": [{"function": {"name": "a", "params": CITY}}]}, "Did you mean 'parameters'"),
+        ("Hello", {"tools": [{"function": {"name": "a", "parameters": {"type": "string"}}}]}, "'object'"),
+        ("Hello", {"tool_choice": "required"}, "there are no tools"),
+        ("Hello", {"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ("Hello", {"tools": [CLOCK], "tool_choice": WEATHER}, "not in tools"),
+        (calling({"name": "a", "arguments": "{"}), {}, r"tool_calls\[0\].function.arguments must be a JSON object"),
+        ([{"role": "user", "content": "", "tool_calls": [CLOCK]}], {}, "only the assistant's"),
+    ],
+)
+def test_bad_tools_are_refused(engines, messages, settings, message):
+    with pytest.raises(LorakitError, match=message):
+        engines["llama"].chat(messages, **settings)
+
+
+def test_a_template_that_cannot_show_or_write_calls_is_refused(engine, scratch_adapter):
+    with pytest.raises(LorakitError, match="leaves tools out"):
+        engine.render("Hello", tools=TOOLS)
+    with pytest.raises(LorakitError, match="leaves tool_calls out"):
+        engine.chat(calling({"name": "clock"}))
+    assert engine.render("Hello", tools=[]) == engine.render("Hello")
+    (scratch_adapter / "chat_template.jinja").write_text(make_template("<tool_call><function=NAME>ARGUMENTS"))
+    engine.load_adapter("other", scratch_adapter)
+    with pytest.raises(LorakitError, match="neither the Hermes format"):
+        engine.chat("Hello", adapter="other", tools=TOOLS)
+
+
+def test_an_adapters_template_can_bring_tools_to_a_base_without(engine, scratch_adapter):
+    (scratch_adapter / "chat_template.jinja").write_text(make_template(HERMES))
+    engine.load_adapter("caller", scratch_adapter)
+    assert calls_of(engine.chat("Hello", adapter="caller", tools=TOOLS, tool_choice=CLOCK)) == [("clock", {})]
