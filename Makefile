@@ -63,4 +63,6 @@ $(VENV)/.torch:
 $(INSTALLED): $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 	@echo "Installing lorakit and building its core. The first time takes a few minutes."
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	@# For the server's tests. It pins an old huggingface-hub, which it never imports.
+	$(BIN)/pip install --quiet --no-deps lorax-client==0.6.3
 	@touch $@

@@ -36,9 +36,10 @@ class EngineOptions:
     threads: int | None = None
     prefix_caching: bool = True
     kv_cache_tokens: int | None = None
-    # Enough rows for a CPU's full multiply rate. More would keep decoding neighbours waiting longer.
-    max_batch_tokens: int = 256
+    max_batch_tokens: int | None = None
     max_model_len: int | None = None
+    image_cache_memory: int | None = None
+    max_image_tiles: int | None = None
     speculative: Source = "ngram"
     speculative_tokens: int | None = None
     draft_adapters: Mapping[str, Any] = field(default_factory=dict)
@@ -67,13 +68,13 @@ def _parse(name: str, value: Any) -> Any:
             return _check.choice(name, str(value).removeprefix("torch."), DTYPES)
         case "backend":
             return _check.choice(name, value, BACKENDS)
-        case "adapter_memory":
+        case "adapter_memory" | "image_cache_memory":
             return _parse_size(name, value)
         case "prefix_caching" | "watch" | "allow_unknown_fields":
             return _check.flag(name, value)
         case "threads":
             return _check.whole(name, value, 1, 1024)
-        case "kv_cache_tokens" | "max_batch_tokens" | "max_model_len":
+        case "kv_cache_tokens" | "max_batch_tokens" | "max_model_len" | "max_image_tiles":
             return _check.whole(name, value, 1)
     return value
 

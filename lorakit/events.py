@@ -31,6 +31,8 @@ class AdmitEvent(Event):
     salt: str | None  # a digest of cache_salt
     queue_seconds: float  # since it was submitted or preempted, less adapter_load_seconds spent waiting
     adapter_load_seconds: float  # reading its adapter: before it was submitted, or while it waited
+    image_positions: tuple[int, ...] = ()  # the first token that depends on each image
+    image_digests: tuple[str, ...] = ()  # of their pixels
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,13 +90,28 @@ class EvictEvent(Event):
     """Something cached went. `request_id` needed the room; `adapter` and `owner_request_id` had it."""
 
     kind: ClassVar[str] = "evict"
-    cache: Literal["kv", "adapter"]
+    cache: Literal["kv", "image", "adapter"]
     reason: Literal["full", "cleared"]
     owner_request_id: str | None = None
     block_keys: tuple[str, ...] = ()
     start: int = 0  # the K/V that went lay between these positions of its owner's tokens
     stop: int = 0
     adapter_bytes: int = 0
+    image_key: str | None = None  # the `key` of the image event that made it
+    image_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageEvent(Event):
+    """A request needed a tile of an image, which was encoded, found encoded, or covered by its prefix hit."""
+
+    kind: ClassVar[str] = "image"
+    source: Literal["encoded", "image_cache", "prefix_cache"]
+    image: int | None  # its index in the request, or None for cross-attention's keys and values of them all
+    tile: int
+    tiles: int
+    key: str
+    seconds: float  # of encoding, which is part of the step's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -126,6 +143,7 @@ EVENT_TYPES: dict[str, type[Event]] = {
         DraftEvent,
         PreemptEvent,
         EvictEvent,
+        ImageEvent,
         AdapterEvent,
         FinishEvent,
     )

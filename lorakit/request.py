@@ -167,6 +167,7 @@ class Completion:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape, as messages hold them
     error: str | None = None
     drafted: list[int] = field(default_factory=list, repr=False, compare=False)  # indices of accepted guesses
+    thumbnails: list[bytes] = field(default_factory=list, repr=False, compare=False)  # a small JPEG of each image
     token_texts: list[str] | None = field(default=None, repr=False, compare=False)  # each token's share of `text`
 
     @property

@@ -1,8 +1,12 @@
 import importlib.util
+import os
 import shutil
 import sys
 import time
 from pathlib import Path
+
+# Triton reads this when it is imported, which peft does. Without a card, its interpreter runs our kernels.
+os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 
 import pytest
 import tiny

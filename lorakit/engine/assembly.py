@@ -10,6 +10,9 @@ from lorakit.config import DEFAULT_MODEL, EngineOptions, Source
 from lorakit.engine.binding import Binding
 from lorakit.engine.blocks import BlockPool
 from lorakit.engine.driver import Driver
+from lorakit.engine.images.cache import ImageCache
+from lorakit.engine.images.encoder import ImageEncoder
+from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.intake import Intake
 from lorakit.engine.paging import Paging
 from lorakit.engine.reporter import Reporter
@@ -40,6 +43,9 @@ from lorakit.names import default_name
 # The pool fills with cached prefixes over time, so it must leave room for a notebook's other work.
 _POOL_SHARE_OF_FREE_MEMORY = 0.25
 _ADAPTER_SHARE_OF_FREE_MEMORY = 0.25
+_IMAGE_SHARE_OF_FREE_MEMORY = 0.1
+_IMAGE_CACHE_BYTES = 256 * 2**20
+_TILES_A_STEP_ON_A_CARD = 8
 _MOST_CONTEXTS_IN_POOL = 64
 _SCORED_LOGIT_BYTES = 16 * 2**20
 
@@ -79,9 +85,9 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
         registry.load(name, adapter)
     pool_tokens = options.kv_cache_tokens or _default_pool_tokens(model.decoder, model.lengths.context)
     drafter, partners = _make_drafter(model, options, pool_tokens)
-    driver = Driver(_make_stepper(model.decoder, options, pool_tokens, registry.memory, drafter, reporter))
-    vocabulary_size = model.decoder.modules.vocabulary_size
-    intake = Intake(registry, Binding(None, None, model.language, vocabulary_size), model.lengths, pool_tokens)
+    driver = Driver(_make_stepper(model, options, pool_tokens, registry.memory, drafter, reporter))
+    base = Binding(None, None, model.language, model.modules.vocabulary_size)
+    intake = Intake(registry, base, model.lengths, pool_tokens, ImagePlacer(model.vision) if model.vision else None)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()
@@ -89,7 +95,7 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
 
 
 def _make_stepper(
-    decoder: AnyDecoder,
+    model: Model,
     options: EngineOptions,
     pool_tokens: int,
     adapters: AdapterMemory,
@@ -97,11 +103,32 @@ def _make_stepper(
     reporter: Reporter,
 ) -> Stepper:
     paging = Paging(BlockPool(blocks_for(pool_tokens)), reporter, options.prefix_caching)
-    batch_tokens = options.max_batch_tokens
+    decoder, batch_tokens = model.decoder, _batch_tokens(model, options)
     scored_tokens = max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * decoder.modules.vocabulary_size))
-    scheduler = Scheduler(paging, adapters, reporter, batch_tokens, scored_tokens)
-    speculator = Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens) if drafter else None
+    scheduler = Scheduler(
+        paging, adapters, _make_encoder(model, options, reporter), reporter, batch_tokens, scored_tokens
+    )
+    image_token = model.vision.token if model.vision else None
+    speculator = (
+        Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens, image_token)
+        if drafter
+        else None
+    )
     return Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), speculator, reporter)
+
+
+def _batch_tokens(model: Model, options: EngineOptions) -> int:
+    """Enough rows for the device's full multiply rate. More would keep decoding neighbours waiting longer."""
+    return options.max_batch_tokens or (2048 if model.decoder.backend.device.type == "cuda" else 256)
+
+
+def _make_encoder(model: Model, options: EngineOptions, reporter: Reporter) -> ImageEncoder:
+    device, vision = model.decoder.backend.device, model.vision
+    affordable = int(_IMAGE_SHARE_OF_FREE_MEMORY * _free_memory(device)) if vision else 0
+    # Cross-attention holds its images for a whole answer, so there the limit also decides how many run.
+    default = affordable if vision and vision.memory_bytes else min(affordable, _IMAGE_CACHE_BYTES)
+    cache = ImageCache(options.image_cache_memory or default)
+    return ImageEncoder(vision, cache, reporter, tiles_per_step=1 if device.type == "cpu" else _TILES_A_STEP_ON_A_CARD)
 
 
 def _is_adapter(source: Source, options: EngineOptions) -> bool:
@@ -121,7 +148,7 @@ def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionR
     limit = options.adapter_memory or int(_ADAPTER_SHARE_OF_FREE_MEMORY * _free_memory(backend.device))
     return VersionReader(
         backend,
-        Base(model.name, model.decoder.modules, backend.dtype),
+        Base(model.name, model.modules, backend.dtype),
         LanguageReader(model.language, model.config),
         AdapterMemory(limit, hooks),
         evicts_named=options.adapter_memory is not None,
@@ -149,7 +176,7 @@ def _make_drafter(model: Model, options: EngineOptions, pool_tokens: int) -> tup
         Paging(BlockPool(blocks_for(tokens)), Reporter(unheard), options.prefix_caching),
         decoder.modules.vocabulary_size,
         context=draft.lengths.context,
-        chunk=options.max_batch_tokens,
+        chunk=_batch_tokens(model, options),
         round_cost=decoder.weight_bytes / model.decoder.weight_bytes,
     )
     partners = Partners(_make_reader(draft, own_options, unheard), drafter.partners, options.draft_adapters)

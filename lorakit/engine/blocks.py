@@ -14,11 +14,13 @@ def root_key(salt: str | None, long_rope: bool) -> bytes:
     return key.digest()
 
 
-def block_key(parent: bytes, tokens: list[int], adapter: tuple[bytes, int] | None) -> bytes:
+def block_key(parent: bytes, tokens: list[int], adapter: tuple[bytes, int] | None, images: bytes = b"") -> bytes:
     """`adapter` is a digest and the position from which it acts, for a block that it touches."""
     key = hashlib.sha256(b"block" + parent + b"tokens" + array("I", tokens).tobytes())
     if adapter is not None:
         key.update(b"adapter" + adapter[0] + adapter[1].to_bytes(8))
+    if images:
+        key.update(b"images" + hashlib.sha256(images).digest())
     return key.digest()
 
 

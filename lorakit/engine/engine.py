@@ -13,6 +13,7 @@ from lorakit.engine.stats import gather_stats
 from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.errors import ClosedError
 from lorakit.hooks import Hook
+from lorakit.models.messages import parse_conversation
 from lorakit.models.tools import parse_offer
 from lorakit.request import Completion, Request
 from lorakit.tracing.recording import Recording
@@ -55,7 +56,7 @@ class Engine:
     def generate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """Continue text or token ids, with no template. A list of prompts or `Request`s runs as one batch.
 
-        `adapter=` is a name, or a dict of names and weights to blend.
+        `adapter=` is a name, or a dict of names and weights to blend. `images=` takes Pillow images, paths and bytes.
         With `stream=True` the result is an iterator of deltas.
         """
         call = self._prepare(prompt, settings, chat=False)
@@ -115,11 +116,14 @@ class Engine:
         *,
         adapter: str | Mapping[str, float] | None = None,
         system: str | None = None,
+        images: Any = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
     ) -> str:
         """The text that `chat` would send."""
-        return self._open().intake.render(messages, adapter, system, parse_offer(tools, tool_choice))
+        return self._open().intake.render(
+            parse_conversation(messages, system, images), adapter, parse_offer(tools, tool_choice)
+        )
 
     def load_adapter(
         self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None, draft: Any = None
@@ -181,16 +185,19 @@ class Engine:
         return gather_stats(self._open())
 
     def clear_cache(self) -> None:
-        """Forget every cached prefix."""
+        """Forget every cached prefix and image."""
         driver = self._open().driver
         driver.post(driver.stepper.clear_cache)
 
-    def serve(self, port: int = 8000, host: str = "127.0.0.1") -> BackgroundServer:
-        """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one."""
+    def serve(self, port: int = 8000, host: str = "127.0.0.1", **options: Any) -> BackgroundServer:
+        """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one.
+
+        docs/server.md lists the options, such as `api_key=`.
+        """
         from lorakit.server.running import BackgroundServer
 
         self._open()
-        self._servers.append(BackgroundServer(self, host, port))
+        self._servers.append(BackgroundServer(self, host, port, **options))
         return self._servers[-1]
 
     def close(self) -> None:

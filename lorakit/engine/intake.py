@@ -11,6 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.checks import Checker
 from lorakit.engine.binding import Binder, Binding
+from lorakit.engine.images.placing import ImagePlacer
+from lorakit.engine.images.prompt import PromptImage
 from lorakit.engine.sequence import Sequence
 from lorakit.engine.structure.grammar import Lexicons
 from lorakit.engine.structure.shaping import shape_answer
@@ -18,6 +20,7 @@ from lorakit.engine.text import TextStream
 from lorakit.errors import LorakitError, RequestError
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.chat import render_chat
+from lorakit.models.messages import Conversation, image_list, parse_conversation
 from lorakit.models.rope import Lengths
 from lorakit.models.tools import Offer, parse_offer
 from lorakit.request import DefaultLimit, Request, Sampling
@@ -37,10 +40,12 @@ class Intake:
     base: Binding
     lengths: Lengths
     pool_tokens: int
+    placer: ImagePlacer | None
     lexicons: Lexicons = field(default_factory=Lexicons)
 
-    def render(self, messages: object, adapter: object, system: object, offer: Offer | None) -> str:
-        return render_chat(Binder(self.registry, self.base).bind(adapter, "").language, messages, system, offer)
+    def render(self, chat: Conversation, adapter: object, offer: Offer | None) -> str:
+        self._require_vision(chat.images)
+        return render_chat(Binder(self.registry, self.base).bind(adapter, "").language, chat, offer)
 
     def prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> tuple[list[Sequence], bool]:
         """The sequences, and whether they are a batch. Nothing is submitted if any item is bad."""
@@ -63,17 +68,20 @@ class Intake:
             own = {name: value for name, value in prompt.settings.items() if value is not None or name == "adapter"}
             prompt, settings = prompt.prompt, settings | own
         adapter = settings.pop("adapter", None)
-        system = settings.pop("system", None) if chat else None
+        images = image_list(settings.pop("images", None))
+        conversation = parse_conversation(prompt, settings.pop("system", None), images) if chat else None
+        images = conversation.images if conversation else images
+        self._require_vision(images)
         offer = parse_offer(*(settings.pop(name, None) for name in _TOOL_SETTINGS)) if chat else None
         sampling = Sampling.parse(settings)
         request_id, started = secrets.token_hex(12), time.perf_counter()
         binding = binder.bind(adapter, request_id)
         load_seconds, language = time.perf_counter() - started, binding.language
-        prompt = render_chat(language, prompt, system, offer) if chat else prompt
-        # A chat template writes the special tokens itself.
-        tokens = self._encode(language.tokenizer, prompt, not chat) if isinstance(prompt, str) else _token_ids(prompt)
+        prompt = render_chat(language, conversation, offer) if conversation else prompt
+        tokens, pictures = self._tokenize(language.tokenizer, prompt, images, sampling.cache_salt, chat)
         max_tokens, long_rope = self._regime(len(tokens), sampling.max_tokens)
-        _check_vocabulary("The prompt", tokens, binding.vocabulary_size)
+        words = [token for token in tokens if token != self.placer.token] if self.placer else tokens
+        _check_vocabulary("The prompt", words, binding.vocabulary_size)
         _check_vocabulary("logit_bias", list(sampling.logit_bias), binding.vocabulary_size)
         adapter_start = binding.start_in(tokens)
         text = TextStream(
@@ -96,7 +104,27 @@ class Intake:
             long_rope=long_rope,
             text=text,
             grammar=grammar,
+            tokenizer=language.tokenizer,
+            images=self.placer.place(tokens, pictures, binding.lease, sampling.cache_salt) if self.placer else None,
         )
+
+    def _require_vision(self, images: list[object]) -> None:
+        if images and self.placer is None:
+            raise RequestError("This model takes only text. For images, load one such as SmolVLM-256M-Instruct.")
+
+    def _tokenize(
+        self, tokenizer: PreTrainedTokenizerBase, prompt: object, images: list[object], salt: str | None, chat: bool
+    ) -> tuple[list[int], list[PromptImage]]:
+        if not isinstance(prompt, str):
+            return _token_ids(prompt), self.placer.read(images, salt) if self.placer else []
+        if self.placer is None:
+            # A chat template writes the special tokens itself.
+            return self._encode(tokenizer, prompt, not chat), []
+        self.placer.check_text(prompt, len(images))
+        pictures, start = self.placer.read(images, salt), tokenizer.bos_token
+        text = self.placer.expand(prompt, pictures, start) if prompt else prompt
+        # Those of vision models may leave the start token to the tokenizer.
+        return self._encode(tokenizer, text, not (start and start in text)), pictures
 
     def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenising takes a hundred times the text's size in memory, so what cannot fit is refused unread.

@@ -19,7 +19,8 @@ class Paging:
             stop, lease = start + BLOCK_TOKENS, sequence.lease
             adapter = (lease.digest, sequence.adapter_start) if lease and sequence.adapter_start < stop else None
             parent = keys[-1] if keys else root_key(sequence.sampling.cache_salt, sequence.long_rope)
-            keys.append(block_key(parent, sequence.tokens[start:stop], adapter))
+            images = sequence.images.key_of(start, stop) if sequence.images else b""
+            keys.append(block_key(parent, sequence.tokens[start:stop], adapter, images))
         return keys
 
     def reusable_keys(self, sequence: Sequence) -> list[bytes]:

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from lorakit.batch import BLOCK_TOKENS
 from lorakit.engine.blocks import BlockPool, Label
+from lorakit.engine.images.cache import Entry
+from lorakit.engine.images.prompt import Tile
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.events import (
     AdmitEvent,
@@ -14,6 +16,7 @@ from lorakit.events import (
     DraftEvent,
     EvictEvent,
     FinishEvent,
+    ImageEvent,
     PreemptEvent,
     PrefillEvent,
     short,
@@ -46,6 +49,7 @@ class Reporter:
             salt=None if salt is None else short(hashlib.sha256(salt.encode()).digest()),
             queue_seconds=max(0.0, time.perf_counter() - sequence.queued_at - waited),
             adapter_load_seconds=sequence.adapter_load_seconds + waited if is_first else 0.0,
+            **_images_of(sequence),
         )
 
     def computed(self, spans: list[Span], seconds: float, pool: BlockPool) -> None:
@@ -92,6 +96,25 @@ class Reporter:
                 stop=(run[-1].depth + 1) * BLOCK_TOKENS,
             )
 
+    def imaged(self, sequence: Sequence, tile: Tile, source: str, seconds: float = 0.0) -> None:
+        if self.hooks.wants(ImageEvent):
+            index, tiles = (tile.image.index, len(tile.image.layout.tile_tokens)) if tile.image else (None, 1)
+            which = {"image": index, "tile": tile.index, "tiles": tiles, "key": short(tile.key)}
+            self.hooks.emit(ImageEvent, **_about(sequence), **which, source=source, seconds=seconds)
+
+    def images_evicted(self, entries: list[Entry], reason: Literal["full", "cleared"], needy: Sequence | None) -> None:
+        for entry in entries:
+            self.hooks.emit(
+                EvictEvent,
+                request_id=needy.id if needy else None,
+                adapter=entry.adapter,
+                cache="image",
+                reason=reason,
+                owner_request_id=entry.request_id,
+                image_key=short(entry.key),
+                image_bytes=entry.nbytes,
+            )
+
     def finished(self, sequence: Sequence, completion: Completion) -> None:
         if self.hooks.wants(FinishEvent):
             self.hooks.emit(
@@ -105,6 +128,15 @@ class Reporter:
                 first_token_seconds=completion.first_token_seconds,
                 total_seconds=completion.total_seconds,
             )
+
+
+def _images_of(sequence: Sequence) -> dict[str, Any]:
+    if (placed := sequence.images) is None:
+        return {}
+    return {
+        "image_positions": tuple(0 if placed.sights else image.position for image in placed.images),
+        "image_digests": tuple(short(image.picture.digest) for image in placed.images),
+    }
 
 
 def _about(sequence: Sequence) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class Runner:
 
     def run(self, spans: list[Span]) -> list[Outcome]:
         spans = sorted(spans, key=lambda span: span.sequence.lease.digest if span.sequence.lease else b"")
-        logits = self._decoder.forward(_build_batch(spans), self.cache)
+        logits = self._decoder.forward(build_batch(spans), self.cache)
         outcomes, stop = [], 0
         for span in spans:
             start, stop = stop, stop + len(span.logit_positions)
@@ -42,25 +43,32 @@ class Runner:
         return outcomes
 
 
-def _build_batch(spans: list[Span]) -> Batch:
+def build_batch(spans: list[Span]) -> Batch:
     token_ids: list[int] = []
     logit_rows: list[int] = []
     batch_spans: list[BatchSpan] = []
+    image_rows = []
     for span in spans:
-        logit_rows += (len(token_ids) + position - span.start for position in span.logit_positions)
+        offset, images = len(token_ids) - span.start, span.sequence.images
+        logit_rows += (offset + position for position in span.logit_positions)
+        if images:
+            image_rows += [(offset + position, rows) for position, rows in images.rows_in(span.start, span.stop)]
         token_ids += span.token_ids
         batch_spans += _batch_spans(span)
-    return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows))
+    return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows), tuple(image_rows))
 
 
 def _batch_spans(span: Span) -> Iterator[BatchSpan]:
-    """One, or two where an activated LoRA begins inside the span."""
-    sequence, blocks = span.sequence, tuple(span.sequence.blocks)
-    terms = tuple((weights.packed, weight) for weights, weight in sequence.lease.terms) if sequence.lease else ()
-    middle = min(max(span.start, sequence.adapter_start), span.stop)
-    for start, stop, used in ((span.start, middle, ()), (middle, span.stop, terms)):
-        if start < stop:
-            yield BatchSpan(stop - start, start, blocks, used, sequence.long_rope)
+    """One, and another from each place where an activated LoRA begins, or cross-attention turns to an image."""
+    sequence, blocks, images = span.sequence, tuple(span.sequence.blocks), span.sequence.images
+    changes = (
+        {sequence.adapter_start, *(sight.position for sight in images.sights)} if images else {sequence.adapter_start}
+    )
+    inside = sorted(position for position in changes if span.start < position < span.stop)
+    for start, stop in pairwise([span.start, *inside, span.stop]):
+        terms = sequence.lease.packed if sequence.lease and start >= sequence.adapter_start else ()
+        rotary, view = (images.rotary_in(start, stop), images.view_at(start)) if images else ((), None)
+        yield BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view)
 
 
 def _read_logits(span: Span, logits: Floats) -> Outcome:

@@ -34,7 +34,8 @@ def choose(logits: Floats, best: int, sequence: Sequence, drafts: tuple[int, ...
 def score(logits: Floats, token: int, sampling: Sampling) -> Choice:
     logprobs = log_softmax(logits)
     top = _most_likely(logprobs, sampling.top_logprobs) if sampling.top_logprobs else None
-    return Choice(token, float(logprobs[token]), top)
+    # Mllama's image token is in prompts, and not among the logits.
+    return Choice(token, float(logprobs[token]) if token < len(logprobs) else None, top)
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -54,6 +55,7 @@ def _adjust(logits: Floats, sequence: Sequence, drafts: tuple[int, ...]) -> Floa
         scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
     if (penalty := sampling.repetition_penalty) != 1:
         seen = np.array(tokens)
+        seen = seen[seen < len(scores)]
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if counts_answer:
         said, counts = np.unique(tokens[sequence.prompt_length :], return_counts=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lorakit.batch import BLOCK_TOKENS
+from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.paging import Paging
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 class _Plan:
     tokens_left: int
     scores_left: int
+    images: ImageEncoder
     spans: list[Span] = field(default_factory=list)
 
     def add(self, sequence: Sequence) -> None:
@@ -27,8 +29,12 @@ class _Plan:
         start = sequence.computed
         stop = min(len(sequence.tokens), start + self.tokens_left)
         first_logit = sequence.first_logit_position
-        if first_logit < len(sequence.tokens) - 1:
+        scores_prompt = first_logit < len(sequence.tokens) - 1
+        if scores_prompt:
             stop = min(stop, first_logit + self.scores_left)
+        if sequence.images and stop > start:
+            stop = self.images.reach(sequence, start, stop)
+        if scores_prompt:
             self.scores_left -= max(0, stop - first_logit)
         if stop > start:
             self.tokens_left -= stop - start
@@ -42,6 +48,7 @@ class Scheduler:
         self,
         paging: Paging,
         adapters: AdapterMemory,
+        images: ImageEncoder,
         reporter: Reporter,
         max_batch_tokens: int,
         max_scored_tokens: int,
@@ -49,6 +56,7 @@ class Scheduler:
         self.paging = paging
         self.pool = paging.pool
         self.adapters = adapters
+        self.images = images
         self.awaiting_adapter: list[Sequence] = []  # as of the last schedule
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # in order of admission
@@ -64,11 +72,12 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
         self.paging.release(sequence)
+        self.images.release(sequence)
 
     def schedule(self) -> list[Span]:
         for sequence in list(self.running):
             self._grow(sequence)
-        plan = _Plan(self._max_batch_tokens, self._max_scored_tokens)
+        plan = _Plan(self._max_batch_tokens, self._max_scored_tokens, self.images)
         # Decoding goes first, so that a long prompt slows its neighbours and never stops them.
         prefilling = []
         for sequence in self.running:
@@ -117,7 +126,7 @@ class Scheduler:
             hits = self.pool.find(reusable)
             if len(hits) < len(reusable) and reusable[len(hits)] in coming:
                 continue  # another sequence is computing its next block, and waiting is cheaper than repeating
-            if not self.paging.start(sequence, hits):
+            if not (self.images.has_room(sequence, self.running) and self.paging.start(sequence, hits)):
                 break  # smaller requests may not overtake it, or it could starve
             self._start(sequence)
             admitted.append(sequence)
@@ -129,6 +138,7 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> None:
         sequence.reused_tokens = sequence.computed
         self._reporter.admitted(sequence, self.paging.prefix_caching)
+        self.images.admit(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self.running[sequence] = None

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING
 from lorakit.request import Completion, Delta, FinishReason, Sampling
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from lorakit.engine.images.prompt import PromptImages
     from lorakit.engine.structure.grammar import Grammar
     from lorakit.engine.text import TextStream
     from lorakit.lora.memory import Lease
@@ -37,7 +40,9 @@ class Sequence:
     long_rope: bool
     text: TextStream
     id: str
+    tokenizer: PreTrainedTokenizerBase
     grammar: Grammar | None = None
+    images: PromptImages | None = None
 
     # Set by the call that submits it.
     index: int = 0
@@ -55,7 +60,7 @@ class Sequence:
 
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    prompt_logprobs: list[float] = field(default_factory=list)  # from the second token on
+    prompt_logprobs: list[float | None] = field(default_factory=list)  # from the second token on
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
     drafted: list[int] = field(default_factory=list)  # which tokens of the answer were accepted guesses
     takes_drafts: bool = True
@@ -85,7 +90,7 @@ class Sequence:
         return len(self.tokens) - 1
 
     def add_prompt_scores(self, scores: list[Choice]) -> None:
-        self.prompt_logprobs += [each.logprob for each in scores if each.logprob is not None]
+        self.prompt_logprobs += [each.logprob for each in scores]
         self.prompt_top_logprobs += [each.top_logprobs for each in scores if each.top_logprobs is not None]
 
     def append(self, choice: Choice) -> FinishReason | None:
@@ -117,7 +122,7 @@ class Sequence:
     def finish(self, reason: FinishReason, error: str | None = None) -> Completion:
         self.finished = True
         self.lease = None  # the pin: a caller that keeps its stream must not keep the weights
-        self.grammar = None
+        images, self.images, self.grammar = self.images, None, None
         self.text.flush()
         ranks_prompt = self.sampling.prompt_logprobs and self.sampling.top_logprobs
         return Completion(
@@ -141,6 +146,7 @@ class Sequence:
                 for index, (name, arguments) in enumerate(self.text.calls())
             ],
             error=error,
+            thumbnails=[image.picture.thumbnail for image in images.images] if images else [],
         )
 
 

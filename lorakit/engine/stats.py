@@ -14,7 +14,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
     block_bytes = BLOCK_TOKENS * decoder.cache_shape.token_bytes(backend.dtype)
     resident = parts.intake.registry.resident()
     leases = [sequence.lease for sequence in stepper.sequences()]
-    speculator = stepper.speculator
+    speculator, images, vision = stepper.speculator, scheduler.images, parts.model.vision
     return {
         "model": parts.model.name,
         "backend": backend.name,
@@ -30,12 +30,17 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "preemptions": scheduler.preemptions,
         "speculative": speculator.drafter.name if speculator else "off",
         "drafts": {name: dict(totals) for name, totals in list(speculator.totals.items())} if speculator else {},
-        "weight_bytes": decoder.weight_bytes,
+        "weight_bytes": decoder.weight_bytes + (vision.weight_bytes if vision else 0),
         "kv_cache_tokens": parts.intake.pool_tokens,
         "kv_blocks_in_use": pool.in_use,
         "kv_blocks_cached": pool.idle,
         "kv_blocks_evicted": pool.evictions,
         "kv_bytes": (pool.in_use + pool.idle) * block_bytes,
+        "image_tiles_encoded": images.tiles_encoded,
+        "image_tiles_pinned": images.cache.pinned,
+        "image_tiles_evicted": images.cache.evictions,
+        "image_cache_memory": images.cache.limit,
+        "image_bytes": images.cache.nbytes,
         "adapters_resident": len(resident),
         "adapters_pinned": len({weights for lease in leases if lease for weights, _ in lease.terms}),
         "adapters_evicted": scheduler.adapters.evictions,

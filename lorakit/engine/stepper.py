@@ -46,10 +46,11 @@ class Stepper:
         try:
             spans = self.scheduler.schedule()
             self._fail_unreadable_adapters()
-            if not spans:
+            if not spans and not self.scheduler.images.jobs:
                 return self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
+            spans = self._encode_images(spans) if self.scheduler.images.jobs else spans
             spans = self.speculator.extend(spans) if self.speculator else spans
-            outcomes = self._run(self._runner, spans)
+            outcomes = self._run(self._runner, spans) if spans else []
             self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
             for outcome in outcomes:
                 self._commit(outcome)
@@ -90,6 +91,7 @@ class Stepper:
 
     def clear_cache(self) -> None:
         self._reporter.evicted(self.scheduler.pool.forget(), "cleared", None)
+        self.scheduler.images.clear()
         if self._runner and not self.scheduler.running:
             self._runner.cache.discard()
         if self.speculator:
@@ -99,11 +101,20 @@ class Stepper:
         self.cancel(self.sequences())
         self._runner = self.speculator = None
         self.scheduler.pool.forget()
+        self.scheduler.images.close()
 
     def _fail_unreadable_adapters(self) -> None:
         for sequence in self.scheduler.awaiting_adapter:
             if sequence.lease and (error := sequence.lease.error):
                 self._finish(sequence, "error", error)
+
+    def _encode_images(self, spans: list[Span]) -> list[Span]:
+        """Gives the spans that can still run."""
+        self.scheduler.images.encode()
+        for sequence in list(self.scheduler.running):
+            if error := self.scheduler.images.failure(sequence):
+                self._finish(sequence, "error", error)
+        return [span for span in spans if not span.sequence.finished]
 
     def _run(self, runner: Runner, spans: list[Span]) -> list[Outcome]:
         started = time.perf_counter()
@@ -125,6 +136,7 @@ class Stepper:
         self.counters.generated_tokens += sequence.generated - before
         # Only tokens that were kept count as computed, so no block of rejected drafts is ever published.
         self.scheduler.paging.commit(sequence, span.start + sequence.generated - before if span.drafts else span.stop)
+        self.scheduler.images.advance(sequence)
         if reason:
             self._finish(sequence, reason)
         elif outcome.choices and sequence.streaming:

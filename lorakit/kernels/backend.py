@@ -1,6 +1,6 @@
 """What a decoder needs of a backend. Each backend keeps weights and activations in a form of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lorakit.batch import Batch
+from lorakit.batch import Batch, Terms
 
 Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
 Attention: TypeAlias = Any
 Activation: TypeAlias = Any
 ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
+ImageMemory: TypeAlias = Any
 Rows: TypeAlias = Any  # an activation, [rows, width]
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -58,6 +59,13 @@ class AttentionStyle:
     scale: float
     window: int = 0  # how many tokens a query sees, its own included, or 0 for all
     cap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
+    sections: tuple[int, ...] = ()  # with M-RoPE, the lengths of the runs of pairs that each position turns in turn
+
+    @property
+    def axes(self) -> list[int]:
+        """For each pair, which of a span's three `rotary` positions turns it."""
+        runs = self.sections or (len(self.frequencies),)
+        return [index % 3 for index, length in enumerate(runs) for _ in range(length)]
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,9 @@ class Pass(Protocol):
 
     def embed(self, table: Matrix, token_ids: Sequence[int], site: int) -> Rows: ...
 
+    def overwrite(self, rows: Rows, first_row: int, values: torch.Tensor) -> None:
+        """Put contiguous float32 values in the place of some rows."""
+
     def linear(self, rows: Rows, matrix: Matrix, site: int) -> Rows:
         """The projection, with each row's updates of `site`. Columns that only another row's adapter adds are junk."""
 
@@ -97,8 +108,14 @@ class Pass(Protocol):
     def rescale(self, rows: Rows, scale: float, cap: float) -> None:
         """Multiply in place, and then apply the soft cap unless it is 0."""
 
+    def scale_rows(self, rows: Rows, factors: Sequence[float]) -> None:
+        """Multiply each row in place. A factor of 0 clears its row, whatever that holds."""
+
     def attention(self, rows: Rows, layer: int, style: Attention) -> Rows:
         """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size]. Writes to the cache."""
+
+    def cross_attention(self, rows: Rows, layer: int, scale: float) -> Rows:
+        """Queries attend to their span's `image`. The rows of a span without one are junk."""
 
     def gated_activation(self, rows: Rows, activation: Activation) -> Rows:
         """The activation of the first half of each row, times the second half."""
@@ -130,3 +147,12 @@ class Backend(Protocol):
     def allocate_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
 
     def begin(self, batch: Batch, cache: Any) -> Pass: ...
+
+    def project(self, inputs: torch.Tensor, matrix: Matrix, terms: Terms, site: int) -> torch.Tensor:
+        """One projection of [rows, inputs] outside a pass, for a vision tower. Gives float32."""
+
+    def vectors_at(self, adapter: Any, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """An adapter's norm weight and its shift at a site, for a tower's modules that stay in torch."""
+
+    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> ImageMemory:
+        """For cross-attention, from each layer's float32 [tokens, keys and then values]."""

@@ -1,12 +1,12 @@
 """The compiled backend: hands torch's tensors to the C++ core in `csrc/`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from lorakit.batch import Batch
+from lorakit.batch import Batch, BatchSpan, Terms, blocks_for
 from lorakit.kernels import _core
 from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape, Update
 
@@ -37,7 +37,7 @@ class CpuBackend:
 
     def pack_attention(self, style: AttentionStyle) -> _core.AttentionStyle:
         frequencies = style.frequencies.tolist(), style.long_frequencies.tolist()
-        return _core.AttentionStyle(*frequencies, style.amplitude, style.scale, style.window, style.cap)
+        return _core.AttentionStyle(*frequencies, style.axes, style.amplitude, style.scale, style.window, style.cap)
 
     def pack_activation(self, name: ActivationName) -> _core.Activation:
         return _core.Activation[name]
@@ -59,12 +59,38 @@ class CpuBackend:
         return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, layout)
 
     def begin(self, batch: Batch, cache: _core.Cache) -> _core.Pass:
-        spans = [(span.rows, span.first_position, span.blocks, span.terms, span.long_rope) for span in batch.spans]
-        return _core.Pass(self._workspace, cache, spans)
+        return _core.Pass(self._workspace, cache, [_span(span) for span in batch.spans])
+
+    def project(self, inputs: torch.Tensor, matrix: _core.Matrix, terms: Terms, site: int) -> torch.Tensor:
+        ops = _core.Pass(self._workspace, None, [_span(BatchSpan(len(inputs), 0, (), terms))])
+        return torch.from_numpy(ops.read(ops.linear(_rows(ops, inputs), matrix, site)))
+
+    def vectors_at(self, adapter: _core.Adapter, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        norm, shift = (torch.tensor(vector) if vector else None for vector in adapter.vectors_at(site))
+        return norm, shift
+
+    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> _core.Cache:
+        cache = self.allocate_cache(shape, blocks_for(tokens))
+        span = _span(BatchSpan(tokens, 0, tuple(range(blocks_for(tokens)))))
+        for layer, keys_and_values in enumerate(layers):
+            ops = _core.Pass(self._workspace, cache, [span])
+            ops.store(rows := _rows(ops, keys_and_values), layer)
+            ops.read(rows)
+        return cache
 
     def _array(self, tensor: torch.Tensor) -> NDArray[Any]:
         tensor = (tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)).contiguous()
         return (tensor.view(torch.uint16) if self.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _span(span: BatchSpan) -> Any:
+    image = span.image and (span.image.memory, span.image.first, span.image.stop)
+    return span.rows, span.first_position, span.blocks, span.terms, span.long_rope, span.rotary, image
+
+
+def _rows(ops: _core.Pass, values: torch.Tensor) -> _core.Rows:
+    ops.overwrite(rows := ops.blank(values.shape[1]), 0, values.contiguous().numpy())
+    return rows
 
 
 def _floats(vector: torch.Tensor | None) -> list[float]:

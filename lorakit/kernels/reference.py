@@ -1,6 +1,6 @@
 """The backend in plain torch. It runs on any device, and is the oracle for the compiled kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -53,10 +53,14 @@ class ReferencePass:
         self.terms = [span.terms for span, _ in rows]
         self.positions = torch.tensor([span.first_position + row for span, row in rows], device=self._device)
         self._long_rope = torch.tensor([span.long_rope for span, _ in rows], device=self._device)
+        self._rotary = _rotary_positions(batch.spans).to(self._device)
 
     def embed(self, table: ReferenceMatrix, token_ids: Sequence[int], site: int) -> ReferenceRows:
         ids = torch.tensor(token_ids, device=self._device)
         return ReferenceRows(embed(table.weight, ids, self.terms, site), self.terms)
+
+    def overwrite(self, rows: ReferenceRows, first_row: int, values: torch.Tensor) -> None:
+        rows.values[first_row : first_row + len(values)] = values
 
     def linear(self, rows: ReferenceRows, matrix: ReferenceMatrix, site: int) -> ReferenceRows:
         inputs = rows.values.to(matrix.weight.dtype)
@@ -86,6 +90,10 @@ class ReferencePass:
         if cap:
             rows.values.div_(cap).tanh_().mul_(cap)
 
+    def scale_rows(self, rows: ReferenceRows, factors: Sequence[float]) -> None:
+        column = torch.tensor(factors, device=self._device)[:, None]
+        rows.values.masked_fill_(column == 0, 0).mul_(column)
+
     def attention(self, rows: ReferenceRows, layer: int, style: AttentionStyle) -> ReferenceRows:
         kv_heads, head_size = self._cache.shape[-2:]
         heads = rows.values.unflatten(1, (-1, head_size))
@@ -111,6 +119,19 @@ class ReferencePass:
             outputs.append(_mix(*by_head, visible=visible, style=style).transpose(0, 1))
         return torch.cat(outputs)
 
+    def cross_attention(self, rows: ReferenceRows, layer: int, scale: float) -> ReferenceRows:
+        outputs, stop = torch.zeros_like(rows.values), 0
+        for span in self._spans:
+            start, stop = stop, stop + span.rows
+            if view := span.image:
+                keys, values = view.memory[layer][:, None, :, view.first : view.stop]
+                queries = rows.values[None, start:stop].unflatten(2, (-1, keys.shape[-1])).transpose(1, 2)
+                mixed = functional.scaled_dot_product_attention(
+                    queries.to(keys.dtype), keys, values, scale=scale, enable_gqa=True
+                )
+                outputs[start:stop] = mixed[0].transpose(0, 1).flatten(1)
+        return rows.holding(outputs)
+
     def gated_activation(
         self, rows: ReferenceRows, activation: Callable[[torch.Tensor], torch.Tensor]
     ) -> ReferenceRows:
@@ -130,11 +151,19 @@ class ReferencePass:
 
     def _rotate(self, heads: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
         frequencies = torch.where(self._long_rope[:, None], style.long_frequencies, style.frequencies)
-        angles = (self.positions[:, None].float() * frequencies)[:, None]
+        angles = (self._rotary[:, style.axes].float() * frequencies)[:, None]
         cosines, sines = angles.cos() * style.amplitude, angles.sin() * style.amplitude
         pairs = len(style.frequencies)
         first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
         return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=2)
+
+
+def _rotary_positions(spans: Sequence[BatchSpan]) -> torch.Tensor:
+    """[rows, 3]"""
+    positions: list[int] = []
+    for span in spans:
+        positions += span.rotary or [span.first_position + index // 3 for index in range(3 * span.rows)]
+    return torch.tensor(positions).view(-1, 3)
 
 
 def _mix(*tensors: torch.Tensor, visible: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
@@ -180,6 +209,19 @@ class ReferenceBackend:
 
     def begin(self, batch: Batch, cache: ReferenceCache) -> ReferencePass:
         return ReferencePass(batch, cache)
+
+    def project(self, inputs: torch.Tensor, matrix: ReferenceMatrix, terms: Terms, site: int) -> torch.Tensor:
+        inputs = inputs.to(self.dtype)
+        return adapt_linear(inputs, functional.linear(inputs, matrix.weight, matrix.bias), [terms] * len(inputs), site)
+
+    def vectors_at(self, adapter: ReferenceAdapter, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        update = adapter.updates.get(site) or Update()
+        return update.norm, update.gain_and_shift[1] if update.gain_and_shift else None
+
+    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """For each layer, [keys and values, heads, tokens, head size]."""
+        by_head = (layer.view(tokens, 2, shape.heads, shape.head_size).permute(1, 2, 0, 3) for layer in layers)
+        return [self._place(layer).contiguous() for layer in by_head]
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)

@@ -10,15 +10,30 @@ import torch
 from lorakit.hub import hub_id_of
 
 _QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|fp16|bf16)\b.*$")
-# Where the language model lies in a model with a vision tower, in the old layout and the new.
-_LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(?P<new>model\.language_model\.))")
+# transformers has moved the parts of vision models about. These undo every layout that it has had.
+_RENAMINGS = (
+    (re.compile(r"^(?:model\.)?language_model\.lm_head"), "lm_head"),
+    (re.compile(r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?"), "model."),
+    (re.compile(r"^(?:model\.)?(vision_tower)\.vision_model\b"), r"model.\1"),
+    (re.compile(r"^(vision_tower|vision_model|visual|connector|multi_modal_projector)\b"), r"model.\1"),
+)
+
+
+def plain_name(name: str) -> str:
+    """One name for a module or a tensor of a vision model, with its language model named as if it stood alone."""
+    for pattern, replacement in _RENAMINGS:
+        name = pattern.sub(replacement, name)
+    return name
 
 
 @dataclass(frozen=True)
 class Target:
-    """A module that an adapter may change. Its weight is [rows, columns], or [rows] for a norm."""
+    """A module that an adapter may change. Its weight is [rows, columns], or [rows] for a norm.
 
-    kind: Literal["linear", "embedding", "norm"]
+    Of a "fixed" one, such as a tower's convolution, only the bias may change.
+    """
+
+    kind: Literal["linear", "embedding", "norm", "fixed"]
     site: int
     rows: int
     columns: int
@@ -39,16 +54,22 @@ class Modules:
     embedding: str
     head: str
     tied: bool
+    image_sites: frozenset[int] = frozenset()  # those that act on images and not on the prompt's rows
 
     @property
     def vocabulary_size(self) -> int:
         return self.targets[self.head].rows
 
+    @property
+    def input_only_tokens(self) -> int:
+        """How many more rows the embedding has than the head. Mllama's image token is one of them."""
+        return self.targets[self.embedding].rows - self.vocabulary_size
+
     def find(self, saved_name: str) -> str | None:
         """Our name for a module that was saved inside another wrapper, or without the model's own."""
         if saved_name in self.targets:
             return saved_name
-        inner = _LANGUAGE_MODEL.sub(lambda match: "model." if match["new"] else "", saved_name)
+        inner = plain_name(saved_name)
         prefix = self.embedding.partition(".")[0]
         return next((name for name in (inner, f"{prefix}.{inner}") if name in self.targets), None)
 

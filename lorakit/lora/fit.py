@@ -30,12 +30,18 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
     if base.modules.tied:
         _follow_ties(found, config, base)
     vocabulary_size = _vocabulary_size(found, shapes, config, base)
+    table_rows = {
+        base.modules.embedding: vocabulary_size + base.modules.input_only_tokens,
+        base.modules.head: vocabulary_size,
+    }
     for name, module in found.items():
         target = base.modules.targets[name]
-        is_table = name in (base.modules.embedding, base.modules.head)
-        _check_shapes(
-            module, shapes, _expected_shapes(module, target, vocabulary_size if is_table else target.rows, config)
-        )
+        if target.kind == "fixed" and set(module.keys) != {"bias"}:
+            raise AdapterError(
+                f"the tensor {module.first_key} changes a vision tower's convolution or position table, which is "
+                "not supported. Leave it out of target_modules and modules_to_save."
+            )
+        _check_shapes(module, shapes, _expected_shapes(module, target, table_rows.get(name, target.rows), config))
     return Fit({name: found[name] for name in base.modules.targets if name in found}, vocabulary_size)
 
 
@@ -72,10 +78,7 @@ def _vocabulary_size(found: dict[str, SavedModule], shapes: Shapes, config: Adap
                 "If the model was resized, save the adapter with save_embedding_layers=True."
             )
         sizes.append(size + len(added))
-    if sizes[0] != sizes[1] and sizes != [
-        base.modules.targets[base.modules.embedding].rows,
-        base.modules.vocabulary_size,
-    ]:
+    if sizes[0] - sizes[1] != base.modules.input_only_tokens:
         raise AdapterError(
             f"it gives the embedding {sizes[0]} tokens and the head {sizes[1]}. "
             "Save it with save_embedding_layers=True, or with both in modules_to_save."
@@ -85,7 +88,7 @@ def _vocabulary_size(found: dict[str, SavedModule], shapes: Shapes, config: Adap
 
 def _expected_shapes(module: SavedModule, target: Target, rows: int, config: AdapterConfig) -> dict[Role, list[int]]:
     expected: dict[Role, list[int]] = {} if target.bias is None else {"bias": [rows]}
-    if target.kind == "norm":
+    if target.kind in ("norm", "fixed"):
         return expected | {"weight": [rows]}
     columns, rank = target.columns, config.rank_of(module.name)
     expected["weight"] = [columns, rows] if target.transposed else [rows, columns]

@@ -17,7 +17,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 LANGUAGE_FILES = (
     *TOKENIZER_FILES,
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
-    *("chat_template.jinja", "generation_config.json"),
+    *("chat_template.jinja", "chat_template.json", "generation_config.json"),
 )
 _MAX_TOKENIZER_BYTES = 256 * 2**20
 _PROBE = "  A probe: 12345 naïve 日本語\n"
@@ -29,6 +29,7 @@ class Language:
     template: str | None  # None for the tokenizer's own
     end_tokens: frozenset[int]
     sandbox: TemplateSandbox | None = None  # for a template that an adapter brought
+    has_images: bool = False
 
 
 def token_set(ids: object) -> frozenset[int] | None:
@@ -51,7 +52,7 @@ class LanguageReader:
             return self._base
         settings_path = repository.file("tokenizer_config.json")
         settings = read_json(settings_path) if settings_path else {}
-        language, template = self._base, _template(repository, settings)
+        language, template = self._base, saved_template(repository, settings)
         if template and template != self._base_template():  # a trainer saves a copy of the base's
             language = replace(language, template=template, sandbox=self._sandbox)
         if settings_path and (path := next(filter(None, map(repository.file, TOKENIZER_FILES)), None)):
@@ -102,13 +103,14 @@ def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
     return tokenizer.get_vocab(), special, tokenizer.bos_token, tokenizer.eos_token, tokenizer.encode(_PROBE)
 
 
-def _template(repository: Repository, settings: dict[str, Any]) -> str | None:
+def saved_template(repository: Repository, settings: dict[str, Any]) -> str | None:
     if path := repository.file("chat_template.jinja"):
         try:
             return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeError:
             raise AdapterError(f"{path} is not UTF-8 text. Save it as that.") from None
-    stated = settings.get("chat_template")
+    path = repository.file("chat_template.json")  # where a processor used to keep its own
+    stated = (read_json(path) if path else settings).get("chat_template")
     if isinstance(stated, list):
         stated = next(
             (each.get("template") for each in stated if isinstance(each, dict) and each.get("name") == "default"), None

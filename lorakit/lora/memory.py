@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lorakit.batch import Terms
 from lorakit.errors import AdapterError, LorakitError, log
 from lorakit.events import AdapterEvent, EvictEvent, short
 from lorakit.hooks import Hooks
@@ -27,6 +28,7 @@ class Weights:
     nbytes: int
     reload: Callable[[], PackedAdapter] | None  # None keeps it resident, outside the bound
     packed: PackedAdapter | None = None
+    sees_images: bool = False  # it changes what a vision tower gives
     error: str | None = None  # why reloading it failed
     leases: "weakref.WeakSet[Lease]" = field(default_factory=weakref.WeakSet)
 
@@ -43,6 +45,15 @@ class Lease:
         described = [(weights.digest, weight) for weights, weight in self.terms]
         is_plain = len(terms) == 1 and terms[0][1] == 1
         self.digest = terms[0][0].digest if is_plain else hashlib.sha256(repr(("blend", described)).encode()).digest()
+
+    @property
+    def packed(self) -> Terms:
+        """As a backend takes them, once the lease is ready."""
+        return tuple((weights.packed, weight) for weights, weight in self.terms)
+
+    @property
+    def sees_images(self) -> bool:
+        return any(weights.sees_images for weights, _ in self.terms)
 
     @property
     def error(self) -> str | None:

@@ -54,7 +54,7 @@ class VersionReader:
         if weights is None:
             again = source.tensors if from_directory else _PrivateCopy(tensors) if self.evicts_named else None
             reload = partial(_repack, self.backend, self.base, again, config, digest) if again else None
-            weights = Weights(name, digest, packed.nbytes, reload)
+            weights = Weights(name, digest, packed.nbytes, reload, sees_images=content.sees_images)
             self.memory.require_room({weights})
             weights = self.known.setdefault(key, weights)
         self.memory.offer(weights, packed, request_id)

@@ -34,6 +34,7 @@ class AdapterContent:
     identity: list[bytes | memoryview]  # everything that decides the answer, and nothing else
     vocabulary_size: int
     kinds: tuple[str, ...]  # beyond plain LoRA
+    sees_images: bool
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
@@ -66,7 +67,10 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
             "activated LoRA with changed base weights is not supported: that would change the base's prefix."
         )
     used = {site: update for site, update in updates.items() if not _is_empty(update)}
-    return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds))
+    sees_images = not base.modules.image_sites.isdisjoint(used)
+    if config.invocation and sees_images:
+        raise AdapterError("activated LoRA on a vision tower is not supported: an image has no invocation.")
+    return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds), sees_images)
 
 
 def checked_bits(key: str, tensor: torch.Tensor) -> np.ndarray:

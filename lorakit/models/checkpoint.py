@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,18 +20,19 @@ _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 
 
 class Checkpoint:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, rename: Callable[[str], str] = str) -> None:
         self._name = repository.name
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}  # with the key that it has there
         self._dtypes: dict[str, str] = {}
         elements: Counter[str] = Counter()
         for path in _weight_files(repository):
             self.folder = path.parent
             with _open(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    self._files[key] = path
-                    self._dtypes[key] = file.get_slice(key).get_dtype()
-                    elements[self._dtypes[key]] += math.prod(file.get_slice(key).get_shape())
+                for stored_key in file.keys():  # noqa: SIM118
+                    key, part = rename(stored_key), file.get_slice(stored_key)
+                    self._files[key] = path, stored_key
+                    self._dtypes[key] = part.get_dtype()
+                    elements[self._dtypes[key]] += math.prod(part.get_shape())
         self.main_dtype = _DTYPES.get(max(elements, key=elements.__getitem__, default=""), torch.float32)
 
     def __contains__(self, key: str) -> bool:
@@ -42,8 +43,9 @@ class Checkpoint:
             raise ModelError(f"{self._name} lacks the tensor {key}. Is it a causal language model?")
         if self._dtypes[key] not in _DTYPES:
             raise ModelError(f"{self._name} stores {key} as {self._dtypes[key]}, which is not supported.")
-        with _open(self._files[key]) as file:
-            tensor: torch.Tensor = file.get_tensor(key)
+        path, stored_key = self._files[key]
+        with _open(path) as file:
+            tensor: torch.Tensor = file.get_tensor(stored_key)
         if tensor.shape != shape:
             raise ModelError(
                 f"{self._name} has {key} of shape {list(tensor.shape)}, but its config.json says {list(shape)}."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lorakit.batch import Batch
 from lorakit.kernels.backend import Attention, Backend, Cache, Floats, Pass, Rows
 from lorakit.models.checkpoint import Checkpoint
+from lorakit.models.cross_layer import CrossLayer
 from lorakit.models.packing import Packer, Placed
 from lorakit.models.spec import ModelSpec
 
@@ -12,6 +13,7 @@ from lorakit.models.spec import ModelSpec
 @dataclass(frozen=True, slots=True)
 class Layer:
     style: Attention
+    cache_layer: int
     attention_norm: Placed
     query_key_value: Placed
     head_norms: tuple[Placed, Placed] | None
@@ -26,25 +28,35 @@ class Decoder:
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
         self.backend = backend
         self.cache_shape = spec.cache_shape
-        self._spec = spec
+        self.spec = spec
         packer = Packer(spec, checkpoint, backend)
         # The largest tensors go first, while there is room for them beside their packed copies.
         self._embedding, self._head = packer.embedding_and_head()
         styles = {style: backend.pack_attention(style) for style in spec.attention}
-        self._layers = [_pack_layer(spec, packer, index, styles[style]) for index, style in enumerate(spec.attention)]
+        self._layers = [
+            CrossLayer(spec, packer, index)
+            if index in spec.cross_layers
+            else _pack_layer(spec, packer, index, styles[style])
+            for index, style in enumerate(spec.attention)
+        ]
         self._final_norm = packer.norm("model.norm", spec.hidden_size)
         self._activation = backend.pack_activation(spec.activation)
         self.modules = packer.modules()
-        self.weight_bytes = packer.elements * backend.dtype.itemsize
+        self.weight_bytes = packer.bytes
 
     def forward(self, batch: Batch, cache: Cache) -> Floats:
         """Write every row's keys and values to the cache, and give logits [logit rows, vocabulary]."""
-        spec, ops = self._spec, self.backend.begin(batch, cache)
+        spec, ops = self.spec, self.backend.begin(batch, cache)
         hidden, update = ops.embed(self._embedding.weights, batch.token_ids, self._embedding.site), None
         ops.rescale(hidden, spec.embedding_scale, 0.0)
-        for index, layer in enumerate(self._layers):
+        for first_row, values in batch.image_rows:
+            ops.overwrite(hidden, first_row, values)
+        for layer in self._layers:
+            if isinstance(layer, CrossLayer):
+                update = layer.forward(ops, batch, hidden, update, self._activation)
+                continue
             rows = ops.add_norm(hidden, update, spec.residual_scale, *layer.attention_norm)
-            update = self._attention(ops, rows, index, layer)
+            update = self._attention(ops, rows, layer)
             rows = ops.add_norm(hidden, update, spec.residual_scale, *layer.mlp_norm)
             update = self._mlp(ops, rows, layer)
         rows = ops.add_norm(hidden, update, spec.residual_scale, *self._final_norm)
@@ -52,12 +64,12 @@ class Decoder:
         ops.rescale(logits, spec.logit_scale, spec.logit_cap)
         return ops.read(logits)
 
-    def _attention(self, ops: Pass, rows: Rows, index: int, layer: Layer) -> Rows:
+    def _attention(self, ops: Pass, rows: Rows, layer: Layer) -> Rows:
         rows = ops.linear(rows, *layer.query_key_value)
         if layer.head_norms:
-            ops.normalize(rows, *layer.head_norms[0], 0, self._spec.heads)
-            ops.normalize(rows, *layer.head_norms[1], self._spec.heads, self._spec.kv_heads)
-        rows = ops.linear(ops.attention(rows, index, layer.style), *layer.attention_output)
+            ops.normalize(rows, *layer.head_norms[0], 0, self.spec.heads)
+            ops.normalize(rows, *layer.head_norms[1], self.spec.heads, self.spec.kv_heads)
+        rows = ops.linear(ops.attention(rows, layer.cache_layer, layer.style), *layer.attention_output)
         if layer.output_norms:
             ops.normalize(rows, *layer.output_norms[0], 0, 1)
         return rows
@@ -82,6 +94,7 @@ def _pack_layer(spec: ModelSpec, packer: Packer, index: int, style: Attention) -
     attention_norm, mlp_norm = norms(hidden, "input_layernorm", before_mlp)
     return Layer(
         style=style,
+        cache_layer=index - sum(crossing < index for crossing in spec.cross_layers),
         attention_norm=attention_norm,
         query_key_value=packer.linear(attention, spec.attention_inputs, hidden, spec.input_bias),
         head_norms=norms(spec.head_size, "self_attn.q_norm", "self_attn.k_norm") if spec.head_norms else None,

@@ -48,7 +48,16 @@ def _granite(config: Any) -> dict[str, Any]:
     }
 
 
-# The fields of the spec that each family sets, and attention's "scale", "cap" and "turning" layers.
+def _qwen_vl(config: Any) -> dict[str, Any]:
+    return {"input_bias": True, "sections": config.rope_parameters.get("mrope_section", (16, 24, 24))}
+
+
+def _mllama(config: Any) -> dict[str, Any]:
+    crossing = tuple(index for index in range(config.num_hidden_layers) if index in config.cross_attention_layers)
+    return {"cross_layers": crossing, "input_only_tokens": 8}
+
+
+# The fields of the spec that each family sets, and attention's "scale", "cap", "sections" and "turning" layers.
 _FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "llama": _llama,
     "mistral": lambda config: {},
@@ -59,6 +68,8 @@ _FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "gemma3_text": lambda config: _gemma2(config) | {"head_norms": True, "cap": 0.0},  # its layers ignore the cap
     "smollm3": lambda config: _llama(config) | {"turning": config.no_rope_layers},  # 1 there means RoPE
     "granite": _granite,
+    "qwen2_5_vl_text": _qwen_vl,
+    "mllama_text_model": _mllama,
 }
 
 
@@ -89,11 +100,13 @@ def spec_from_config(config: Any) -> ModelSpec:
     fields = _FAMILIES[config.model_type](config)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     scale, cap = fields.pop("scale", head_size**-0.5), fields.pop("cap", 0.0)
+    sections = tuple(fields.pop("sections", ()))
     layers = list(zip(layer_types(config), fields.pop("turning", [1] * config.num_hidden_layers), strict=False))
 
     def style(layer_type: str, turning: int) -> AttentionStyle:
         turns = rope.frequencies(config, layer_type, head_size) if turning else (torch.empty(0), torch.empty(0), 1.0)
-        return AttentionStyle(*turns, scale, (config.sliding_window or 0) if layer_type == SLIDING else 0, cap)
+        window = (config.sliding_window or 0) if layer_type == SLIDING else 0
+        return AttentionStyle(*turns, scale, window, cap, sections)
 
     styles = {layer: style(*layer) for layer in set(layers)}
     return ModelSpec(

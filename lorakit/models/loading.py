@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
@@ -12,11 +12,16 @@ from lorakit.errors import ModelError, OptionError, first_line, warn
 from lorakit.hub import Repository
 from lorakit.kernels.backend import Backend, CacheShape, Floats
 from lorakit.kernels.choice import choose_backend, reference_backend
-from lorakit.lora.base import Modules
-from lorakit.lora.language import Language, token_set
+from lorakit.lora.base import Modules, plain_name
+from lorakit.lora.language import Language, saved_template, token_set
 from lorakit.models import families, rope
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.decoder import Decoder
+
+if TYPE_CHECKING:
+    from lorakit.models.vision.vision import Vision
+
+_VISION_TYPES = ("idefics3", "smolvlm", "llava", "qwen2_5_vl", "mllama")
 
 
 class AnyDecoder(Protocol):
@@ -39,24 +44,26 @@ class Model:
     decoder: AnyDecoder
     language: Language
     lengths: rope.Lengths
+    vision: "Vision | None" = None
+
+    @property
+    def modules(self) -> Modules:
+        return self.vision.modules if self.vision else self.decoder.modules
 
 
 def load_model(source: Source, options: EngineOptions) -> Model:
     """The cheap checks come first, so that a model which cannot run is refused before its download."""
     repository = Repository(source, ModelError, options.revision)
-    config = _read_config(repository)
+    whole = _read_config(repository)
+    config = whole.get_text_config()
     obstacle = families.obstacle_to_decoder(config)
-    if obstacle and options.backend == "cpu":
-        raise OptionError(f"backend='cpu' cannot be used: {obstacle}.")
-    lengths = rope.lengths(config)
-    if obstacle:  # its layers would switch RoPE for a whole batch at once
-        lengths = rope.Lengths(lengths.short_rope or lengths.context)
-    if (options.max_model_len or 0) > lengths.context:
-        raise OptionError(
-            f"max_model_len is {options.max_model_len}, but the model's context is {lengths.context} tokens."
-        )
-    tokenizer = _read_tokenizer(repository, config)
-    language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer))
+    if obstacle and options.backend in ("cpu", "cuda"):
+        raise OptionError(f"backend={options.backend!r} cannot be used: {obstacle}.")
+    lengths = _lengths(config, options.max_model_len, is_foreign=obstacle is not None)
+    tokenizer = _read_tokenizer(repository, whole)
+    language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer), has_images=whole is not config)
+    if whole is not config:
+        return _load_with_vision(repository, whole, language, lengths, options)
     checkpoint = Checkpoint(repository)
     decoder: AnyDecoder
     if obstacle:
@@ -64,9 +71,33 @@ def load_model(source: Source, options: EngineOptions) -> Model:
         warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
     else:
         decoder = Decoder(families.spec_from_config(config), checkpoint, choose_backend(options, checkpoint.main_dtype))
-    return Model(
-        repository.name, config, decoder, language, replace(lengths, context=options.max_model_len or lengths.context)
-    )
+    return Model(repository.name, config, decoder, language, lengths)
+
+
+def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
+    lengths = rope.lengths(config)
+    if is_foreign:  # its layers would switch RoPE for a whole batch at once
+        lengths = rope.Lengths(lengths.short_rope or lengths.context)
+    if (wanted or 0) > lengths.context:
+        raise OptionError(f"max_model_len is {wanted}, but the model's context is {lengths.context} tokens.")
+    return replace(lengths, context=wanted or lengths.context)
+
+
+def _load_with_vision(
+    repository: Repository, config: Any, language: Language, lengths: rope.Lengths, options: EngineOptions
+) -> Model:
+    # transformers' model code takes seconds to import, which a text model should not pay.
+    from lorakit.models.vision.vision import Vision, read_family
+
+    family = read_family(repository, config, language.tokenizer, options.max_image_tiles)
+    # The processor's template is the one that knows images. The tokenizer's may be another, or missing.
+    language.tokenizer.chat_template = saved_template(repository, {}) or language.tokenizer.chat_template
+    checkpoint, text = Checkpoint(repository, plain_name), config.get_text_config()
+    text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+    # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
+    spec = replace(families.spec_from_config(text), logit_scale=1.0, logit_cap=0.0)
+    decoder = Decoder(spec, checkpoint, choose_backend(options, checkpoint.main_dtype))
+    return Model(repository.name, config, decoder, language, lengths, Vision(family, config, checkpoint, decoder))
 
 
 def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:
@@ -106,8 +137,10 @@ def _reason_to_refuse(config: Any) -> str | None:
         return "it is quantised (quantization_config). Use the full model"
     if config.is_encoder_decoder or getattr(config, "use_bidirectional_attention", False):
         return "it is not a causal language model"
-    if config.get_text_config() is not config:
-        return "it has parts beside its language model, such as a vision tower"
+    if (text := config.get_text_config()) is not config:
+        if config.model_type not in _VISION_TYPES:
+            return f"it has parts beside its language model. The vision models that run are {', '.join(_VISION_TYPES)}"
+        return families.obstacle_to_decoder(text) or _reason_to_refuse(text)
     if not all(getattr(config, name, None) for name in ("num_attention_heads", "max_position_embeddings")):
         return "it has no ordinary attention over positions, so a paged K/V cache cannot serve it"
     if config.num_attention_heads % (getattr(config, "num_key_value_heads", None) or 1):

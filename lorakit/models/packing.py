@@ -20,12 +20,12 @@ class Placed(NamedTuple):
 
 
 class Packer:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.elements = 0
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend, first_site: int = 0) -> None:
+        self.bytes = 0
         self._spec = spec
         self._checkpoint = checkpoint
         self._backend = backend
-        self._sites = count()
+        self._sites = count(first_site)
         self._targets: dict[str, Target] = {}
         self._tied = False
 
@@ -34,7 +34,7 @@ class Packer:
 
     def embedding_and_head(self) -> tuple[Placed, Placed]:
         shape = self._spec.vocabulary_size, self._spec.hidden_size
-        table = self._checkpoint.read(f"{EMBEDDING}.weight", *shape)
+        table = self._checkpoint.read(f"{EMBEDDING}.weight", shape[0] + self._spec.input_only_tokens, shape[1])
         embedding = head = self._matrix([table])
         self._tied = self._spec.tied_head
         if f"{HEAD}.weight" in self._checkpoint or not self._tied:
@@ -44,7 +44,7 @@ class Packer:
                 head, self._tied = self._matrix([stored]), False
         placed = Placed(embedding, next(self._sites)), Placed(head, next(self._sites))
         read_embedding, read_head = (partial(self._backend.unpack_matrix, each.weights) for each in placed)
-        self._targets[EMBEDDING] = Target("embedding", placed[0].site, *shape, read_embedding)
+        self._targets[EMBEDDING] = Target("embedding", placed[0].site, len(table), shape[1], read_embedding)
         self._targets[HEAD] = Target("linear", placed[1].site, *shape, read_head)
         return placed
 
@@ -64,6 +64,15 @@ class Packer:
         self._targets[module] = Target("norm", site, size, 0, None, norm_offset=self._spec.norm_offset)
         return Placed(self._backend.pack_norm(weight.float() + self._spec.norm_offset, self._spec.norm_epsilon), site)
 
+    def gate(self, name: str) -> float:
+        return float(self._checkpoint.read(name, 1).float().tanh())
+
+    def in_torch(self, module: str, weight: torch.Tensor, bias: torch.Tensor | None) -> int:
+        """A site for a module of a tower that is not packed."""
+        site = next(self._sites)
+        self._targets[module] = Target("norm" if weight.ndim == 1 else "fixed", site, len(weight), 0, None, bias)
+        return site
+
     def _matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
-        self.elements += sum(part.numel() for part in parts)
+        self.bytes += sum(part.numel() for part in parts) * self._backend.dtype.itemsize
         return self._backend.pack_matrix(parts, bias)

@@ -28,10 +28,12 @@ class ModelSpec:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    cross_layers: tuple[int, ...] = ()  # those that attend to images instead
+    input_only_tokens: int = 0  # rows that the embedding has beyond the head's
 
     @property
     def cache_shape(self) -> CacheShape:
-        return CacheShape(len(self.attention), self.kv_heads, self.head_size)
+        return CacheShape(len(self.attention) - len(self.cross_layers), self.kv_heads, self.head_size)
 
     @property
     def attention_inputs(self) -> dict[str, int]:

@@ -25,14 +25,14 @@ class Setup:
         self.rows = self.ops.embed(self.matrix(5, 16), [0, 1, 4], 9)
 
     def style(self, frequencies, window=0):
-        return self.core.AttentionStyle(frequencies, frequencies, 1.0, 1.0, window, 0.0)
+        return self.core.AttentionStyle(frequencies, frequencies, [0] * len(frequencies), 1.0, 1.0, window, 0.0)
 
     def adapter(self, pairs=(), replacement=None, gain=(), norm=()):
         return self.core.Adapter([(0, pairs, replacement, gain, gain, norm)])
 
     def begin(self, *spans):
         full = [
-            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False)
+            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False, [], None)
             for rows, position, blocks, adapter in spans
         ]
         return self.core.Pass(self.workspace, self.cache, full)

@@ -116,6 +116,7 @@ class ModelDrafter:
             sampling=sampling,
             vocabulary_size=size,
             lease=Lease([(partner.weights, 1.0)], sequence.id) if partner else None,
+            images=None,  # it guesses from the text alone
             computed=0,
             blocks=[],
             block_keys=[],

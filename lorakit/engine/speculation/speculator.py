@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import takewhile
 
 from lorakit.engine.paging import Paging
 from lorakit.engine.reporter import Reporter
@@ -31,7 +32,13 @@ class _Record:
 
 class Speculator:
     def __init__(
-        self, drafter: Drafter, paging: Paging, reporter: Reporter, max_batch_tokens: int, fixed_length: int | None
+        self,
+        drafter: Drafter,
+        paging: Paging,
+        reporter: Reporter,
+        max_batch_tokens: int,
+        fixed_length: int | None,
+        image_token: int | None,
     ) -> None:
         self.drafter = drafter
         self.totals: dict[str | None, dict[str, int]] = {}  # by adapter
@@ -39,6 +46,7 @@ class Speculator:
         self._reporter = reporter
         self._max_batch_tokens = max_batch_tokens
         self._fixed_length = fixed_length
+        self._image_token = image_token
         self._costs = StepCosts(drafter.round_cost)
         self._records: dict[Sequence, dict[int, _Record]] = defaultdict(lambda: defaultdict(_Record))
         self._prospects: dict[Sequence, Prospect] = {}
@@ -57,7 +65,8 @@ class Speculator:
         self._drafting_seconds = time.perf_counter() - started
         if rounds := max(map(len, drafts.values()), default=0):
             self._costs.observe_drafting(len(drafts), rounds, self._drafting_seconds)
-        return [span.with_drafts(drafts.get(span.sequence, [])) for span in spans]
+        words = {each: list(takewhile(lambda token: token != self._image_token, drafts[each])) for each in drafts}
+        return [span.with_drafts(words.get(span.sequence, [])) for span in spans]
 
     def observe_step(self, spans: list[Span], seconds: float) -> None:
         # A prompt's rows skip the head and read more of the cache, so they follow another curve.

@@ -70,6 +70,7 @@ struct Queries {
   Index tokens;
   Index group;
   Index first_position;
+  Index advance;  // 1 if each token sees one key more than the last, and 0 if all see the same
   const std::int32_t* blocks;
   float scale;
   Index window;  // how many tokens a query sees, its own included, or 0 for all

@@ -23,7 +23,10 @@ using Indices = std::vector<std::int32_t>;
 using ReplacementArrays = std::tuple<Indices, MatrixArray, Floats>;
 using UpdateTuple =
     std::tuple<Index, std::vector<LoraArrays>, std::optional<ReplacementArrays>, Floats, Floats, Floats>;
-using SpanTuple = std::tuple<Index, Index, Indices, std::vector<std::pair<std::shared_ptr<Adapter>, float>>, bool>;
+using RowsArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using ViewTuple = std::tuple<std::shared_ptr<Cache>, Index, Index>;
+using SpanTuple = std::tuple<Index, Index, Indices, std::vector<std::pair<std::shared_ptr<Adapter>, float>>, bool,
+                             Indices, std::optional<ViewTuple>>;
 
 // NumPy has no bfloat16, so those arrays arrive as their bits.
 MatrixSource to_source(const MatrixArray& array) {
@@ -70,11 +73,23 @@ void make_adapter(Adapter* self, const std::vector<UpdateTuple>& tuples) {
 void make_pass(Pass* self, std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache,
                std::vector<SpanTuple> tuples) {
   std::vector<Span> spans;
-  for (auto& [rows, position, blocks, terms, long_rope] : tuples) {
-    Span& span = spans.emplace_back(Span{rows, position, std::move(blocks), {}, long_rope});
+  for (auto& [rows, position, blocks, terms, long_rope, rotary, image] : tuples) {
+    Span& span = spans.emplace_back(Span{rows, position, std::move(blocks), {}, long_rope, std::move(rotary), {}});
+    if (image) span.image = {std::get<0>(*image), std::get<1>(*image), std::get<2>(*image)};
     for (auto& [adapter, weight] : terms) span.terms.push_back({std::move(adapter), weight});
   }
   new (self) Pass(std::move(workspace), std::move(cache), std::move(spans));
+}
+
+void overwrite(Pass& pass, const Rows& rows, Index first_row, const RowsArray& values) {
+  require(Index(values.shape(1)) == rows.width, "the values do not match the rows");
+  pass.overwrite(rows, first_row, values.shape(0), values.data(), std::make_shared<RowsArray>(values));
+}
+
+// The norm's weight and the shift that an adapter has at a site. Either may be empty.
+std::pair<Floats, Floats> vectors_at(const Adapter& adapter, Index site) {
+  const Update* update = adapter.find(site);
+  return update ? std::pair(update->norm, update->shift) : std::pair<Floats, Floats>();
 }
 
 // A view and not a copy. Its buffer is not lent again while the view lives.
@@ -107,18 +122,24 @@ NB_MODULE(_core, module) {
       .def("unpack", &unpack, "first"_a, "count"_a);
   nb::class_<Adapter>(module, "Adapter")
       .def("__init__", &make_adapter, "sites"_a)
+      .def("vectors_at", &vectors_at, "site"_a)
       .def_prop_ro("nbytes", &Adapter::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
   nb::class_<AttentionStyle>(module, "AttentionStyle")
-      .def(nb::init<Floats, Floats, float, float, Index, float>(), "frequencies"_a, "long_frequencies"_a, "amplitude"_a,
-           "scale"_a, "window"_a, "cap"_a);
+      .def(nb::init<Floats, Floats, Indices, float, float, Index, float>(), "frequencies"_a, "long_frequencies"_a,
+           "axes"_a, "amplitude"_a, "scale"_a, "window"_a, "cap"_a);
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<int, int, int, int, Format>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
       .def("discard", &Cache::discard);
   nb::class_<Workspace>(module, "Workspace").def(nb::init<const std::string&, int>(), "level"_a, "threads"_a);
   nb::class_<Rows>(module, "Rows");
   nb::class_<Pass>(module, "Pass")
-      .def("__init__", &make_pass, "workspace"_a, "cache"_a, "spans"_a)
+      .def("__init__", &make_pass, "workspace"_a, "cache"_a.none(), "spans"_a)
+      .def("blank", &Pass::blank, "width"_a)
+      .def("overwrite", &overwrite, "rows"_a, "first_row"_a, "values"_a)
+      .def("scale_rows", &Pass::scale_rows, "rows"_a, "factors"_a)
+      .def("store", &Pass::store, "rows"_a, "layer"_a)
+      .def("cross_attention", &Pass::cross_attention, "rows"_a, "layer"_a, "scale"_a)
       .def("embed", &Pass::embed, "table"_a, "token_ids"_a, "site"_a)
       .def("linear", &Pass::linear, "rows"_a, "matrix"_a, "site"_a)
       .def("add_norm", &Pass::add_norm, "hidden"_a, "update"_a.none(), "scale"_a, "norm"_a, "site"_a)

@@ -18,12 +18,22 @@ void add_rows(std::vector<Group>& groups, Index rows, const std::vector<Term>& t
   }
 }
 
-void check_span(const Span& span, const Cache& cache) {
+void check_blocks(const Span& span, const Cache& cache) {
   const Index room = std::ssize(span.blocks) * kBlockTokens;
-  require(span.rows > 0 && span.first_position >= 0, "a span needs rows, at a position of zero or more");
   require(span.rows <= room && span.first_position <= room - span.rows, "a span runs past its blocks");
   for (Index block : span.blocks) require(block >= 0 && block < cache.blocks, "a block is outside the cache");
+}
+
+void check_span(const Span& span) {
+  require(span.rows > 0 && span.first_position >= 0, "a span needs rows, at a position of zero or more");
+  require(span.rotary.empty() || std::ssize(span.rotary) == checked_product(span.rows, kRotaryAxes),
+          "the rotary positions do not match the rows");
   for (const Term& term : span.terms) require(term.adapter != nullptr, "a term needs an adapter");
+  if (const auto& image = span.image) {
+    require(image->cache && 0 <= image->first && image->first < image->end &&
+                image->end <= image->cache->blocks * kBlockTokens,
+            "a view runs past its image");
+  }
 }
 
 std::vector<const float*> norm_weights(const Rows& rows, const Norm& norm, Index site) {
@@ -54,7 +64,8 @@ Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, s
   require(!spans_.empty(), "a pass needs at least one span");
   auto groups = std::make_shared<std::vector<Group>>();
   for (const Span& span : spans_) {
-    check_span(span, *cache_);
+    check_span(span);
+    if (cache_) check_blocks(span, *cache_);
     add_rows(*groups, span.rows, span.terms);
     for (Index row = 0; row < span.rows; ++row) tokens_.push_back({span.first_position + row, &span});
   }
@@ -117,6 +128,26 @@ void Pass::rescale(const Rows& rows, float scale, float cap) {
   if (scale == 1 && cap == 0) return;
   queue_rows(rows.count, [=, &kernels = workspace_->kernels, data = rows.data(), stride = rows.stride,
                           width = rows.width](Index row) { kernels.rescale(data + row * stride, scale, cap, width); });
+}
+
+void Pass::scale_rows(const Rows& rows, std::vector<float> factors) {
+  require_own(rows);
+  require(std::ssize(factors) == rows.count, "there must be one factor for each row");
+  queue_rows(rows.count, [&kernels = workspace_->kernels, factors = std::move(factors), data = rows.data(),
+                          stride = rows.stride, width = rows.width](Index row) {
+    if (factors[row] == 0) std::fill_n(data + row * stride, width, 0.0f);
+    kernels.rescale(data + row * stride, factors[row], 0, width);
+  });
+}
+
+void Pass::overwrite(const Rows& rows, Index first_row, Index count, const float* values,
+                     std::shared_ptr<const void> owner) {
+  require_own(rows);
+  require(first_row >= 0 && count >= 0 && count <= rows.count - first_row, "the values run past the rows");
+  kept_.push_back(std::move(owner));
+  queue_rows(count,
+             [values, target = rows.data() + first_row * rows.stride, stride = rows.stride, width = rows.width](
+                 Index row) { std::memcpy(target + row * stride, values + row * width, width * sizeof(float)); });
 }
 
 Rows Pass::gated_activation(const Rows& input, Activation activation) {

@@ -11,6 +11,15 @@
 
 namespace lorakit {
 
+constexpr Index kRotaryAxes = 3;
+
+// The keys and values from `first` to `end` of a cache whose blocks are in order.
+struct ImageView {
+  std::shared_ptr<Cache> cache;
+  Index first;
+  Index end;
+};
+
 // Neighbouring rows that continue one sequence.
 struct Span {
   Index rows;
@@ -18,6 +27,8 @@ struct Span {
   std::vector<std::int32_t> blocks;
   std::vector<Term> terms;
   bool long_rope;
+  std::vector<std::int32_t> rotary;  // kRotaryAxes positions for each row, or none if they are the cache's
+  std::optional<ImageView> image;
 };
 
 // Neighbouring rows with the same terms.
@@ -50,10 +61,21 @@ struct GroupUpdate {
 
 std::vector<GroupUpdate> updates_at(const Rows& rows, Index site);
 
+struct AttentionTask {
+  HeadCache cache;
+  Queries queries;
+};
+
 class Pass {
  public:
+  // A pass without a cache can do all but attention.
   Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans);
 
+  // A row for each of the pass's, to be filled by `overwrite`.
+  Rows blank(Index width) { return allocate(groups_, std::ssize(tokens_), width); }
+  // Copies row-major `values` over `count` rows. `owner` keeps them alive until then.
+  void overwrite(const Rows& rows, Index first_row, Index count, const float* values,
+                 std::shared_ptr<const void> owner);
   Rows embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> token_ids, Index site);
   Rows linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index site);
   // Adds scale * update to `hidden` in place, and gives the normalised sum.
@@ -62,8 +84,14 @@ class Pass {
   // In place, on `heads` runs of the norm's width from `first_head` on.
   void normalize(const Rows& rows, std::shared_ptr<const Norm> norm, Index site, Index first_head, Index heads);
   void rescale(const Rows& rows, float scale, float cap);
+  // A factor of zero clears its row, whatever that holds.
+  void scale_rows(const Rows& rows, std::vector<float> factors);
   // Takes fused queries, keys and values, and writes the last two to the cache.
   Rows attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style);
+  // Only writes fused keys and values to the cache, without RoPE.
+  void store(const Rows& input, Index layer);
+  // Takes queries, for their span's image. The rows of a span without one are left undefined.
+  Rows cross_attention(const Rows& input, Index layer, float scale);
   Rows gated_activation(const Rows& input, Activation activation);
   Rows select(const Rows& input, std::vector<std::int32_t> rows);
 
@@ -84,7 +112,9 @@ class Pass {
   void queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output);
   void queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output);
   const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
+  void require_cache(const Rows& input, Index layer) const;
   void queue_store(const Rows& input, Index layer, Rotation rotation);
+  void queue_attention(std::vector<AttentionTask> tasks);
 
   std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<Cache> cache_;

@@ -1,6 +1,8 @@
 // Attention as two phases: write the new keys and values, then let every query read its past.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "pass.h"
 
@@ -10,14 +12,32 @@ namespace {
 // Query rows that share one read of the keys and values. More would push their scores out of the cache.
 constexpr Index kQueryRowsPerTask = 24;
 
-struct AttentionTask {
-  HeadCache cache;
-  Queries queries;
-
-  Index length() const { return queries.first_position + queries.tokens; }
-};
-
 Rotation of_row(Rotation first, Index row) { return {first.values + row * 2 * first.pairs, first.pairs}; }
+
+// Cuts the queries of one span and key/value head into tasks.
+void add_tasks(const HeadCache& cache, const Queries& whole, std::vector<AttentionTask>& tasks) {
+  const Index most_tokens = std::max<Index>(kQueryRowsPerTask / whole.group, 1);
+  for (Index done = 0; done < whole.tokens; done += most_tokens) {
+    Queries& part = tasks.emplace_back(AttentionTask{cache, whole}).queries;
+    part.input += done * whole.input_stride;
+    part.output += done * whole.output_stride;
+    part.rotation = of_row(whole.rotation, done);
+    part.tokens = std::min(most_tokens, whole.tokens - done);
+    part.first_position += done * whole.advance;
+  }
+}
+
+Queries queries_at(const Rows& input, const Rows& output, Index row, Index tokens, Index head, const Cache& cache) {
+  const Index group = output.width / (cache.heads * cache.head_size), column = head * group * cache.head_size;
+  Queries queries{};
+  queries.input = input.data() + row * input.stride + column;
+  queries.input_stride = input.stride;
+  queries.output = output.data() + row * output.stride + column;
+  queries.output_stride = output.stride;
+  queries.tokens = tokens;
+  queries.group = group;
+  return queries;
+}
 
 }  // namespace
 
@@ -32,8 +52,10 @@ const float* Pass::rotations(const std::shared_ptr<const AttentionStyle>& style)
   queue_rows(std::ssize(tokens_), [this, style, table, pairs](Index row) {
     const auto [position, span] = tokens_[row];
     const auto& frequencies = span->long_rope ? style->long_frequencies : style->frequencies;
+    const Index first_axis = (position - span->first_position) * kRotaryAxes;
     for (Index i = 0; i < pairs; ++i) {
-      const float angle = float(position) * frequencies[i];
+      const Index turns = span->rotary.empty() ? position : span->rotary[first_axis + style->axes[i]];
+      const float angle = float(turns) * frequencies[i];
       table[row * 2 * pairs + i] = std::cos(angle) * style->amplitude;
       table[row * 2 * pairs + pairs + i] = std::sin(angle) * style->amplitude;
     }
@@ -56,49 +78,89 @@ void Pass::queue_store(const Rows& input, Index layer, Rotation rotation) {
   });
 }
 
-Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style) {
-  const Index size = cache_->head_size, key_width = cache_->heads * size, width = input.width - 2 * key_width;
+void Pass::require_cache(const Rows& input, Index layer) const {
   require_own(input);
+  require(cache_ && layer >= 0 && layer < cache_->layers, "the layer is outside the cache");
   require(input.groups == groups_, "attention needs every row of the pass");
-  require(layer >= 0 && layer < cache_->layers, "the layer is outside the cache");
-  require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
-  const Index pairs = std::ssize(style->frequencies);
-  require(2 * pairs <= size && std::ssize(style->long_frequencies) == pairs, "the RoPE does not match the head size");
-  require(style->window >= 0, "a window cannot be negative");
-  const Rotation rotation{rotations(style), pairs};
-  const Rows output = allocate(groups_, input.count, width);
-  const Index group = width / key_width, most_tokens = std::max<Index>(kQueryRowsPerTask / group, 1);
+}
 
-  // Head by head, so that sequences which share a prefix find it in the processor's cache.
-  std::vector<AttentionTask> tasks;
-  for (Index head = 0; head < cache_->heads; ++head) {
-    Index first_row = 0;
-    for (const Span& span : spans_) {
-      for (Index done = 0; done < span.rows; done += most_tokens) {
-        const Index row = first_row + done, column = head * group * size;
-        const Queries queries{.input = input.data() + row * input.stride + column,
-                              .input_stride = input.stride,
-                              .rotation = of_row(rotation, row),
-                              .tokens = std::min(most_tokens, span.rows - done),
-                              .group = group,
-                              .first_position = span.first_position + done,
-                              .blocks = span.blocks.data(),
-                              .scale = style->scale,
-                              .window = style->window,
-                              .cap = style->cap,
-                              .output = output.data() + row * output.stride + column,
-                              .output_stride = output.stride};
-        const Index length = tasks.emplace_back(AttentionTask{cache_->head(layer, head), queries}).length();
-        scratch_floats_ = std::max(scratch_floats_, queries.tokens * group * (length + size + kAttentionSlack));
-      }
-      first_row += span.rows;
-    }
+void Pass::queue_attention(std::vector<AttentionTask> tasks) {
+  for (const auto& [cache, queries] : tasks) {
+    const Index floats = queries.first_position + queries.tokens + cache.head_size + kAttentionSlack;
+    scratch_floats_ = std::max(scratch_floats_, queries.tokens * queries.group * floats);
   }
-  queue_store(input, layer, rotation);
   const Index count = std::ssize(tasks);
   phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
                        kernels.attend(tasks[task].cache, tasks[task].queries, scratch);
                      }});
+}
+
+Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style) {
+  require_cache(input, layer);
+  const Index size = cache_->head_size, key_width = cache_->heads * size, width = input.width - 2 * key_width;
+  require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
+  const Index pairs = std::ssize(style->frequencies);
+  require(2 * pairs <= size && std::ssize(style->long_frequencies) == pairs, "the RoPE does not match the head size");
+  require(std::ssize(style->axes) == pairs, "each pair needs an axis");
+  for (Index axis : style->axes) require(axis >= 0 && axis < kRotaryAxes, "an axis does not exist");
+  require(style->window >= 0, "a window cannot be negative");
+  const Rotation rotation{rotations(style), pairs};
+  const Rows output = allocate(groups_, input.count, width);
+
+  // Head by head, so that sequences which share a prefix find it in the processor's cache.
+  std::vector<AttentionTask> tasks;
+  for (Index head = 0; head < cache_->heads; ++head) {
+    Index row = 0;
+    for (const Span& span : spans_) {
+      Queries queries = queries_at(input, output, row, span.rows, head, *cache_);
+      queries.rotation = of_row(rotation, row);
+      queries.first_position = span.first_position;
+      queries.advance = 1;
+      queries.blocks = span.blocks.data();
+      queries.scale = style->scale;
+      queries.window = style->window;
+      queries.cap = style->cap;
+      add_tasks(cache_->head(layer, head), queries, tasks);
+      row += span.rows;
+    }
+  }
+  queue_store(input, layer, rotation);
+  queue_attention(std::move(tasks));
+  return output;
+}
+
+void Pass::store(const Rows& input, Index layer) {
+  require_cache(input, layer);
+  require(input.width == 2 * cache_->heads * cache_->head_size, "the rows do not match the heads of the cache");
+  queue_store(input, layer, {});
+}
+
+Rows Pass::cross_attention(const Rows& input, Index layer, float scale) {
+  require_own(input);
+  require(input.groups == groups_, "attention needs every row of the pass");
+  const Rows output = allocate(groups_, input.count, input.width);
+  std::vector<AttentionTask> tasks;
+  Index next_row = 0;
+  for (const Span& span : spans_) {
+    const Index row = std::exchange(next_row, next_row + span.rows);
+    if (!span.image) continue;
+    const auto& [cache, first, end] = *span.image;
+    require(layer >= 0 && layer < cache->layers, "the layer is outside the image's cache");
+    require(input.width % (cache->heads * cache->head_size) == 0, "the rows do not match the heads of the image");
+    const auto blocks = std::make_shared<std::vector<std::int32_t>>(cache->blocks);
+    std::iota(blocks->begin(), blocks->end(), 0);
+    kept_.push_back(blocks);
+    for (Index head = 0; head < cache->heads; ++head) {
+      // Every row is a query at the view's last position, with a window as long as the view.
+      Queries queries = queries_at(input, output, row, span.rows, head, *cache);
+      queries.first_position = end - 1;
+      queries.window = end - first;
+      queries.blocks = blocks->data();
+      queries.scale = scale;
+      add_tasks(cache->head(layer, head), queries, tasks);
+    }
+  }
+  queue_attention(std::move(tasks));
   return output;
 }
 

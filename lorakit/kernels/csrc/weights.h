@@ -53,6 +53,7 @@ struct Norm {
 struct AttentionStyle {
   std::vector<float> frequencies;       // one for each pair that RoPE turns
   std::vector<float> long_frequencies;  // for the spans that ask for them
+  std::vector<std::int32_t> axes;       // for each pair, which of a token's rotary positions turns it
   float amplitude;
   float scale;
   Index window;

@@ -1,4 +1,4 @@
-// Causal attention that reads the paged cache in place.
+// Attention that reads the paged cache in place.
 //
 // A query's whole row of scores is made first and then summed in token order. A running softmax would
 // save that memory, but its bits would depend on where the prompt was cut into chunks.
@@ -122,7 +122,7 @@ void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
   // Whole blocks are skipped, so that a token keeps its vector lane, and the sums their order.
   const Index skipped = window_start(queries.first_position + 1) / kBlockTokens;
   const Index first_position = queries.first_position - skipped * kBlockTokens;
-  const Index length = first_position + queries.tokens, blocks = panels_for(length);
+  const Index length = first_position + 1 + (queries.tokens - 1) * queries.advance, blocks = panels_for(length);
   // An odd number of lines between rows keeps them out of each other's cache sets.
   const Index head_stride = panels_for(size) * kPanelWidth, score_stride = (blocks | 1) * kBlockTokens;
   const AttentionRows rows{queries.blocks + skipped,      length,      scratch, head_stride,
@@ -140,7 +140,7 @@ void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
     score_tile<Rows, Panels, format>(cache, rows, row, block);
   });
   for (Index row = 0; row < count; ++row) {
-    const Index end = first_position + row / queries.group + 1;
+    const Index end = first_position + 1 + row / queries.group * queries.advance;
     float* scores = rows.scores + row * score_stride;
     if (queries.cap != 0) rescale(scores, 1, queries.cap, blocks * kBlockTokens);
     totals[row] = soften(scores, window_start(end), end, blocks * kBlockTokens);

@@ -1,0 +1,73 @@
+"""Encoder output: pinned while a request needs it, then kept until its room is needed."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(eq=False)
+class Entry:
+    key: bytes
+    request_id: str  # whose it was first
+    adapter: str | None
+    value: Any = None  # None until it is encoded
+    error: str | None = None
+    nbytes: int = 0
+    users: int = 0
+
+
+class ImageCache:
+    """What is pinned counts towards the limit, and may exceed it."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.nbytes = 0
+        self.pinned = 0
+        self.evictions = 0
+        self._entries: dict[bytes, Entry] = {}
+        self._idle: OrderedDict[Entry, None] = OrderedDict()  # the least recently used comes first
+
+    def find(self, key: bytes) -> Entry | None:
+        return self._entries.get(key)
+
+    def pin(self, entry: Entry) -> Entry:
+        self._entries[entry.key] = entry
+        self._idle.pop(entry, None)
+        self.pinned += entry.users == 0
+        entry.users += 1
+        return entry
+
+    def fill(self, entry: Entry, value: Any, nbytes: int) -> None:
+        entry.value, entry.nbytes = value, nbytes
+        self.nbytes += nbytes
+
+    def unpin(self, entry: Entry) -> None:
+        entry.users -= 1
+        if entry.users == 0:
+            self.pinned -= 1
+            if entry.value is not None and self._entries.get(entry.key) is entry:
+                self._idle[entry] = None
+            else:
+                self._drop(entry)
+
+    def shrink(self) -> list[Entry]:
+        """Evict until the limit holds, or only pinned entries are left."""
+        evicted = []
+        while self.nbytes > self.limit and self._idle:
+            evicted.append(self._drop(next(iter(self._idle))))
+        self.evictions += len(evicted)
+        return evicted
+
+    def forget(self) -> list[Entry]:
+        """Make every entry unfindable. Those that are pinned stay with their users."""
+        forgotten = [self._drop(entry) for entry in list(self._idle)]
+        self._entries.clear()
+        return forgotten
+
+    def _drop(self, entry: Entry) -> Entry:
+        self._idle.pop(entry, None)
+        if self._entries.get(entry.key) is entry:
+            del self._entries[entry.key]
+        self.nbytes -= entry.nbytes
+        entry.value = None
+        return entry

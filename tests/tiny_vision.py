@@ -1,0 +1,129 @@
+"""Tiny random vision models of each family, and transformers with PEFT as their oracle."""
+
+import numpy as np
+import tiny
+import torch
+import transformers as hf
+from peft import PeftModel
+from PIL import Image
+from transformers.models.auto.image_processing_auto import get_image_processor_class_from_name
+
+FAMILIES = ["idefics3", "llava", "qwen2_5_vl", "mllama"]
+SPECIALS = ["<fake_token_around_image>", "<end_of_utterance>", "<global-img>", "<video>", "<image>"]
+IMAGE = tiny.VOCABULARY + len(SPECIALS) - 1
+# Like LLaVA's, it reads only lists of parts.
+TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{% for part in message.content %}"
+    "{% if part.type == 'image' %}[<image>{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %}</s>{% endfor %}<s>assistant\n"
+)
+TEXT = tiny.SHAPE | {"vocab_size": IMAGE + 1}
+TOWER = {"hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2, "patch_size": 4, "image_size": 24}
+TOWER |= {"initializer_range": 0.15}
+
+
+def pil_processor(name, **options):
+    return get_image_processor_class_from_name(f"{name}ImageProcessorPil")(**options)
+
+
+def idefics3(tokenizer, kind="Idefics3"):
+    vision = TOWER | {"num_attention_heads": 2}
+    config = getattr(hf, f"{kind}Config")(
+        text_config=TEXT | {"model_type": "llama"}, vision_config=vision, image_token_id=IMAGE, pad_token_id=2
+    )
+    images = pil_processor(kind, size={"longest_edge": 48}, max_image_size={"longest_edge": 24})
+    return config, hf.Idefics3Processor(images, tokenizer, image_seq_len=9, chat_template=TEMPLATE)
+
+
+def llava(tokenizer, tower="clip_vision_model", strategy="default", **text):
+    vision = TOWER | {"model_type": tower, "num_attention_heads": 2}
+    options = {"vision_feature_select_strategy": strategy}
+    text = TEXT | {"model_type": "llama"} | text
+    config = hf.LlavaConfig(text_config=text, vision_config=vision, image_token_index=IMAGE, **options)
+    images = pil_processor("CLIP", size={"shortest_edge": 24}, crop_size={"height": 24, "width": 24})
+    extra = int(tower == "clip_vision_model")
+    return config, hf.LlavaProcessor(
+        images, tokenizer, 4, chat_template=TEMPLATE, num_additional_image_tokens=extra, **options
+    )
+
+
+class QwenWithoutVideo(hf.Qwen2_5_VLProcessor):
+    """Its video half needs torchvision."""
+
+    def __init__(self, image_processor, tokenizer, chat_template):
+        self.image_token, self.image_token_id = "<image>", IMAGE
+        self.video_token, self.video_token_id = "<video>", IMAGE - 1
+        hf.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def qwen2_5_vl(tokenizer):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 2, 3]}
+    vision = {"depth": 2, "hidden_size": 24, "intermediate_size": 37, "num_heads": 2, "patch_size": 2}
+    vision |= {"out_hidden_size": 72, "window_size": 8, "fullatt_block_indexes": [1], "initializer_range": 0.15}
+    config = hf.Qwen2_5_VLConfig(
+        text_config=TEXT | {"rope_parameters": rope},
+        vision_config=vision,
+        image_token_id=IMAGE,
+        video_token_id=IMAGE - 1,
+    )
+    images = pil_processor("Qwen2VL", patch_size=2, size={"shortest_edge": 64, "longest_edge": 640})
+    return config, QwenWithoutVideo(images, tokenizer, TEMPLATE)
+
+
+def mllama(tokenizer):
+    tokenizer.image_token, tokenizer.image_token_id = "<image>", IMAGE
+    text = TEXT | {"vocab_size": IMAGE, "num_hidden_layers": 4, "cross_attention_layers": [1, 3]}
+    vision = TOWER | {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    config = hf.MllamaConfig(
+        text_config=text, vision_config=vision | {"vision_output_dim": 48}, image_token_index=IMAGE
+    )
+    images = pil_processor("Mllama", size={"height": 24, "width": 24})
+    return config, hf.MllamaProcessor(images, tokenizer, chat_template=TEMPLATE)
+
+
+class Model:
+    def __init__(self, folder, family, **options):
+        tokenizer = tiny.make_tokenizer()
+        tokenizer.add_special_tokens({"additional_special_tokens": SPECIALS})
+        config, self.processor = globals()[family](tokenizer, **options)
+        torch.manual_seed(0)
+        model = hf.AutoModelForImageTextToText.from_config(config)
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                # Gates start shut, and norms and projectors at values that would hide a mistake.
+                parameter.add_(
+                    (0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter) + ("gate" in name[-5:])
+                )
+        model.save_pretrained(folder)
+        self.processor.save_pretrained(folder)
+        self.folder, self.family = folder, family
+
+    def oracle(self, adapter=None):
+        base = hf.AutoModelForImageTextToText.from_pretrained(self.folder, attn_implementation="eager")
+        return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
+
+    def make_adapter(self, folder, seed=1, **config):
+        return tiny.make_adapter(self.oracle(), folder, seed, **config)
+
+    def distance(self, completion, text, images, adapter=None):
+        """The largest difference from the oracle in any log-probability of the prompt or the answer."""
+        inputs = dict(self.processor(text=text, images=[images] if images else None, return_tensors="pt"))
+        assert inputs["input_ids"][0].tolist() == completion.prompt_token_ids
+        tokens, added = torch.tensor(completion.prompt_token_ids + completion.token_ids), len(completion.token_ids)
+        for name in {"attention_mask", "cross_attention_mask", "mm_token_type_ids"} & set(inputs):
+            inputs[name] = torch.cat([inputs[name], *[inputs[name][:, -1:]] * added], dim=1)
+        with torch.no_grad():
+            logits = self.oracle(adapter)(**inputs | {"input_ids": tokens[None]}).logits[0]
+        scores = completion.prompt_logprobs[1:] + completion.logprobs
+        pairs = zip(scores, logits.log_softmax(-1), tokens[1:], strict=False)
+        return max(abs(score - float(row[token])) for score, row, token in pairs if token < len(row))
+
+
+def picture(seed, size=(50, 31)):
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size)
+
+
+# A random model would say the image token now and then, which the oracle cannot be given as text.
+def scored(model):
+    return tiny.SCORED | {"logit_bias": {} if model.family == "mllama" else {IMAGE: -100, IMAGE - 1: -100}}
