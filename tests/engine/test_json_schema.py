@@ -1,17 +1,21 @@
 """Answers fit their schema, as jsonschema judges, whatever else the engine does."""
 
+import datetime
 import json
 import shutil
 import subprocess
 import sys
 import threading
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 import tiny
 
 from lorakit import Engine, LorakitError, Request
 from lorakit.engine.structure.grammar import Grammar, Lexicon
+from lorakit.lora import sandbox
 
 WORD = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -25,7 +29,7 @@ PETS = {"type": "array", "items": record(pet=WORD, kind={"enum": ["the dog", "th
 SCHEMAS = [
     PETS,
     record(day={"type": "string", "format": "date"}, code={"type": "string", "pattern": r"^[A-Z]{2}-\d{3}$"}),
-    record(uniqueItems={"const": {"not": "naïve 日本語 🙂"}}) | {"title": "Keywords as names", "x-note": 1},
+    record(uniqueItems={"const": {"not": "naïve 日本語 🙂 </s>"}}) | {"title": "Keywords as names", "x-note": 1},
     {"type": "integer", "exclusiveMinimum": -40, "maximum": 300, "multipleOf": 7},
     {"type": "array", "prefixItems": [{"type": "boolean"}, {"type": ["null", "boolean"]}], "items": False},
     {"$defs": {"a/b": DIGIT}, "anyOf": [{"$ref": "#/$defs/a~1b"}, WORD]},
@@ -152,6 +156,31 @@ def test_a_bad_schema_is_refused_before_any_step(engine, schema, message):
     with pytest.raises(LorakitError, match=f"Item 1 of the batch: json_schema .*{message}"):
         engine.generate(["Fine", Request("Hello", json_schema=schema)])
     assert engine.stats()["steps"] == steps
+
+
+def test_a_small_schema_that_unfolds_to_gigabytes_is_refused(engine, monkeypatch):
+    monkeypatch.setattr(sandbox, "_MOST_SECONDS", 0.3)
+    links = [{"$ref": f"#/$defs/{index}", "type": "object"} for index in range(25)]
+    definitions = {str(index): record(a=link, b=link) for index, link in enumerate(links[1:])} | {"24": {}}
+    with pytest.raises(LorakitError, match=r"json_schema cannot be compiled: it (runs for|needs) more than"):
+        engine.generate("Hello", json_schema={"$defs": definitions, **links[0]})
+    assert_fits(engine.generate("Hello", json_schema=WORD), WORD)
+
+
+def test_pydantics_schemas_work_as_they_come(engine):
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"]
+        lives: int = pydantic.Field(ge=1, le=9, description="Left")
+        model_config = {"extra": "forbid"}
+
+    class Dog(Cat):
+        kind: Literal["dog"]
+        born: datetime.date | None = None
+
+    pets = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+    requests = [Request("Hello", seed=seed) for seed in range(8)]
+    completions = engine.generate(requests, json_schema=pets.json_schema(), temperature=3)
+    assert {pets.validate_json(done.text).kind for done in completions} == {"cat", "dog"}
 
 
 def test_a_schema_needs_an_end_token(engine, make_engine, model, tmp_path):

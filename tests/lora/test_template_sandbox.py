@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from lorakit import Engine, LorakitError
-from lorakit.lora import template_sandbox
+from lorakit.lora import sandbox
 
 EVERY_FEATURE = """{{ bos_token }}{{ strftime_now("%%") }}{{ documents is none }}
 {% set seen = namespace(count=0) %}
@@ -33,7 +33,7 @@ def load(engine, folder, template):
 
 
 def workers():
-    return {child for child in psutil.Process().children() if "template_worker" in " ".join(child.cmdline())}
+    return {child for child in psutil.Process().children() if sandbox.__name__ in " ".join(child.cmdline())}
 
 
 def test_it_renders_as_in_transformers(engine, scratch_adapter):
@@ -54,7 +54,7 @@ def test_it_renders_as_in_transformers(engine, scratch_adapter):
         ("{% for a in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "wrote more than"),
         pytest.param(
             "{{ ('a' * 2 * 10 ** 9) | length }}",
-            "too much memory",
+            "MiB of memory",
             marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux bounds a process's memory"),
         ),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
@@ -65,7 +65,7 @@ def test_it_renders_as_in_transformers(engine, scratch_adapter):
     ],
 )
 def test_a_bad_one_fails_its_own_request(engine, scratch_adapter, monkeypatch, template, message):
-    monkeypatch.setattr(template_sandbox, "_MOST_SECONDS", 0.2)
+    monkeypatch.setattr(sandbox, "_MOST_SECONDS", 0.2)
     load(engine, scratch_adapter, template)
     with pytest.raises(LorakitError, match=f"chat template refused.*{message}"):
         engine.chat("Hello", adapter="own")

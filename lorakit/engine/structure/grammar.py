@@ -1,22 +1,28 @@
-"""Which tokens an answer may go on with. This is all that touches llguidance, which is imported on first use."""
+"""Which tokens an answer may go on with. llguidance is imported on first use."""
 
 from __future__ import annotations
 
+import json
+import re
 import threading
 import weakref
-from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.errors import GenerationError, RequestError, first_line
+from lorakit.lora.sandbox import Sandbox
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
     from transformers import PreTrainedTokenizerBase
 
-_END = "<|the end token of the request|>"
+_END = {"content": "<|the end token of the request|>", "special": True} | dict.fromkeys(
+    ("single_word", "lstrip", "rstrip", "normalized"), False
+)
+# Forcing would spell fixed text as the tokenizer does, which for "</s>" is a token that no text matches.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammar:
@@ -37,7 +43,7 @@ class Grammar:
             matcher.consume_tokens(list(drafts))
         verdicts = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
         if matcher.is_error():
-            raise GenerationError(f"The answer cannot go on within its schema: {_reason(matcher)}. Simplify that.")
+            raise GenerationError(f"The answer cannot go on within its schema: {_reason(matcher.get_error())}.")
         allowed, known = np.zeros(width, np.bool_), min(width, len(verdicts) - 1)
         allowed[:known] = verdicts[:known]
         allowed[[token for token in self._end_tokens if token < width]] = verdicts[-1]
@@ -56,12 +62,11 @@ class Lexicon:
 
         if not tokenizer.is_fast:
             raise RequestError("json_schema and tools need a tokenizer that has a tokenizer.json, and this has none.")
-        core = copy(tokenizer.backend_tokenizer)
-        core.no_padding()
-        core.no_truncation()
-        core.add_special_tokens([_END])
+        # Edited as JSON, since copying a tokenizer would hold the GIL for as long again as all the rest.
+        stored, end = json.loads(tokenizer.backend_tokenizer.to_str()), len(tokenizer)
+        stored["added_tokens"].append({"id": end, **_END})
         try:
-            self._tokenizer = LLTokenizer(core.to_str(), eos_token=core.token_to_id(_END))
+            self._tokenizer = LLTokenizer(json.dumps(stored | {"padding": None, "truncation": None}), eos_token=end)
         except ValueError as error:
             raise RequestError(f"This tokenizer cannot follow a schema or call tools: {first_line(error)}.") from None
         # No text in a grammar matches these. It must name them by id.
@@ -76,10 +81,10 @@ class Lexicon:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(rules), log_level=0, limits=limits)
+        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(_OPTIONS + rules), log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            raise RequestError(f"{name} cannot be enforced: {_reason(matcher)}.")
+            raise RequestError(f"{name} cannot be enforced: {_reason(matcher.get_error())}.")
         if warnings := matcher.get_grammar_warnings():
             raise RequestError(f"{name} cannot be enforced in full: {warnings[0][:300]}.")
         return Grammar(matcher, end_tokens)
@@ -91,6 +96,15 @@ class Lexicons:
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, Lexicon] = weakref.WeakKeyDictionary()
         self._building = threading.Lock()
+        self._sandbox = Sandbox()
+
+    def try_out(self, name: str, rules: list[str]) -> list[str]:
+        """Each expression's fault, or "". Only what has been through here is safe to compile in this process."""
+        try:
+            faults = self._sandbox.run("lorakit.engine.structure.trial:faults", rules)
+        except RequestError as error:
+            raise RequestError(f"{name} cannot be compiled: {error}. Use fewer allOf and $ref.") from None
+        return [_reason(fault) for fault in faults]
 
     def of(self, tokenizer: PreTrainedTokenizerBase) -> Lexicon:
         with self._building:
@@ -99,9 +113,9 @@ class Lexicons:
             return self._known[tokenizer]
 
 
-def _reason(matcher: LLMatcher) -> str:
+def _reason(error: str) -> str:
     """llguidance's own words, without the dump of its state and the advice about options that users do not have."""
-    said = matcher.get_error().split("\n<")[0]
+    said = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n(<| *\d+ \|).*", "", error, flags=re.DOTALL)
     if said.startswith("NoExtension"):
         return "no value fits"
     if "coerce_one_of" in said:

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.engine.structure.call_formats import CallFormat, find_format
 from lorakit.engine.structure.call_text import CallTextStream
-from lorakit.engine.structure.grammar import Grammar, Lexicon, Lexicons
+from lorakit.engine.structure.grammar import Grammar, Lexicons
 from lorakit.engine.structure.schema import schema_rule
 from lorakit.engine.text import TextStream
 from lorakit.errors import RequestError
@@ -25,15 +25,15 @@ def shape_answer(
     if sampling.ignore_eos or not language.end_tokens:
         cause = "ignore_eos is set" if sampling.ignore_eos else "the model has none"
         raise RequestError(f"With json_schema or tools an answer must finish with an end token, but {cause}.")
+    answer = None if sampling.json_schema is None else _answer_rule(lexicons, sampling.json_schema)
     lexicon = lexicons.of(language.tokenizer)
-    answer = None if sampling.json_schema is None else schema_rule("json_schema", sampling.json_schema)
     if offer is None or (offer.choice == "none" and answer):
         return lexicon.compile("json_schema", f"start: {answer}", language.end_tokens), plain
     call_format, names = find_format(language, offer), [tool.name for tool in offer.callable]
     if offer.choice == "none":
         rules = "start: text" + call_format.text_rules(names, lexicon.control_tokens)
         return lexicon.compile("tools", rules, language.end_tokens), plain
-    arguments = {tool.name: _arguments_rule(lexicon, tool) for tool in offer.callable}
+    arguments = _arguments_rules(lexicons, offer.callable)
     rules = _start_rule(call_format, offer, answer) + call_format.calls_rules(
         arguments, lexicon.control_tokens, offer.several
     )
@@ -60,16 +60,36 @@ def _start_rule(call_format: CallFormat, offer: Offer, answer: str | None) -> st
     return f"start: calls | {answer}"
 
 
-def _arguments_rule(lexicon: Lexicon, tool: Tool) -> str:
-    name = f"The schema of the tool {tool.name!r}"
-    try:
-        rule = schema_rule(name, tool.schema)
-        lexicon.compile(name, f"start: {rule}", frozenset())  # alone, so that an error can name the tool
-    except RequestError as error:
-        if tool.strict:
-            raise RequestError(f'{error} With "strict": false, its arguments may be any JSON object.') from None
-        return schema_rule(name, '{"type": "object"}')
+def _answer_rule(lexicons: Lexicons, schema: str) -> str:
+    rule = schema_rule("json_schema", schema)
+    if fault := lexicons.try_out("json_schema", [rule])[0]:
+        raise RequestError(f"json_schema cannot be enforced: {fault}.")
     return rule
+
+
+def _arguments_rules(lexicons: Lexicons, tools: list[Tool]) -> dict[str, str]:
+    rules = []
+    for tool in tools:
+        try:
+            rules.append(schema_rule(_label(tool), tool.schema))
+        except RequestError as error:
+            rules.append(_loose_rule(tool, str(error)))
+    # In one go, so that all share one limit of time.
+    faults = lexicons.try_out("tools", rules)
+    return {
+        tool.name: _loose_rule(tool, f"{_label(tool)} cannot be enforced: {fault}.") if fault else rule
+        for tool, rule, fault in zip(tools, rules, faults, strict=True)
+    }
+
+
+def _loose_rule(tool: Tool, refusal: str) -> str:
+    if tool.strict:
+        raise RequestError(f'{refusal} With "strict": false, its arguments may be any JSON object.') from None
+    return schema_rule(_label(tool), '{"type": "object"}')
+
+
+def _label(tool: Tool) -> str:
+    return f"The schema of the tool {tool.name!r}"
 
 
 def _decoder_keeping(tokenizer: PreTrainedTokenizerBase, markup: tuple[str, ...]) -> Callable[[list[int]], str]:
