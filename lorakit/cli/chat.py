@@ -9,6 +9,7 @@ import typer
 
 from lorakit.checks import Checker
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings
+from lorakit.cli.keys import AdminKey, ApiKey
 from lorakit.cli.opening import open_engine
 from lorakit.cli.repl.conversation import Conversation
 from lorakit.cli.repl.local import LocalResponder
@@ -24,6 +25,8 @@ def chat(
     *,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     url: Annotated[str | None, typer.Option(help="Talk to the lorakit server there, and load no model.")] = None,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
     history: Annotated[bool, typer.Option(help="Keep what is typed, for Up and Ctrl-R in later chats.")] = True,
     trace: TraceFile = None,
     options: Flags,
@@ -37,7 +40,7 @@ def chat(
     if system is not None:
         Checker(OptionError).text("--system", system)
     chosen = {name: value for name, value in sampling_settings(sampling).items() if name in sampling}
-    connection = _own_engine(options, trace) if url is None else _server(url, options, trace)
+    connection = _own_engine(options, trace) if url is None else _server(url, api_key, admin_key, options, trace)
     with connection as (responder, adapter):
         session = Session(responder, Conversation(system=system, settings=chosen))
         session.switch(adapter)
@@ -53,13 +56,16 @@ def _own_engine(options: Flags, trace_file: Path | None) -> Iterator[tuple[Respo
 
 
 @contextmanager
-def _server(url: str, options: Flags, trace_file: Path | None) -> Iterator[tuple[Responder, str | None]]:
+def _server(
+    url: str, api_key: str | None, admin_key: str | None, options: Flags, trace_file: Path | None
+) -> Iterator[tuple[Responder, str | None]]:
     from lorakit.cli.repl.remote import RemoteResponder
+    from lorakit.cli.server_client import ServerClient
 
     if trace_file:
         raise OptionError("--trace records an engine, and with --url that is the server's. Pass it to `lorakit serve`.")
     # Not an error, since they may come from LORAKIT_* variables that are meant for the server.
     if unused := [f"--{name.replace('_', '-')}" for name in options if name != "adapter"]:
         note(f"Ignoring {', '.join(unused)}: with --url, the server's own options hold.", style="yellow")
-    with closing(RemoteResponder(url)) as responder:
-        yield responder, next(iter(options.get("adapter", [])), None)
+    with closing(ServerClient(url, api_key, admin_key)) as server:
+        yield RemoteResponder(server), next(iter(options.get("adapter", [])), None)

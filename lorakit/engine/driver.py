@@ -5,26 +5,36 @@ stream, so anyone may post a change at any time. It is applied at the end of the
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from lorakit.engine.interrupts import interrupts_deferred
 from lorakit.engine.stepper import Stepper
-from lorakit.errors import RequestError
+from lorakit.errors import RequestError, log
 
 # How soon a caller that waits on another thread's step notices Ctrl-C.
 _POLL_SECONDS = 0.05
+
+BROKEN = "The engine failed in a way that it cannot recover from, and must be started again. Its log says why."
 
 
 class Driver:
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
+        self.is_broken = False
         self._changes: deque[Callable[[], None]] = deque()
         # Re-entrant, since collecting an abandoned stream posts its cancellation from wherever we are.
         self._state = threading.Condition(threading.RLock())
         self._turn: threading.Thread | None = None
         self._background: threading.Thread | None = None
         self._blocked_callers = 0
+        self._turn_started = 0.0
+
+    @property
+    def turn_seconds(self) -> float:
+        """How long the current step, with its hooks, has taken so far."""
+        return 0.0 if self._turn is None else time.monotonic() - self._turn_started
 
     def post(self, change: Callable[[], None]) -> None:
         """Apply a change now if no step is running, and otherwise when that ends. Never waits."""
@@ -78,6 +88,7 @@ class Driver:
         with self._state:
             if self._turn is not None:
                 return False
+            self._turn_started = time.monotonic()
             self._turn = threading.current_thread()
             return True
 
@@ -114,7 +125,7 @@ class Driver:
 
     def _needs_background(self) -> bool:
         shared = self._blocked_callers > 1
-        return any(shared or sequence.unattended for sequence in self.stepper.sequences())
+        return not self.is_broken and any(shared or sequence.unattended for sequence in self.stepper.sequences())
 
     def _step_in_background(self) -> None:
         # The thread ends with the work, so an idle engine has none and can simply be collected.
@@ -126,4 +137,15 @@ class Driver:
                     self._state.notify_all()
                     return
                 self._take_turn()
-            self._step()
+            try:
+                self._step()
+            except BaseException:  # the stepper could not even fail its requests, so its books are not to be trusted
+                log.exception("The engine has stopped")
+                self._break_down()
+
+    def _break_down(self) -> None:
+        """Callers notice as they poll, so that none is left waiting."""
+        with self._state:
+            self.is_broken = True
+            if self._turn is threading.current_thread():
+                self._turn = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from lorakit.engine.driver import Driver
+from lorakit.engine.driver import BROKEN, Driver
 from lorakit.engine.sequence import Sequence
 from lorakit.errors import GenerationError
 from lorakit.request import Completion, Delta
@@ -26,7 +26,7 @@ class Call:
     is_batch: bool
 
 
-class _Inbox:
+class Inbox:
     """The sequences hold only its queue, so an abandoned stream is collected at once."""
 
     def __init__(self, call: Call, streaming: bool, loop: asyncio.AbstractEventLoop | None = None) -> None:
@@ -73,13 +73,21 @@ class _Inbox:
         completions = [self.completions[index] for index in range(len(self.completions))]
         return completions if self.call.is_batch else completions[0]
 
-    def close(self) -> None:
+    def cancel(self) -> None:
+        """Each unfinished answer still gets its last delta."""
         if not self.exhausted:
             self.call.driver.post(partial(self.call.driver.stepper.cancel, self.call.sequences))
+
+    def close(self) -> None:
+        self.cancel()
         self._closed = True
 
     def _ready(self) -> bool:
-        return self.exhausted or bool(self._deltas)
+        if self.exhausted or self._deltas:
+            return True
+        if self.call.driver.is_broken:
+            raise GenerationError(BROKEN)
+        return False
 
 
 def _deliver(
@@ -95,7 +103,7 @@ class Stream:
     """An iterator of deltas. Closing it, or dropping it, cancels what has not finished."""
 
     def __init__(self, call: Call) -> None:
-        self._inbox = _Inbox(call, streaming=True)
+        self._inbox = Inbox(call, streaming=True)
         try:
             self._inbox.submit()
         except BaseException:  # Ctrl-C: a notebook keeps the traceback, and this object with it
@@ -133,7 +141,7 @@ class AsyncStream:
     """The same for `async for`. It starts at the first delta, or when it is awaited."""
 
     def __init__(self, prepare: Callable[[], Call]) -> None:
-        self._inbox: _Inbox | None = None
+        self._inbox: Inbox | None = None
         self._prepare: Callable[[], Call] | None = prepare
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -182,14 +190,14 @@ class AsyncStream:
             call = await asyncio.to_thread(self._prepare)
             if self._prepare is not None:  # not closed meanwhile
                 self._prepare = None
-                self._inbox = _Inbox(call, streaming=True, loop=asyncio.get_running_loop())
+                self._inbox = Inbox(call, streaming=True, loop=asyncio.get_running_loop())
                 self._inbox.submit()
         return self
 
 
 def complete(call: Call) -> Completion | list[Completion]:
     call.driver.refuse_inside_hook()  # before submitting, which would raise more events for that hook
-    inbox = _Inbox(call, streaming=False)
+    inbox = Inbox(call, streaming=False)
     try:
         inbox.submit()
         while not inbox.exhausted:
@@ -201,7 +209,7 @@ def complete(call: Call) -> Completion | list[Completion]:
 
 
 async def acomplete(prepare: Callable[[], Call]) -> Completion | list[Completion]:
-    inbox = _Inbox(await asyncio.to_thread(prepare), streaming=False, loop=asyncio.get_running_loop())
+    inbox = Inbox(await asyncio.to_thread(prepare), streaming=False, loop=asyncio.get_running_loop())
     try:
         inbox.submit()
         while not inbox.exhausted:

@@ -1,23 +1,44 @@
-"""The FastAPI application over one engine."""
+"""The FastAPI application over a `Service`."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
-from lorakit.engine.engine import Engine
+from lorakit.errors import warn
+from lorakit.server.access import Access
+from lorakit.server.admin import admin_routes
 from lorakit.server.failures import install_handlers
+from lorakit.server.gate import Gate, Observer
+from lorakit.server.images import ImageFetcher
+from lorakit.server.limits import Capacity
+from lorakit.server.monitoring import HttpMetrics, monitoring_routes
 from lorakit.server.openai import openai_routes
+from lorakit.server.options import ServerOptions
+from lorakit.server.request_log import log_request
+from lorakit.server.service import Service
+from lorakit.server.tgi import tgi_routes
 
 
-def create_app(engine: Engine) -> FastAPI:
+def create_app(
+    service: Service, options: ServerOptions, on_loopback: bool, observers: Iterable[Observer] = ()
+) -> FastAPI:
+    """`observers` are told of each request when it has ended."""
+    if not on_loopback and not options.api_key:
+        warn("The server has no key, so anyone who can reach it can use it. Set --api-key.")
     # The documentation pages are off because they load their scripts from another host.
     app = FastAPI(title="lorakit", version=version("lorakit"), docs_url=None, redoc_url=None)
     install_handlers(app)
-    app.include_router(openai_routes(engine))
-
-    @app.head("/health", include_in_schema=False)
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        return {"status": "ok", "model": engine.model}  # a closed engine raises, which gives 503
-
+    seats = Capacity(options.max_concurrent_requests, "requests at once")
+    http_metrics = HttpMetrics(seats)
+    app.include_router(openai_routes(service, ImageFetcher(options.allow_image_host)))
+    app.include_router(tgi_routes(service))
+    app.include_router(admin_routes(service))
+    app.include_router(monitoring_routes(service, http_metrics))
+    app.add_middleware(Gate, Access(options, on_loopback), seats, [log_request, http_metrics.count, *observers])
+    if options.allow_origin:  # outside the gate, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=options.allow_origin, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
     return app

@@ -3,15 +3,17 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable
-from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from contextlib import aclosing
+from typing import TypeVar
 
+from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from lorakit.errors import LorakitError
+from lorakit.server.exchange import Exchange
 from lorakit.server.failures import describe
+from lorakit.server.service import Json
 
 _Result = TypeVar("_Result")
 
@@ -39,23 +41,32 @@ async def while_connected(receive: Receive, work: Awaitable[_Result]) -> _Result
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events. A failure after the headers have gone becomes the last event."""
+    """Server-sent events. A failure after the headers have gone becomes the last event but for the `ending`."""
 
-    def __init__(self, events: AsyncGenerator[dict[str, Any], None]) -> None:
-        self._lines = _as_lines(events)
-        super().__init__(self._lines, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+    def __init__(self, http: Request, events: AsyncGenerator[Json, None], ending: str | None = None) -> None:
+        self._exchange = Exchange.of(http)
+        self._lines = _as_lines(events, ending, self._exchange, http.scope["path"])
+        # The second header keeps nginx from holding events back.
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._lines, headers=headers, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(HungUp):
+        try:
             async with aclosing(self._lines):
                 await while_connected(receive, self.stream_response(send))
+        except HungUp as error:
+            self._exchange.status = error.status_code
 
 
-async def _as_lines(events: AsyncGenerator[dict[str, Any], None]) -> AsyncGenerator[str, None]:
+async def _as_lines(
+    events: AsyncGenerator[Json, None], ending: str | None, exchange: Exchange, path: str
+) -> AsyncGenerator[str, None]:
     async with aclosing(events):
         try:
             async for event in events:
                 yield f"data: {json.dumps(event)}\n\n"
-        except LorakitError as error:
-            yield f"data: {json.dumps(describe(error)[1])}\n\n"
-    yield "data: [DONE]\n\n"
+        except Exception as error:
+            exchange.status, event = describe(error).on_the_wire(path)
+            yield f"data: {json.dumps(event)}\n\n"
+    if ending:
+        yield f"data: {ending}\n\n"

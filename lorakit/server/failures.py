@@ -1,7 +1,8 @@
-"""Turns every failure into an error in OpenAI's shape, with no path of the server's and no traceback."""
+"""Turns every failure into an error in the shape of its route's protocol, with no path of the server's or traceback."""
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,52 +10,109 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from lorakit.errors import AdapterError, ClosedError, GenerationError, LorakitError, UnknownAdapterError, log
+from lorakit.server.service import Json
 
-_FOLDERS = re.compile(r"(?<![\w./-])/(?:[^/:'\"\n]+/)+")
+_TGI_PATHS = ("/", "/generate", "/generate_stream", "/info", "/tokenize")
+# From our status to TGI's, and its name for the error.
+_TGI_KINDS = {400: (422, "validation"), 429: (429, "overloaded"), 500: (424, "generation")}
+_TGI_OTHER_KINDS = {401: "unauthorized", 403: "forbidden", 413: "validation", 503: "overloaded"}
+_OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_FOLDERS = re.compile(r"""(?<![\w./-])/(?:(?:[^/:'"\n]|:(?! )){0,254}[^/\s'"]/)+""")
+
+
+class FieldError(LorakitError):
+    """A refusal that can name the field at fault."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+    def on_the_wire(self, path: str) -> tuple[int, Json]:
+        if path in _TGI_PATHS:
+            status = 400 if self.code == "model_not_found" else self.status
+            status, kind = _TGI_KINDS.get(status, (status, _TGI_OTHER_KINDS.get(status, "request")))
+            return status, {"error": self.message, "error_type": kind}
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        code = self.code or _OPENAI_CODES.get(self.status)
+        return self.status, {"error": {"message": self.message, "type": kind, "param": self.field, "code": code}}
 
 
 def install_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        status, body = describe(error)
-        headers = error.headers if isinstance(error, HTTPException) else None
-        # As ASCII, since the message may quote a lone surrogate.
-        return Response(json.dumps(body), status, headers, media_type="application/json")
+        return failure_response(request.scope["path"], error)
 
-    for kind in (LorakitError, RequestValidationError, HTTPException, Exception):
+    for kind in (LorakitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, message, code, parameter = 400, str(error), None, None
+def failure_response(path: str, error: Exception) -> Response:
+    status, body = describe(error).on_the_wire(path)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return json_response(body, status, headers)
+
+
+def json_response(body: object, status: int = 200, headers: Any = None) -> Response:
+    # As ASCII, since it may quote a lone surrogate.
+    return Response(json.dumps(body, separators=(",", ":")), status, headers, media_type="application/json")
+
+
+def describe(error: Exception) -> Failure:
     match error:
         case UnknownAdapterError():
-            status, message, code, parameter = 404, _FOLDERS.sub("", message), "model_not_found", "model"
+            return Failure(404, _without_folders(error), "model", "model_not_found")
         case AdapterError():
             log.warning("%s", error)
-            message, parameter = _FOLDERS.sub("", message), "model"
+            return Failure(400, _without_folders(error), "model")
         case GenerationError():
-            status, message = 500, _FOLDERS.sub("", message)
+            return Failure(500, _without_folders(error))
         case ClosedError():
-            status, message = 503, "The server is shutting down."
-        case RequestValidationError():
-            message, parameter = _describe_body(error)
-        case HTTPException():
-            status, message = error.status_code, error.detail
+            return Failure(503, "The server is shutting down.")
+        case FieldError():
+            return Failure(400, str(error), error.field)
         case LorakitError():
-            pass
-        case _:
-            status, message = 500, "The server failed. Its log says why."
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": parameter, "code": code}}
+            return Failure(400, str(error))
+        case RequestValidationError():
+            return _describe_body(error)
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+    log.error("A request failed", exc_info=error)
+    return Failure(500, "The server failed. Its log says why.")
 
 
-def _describe_body(error: RequestValidationError) -> tuple[str, str | None]:
+def _without_folders(error: Exception) -> str:
+    return _FOLDERS.sub("", str(error))
+
+
+def _describe_body(error: RequestValidationError) -> Failure:
     problems = error.errors()
     first = problems[0]
     if first["type"] == "json_invalid" or len(first["loc"]) < 2:
-        return "The body must be a JSON object, sent with Content-Type: application/json.", None
-    field = str(first["loc"][1])
-    if first["type"] == "extra_forbidden":
-        return f"The field {field!r} is not supported. Leave it out.", field
-    reasons = dict.fromkeys(problem["msg"] for problem in problems if problem["loc"][1] == field)
-    return f"{field}: {', or '.join(reasons)}.", field
+        return Failure(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+    problems = [problem for problem in problems if problem["loc"][:2] == first["loc"][:2]]
+    # Each branch of a union has its say. The one that got furthest is the one that was meant.
+    deepest = max(problems, key=lambda problem: len(_place(problem)))
+    field = ".".join(_place(deepest))[:200]
+    if deepest["type"] == "extra_forbidden":
+        return Failure(400, f"The field {field!r} is not supported. Leave it out.", field)
+    alike = (problem for problem in problems if _place(problem) == _place(deepest))
+    reasons = dict.fromkeys(problem["msg"].removeprefix("Value error, ")[:300].rstrip(".") for problem in alike)
+    return Failure(400, f"{field}: {', or '.join(reasons)}.", field)
+
+
+def _place(problem: Any) -> list[str]:
+    """Its path in the body, without the names that pydantic gives to the branches of a union."""
+    *steps, last = map(str, problem["loc"][1:])
+    kept = [step for step in steps if not _is_branch(step)]
+    return [*kept, last] if not steps or problem["type"] == "extra_forbidden" or not _is_branch(last) else kept
+
+
+def _is_branch(step: str) -> bool:
+    return step in ("str", "int", "float", "bool") or "[" in step or step[:1].isupper()

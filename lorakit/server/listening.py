@@ -1,5 +1,6 @@
 """Claims a port. It needs no engine, so a port in use is reported before a model loads."""
 
+import ipaddress
 import socket
 
 from lorakit.checks import Checker
@@ -35,3 +36,11 @@ def _refusal(host: str, port: int, error: Exception) -> OptionError:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: whoever owns a name can make it resolve to anything."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

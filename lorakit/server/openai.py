@@ -1,137 +1,85 @@
-"""OpenAI's routes, as a thin translation onto the engine."""
+"""OpenAI's routes."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncGenerator
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
-from lorakit.engine.engine import Engine
-from lorakit.engine.streams import AsyncStream
-from lorakit.errors import ClosedError, GenerationError, UnknownAdapterError, suggestion
-from lorakit.hub import hub_id_of
-from lorakit.request import Completion
+from lorakit.errors import UnknownAdapterError, suggestion
 from lorakit.server.connection import EventStream, while_connected
+from lorakit.server.exchange import Exchange
+from lorakit.server.failures import json_response
+from lorakit.server.images import ImageFetcher
 from lorakit.server.openai_bodies import Body, ChatBody, CompletionBody
-
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _Shape:
-    """How the two routes differ on the wire."""
-
-    id_prefix: str
-    reply_object: str
-    chunk_object: str
-    reply_text: Callable[[str], Json]
-    chunk_text: Callable[[str], Json]
-    opening: Json | None
+from lorakit.server.openai_choices import ChatChoices, Choices, TextChoices
+from lorakit.server.service import Job, Json, Service
 
 
-_COMPLETION = _Shape(
-    id_prefix="cmpl",
-    reply_object="text_completion",
-    chunk_object="text_completion",
-    reply_text=lambda text: {"text": text},
-    chunk_text=lambda text: {"text": text},
-    opening=None,
-)
-_CHAT = _Shape(
-    id_prefix="chatcmpl",
-    reply_object="chat.completion",
-    chunk_object="chat.completion.chunk",
-    reply_text=lambda text: {"message": {"role": "assistant", "content": text}},
-    chunk_text=lambda text: {"delta": {"content": text} if text else {}},
-    opening={"delta": {"role": "assistant", "content": ""}},
-)
+def openai_routes(service: Service, images: ImageFetcher) -> APIRouter:
+    router = APIRouter()
+    started = int(time.time())
 
-
-def openai_routes(engine: Engine) -> APIRouter:
-    router = APIRouter(prefix="/v1")
-    started, base = int(time.time()), engine.model
-    base_names = {base, hub_id_of(base)}
-
-    async def answer(call: Callable[..., Any], prompt: object, body: Body, shape: _Shape, http: Request) -> Response:
-        adapter = engine.default_adapter if body.model is None else None if body.model in base_names else body.model
-        work = call(prompt, adapter=adapter, stream=body.stream, **body.settings())
-        # Awaiting a stream submits it, so a bad request is refused while the status can still say so.
-        result = await while_connected(http.receive, work)
-        completions = result if isinstance(result, list) else [result]
-        # A trace knows the request by this id too.
-        first_id = result.ids[0] if body.stream else completions[0].id
+    async def answer(job: Job, body: Body, choices: Choices, http: Request) -> Response:
+        exchange = Exchange.of(http)
+        exchange.take_seats(len(job.prompts) * job.copies)
+        if job.chat:
+            await images.inline(job.prompts[0], job.copies, exchange)
+        # Before a stream begins, so a bad request is refused while the status can still say so.
+        run = await exchange.submit(service, job)
         head = {
-            "id": f"{shape.id_prefix}-{first_id}",
+            "id": f"{choices.id_prefix}-{run.ids[0]}",  # a trace knows the request by this id too
+            "object": choices.object,
             "created": int(time.time()),
-            "model": body.model or adapter or base,
+            "model": body.model or run.model,
         }
         if body.stream:
-            return EventStream(_chunks(result, shape, head, body.stream_options.include_usage))
-        return JSONResponse(_reply(completions, shape, head))
+            return EventStream(http, _chunks(exchange, body, choices, head), ending="[DONE]")
+        answers = [choices.of(piece) for piece in await exchange.answers()]
+        return json_response(head | {"choices": answers, "usage": _usage(exchange, body)})
 
-    @router.post("/completions")
+    @router.post("/v1/completions")
     async def completions(body: CompletionBody, http: Request) -> Response:
-        return await answer(engine.agenerate, body.prompt, body, _COMPLETION, http)
+        return await while_connected(http.receive, answer(body.job(), body, TextChoices(body), http))
 
-    @router.post("/chat/completions")
+    @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, http: Request) -> Response:
-        return await answer(engine.achat, body.messages, body, _CHAT, http)
+        return await while_connected(http.receive, answer(body.job(), body, ChatChoices(body), http))
 
-    @router.get("/models")
-    def models() -> Json:  # not async: listing a folder of adapters reads files
-        parents = {base: None} | dict.fromkeys(engine.adapters, base)
-        common = {"object": "model", "created": started, "owned_by": "lorakit"}
-        return {
-            "object": "list",
-            "data": [common | {"id": name, "parent": parents[name]} for name in parents],
-        }
+    async def listed() -> dict[str, Json]:
+        base = await service.describe()
+        parents = {base.model: None} | dict.fromkeys(await service.adapters(), base.model)
+        common = {"object": "model", "created": started, "owned_by": "lorakit", "max_model_len": base.max_model_len}
+        return {name: common | {"id": name, "parent": parent} for name, parent in parents.items()}
 
-    @router.get("/models/{name:path}")
-    def model(name: str) -> Json:
-        listed: dict[str, Json] = {entry["id"]: entry for entry in models()["data"]}
-        if name not in listed:
-            raise UnknownAdapterError(f"There is no model named {name[:200]!r}.{suggestion(name, listed)}")
-        return listed[name]
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list((await listed()).values())})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in (entries := await listed()):
+            raise UnknownAdapterError(f"There is no model named {name[:200]!r}.{suggestion(name, entries)}")
+        return json_response(entries[name])
 
     return router
 
 
-def _reply(completions: list[Completion], shape: _Shape, head: Json) -> Json:
-    choices = [_choice(index, shape.reply_text(done.text), done) for index, done in enumerate(completions)]
-    return head | {"object": shape.reply_object, "choices": choices, "usage": _usage(completions)}
+async def _chunks(exchange: Exchange, body: Body, choices: Choices, head: Json) -> AsyncGenerator[Json, None]:
+    for opening in choices.opening():
+        yield head | {"choices": [opening]}
+    async for piece in exchange.pieces():
+        if choice := choices.of(piece):
+            yield head | {"choices": [choice]}
+    if body.stream_options.include_usage:
+        yield head | {"choices": [], "usage": _usage(exchange, body)}
 
 
-async def _chunks(stream: AsyncStream, shape: _Shape, head: Json, with_usage: bool) -> AsyncGenerator[Json, None]:
-    head = head | {"object": shape.chunk_object}
-    completions = []
-    async with stream:
-        if shape.opening:
-            yield head | {"choices": [_choice(0, shape.opening, None)]}
-        async for delta in stream:
-            if delta.text or delta.completion:
-                yield head | {"choices": [_choice(delta.index, shape.chunk_text(delta.text), delta.completion)]}
-            if delta.completion:
-                completions.append(delta.completion)
-    if with_usage:
-        yield head | {"choices": [], "usage": _usage(completions)}
-
-
-def _choice(index: int, text: Json, completion: Completion | None) -> Json:
-    reason = completion.finish_reason if completion else None
-    if completion and completion.error:
-        raise GenerationError(completion.error)
-    if reason == "cancelled":  # with its client still here, only by the engine's closing
-        raise ClosedError
-    return {"index": index, **text, "logprobs": None, "finish_reason": reason}
-
-
-def _usage(completions: Iterable[Completion]) -> Json:
-    prompt = answer = cached = 0
-    for completion in completions:
-        prompt += completion.prompt_tokens
-        answer += len(completion.token_ids)
-        cached += completion.cached_tokens
+def _usage(exchange: Exchange, body: Body) -> Json:
+    """A prompt counts once, however many answers it has."""
+    assert exchange.run is not None
+    completions = {each.completion.id: each.completion for each in exchange.finished}
+    firsts = [completions[request_id] for request_id in exchange.run.ids[:: body.n]]
+    prompt = sum(each.prompt_tokens for each in firsts)
+    answer = sum(len(each.token_ids) for each in completions.values())
     counts = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
-    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+    return counts | {"prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)}}

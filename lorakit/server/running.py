@@ -1,51 +1,81 @@
 """Runs the application on uvicorn."""
 
 import asyncio
+import signal
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, Self, cast
+from contextlib import ExitStack, closing
+from types import FrameType
+from typing import Any, Self
 
 import uvicorn
 
 from lorakit.engine.engine import Engine
 from lorakit.errors import LorakitError
 from lorakit.server.app import create_app
-from lorakit.server.listening import bind, url_of
+from lorakit.server.engine_service import EngineService
+from lorakit.server.gate import Observer
+from lorakit.server.listening import bind, is_loopback, url_of
+from lorakit.server.options import ServerOptions
+from lorakit.server.stalls import ImpatientProtocol
 
+# How long answers get after Ctrl-C or close(), and then how long their errors get to reach the clients.
 _GRACE_SECONDS = 4
+# Longer than clients and load balancers keep a connection, so that it is never closed under a request.
+_KEEP_ALIVE_SECONDS = 75
 
 
 class Server(uvicorn.Server):
-    """Lets answers finish for a few seconds when it stops. Then `give_up` ends them, so that each gets a 503."""
+    """When it stops, it takes no more connections and lets answers finish for a while. The rest get a 503."""
 
-    def __init__(self, engine: Engine, give_up: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, engine: Engine, listener: socket.socket, options: ServerOptions) -> None:
+        self._listener = listener
+        self._drain_seconds = min(options.drain_seconds, _GRACE_SECONDS)
+        self._options = options
+        with ExitStack() as held:
+            self._service = held.enter_context(closing(EngineService(engine, options)))
+            observers: list[Observer] = []
+            if options.otlp_endpoint:
+                from lorakit.server.spans import Spans  # an optional extra
+
+                observers.append(held.enter_context(closing(Spans(options.otlp_endpoint))).record)
+            app = create_app(self._service, options, is_loopback(listener.getsockname()[0]), observers)
+            self._held = held.pop_all()
         # With no log config, uvicorn leaves the process's logging as it finds it.
-        options: dict[str, Any] = {
-            "log_config": None,
-            "lifespan": "off",
-            "timeout_graceful_shutdown": 2 * _GRACE_SECONDS,
-        }
-        super().__init__(uvicorn.Config(create_app(engine), **options))
-        self._give_up = give_up
+        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        super().__init__(uvicorn.Config(app, http=ImpatientProtocol, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet))
+
+    def serve_until_stopped(self) -> None:
+        with self._held:
+            self.run([self._listener])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM:  # uvicorn would raise it again at the end, and nothing would be closed
+            self._drain_seconds, self.should_exit = self._options.drain_seconds, True
+        else:
+            super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._give_up)
+        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _GRACE_SECONDS
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.give_up)
         await super().shutdown(sockets)
 
 
 class BackgroundServer:
     """Has a thread and an event loop of its own, so it runs beside a notebook's."""
 
-    def __init__(self, engine: Engine, host: str, port: int) -> None:
-        # FastAPI's caches outlive the application, and must not keep the weights alive.
-        self._server = server = Server(cast(Engine, weakref.proxy(engine)))
-        listener = bind(host, port)
+    def __init__(self, engine: Engine, host: str, port: int, **options: Any) -> None:
+        parsed, listener = ServerOptions.parse(options), bind(host, port)
+        try:
+            server = Server(engine, listener, parsed)
+        except BaseException:
+            listener.close()
+            raise
         self.url = url_of(listener)
         self.port: int = listener.getsockname()[1]
-        self._thread = threading.Thread(target=server.run, args=([listener],), name="lorakit-http", daemon=True)
+        self._thread = threading.Thread(target=server.serve_until_stopped, name="lorakit-http", daemon=True)
         self._thread.start()
         self._stop = weakref.finalize(engine, _stop, server, self._thread)
         while not server.started:

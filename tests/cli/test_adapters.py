@@ -109,3 +109,21 @@ def test_convert_never_overwrites_and_leaves_nothing_when_it_fails(run, scratch_
     (scratch_adapter / WEIGHTS).write_bytes(before[:-9])
     assert "half-written" in run("adapters", "convert", scratch_adapter, "out").err
     assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
+
+
+def test_load_and_unload_on_a_running_server(run, make_engine, adapters, tmp_path):
+    shutil.copytree(adapters["plain"].parent, tmp_path / "runs")
+    engine = make_engine(adapters=None)
+    url = ["--url", engine.serve(port=0, api_key="user", admin_key="boss", allow_folder=tmp_path).url]
+    for keys, message in (([], "Give it with --api-key"), (["--api-key", "user"], "--admin-key")):
+        result = run("adapters", "load", "runs/plain", *url, *keys)
+        assert (result.code, message in result.err) == (1, True)
+    url += ["--admin-key", "boss"]
+    for arguments in (["runs/plain"], ["one=runs/plain"], ["one", "runs/wide"]):
+        assert run("adapters", "load", *arguments, *url).code == 0
+    assert engine.adapters == ["one", "plain"]
+    expected = make_engine().generate("Hello", adapter="wide", max_tokens=8)
+    assert engine.generate("Hello", adapter="one", max_tokens=8).text == expected.text
+    assert "not in the server's adapter folders" in run("adapters", "load", adapters["narrow"], *url).err
+    assert "Did you mean 'plain'" in run("adapters", "unload", "plian", *url).err
+    assert (run("adapters", "unload", "plain", *url).code, engine.adapters) == (0, ["one"])

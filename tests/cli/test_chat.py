@@ -221,14 +221,14 @@ def test_why_names_the_cause_of_a_miss_and_the_trace_is_written(run, model, adap
     assert [json.loads(line).get("kind") for line in Path("chat.jsonl").read_text().splitlines()].count("finish") == 2
 
 
-def test_a_server_chat_says_what_it_cannot_do_and_imports_no_torch(engine, tmp_path):
+def test_a_server_chat_imports_no_torch(engine, tmp_path):
     flags = ["--url", f"{engine.serve(port=0).url}/v1/", "--adapter", "wide", "--max-tokens", "4", "--threads", "1"]
-    script = b"\xef\xbb\xbf/load x\r\n/unload\r\n/reload\r\nbad \xff\r\nOne\r\n/why\r\n"
+    script = b"\xef\xbb\xbf/load x\r\n/reload\r\nbad \xff\r\nOne\r\n/why\r\n"
     command = [sys.executable, "-X", "importtime", tiny.COMMAND, "chat", *flags]
     result = subprocess.run(command, input=script, capture_output=True, check=True, cwd=tmp_path)
     errors = result.stderr.decode()
     assert result.stdout.decode() == engine.chat("One", adapter="wide", max_tokens=4).text + "\n"
-    for message in ("/load does not", "/unload does not", "/reload does not", "no more", "Ignoring --", "Unicode"):
+    for message in ("adapter folders", "Reloaded wide", "Where the time went", "Ignoring --", "Unicode"):
         assert message in errors
     imported = {line.rpartition("|")[2].strip() for line in errors.splitlines()}
     assert "httpx2" in imported

@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 import socket
@@ -27,7 +28,7 @@ def test_a_port_in_use_is_reported_before_the_model_loads(run):
 
 def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path):
     model = tiny.make_model(tmp_path / "model", max_position_embeddings=200_000)
-    command = [tiny.COMMAND, "serve", "--model", model, "--port", "0"]
+    command = [tiny.COMMAND, "serve", "--model", model, "--port", "0", "--drain-seconds", "0.2"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(match[1] for line in process.stderr if (match := re.search(r"Listening on (\S+)", line)))
@@ -41,6 +42,34 @@ def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path):
         with client, pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert "Traceback" not in process.stderr.read()
+
+
+def test_sigterm_drains_and_exits_cleanly_under_loraxs_flag_names(tmp_path):
+    model = tiny.make_model(tmp_path / "model", max_position_embeddings=200_000)
+    command = [tiny.COMMAND, "serve", "--model-id", model, "--hostname", "localhost", "--port", "0"]
+    command += ["--max-total-tokens", "150000", "--max-batch-prefill-tokens", "64", "--max-concurrent-requests", "7"]
+    environment = os.environ | {"LORAKIT_API_KEY": "first second", "LORAKIT_DRAIN_SECONDS": "3"}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(match[1] for line in process.stderr if (match := re.search(r"Listening on (\S+)", line)))
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="second")
+            info = client.get(f"{url}/info", cast_to=object)
+            settings = {"model": str(model), "prompt": "Hello", "stream": True, "extra_body": {"ignore_eos": True}}
+            endless, short = (client.completions.create(**settings, max_tokens=count) for count in (149_000, 40))
+        finally:
+            process.terminate()
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        with client, pytest.raises(openai.APIError, match="shutting down"):
+            list(endless)
+        log = process.stderr.read()
+    assert (info["max_total_tokens"], info["max_concurrent_requests"], process.returncode) == (150_000, 7, 0)
+    assert re.findall(r'POST /v1/completions (\d+) .* key="api-2"', log) == ["200", "503"]
+    assert "Traceback" not in log
+
+
+def test_a_bad_server_flag_is_reported_before_the_model_loads(run):
+    result = run("serve", "--port", 0, "--model", "./missing", "--api-key", "")
+    assert (result.code, "api_key must be" in result.err) == (1, True)
 
 
 @pytest.mark.real_model

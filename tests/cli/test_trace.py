@@ -69,7 +69,6 @@ def test_a_server_keeps_text_only_when_asked(run, model, monkeypatch, flags):
         (["trace", "kept", "--explain", "zz"], "has no request 'zz'"),
         (["trace", "kept", "--html", "./kept"], "--html is the same file as the trace"),
         (["trace", "kept", "--html", "missing/page"], "Cannot write"),
-        (["serve", "--model", "./missing", "--trace-text"], "needs --trace FILE"),
         (["serve", "--model", "./missing", "--trace", "missing/trace"], "Cannot write"),
         (["chat", "--model", "./missing", "--trace", "requests"], "exists and is not a trace"),
         (["generate", "Hi", "--model", "./missing", "--trace", "kept"], "missing"),

@@ -1,48 +1,42 @@
 """The routes, through the real `openai` client."""
 
-import http.client
 import json
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import openai
+import pydantic
 import pytest
 import tiny
 
-from lorakit import LorakitError
-
 HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 5}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+TEMPLATE_WITH_TOOLS = (
+    "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}{% for call in message.tool_calls %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }} }'
+    "\n</tool_call>{% endfor %}</s>{% endfor %}<s>assistant\n"
+)
 
 
 @pytest.fixture
-def server(engine):
-    return engine.serve(port=0)
+def engine(shared):
+    return shared.engine
 
 
 @pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
-        yield client
+def client(shared):
+    return shared.openai
 
 
-def send(server, path, body=None):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    connection.request("GET" if body is None else "POST", path, body, {"Content-Type": "application/json"})
-    return connection
-
-
-def fetch(server, path, body=None):
-    connection = send(server, path, body)
-    response = connection.getresponse()
-    try:
-        return response.status, json.load(response)
-    finally:
-        connection.close()
-
-
-def test_health_and_models(server, client, engine):
-    assert fetch(server, "/health")[0] == 200
+def test_models(client, engine):
     assert [model.id for model in client.models.list()] == [engine.model, "narrow", "plain", "wide"]
     assert client.models.retrieve("wide").parent == engine.model
 
@@ -128,60 +122,188 @@ def test_a_misspelt_model_is_404_with_the_nearest_name(client, stream):
         ('{"prompt": "a", "max_tokens": "5"}', "max_tokens"),
         ('{"prompt": "a", "max_tokens": 2000, "stream": true}', "context holds 1024"),
         ('{"prompt": "a", "logit_bias": {"x": 1}}', "logit_bias"),
+        ('{"prompt": "a", "max_tokens": 0}', "unless echo"),
+        ('{"prompt": "a", "n": 129}', "n: .* 128"),
+        ('{"prompt": ["a", "b", "c"], "n": 100}', "300 answers, and the limit is 256"),
+        ('{"prompt": ["a", ""], "n": 3}', "Item 1 .* empty"),
+        ('{"prompt": "a", "logprobs": 21}', "logprobs: .* 20"),
+        pytest.param(json.dumps({"prompt": "a", "stop": ["a"] * 257}), "at most 256 strings", id="stops"),
+        ('{"prompt": "a", "suffix": "b"}', "'suffix' is not supported"),
+        ('{"prompt": "a", "prompt_embeds": "AAAA"}', "'prompt_embeds' is not supported"),
+        ('{"prompt": "a", "response_format": {"type": "json_schema"}}', "needs a schema"),
+        ('{"prompt": "a", "json_schema": {"type": "nonsense"}}', "json_schema"),
+        ('{"prompt": "a", "json_schema": {}, "guided_json": {}}', "more than one field"),
+        ('{"prompt": "a", "structured_outputs": {"json": {}, "regex": "a"}}', "structured_outputs.regex"),
         ('{"prompt": "a", "best_of": 2}', "'best_of' is not supported"),
         ('{"prompt": "a", "guided_regex": "a+"}', "'guided_regex' is not supported"),
     ],
 )
-def test_a_bad_body_is_400_and_says_why(server, body, message):
-    status, reply = fetch(server, "/v1/completions", body)
-    assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
-    assert re.search(message, reply["error"]["message"])
+def test_a_bad_body_is_400_and_says_why(shared, body, message):
+    assert_refused(shared.post("/v1/completions", body), message)
 
 
-def test_a_broken_adapter_shows_no_path_of_the_servers(make_engine, scratch_adapter):
-    (scratch_adapter / "adapter_model.safetensors").write_bytes(b"")
-    server = make_engine(adapter_dir=scratch_adapter.parent).serve(port=0)
-    status, reply = fetch(server, "/v1/completions", '{"prompt": "a", "model": "scratch"}')
-    assert status == 400
-    assert reply["error"]["message"].startswith("adapter_model.safetensors is empty")
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"chat_template": "{{ 7 * 7 }}"}, "'chat_template' is not supported"),
+        ({"max_completion_tokens": 0}, "at least 1"),
+        ({"tools": [WEATHER]}, "leaves tools out"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"messages": []}, "empty"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}, "'messages.0.images' is not supported"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]},
+            "messages.0.content.0: .*'image_url'",
+        ),
+    ],
+)
+def test_a_bad_chat_is_400_and_says_why(shared, fields, message):
+    assert_refused(shared.post("/v1/chat/completions", {"messages": HELLO} | fields), message)
 
 
-def test_a_failure_while_running_is_an_error_and_not_an_answer(client, before_forward):
-    before_forward(lambda batch: 1 / 0)
-    with pytest.raises(openai.InternalServerError):
-        client.completions.create(model="plain", prompt=["One", "Two"])
-    with pytest.raises(openai.APIError, match="failed"):
-        list(client.chat.completions.create(model="plain", messages=HELLO, stream=True))
+def assert_refused(response, message):
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+    assert re.search(message, error["message"]), error["message"]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("prompt_tokens", [1, 900], ids=["decoding", "prefilling"])
-def test_a_client_that_hangs_up_is_cancelled_in_that_step(
-    make_engine, before_forward, eventually, stream, prompt_tokens
-):
-    engine, gone = make_engine(max_batch_tokens=16), threading.Event()
-    server = engine.serve(port=0)
-
-    def hang_up_in_the_third_step(batch):
-        if engine.stats()["steps"] == 2:
-            eventually(gone.is_set)
-            eventually(lambda: engine._parts.driver._changes)
-
-    before_forward(hang_up_in_the_third_step)
-    body = {"model": "plain", "prompt": tiny.tokens(prompt_tokens), "max_tokens": 99, "ignore_eos": True}
-    connection = send(server, "/v1/completions", json.dumps(body | {"stream": stream}))
-    eventually(lambda: engine.stats()["steps"] == 2)
-    connection.close()
-    gone.set()
-    eventually(lambda: engine.stats()["requests_finished"] == 1)
-    assert engine.stats()["steps"] == 3
-    assert engine.stats()["generated_tokens"] == (3 if prompt_tokens == 1 else 0)
-    tiny.assert_nothing_held(engine)
+def test_n_answers_differ_repeat_with_a_seed_and_count_their_prompt_once(client, engine):
+    settings = {"model": "wide", "prompt": ["One", "Two"], "n": 3, "seed": 7, "max_tokens": 6}
+    expected = [
+        engine.generate(prompt, adapter="wide", seed=7 + copy, temperature=1.0, max_tokens=6)
+        for prompt in ("One", "Two")
+        for copy in range(3)
+    ]
+    reply = client.completions.create(**settings)
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(each.text for each in expected))
+    assert len({choice.text for choice in reply.choices}) == 6
+    assert reply.usage.prompt_tokens == expected[0].prompt_tokens + expected[3].prompt_tokens
+    assert reply.usage.completion_tokens == sum(len(each.token_ids) for each in expected)
 
 
-def test_a_port_in_use_is_refused_and_closing_frees_it(engine, server, make_engine):
-    other = make_engine()
-    with pytest.raises(LorakitError, match="Choose another port"):
-        other.serve(port=server.port)
-    engine.close()
-    assert fetch(other.serve(port=server.port), "/health")[0] == 200
+def test_the_clients_own_stream_helper_gathers_n_chats_with_logprobs(client):
+    settings = {"model": "plain", "messages": HELLO, "n": 2, "seed": 3, "max_tokens": 30, "top_logprobs": 2}
+    plain = client.chat.completions.create(**settings, logprobs=True)
+    with client.chat.completions.stream(**settings, logprobs=True) as stream:
+        stream.until_done()
+    for whole, gathered in zip(plain.choices, stream.current_completion_snapshot.choices, strict=True):
+        assert (gathered.message.role, gathered.message.content) == ("assistant", whole.message.content)
+        assert gathered.logprobs.content == whole.logprobs.content
+
+
+def test_chat_logprobs_are_pefts(client, engine, model, adapters):
+    reply = client.chat.completions.create(
+        model="wide", messages=HELLO, temperature=0, max_tokens=8, logprobs=True, top_logprobs=3
+    )
+    alone, entries = engine.chat(HELLO, adapter="wide", max_tokens=8), reply.choices[0].logprobs.content
+    rows = tiny.oracle_logprobs(tiny.oracle(model, adapters["wide"]), alone.prompt_token_ids + alone.token_ids)
+    for entry, row in zip(entries, rows[alone.prompt_tokens - 1 : -1], strict=True):
+        assert [each.logprob for each in entry.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
+        assert (entry.token, entry.logprob) == (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob)
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace") == alone.text
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_scores_the_prompt_as_peft_does(client, engine, model, adapters, max_tokens):
+    text = "The naïve 日本 dog"
+    ids = engine.tokenizer.encode(text)
+    settings = {"model": "plain", "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    choice = client.completions.create(prompt=text, **settings).choices[0]
+    scores, rows = choice.logprobs, tiny.oracle_logprobs(tiny.oracle(model, adapters["plain"]), ids)
+    assert (scores.token_logprobs[0], scores.top_logprobs[0], len(scores.tokens)) == (None, None, len(ids) + max_tokens)
+    for position, token in enumerate(ids[1:], start=1):
+        row, top = rows[position - 1], scores.top_logprobs[position]
+        assert (
+            scores.token_logprobs[position]
+            == top[scores.tokens[position]]
+            == pytest.approx(row[token].item(), abs=1e-3)
+        )
+        assert max(top.values()) == pytest.approx(row.max().item(), abs=1e-3)
+    assert choice.text.startswith(text)
+    assert scores.text_offset[len(ids) - 1] == text.index(scores.tokens[len(ids) - 1])
+    assert "bytes:\\xe6" in scores.tokens
+    assert client.completions.create(prompt=ids, **settings).choices[0] == choice
+    assert [chunk.choices[0] for chunk in client.completions.create(prompt=text, **settings, stream=True)] == [choice]
+
+
+@pytest.mark.parametrize("extra", [{"echo": True}, {"logprobs": 0}, {"logprobs": 2}])
+def test_streamed_completions_add_up_to_the_plain_one(client, extra):
+    settings = {"model": "narrow", "prompt": "😀 ha ha ha", "max_tokens": 60, "temperature": 0} | extra
+    plain = client.completions.create(**settings).choices[0]
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**settings, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == plain.text
+    assert plain.text.startswith(settings["prompt"]) == ("echo" in extra)
+    for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset") if "logprobs" in extra else ():
+        assert [item for chunk in chunks for item in getattr(chunk.logprobs, name)] == getattr(plain.logprobs, name)
+
+
+def test_content_parts_and_fields_that_change_nothing(client):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    neutral = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "store": False, "stop": None}
+    settings = {"model": "plain", "temperature": 0, "max_tokens": 5}
+    reply = client.chat.completions.create(messages=parts, **settings, **neutral)
+    assert reply.choices == client.chat.completions.create(messages=HELLO, **settings).choices
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "city", "strict": True, "schema": CITY}}},
+        {"response_format": {"type": "json_object", "schema": CITY}},
+        {"json_schema": CITY},
+        {"guided_json": json.dumps(CITY)},
+        {"structured_outputs": {"json": CITY}},
+    ],
+)
+def test_each_spelling_of_a_schema_is_enforced(client, extra):
+    reply = client.chat.completions.create(model="plain", messages=HELLO, seed=1, extra_body=extra)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), CITY)
+
+
+def test_the_client_parses_an_answer_into_its_class(client):
+    class Verdict(pydantic.BaseModel):
+        is_fine: bool
+
+    reply = client.chat.completions.parse(model="wide", messages=HELLO, response_format=Verdict, seed=1)
+    assert isinstance(reply.choices[0].message.parsed, Verdict)
+    loose = client.chat.completions.create(
+        model="wide", messages=HELLO, response_format={"type": "json_object"}, max_tokens=3
+    )
+    assert loose.choices[0].message.content.startswith("{")
+
+
+def test_a_tool_is_called_plain_and_streamed_and_its_result_goes_back(serve, scratch_adapter):
+    (scratch_adapter / "chat_template.jinja").write_text(TEMPLATE_WITH_TOOLS)
+    served = serve()
+    served.engine.load_adapter("caller", scratch_adapter)
+    chat = served.openai.chat.completions
+    settings = {"model": "caller", "tools": [WEATHER], "seed": 1}
+    forced = settings | {"messages": HELLO, "tool_choice": "required", "parallel_tool_calls": False}
+    choice = chat.create(**forced).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "weather")
+    jsonschema.validate(json.loads(call.function.arguments), CITY)
+    with chat.stream(**forced) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    assert (streamed.finish_reason, streamed.message.content) == ("tool_calls", "")
+    assert streamed.message.tool_calls[0].function.arguments == call.function.arguments
+    for message in (choice.message, streamed.message.model_dump()):
+        messages = [*HELLO, message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
+        scored = chat.create(**settings, messages=messages, tool_choice="none", max_tokens=1)
+        assert scored.usage.prompt_tokens > len(
+            served.engine.tokenizer.encode(call.function.arguments + json.dumps(WEATHER))
+        )
+
+
+def test_an_adapters_added_token_is_spelt_by_its_own_tokenizer(serve, model, tmp_path):
+    base, tokenizer = tiny.oracle(model), tiny.make_tokenizer()
+    tokenizer.add_tokens(["<sql>"])
+    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tiny.make_tuned(base).save_pretrained(tmp_path, save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path)
+    served = serve()
+    served.engine.load_adapter("grown", tmp_path)
+    reply = served.complete(model="grown", max_tokens=1, logprobs=0, logit_bias={tiny.VOCABULARY: 100}).json()
+    assert reply["choices"][0]["logprobs"]["tokens"] == ["<sql>"]
+    tokens = served.post("/tokenize", {"inputs": "<sql>", "parameters": {"adapter_id": "grown"}}).json()
+    assert [token["id"] for token in tokens] == [tiny.VOCABULARY]

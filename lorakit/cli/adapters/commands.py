@@ -1,12 +1,14 @@
 """The commands. Each imports torch only when it runs."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lorakit.cli.adapters import tables
+from lorakit.cli.keys import AdminKey, ApiKey
 from lorakit.cli.opening import default_folder, parse_adapter
 from lorakit.cli.terminal import note
 from lorakit.errors import AdapterError, LorakitError
@@ -14,10 +16,13 @@ from lorakit.errors import AdapterError, LorakitError
 if TYPE_CHECKING:
     from lorakit.lora.source import AdapterSource
 
-app = typer.Typer(no_args_is_help=True, help="List, inspect, verify and convert adapters.")
+_DEFAULT_URL = "http://127.0.0.1:8000"
+
+app = typer.Typer(no_args_is_help=True, help="List, inspect, verify and convert adapters, and load them on a server.")
 
 Source = Annotated[str, typer.Argument(help="A folder, a weights file, a hub id, or a name in ./adapters.")]
 Model = Annotated[str | None, typer.Option(envvar="LORAKIT_MODEL", help="The base model that it is meant for.")]
+Url = Annotated[str, typer.Option(help="The running server.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Lenient = Annotated[
     bool,
@@ -106,6 +111,38 @@ def convert(
 
     conversion.convert(_open(source), output, allow_unknown_fields)
     note(f"Wrote {output}")
+
+
+@app.command()
+def load(
+    adapter: Annotated[str, typer.Argument(help="NAME=SOURCE, SOURCE, or the NAME of the SOURCE that follows.")],
+    source: Annotated[str | None, typer.Argument(help="A path in the server's adapter folders, or a hub id.")] = None,
+    url: Url = _DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
+    """Load an adapter on a running server, replacing any of that name."""
+    from lorakit.cli.server_client import ServerClient
+
+    name, source = parse_adapter(adapter, None) if source is None else (adapter, source)
+    with closing(ServerClient(url, api_key, admin_key)) as server:
+        server.load(name, source)
+    note(f"Loaded {name}.")
+
+
+@app.command()
+def unload(
+    name: Annotated[str, typer.Argument(help="The adapter's name on the server.")],
+    url: Url = _DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
+    """Free an adapter on a running server. Its running requests finish first."""
+    from lorakit.cli.server_client import ServerClient
+
+    with closing(ServerClient(url, api_key, admin_key)) as server:
+        server.unload(name)
+    note(f"Unloaded {name}.")
 
 
 def _open(argument: str) -> "AdapterSource":

@@ -22,6 +22,7 @@ class Outcome:
     first_token_seconds: float
     total_seconds: float
     completion: Completion | None = None  # a server gives none
+    request_id: str | None = None  # but this
 
     def __str__(self) -> str:
         parts = [f"{self.new_tokens} token{'' if self.new_tokens == 1 else 's'}"]
