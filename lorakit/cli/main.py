@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from lorakit.cli.adapters import commands as adapters
+from lorakit.cli.bench.command import bench
 from lorakit.cli.chat import chat
 from lorakit.cli.generate import generate
 from lorakit.cli.serve import serve
@@ -17,7 +18,7 @@ from lorakit.cli.trace import trace
 from lorakit.errors import LorakitError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, trace):
+for command in (serve, chat, generate, trace, bench):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
 

@@ -1,0 +1,117 @@
+"""The flags of `lorakit bench`, and the course of a run."""
+
+import asyncio
+import json
+import secrets
+from contextlib import aclosing, suppress
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from lorakit.checks import Checker
+from lorakit.cli.bench.load import Sample, Target, apply_load, warm_up
+from lorakit.cli.bench.local import EngineTarget
+from lorakit.cli.bench.summary import draw, summarise
+from lorakit.cli.bench.workload import Workload, parse_mix
+from lorakit.cli.flags import Flags, engine_flags
+from lorakit.cli.keys import ApiKey
+from lorakit.cli.opening import open_engine
+from lorakit.cli.repl.conversation import BASE
+from lorakit.cli.terminal import messages, note
+from lorakit.errors import OptionError
+from lorakit.request import Sampling
+
+_DEFAULT_CONCURRENCY = 16
+_INTERRUPTED = 130
+
+
+@engine_flags
+def bench(
+    *,
+    url: Annotated[str | None, typer.Option(help="Test the OpenAI-compatible server there, and load no model.")] = None,
+    api_key: ApiKey = None,
+    requests: Annotated[int, typer.Option(min=1, help="How many to send.")] = 64,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, help=f"The most at once. Default: {_DEFAULT_CONCURRENCY}, or with --rate all.")
+    ] = None,
+    rate: Annotated[float | None, typer.Option(help="Send this many a second, at random (Poisson) times.")] = None,
+    mix: Annotated[
+        list[str] | None,
+        typer.Option(help=f"NAME[=WEIGHT]: an adapter's share, or `{BASE}`'s. Repeats. Default: each --adapter alike."),
+    ] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="About this many in each prompt are its own.")] = 64,
+    shared_prefix: Annotated[int, typer.Option(min=0, help="About this many more start every prompt alike.")] = 0,
+    max_tokens: Annotated[int, typer.Option(min=1, help="New tokens in each answer.")] = 64,
+    ignore_eos: Annotated[bool, typer.Option(help="Go on past end tokens. Some servers refuse the field.")] = True,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    chat: Annotated[bool, typer.Option("--chat", help="Send chat messages, not plain prompts.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Repeat a run's prompts and times. Default: new ones.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    options: Flags,
+) -> None:
+    """Load-test an engine, or any OpenAI-compatible server."""
+    if rate is not None:
+        Checker(OptionError).number("--rate", rate, 1e-3, 1e9)
+    shares, settings = parse_mix(mix or ()), {"temperature": temperature} | ({"ignore_eos": True} if ignore_eos else {})
+    Sampling.parse(settings)
+    target, about, named = _open_target(url, api_key, chat, settings, options)
+    workload = Workload(
+        requests=requests,
+        concurrency=concurrency or (requests if rate else _DEFAULT_CONCURRENCY),
+        rate=rate,
+        prompt_tokens=prompt_tokens,
+        shared_prefix=shared_prefix,
+        max_tokens=max_tokens,
+        mix=shares or dict.fromkeys(named or [BASE], 1.0),
+        # A server would have the prompts of an earlier run in its cache.
+        seed=secrets.randbelow(2**31) if seed is None else seed,
+    )
+    samples: list[Sample] = []
+    with suppress(KeyboardInterrupt):  # what has finished by then is still worth reporting
+        asyncio.run(_run(target, workload, samples))
+    if samples:
+        _report(samples, about | {"workload": asdict(workload) | {"chat": chat, **settings}}, as_json)
+    if len(samples) < requests:
+        note(f"Interrupted after {len(samples)} of {requests} requests.", style="yellow")
+        raise typer.Exit(_INTERRUPTED)
+    raise typer.Exit(any(sample.error for sample in samples))
+
+
+def _open_target(
+    url: str | None, api_key: str | None, chat: bool, settings: dict[str, Any], options: Flags
+) -> tuple[Target, dict[str, Any], list[str]]:
+    """Also gives what to say of it, and the adapters that the flags name."""
+    if url is None:
+        opened = open_engine(options)
+        return EngineTarget(opened.engine, chat, settings), {"url": None, "model": opened.engine.model}, opened.named
+    from lorakit.cli.bench.remote import ServerTarget  # here, so that --help does not wait for httpx2
+
+    if unused := [f"--{name.replace('_', '-')}" for name in options if name not in ("model", "adapter")]:
+        note(f"Ignoring {', '.join(unused)}: with --url, the server's own options hold.", style="yellow")
+    server = ServerTarget(url, api_key, options.get("model"), chat, settings)
+    return server, {"url": server.url, "model": server.model}, options.get("adapter", [])
+
+
+async def _run(target: Target, workload: Workload, samples: list[Sample]) -> None:
+    async with aclosing(target):
+        await warm_up(target, list(workload.mix))
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        # Drawn seldom, since drawing takes time from what is measured.
+        with Progress(*columns, console=messages, redirect_stdout=False, refresh_per_second=2) as progress:
+            task = progress.add_task("Requests", total=workload.requests)
+
+            def record(sample: Sample) -> None:
+                samples.append(sample)
+                progress.advance(task)
+
+            await apply_load(target, workload.calls(), workload.concurrency, record)
+
+
+def _report(samples: list[Sample], about: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(about | summarise(samples), indent=2))
+    else:
+        Console(highlight=False).print(draw(summarise(samples)))

@@ -1,0 +1,59 @@
+"""The requests of a load test, and when each is due. The same seed gives the same ones."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorakit.checks import Checker
+from lorakit.errors import OptionError
+
+# Text suits any server, where token ids would not. Each of these is one token in the common vocabularies.
+_WORDS = (  # noqa: SIM905
+    "time year people way day man thing woman life child world school state family student group country problem hand "
+    "part place case week company system program question work night point home water room mother area money story "
+    "month book eye job word business side kind head house service friend father power hour game line end member law "
+    "car city name team minute idea body back face level office door health person art war history party result change"
+).split()
+
+_check = Checker(OptionError)
+
+
+@dataclass(frozen=True)
+class Call:
+    adapter: str
+    prompt: str
+    max_tokens: int
+    due: float | None = None  # seconds from the start. None is whenever a client is free
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    concurrency: int
+    rate: float | None
+    prompt_tokens: int
+    shared_prefix: int
+    max_tokens: int
+    mix: dict[str, float]
+    seed: int
+
+    def calls(self) -> list[Call]:
+        words, timing = random.Random(f"words {self.seed}"), random.Random(f"timing {self.seed}")
+        prefix, calls, due = words.choices(_WORDS, k=self.shared_prefix), [], 0.0
+        for adapter in words.choices(list(self.mix), list(self.mix.values()), k=self.requests):
+            prompt = " ".join(prefix + words.choices(_WORDS, k=self.prompt_tokens))
+            calls.append(Call(adapter, prompt, self.max_tokens, due if self.rate else None))
+            due += timing.expovariate(self.rate) if self.rate else 0.0
+        return calls
+
+
+def parse_mix(entries: Iterable[str]) -> dict[str, float]:
+    """From NAME or NAME=WEIGHT."""
+    mix = {}
+    for entry in entries:
+        name, _, weight = entry.rpartition("=") if "=" in entry else (entry, "", "1")
+        try:
+            mix[name] = _check.number(entry, float(weight), 1e-9, 1e9)
+        except ValueError:
+            raise _check.refuse("--mix", "NAME, or NAME=WEIGHT with a weight above 0", entry) from None
+    return mix
