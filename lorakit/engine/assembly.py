@@ -3,18 +3,18 @@
 import weakref
 from dataclasses import dataclass, replace
 
-import torch
-
 from lorakit.batch import BLOCK_TOKENS, blocks_for
 from lorakit.config import DEFAULT_MODEL, EngineOptions, Source
 from lorakit.engine.binding import Binding
 from lorakit.engine.blocks import BlockPool
+from lorakit.engine.device_runner import start_runner
 from lorakit.engine.driver import Driver
 from lorakit.engine.images.cache import ImageCache
 from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.intake import Intake
 from lorakit.engine.paging import Paging
+from lorakit.engine.pool_size import default_pool_tokens, free_memory, require_room
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Runner
 from lorakit.engine.scheduler import Scheduler
@@ -27,7 +27,6 @@ from lorakit.engine.stepper import Stepper
 from lorakit.errors import ModelError, OptionError, warn
 from lorakit.hooks import Hooks
 from lorakit.hub import Repository
-from lorakit.kernels.backend import Cache
 from lorakit.lora.base import Base
 from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.language import LanguageReader
@@ -36,17 +35,14 @@ from lorakit.lora.reader import VersionReader
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.lora.source import CONFIG_FILE, holds_adapter, open_source
 from lorakit.lora.watcher import Watcher
-from lorakit.machine import available_memory
+from lorakit.models.decoder import Decoder
 from lorakit.models.loading import AnyDecoder, Model, load_model
 from lorakit.names import default_name
 
-# The pool fills with cached prefixes over time, so it must leave room for a notebook's other work.
-_POOL_SHARE_OF_FREE_MEMORY = 0.25
 _ADAPTER_SHARE_OF_FREE_MEMORY = 0.25
 _IMAGE_SHARE_OF_FREE_MEMORY = 0.1
 _IMAGE_CACHE_BYTES = 256 * 2**20
 _TILES_A_STEP_ON_A_CARD = 8
-_MOST_CONTEXTS_IN_POOL = 64
 _SCORED_LOGIT_BYTES = 16 * 2**20
 
 
@@ -83,7 +79,7 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     registry = AdapterRegistry(_make_reader(model, options, reporter.hooks), directory, reporter.hooks)
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
-    pool_tokens = options.kv_cache_tokens or _default_pool_tokens(model.decoder, model.lengths.context)
+    pool_tokens = options.kv_cache_tokens or default_pool_tokens(model.decoder, model.lengths.context)
     drafter, partners = _make_drafter(model, options, pool_tokens)
     driver = Driver(_make_stepper(model, options, pool_tokens, registry.memory, drafter, reporter))
     base = Binding(None, None, model.language, model.modules.vocabulary_size)
@@ -114,7 +110,15 @@ def _make_stepper(
         if drafter
         else None
     )
-    return Stepper(scheduler, Runner(decoder, _allocate_cache(decoder, pool_tokens)), speculator, reporter)
+    return Stepper(scheduler, _make_runner(decoder, pool_tokens, batch_tokens, options), speculator, reporter)
+
+
+def _make_runner(decoder: AnyDecoder, pool_tokens: int, batch_tokens: int, options: EngineOptions) -> Runner:
+    require_room(decoder, pool_tokens)
+    backend, blocks = decoder.backend, blocks_for(pool_tokens)
+    if isinstance(decoder, Decoder) and "cuda" in (backend.name, backend.device.type):
+        return start_runner(decoder, blocks, batch_tokens, options)
+    return Runner(decoder, backend.allocate_cache(decoder.cache_shape, blocks))
 
 
 def _batch_tokens(model: Model, options: EngineOptions) -> int:
@@ -124,7 +128,7 @@ def _batch_tokens(model: Model, options: EngineOptions) -> int:
 
 def _make_encoder(model: Model, options: EngineOptions, reporter: Reporter) -> ImageEncoder:
     device, vision = model.decoder.backend.device, model.vision
-    affordable = int(_IMAGE_SHARE_OF_FREE_MEMORY * _free_memory(device)) if vision else 0
+    affordable = int(_IMAGE_SHARE_OF_FREE_MEMORY * free_memory(device)) if vision else 0
     # Cross-attention holds its images for a whole answer, so there the limit also decides how many run.
     default = affordable if vision and vision.memory_bytes else min(affordable, _IMAGE_CACHE_BYTES)
     cache = ImageCache(options.image_cache_memory or default)
@@ -145,7 +149,7 @@ def _is_adapter(source: Source, options: EngineOptions) -> bool:
 
 def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionReader:
     backend = model.decoder.backend
-    limit = options.adapter_memory or int(_ADAPTER_SHARE_OF_FREE_MEMORY * _free_memory(backend.device))
+    limit = options.adapter_memory or int(_ADAPTER_SHARE_OF_FREE_MEMORY * free_memory(backend.device))
     return VersionReader(
         backend,
         Base(model.name, model.modules, backend.dtype),
@@ -169,10 +173,10 @@ def _make_drafter(model: Model, options: EngineOptions, pool_tokens: int) -> tup
     if draft.language.tokenizer.get_vocab() != model.language.tokenizer.get_vocab():
         raise ModelError(f"{draft.name} cannot draft for {model.name}: their tokenizers have different vocabularies.")
     decoder, unheard = draft.decoder, Hooks()
-    tokens = min(pool_tokens, _default_pool_tokens(decoder, model.lengths.context))
+    tokens = min(pool_tokens, default_pool_tokens(decoder, model.lengths.context))
     drafter = ModelDrafter(
         draft.name,
-        Runner(decoder, _allocate_cache(decoder, tokens)),
+        _make_runner(decoder, tokens, _batch_tokens(model, options), options),
         Paging(BlockPool(blocks_for(tokens)), Reporter(unheard), options.prefix_caching),
         decoder.modules.vocabulary_size,
         context=draft.lengths.context,
@@ -191,25 +195,3 @@ def _implied_model(bases: set[str | None]) -> str:
         found = f"several: {', '.join(named)}" if named else "none"
         raise OptionError(f"Say which model to load. The adapters must name one base, and they name {found}.")
     return named[0]
-
-
-def _free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
-
-
-def _default_pool_tokens(decoder: AnyDecoder, context_length: int) -> int:
-    token_bytes = decoder.cache_shape.token_bytes(decoder.backend.dtype)
-    affordable = int(_POOL_SHARE_OF_FREE_MEMORY * _free_memory(decoder.backend.device)) // token_bytes
-    return max(1, blocks_for(min(affordable, _MOST_CONTEXTS_IN_POOL * context_length))) * BLOCK_TOKENS
-
-
-def _allocate_cache(decoder: AnyDecoder, tokens: int) -> Cache:
-    backend, shape = decoder.backend, decoder.cache_shape
-    token_bytes, free = shape.token_bytes(backend.dtype), _free_memory(backend.device)
-    # Untouched pages cost nothing now, but the system would kill the process once they filled.
-    if tokens * token_bytes > free:
-        raise OptionError(
-            f"kv_cache_tokens={tokens} needs {tokens * token_bytes / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB "
-            f"are free. Set it to {free // token_bytes} or less."
-        )
-    return backend.allocate_cache(shape, blocks_for(tokens))

@@ -13,10 +13,6 @@ from lorakit.errors import GenerationError
 from lorakit.kernels.backend import Cache, Floats
 from lorakit.models.loading import AnyDecoder
 
-_NOT_FINITE = (
-    "The model's scores became NaN or infinite. Check the adapter's weights and lora_alpha, or try dtype='float32'."
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
@@ -33,7 +29,7 @@ class Runner:
         self.cache = cache
 
     def run(self, spans: list[Span]) -> list[Outcome]:
-        spans = sorted(spans, key=lambda span: span.sequence.lease.digest if span.sequence.lease else b"")
+        spans = sorted(spans, key=adapter_of)
         logits = self._decoder.forward(build_batch(spans), self.cache)
         outcomes, stop = [], 0
         for span in spans:
@@ -41,6 +37,14 @@ class Runner:
             # Columns beyond its own vocabulary are tokens that a neighbour's adapter added.
             outcomes.append(_read_logits(span, logits[start:stop, : span.sequence.vocabulary_size]))
         return outcomes
+
+
+def adapter_of(span: Span) -> bytes:
+    return span.sequence.lease.digest if span.sequence.lease else b""
+
+
+def ends_verification(span: Span, depth: int, choice: Choice) -> bool:
+    return span.drafts[depth : depth + 1] != (choice.token,) or choice.token in span.sequence.end_tokens
 
 
 def build_batch(spans: list[Span]) -> Batch:
@@ -77,7 +81,7 @@ def _read_logits(span: Span, logits: Floats) -> Outcome:
     for position, row in zip(span.logit_positions, logits, strict=True):
         top = int(row.argmax())  # a NaN counts as the highest, so this also shows whether the row is sound
         if not np.isfinite(row[top]):
-            return Outcome(span, [], [], error=_NOT_FINITE)
+            return Outcome(span, [], [], error=sampler.NOT_FINITE)
         if (depth := position + 1 - len(sequence.tokens)) < 0:
             scores.append(sampler.score(row, sequence.tokens[position + 1], sequence.sampling))
             continue
@@ -85,6 +89,6 @@ def _read_logits(span: Span, logits: Floats) -> Outcome:
             choices.append(choice := sampler.choose(row, top, sequence, span.drafts[:depth]))
         except GenerationError as error:  # its grammar has no way on
             return Outcome(span, [], [], error=str(error))
-        if span.drafts[depth : depth + 1] != (choice.token,) or choice.token in sequence.end_tokens:
+        if ends_verification(span, depth, choice):
             break
     return Outcome(span, scores, choices)

@@ -13,7 +13,11 @@ from lorakit.kernels.backend import Floats
 from lorakit.request import Sampling
 
 # Lower temperatures would be zero in float32.
-_LEAST_TEMPERATURE = 1e-30
+LEAST_TEMPERATURE = 1e-30
+NO_TOKEN_FITS = "The answer cannot go on within its schema: the model has no token that fits."
+NOT_FINITE = (
+    "The model's scores became NaN or infinite. Check the adapter's weights and lora_alpha, or try dtype='float32'."
+)
 
 
 def choose(logits: Floats, best: int, sequence: Sequence, drafts: tuple[int, ...]) -> Choice:
@@ -23,7 +27,7 @@ def choose(logits: Floats, best: int, sequence: Sequence, drafts: tuple[int, ...
     if sequence.grammar:
         scores = np.where(sequence.grammar.allowed(drafts, len(scores)), scores, np.float32(-np.inf))
         if scores.max() == -np.inf:
-            raise GenerationError("The answer cannot go on within its schema: the model has no token that fits.")
+            raise GenerationError(NO_TOKEN_FITS)
     if sampling.temperature > 0:
         token = _draw(scores, sampling, sequence.seed, len(sequence.tokens) + len(drafts))
     else:
@@ -66,7 +70,7 @@ def _adjust(logits: Floats, sequence: Sequence, drafts: tuple[int, ...]) -> Floa
 def _draw(scores: Floats, sampling: Sampling, seed: int, position: int) -> int:
     """A race in which each token's time is exponential noise over its weight: the winner is a fair draw."""
     with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((scores - scores.max()) / max(sampling.temperature, _LEAST_TEMPERATURE))
+        weights = np.exp((scores - scores.max()) / max(sampling.temperature, LEAST_TEMPERATURE))
     kept = _keep(weights, sampling)
     noise = np.random.default_rng([position, seed]).standard_exponential(len(weights), dtype=np.float32)
     with np.errstate(over="ignore"):

@@ -5,13 +5,14 @@ from typing import Any
 
 from lorakit.batch import BLOCK_TOKENS
 from lorakit.engine.assembly import Parts
+from lorakit.engine.pool_size import token_bytes
 
 
 def gather_stats(parts: Parts) -> dict[str, Any]:
     """Takes no turn, so it answers at once, but figures read during a step may be a step apart."""
     decoder, stepper = parts.model.decoder, parts.driver.stepper
     backend, scheduler, pool = decoder.backend, stepper.scheduler, stepper.scheduler.pool
-    block_bytes = BLOCK_TOKENS * decoder.cache_shape.token_bytes(backend.dtype)
+    block_bytes = BLOCK_TOKENS * token_bytes(decoder)
     resident = parts.intake.registry.resident()
     leases = [sequence.lease for sequence in stepper.sequences()]
     speculator, images, vision = stepper.speculator, scheduler.images, parts.model.vision

@@ -1,6 +1,6 @@
 """Picks the device, the number type and the backend. A slower path is never taken in silence."""
 
-import importlib
+import importlib.util
 import os
 
 import torch
@@ -10,6 +10,7 @@ from lorakit.errors import OptionError, first_line, warn
 from lorakit.kernels import self_check
 from lorakit.kernels.backend import Backend
 from lorakit.kernels.reference import ReferenceBackend
+from lorakit.kernels.reference_batched import BatchedBackend
 from lorakit.machine import usable_cores
 
 LEVEL_VARIABLE = "LORAKIT_CPU_LEVEL"
@@ -18,30 +19,42 @@ LEVEL_VARIABLE = "LORAKIT_CPU_LEVEL"
 def choose_backend(options: EngineOptions, stored_dtype: torch.dtype) -> Backend:
     device = _choose_device(options)
     dtype = _choose_dtype(options.dtype, stored_dtype, device)
-    if options.backend != "reference":
+    if options.backend == "cuda" or (options.backend == "auto" and device.type == "cuda"):
+        try:
+            return _cuda_backend(device, dtype)
+        except Exception as error:  # importing FlashInfer and Triton can fail in any way
+            give_way(options, first_line(error))
+    elif options.backend != "reference":
         obstacle = _obstacle_to_compiled(device)
         if obstacle is None:
             return _compiled_backend(dtype, options.threads or min(torch.get_num_threads(), usable_cores()))
-        if options.backend == "cpu":
-            raise OptionError(f"backend='cpu' cannot be used: {obstacle}.")
-        warn(f"Running on the slow reference backend: {obstacle}.")
+        give_way(options, obstacle)
     return reference_backend(options, stored_dtype)
+
+
+def give_way(options: EngineOptions, obstacle: str) -> None:
+    """Says why the reference backend takes over, unless another was asked for by name."""
+    if options.backend != "auto":
+        raise OptionError(f"backend={options.backend!r} cannot be used: {obstacle}.")
+    warn(f"Running on the slow reference backend: {obstacle}.")
 
 
 def reference_backend(options: EngineOptions, stored_dtype: torch.dtype) -> ReferenceBackend:
     device = _choose_device(options)
     if options.threads:
         torch.set_num_threads(options.threads)
-    return ReferenceBackend(device, _choose_dtype(options.dtype, stored_dtype, device))
+    kind = ReferenceBackend if device.type == "cpu" else BatchedBackend
+    return kind(device, _choose_dtype(options.dtype, stored_dtype, device))
 
 
 def _choose_device(options: EngineOptions) -> torch.device:
-    if options.device == "auto":
-        return torch.device("cuda" if options.backend != "cpu" and torch.cuda.is_available() else "cpu")
+    has_card = options.device == "auto" and options.backend != "cpu" and torch.cuda.is_available()
+    name = "cuda" if has_card else "cpu" if options.device == "auto" else options.device
     try:
-        return torch.zeros(1, device=options.device).cpu().to(options.device).device
+        # A tensor's device has its index, so later threads use the same card whichever is current for them.
+        return torch.zeros(1, device=name).cpu().to(name).device
     except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device
-        raise OptionError(f"The device {options.device!r} cannot be used: {first_line(error)}.") from None
+        raise OptionError(f"The device {name!r} cannot be used: {first_line(error)}.") from None
 
 
 def _choose_dtype(wanted: str, stored: torch.dtype, device: torch.device) -> torch.dtype:
@@ -54,9 +67,33 @@ def _choose_dtype(wanted: str, stored: torch.dtype, device: torch.device) -> tor
     return dtype
 
 
+def _cuda_backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    if obstacle := _obstacle_to_cuda(device, dtype):
+        raise OptionError(obstacle)
+    from lorakit.kernels.cuda.backend import CudaBackend
+    from lorakit.kernels.cuda.card import Card
+
+    return CudaBackend(Card(device), dtype)
+
+
+def _obstacle_to_cuda(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        found = "" if torch.cuda.is_available() else f", and torch {torch.__version__} finds none"
+        return f"the CUDA kernels need an NVIDIA card as the device{found}"
+    if dtype == torch.float32:
+        return "the CUDA kernels do not compute in float32. Use dtype='bfloat16' or 'float16'"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return (
+            f"the CUDA kernels need an Ampere card or a later one, and this is a {torch.cuda.get_device_name(device)}"
+        )
+    if missing := [name for name in ("flashinfer", "triton") if importlib.util.find_spec(name) is None]:
+        return f"{missing[0]} is not installed. Install lorakit with its cuda extra"
+    return None
+
+
 def _obstacle_to_compiled(device: torch.device) -> str | None:
     if device.type != "cpu":
-        return f"lorakit has compiled kernels for the CPU only, and the device is {device}"
+        return f"the compiled core is for CPUs, and the device is {device}"
     try:
         importlib.import_module("lorakit.kernels._core")
     except ModuleNotFoundError:

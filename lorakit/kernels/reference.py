@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan
 from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape, Floats, Update
 from lorakit.kernels.reference_updates import ReferenceAdapter, Terms, adapt_linear, embed, updates_at
+from lorakit.kernels.transfer import send
 
 ReferenceNorm = tuple[torch.Tensor, float]
 
@@ -44,19 +47,28 @@ class ReferenceCache:
 
 
 class ReferencePass:
-    def __init__(self, batch: Batch, cache: ReferenceCache) -> None:
+    def __init__(self, batch: Batch, slots: torch.Tensor) -> None:
+        """Touches no device: a pass that inherits from this one pays only for the indices that it uses."""
         self._spans = batch.spans
-        self._cache = cache.slots
-        self._device = cache.slots.device
-        self._slots = [self._slots_of(span) for span in batch.spans]
-        rows = [(span, row) for span in batch.spans for row in range(span.rows)]
-        self.terms = [span.terms for span, _ in rows]
-        self.positions = torch.tensor([span.first_position + row for span, row in rows], device=self._device)
-        self._long_rope = torch.tensor([span.long_rope for span, _ in rows], device=self._device)
-        self._rotary = _rotary_positions(batch.spans).to(self._device)
+        self._cache = slots
+        self._device = slots.device
+        self.terms = row_terms(batch.spans)
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        return send([span.first_position + row for span in self._spans for row in range(span.rows)], self._device)
+
+    @cached_property
+    def _slots(self) -> list[torch.Tensor]:
+        return [send(slots_of(span), self._device) for span in self._spans]
+
+    @cached_property
+    def _rope_inputs(self) -> tuple[torch.Tensor, torch.Tensor]:
+        long_rope = [span.long_rope for span in self._spans for _ in range(span.rows)]
+        return send(rotary_positions(self._spans), self._device), send(long_rope, self._device)
 
     def embed(self, table: ReferenceMatrix, token_ids: Sequence[int], site: int) -> ReferenceRows:
-        ids = torch.tensor(token_ids, device=self._device)
+        ids = send(token_ids, self._device)
         return ReferenceRows(embed(table.weight, ids, self.terms, site), self.terms)
 
     def overwrite(self, rows: ReferenceRows, first_row: int, values: torch.Tensor) -> None:
@@ -91,7 +103,7 @@ class ReferencePass:
             rows.values.div_(cap).tanh_().mul_(cap)
 
     def scale_rows(self, rows: ReferenceRows, factors: Sequence[float]) -> None:
-        column = torch.tensor(factors, device=self._device)[:, None]
+        column = send(factors, self._device, np.float32)[:, None]
         rows.values.masked_fill_(column == 0, 0).mul_(column)
 
     def attention(self, rows: ReferenceRows, layer: int, style: AttentionStyle) -> ReferenceRows:
@@ -115,8 +127,9 @@ class ReferencePass:
             # Not `is_causal`: that aligns the mask to the first key, which is wrong for a span with a past.
             distances = self.positions[start:stop, None] - torch.arange(len(slots), device=self._device)
             visible = (distances >= 0) & (distances < (style.window or len(slots)))
-            by_head = (each.transpose(0, 1) for each in (queries[start:stop], cached_keys[slots], cached_values[slots]))
-            outputs.append(_mix(*by_head, visible=visible, style=style).transpose(0, 1))
+            tensors = queries[start:stop], cached_keys[slots], cached_values[slots]
+            mixed = mix(*(each.transpose(0, 1)[None] for each in tensors), visible=visible, style=style)
+            outputs.append(mixed[0].transpose(0, 1))
         return torch.cat(outputs)
 
     def cross_attention(self, rows: ReferenceRows, layer: int, scale: float) -> ReferenceRows:
@@ -139,42 +152,59 @@ class ReferencePass:
         return rows.holding(activation(gate) * up)
 
     def select(self, rows: ReferenceRows, indices: Sequence[int]) -> ReferenceRows:
-        return ReferenceRows(rows.values[list(indices)], [rows.terms[index] for index in indices])
+        return ReferenceRows(
+            rows.values[send(indices, self._device, np.int64)], [rows.terms[index] for index in indices]
+        )
 
     def read(self, rows: ReferenceRows) -> Floats:
-        return rows.values.cpu().numpy()
-
-    def _slots_of(self, span: BatchSpan) -> torch.Tensor:
-        starts = torch.tensor(span.blocks)[:, None] * BLOCK_TOKENS
-        slots = (starts + torch.arange(BLOCK_TOKENS)).flatten()
-        return slots[: span.first_position + span.rows].to(self._device)
+        return rows.values.float().cpu().numpy()
 
     def _rotate(self, heads: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
-        frequencies = torch.where(self._long_rope[:, None], style.long_frequencies, style.frequencies)
-        angles = (self._rotary[:, style.axes].float() * frequencies)[:, None]
-        cosines, sines = angles.cos() * style.amplitude, angles.sin() * style.amplitude
+        cosines, sines = (each[:, None] for each in rope_turns(style, *self._rope_inputs))
         pairs = len(style.frequencies)
         first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
         return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=2)
 
 
-def _rotary_positions(spans: Sequence[BatchSpan]) -> torch.Tensor:
+def row_terms(spans: Sequence[BatchSpan]) -> list[Terms]:
+    return [span.terms for span in spans for _ in range(span.rows)]
+
+
+def slots_of(span: BatchSpan) -> NDArray[np.int64]:
+    """Where the cache has each token of the span's past, and then each of its rows."""
+    starts = np.array(span.blocks)[:, None] * BLOCK_TOKENS
+    return np.ravel(starts + np.arange(BLOCK_TOKENS))[: span.first_position + span.rows]
+
+
+def rotary_positions(spans: Sequence[BatchSpan]) -> NDArray[np.int64]:
     """[rows, 3]"""
     positions: list[int] = []
     for span in spans:
         positions += span.rotary or [span.first_position + index // 3 for index in range(3 * span.rows)]
-    return torch.tensor(positions).view(-1, 3)
+    return np.array(positions).reshape(-1, 3)
 
 
-def _mix(*tensors: torch.Tensor, visible: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
-    queries, keys, values = (tensor[None] for tensor in tensors)
+def rope_turns(
+    style: AttentionStyle, rotary: torch.Tensor, long_rope: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The cosines and the sines, [rows, pairs]. By slices, since a graph cannot capture an index from the host."""
+    runs = style.sections or (len(style.frequencies),)
+    positions = torch.cat([rotary[:, index % 3, None].expand(-1, length) for index, length in enumerate(runs)], dim=1)
+    angles = positions.float() * torch.where(long_rope[:, None], style.long_frequencies, style.frequencies)
+    return (angles.cos() * style.amplitude).contiguous(), (angles.sin() * style.amplitude).contiguous()
+
+
+def mix(*tensors: torch.Tensor, visible: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
+    """Queries, keys and values, each [spans, heads, tokens, head size]."""
+    queries, keys, values = tensors
+    group = queries.shape[1] // keys.shape[1]
     if not style.cap:
         return functional.scaled_dot_product_attention(
-            queries, keys, values, visible, scale=style.scale, enable_gqa=True
-        )[0]
-    keys, values = (tensor.repeat_interleave(queries.shape[1] // keys.shape[1], dim=1) for tensor in (keys, values))
-    scores = ((queries @ keys.mT).float() * style.scale / style.cap).tanh() * style.cap
-    return (scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values)[0]
+            queries, keys, values, visible, scale=style.scale, enable_gqa=group > 1
+        )
+    keys, values = (tensor.repeat_interleave(group, dim=1) for tensor in (keys, values))
+    scores = (queries.float() @ keys.mT.float() * style.scale / style.cap).tanh() * style.cap
+    return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
 
 
 class ReferenceBackend:
@@ -208,7 +238,7 @@ class ReferenceBackend:
         return ReferenceCache(shape, blocks, self.dtype, self.device)
 
     def begin(self, batch: Batch, cache: ReferenceCache) -> ReferencePass:
-        return ReferencePass(batch, cache)
+        return ReferencePass(batch, cache.slots)
 
     def project(self, inputs: torch.Tensor, matrix: ReferenceMatrix, terms: Terms, site: int) -> torch.Tensor:
         inputs = inputs.to(self.dtype)

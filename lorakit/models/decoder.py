@@ -46,7 +46,12 @@ class Decoder:
 
     def forward(self, batch: Batch, cache: Cache) -> Floats:
         """Write every row's keys and values to the cache, and give logits [logit rows, vocabulary]."""
-        spec, ops = self.spec, self.backend.begin(batch, cache)
+        ops = self.backend.begin(batch, cache)
+        return ops.read(self.logits(ops, batch))
+
+    def logits(self, ops: Pass, batch: Batch) -> Rows:
+        """The same, left on the device. A CUDA graph is a capture of this."""
+        spec = self.spec
         hidden, update = ops.embed(self._embedding.weights, batch.token_ids, self._embedding.site), None
         ops.rescale(hidden, spec.embedding_scale, 0.0)
         for first_row, values in batch.image_rows:
@@ -62,7 +67,7 @@ class Decoder:
         rows = ops.add_norm(hidden, update, spec.residual_scale, *self._final_norm)
         logits = ops.linear(ops.select(rows, batch.logit_rows), *self._head)
         ops.rescale(logits, spec.logit_scale, spec.logit_cap)
-        return ops.read(logits)
+        return logits
 
     def _attention(self, ops: Pass, rows: Rows, layer: Layer) -> Rows:
         rows = ops.linear(rows, *layer.query_key_value)

@@ -5,8 +5,9 @@ import torch
 
 from lorakit import LorakitError, LorakitWarning
 from lorakit.config import EngineOptions
-from lorakit.kernels import self_check
+from lorakit.kernels import choice, self_check
 from lorakit.kernels.choice import LEVEL_VARIABLE, choose_backend
+from lorakit.kernels.reference_batched import BatchedBackend
 
 
 def choose(stored=torch.bfloat16, **options):
@@ -67,3 +68,47 @@ def test_auto_dtype_loses_nothing_of_the_files(stored, used):
 def test_what_a_cpu_cannot_do_is_refused(options, message):
     with pytest.raises(LorakitError, match=message):
         choose(**options)
+
+
+def test_cuda_by_name_needs_a_card():
+    with pytest.raises(LorakitError, match=r"backend='cuda' cannot be used: .*need an NVIDIA card"):
+        choose(backend="cuda")
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """Choosing touches no memory, so a device's name is enough."""
+    monkeypatch.setattr(choice, "_choose_device", lambda options: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
+
+
+def assert_gives_way(cause, **options):
+    with pytest.warns(LorakitWarning, match=f"reference backend: .*{cause}"):
+        backend = choose(**options)
+    assert (type(backend), backend.device.type) == (BatchedBackend, "cuda")
+    with pytest.raises(LorakitError, match=f"backend='cuda' cannot be used: .*{cause}"):
+        choose(backend="cuda", **options)
+
+
+def test_float32_on_a_card_gives_way(pretend_card):
+    assert_gives_way("float32", dtype="float32")
+
+
+def test_an_old_card_gives_way(pretend_card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    assert_gives_way("Tesla T4")
+
+
+def test_a_missing_or_broken_flashinfer_gives_way(pretend_card, monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    assert_gives_way("flashinfer is not installed.*cuda extra")
+    monkeypatch.delitem(sys.modules, "flashinfer")
+    (tmp_path / "flashinfer.py").write_text("raise OSError('libcudart is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert_gives_way("libcudart is missing")
+
+
+def test_the_reference_by_name_says_nothing(pretend_card):
+    assert type(choose(backend="reference")) is BatchedBackend

@@ -1,0 +1,1 @@
+"""The backend for NVIDIA cards: FlashInfer's attention, Triton kernels and CUDA graphs."""

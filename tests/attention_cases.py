@@ -1,0 +1,65 @@
+"""Random steps of attention, and their answer from the reference backend."""
+
+import random
+
+import torch
+
+from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
+from lorakit.kernels.backend import AttentionStyle, CacheShape
+from lorakit.kernels.cuda.cache import CudaCache
+from lorakit.kernels.cuda.pages import cache_slots, cascade_of, groups_of
+from lorakit.kernels.reference import ReferencePass
+
+BLOCKS = 200
+
+
+def random_spans(seed, most_rows):
+    """Neighbours often begin with the same blocks, for different lengths. Some hold a spare block."""
+    chance = random.Random(seed)
+    free, spans, document = chance.sample(range(BLOCKS), BLOCKS), [], []
+    while (
+        (room := most_rows - sum(span.rows for span in spans))
+        and len(spans) < 12
+        and (not spans or chance.random() < 0.9)
+    ):
+        document = document if chance.random() < 0.7 and spans else [free.pop() for _ in range(4)]
+        shared = document[: chance.choice([0, 1, 3, 4, 4])]
+        rows, past = (
+            min(room, chance.choice([1, 1, 1, 2, 5, 17])),
+            len(shared) * BLOCK_TOKENS + chance.choice([0, 7, 15, 16, 31]),
+        )
+        own = [free.pop() for _ in range(blocks_for(past + rows) - len(shared) + chance.randrange(2))]
+        spans.append(BatchSpan(rows, past, (*shared, *own)))
+    return tuple(spans)
+
+
+def style_of(head_size, window=0, cap=0.0):
+    return AttentionStyle(torch.empty(0), torch.empty(0), 1.0, head_size**-0.5, window, cap)
+
+
+def random_cache(card, kv_heads, head_size, dtype):
+    cache = CudaCache(CacheShape(1, kv_heads, head_size), BLOCKS, dtype, card)
+    cache.slots.copy_(torch.randn(cache.slots.shape, generator=torch.Generator().manual_seed(0)))
+    return cache
+
+
+def run_a_step(attention, cache, bucket, spans, query_heads, style, cascading):
+    """Gives the queries and the results of the spans' rows, or None if the bucket cannot hold their cascade."""
+    rows, size = sum(span.rows for span in spans), cache.shape.head_size
+    spans = bucket.pad(Batch((0,) * rows, spans, ()), cache.scratch_block).spans if bucket else spans
+    cascade = cascade_of(list(groups_of(spans)), cache.scratch_block) if cascading else None
+    if bucket and cascade and not bucket.holds_cascade(cascade):
+        return None
+    queries = cache.pages.new_zeros(bucket.rows if bucket else rows, query_heads, cache.pages.shape[-1])
+    queries[..., :size] = 2 * torch.randn(queries[..., :size].shape, generator=torch.Generator().manual_seed(rows))
+    attention.plan(spans, cascade)
+    is_shared = torch.from_numpy(cascade.is_shared).to(queries.device) if cascade else None
+    return queries[:rows, :, :size], attention.run(queries, 0, style, is_shared)[:rows, :, :size]
+
+
+def error_of_a_step(attention, cache, bucket, spans, query_heads, style, cascading):
+    if not (ran := run_a_step(attention, cache, bucket, spans, query_heads, style, cascading)):
+        return None
+    (queries, got), slots = ran, cache.slots.to(torch.float32, copy=True)
+    reference = ReferencePass(Batch((0,) * len(got), spans, ()), slots)
+    return float((got - reference.attend(queries, *slots[0][:, cache_slots(spans)], 0, style)).abs().max())

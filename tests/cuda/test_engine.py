@@ -1,0 +1,212 @@
+"""Whole requests on the CUDA backend = PEFT: in float32 on the stand-in, and in float16 on a card."""
+
+import pytest
+import tiny
+import tiny_vision
+import torch
+
+from lorakit import Engine, LorakitError, LorakitWarning, Request
+from lorakit.engine import device_runner
+from lorakit.kernels.cuda import attention, lora_kernels, row_kernels, stage, warm_up
+from lorakit.kernels.cuda.backend import CudaBackend
+from lorakit.kernels.cuda.buckets import Bucket
+from lorakit.kernels.cuda.graphs import Graphs
+from lorakit.models import loading
+
+SHORT = tiny.SCORED | {"max_tokens": 3}
+TOLERANCE = 0.05 if torch.cuda.is_available() else 1e-3
+
+
+@pytest.fixture(scope="module")
+def open_engine(make_card):
+    engines = []
+
+    def make(source, bucket_rows=(1,), **options):
+        card = make_card()
+        dtype = torch.float16 if card.device.type == "cuda" else torch.float32
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(loading, "choose_backend", lambda options, stored: CudaBackend(card, dtype))
+            # The interpreter would take minutes to check every bucket.
+            patch.setattr(warm_up, "buckets_up_to", lambda most: [Bucket(rows) for rows in bucket_rows])
+            defaults = {"backend": "cuda", "speculative": "off", "kv_cache_tokens": 2048, "max_batch_tokens": 64}
+            engines.append(Engine(source, **defaults | options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture(scope="module")
+def shared(open_engine, model, adapters):
+    """Cascade is taken to pay for one shared block."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(warm_up, "_cascade_threshold", lambda graphs, bucket: 16)
+        return open_engine(model, (1, 8), adapters=adapters, speculative="ngram", speculative_tokens=2)
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """Of each step: the rows of its graph or None, whether it had adapters, and whether it cascaded."""
+    seen, run = [], Graphs.run
+
+    def watched(graphs, batch, variant):
+        seen.append((variant.bucket and variant.bucket.rows, variant.adapted, variant.cascading))
+        return run(graphs, batch, variant)
+
+    monkeypatch.setattr(Graphs, "run", watched)
+    return seen
+
+
+def assert_equals_peft(completion, model, adapter=None):
+    distance = tiny.distance(completion, tiny.oracle(model, adapter))
+    assert distance < TOLERANCE
+    assert adapter is None or tiny.distance(completion, tiny.oracle(model)) > max(0.05, 3 * distance)
+
+
+def test_a_mixed_batch_equals_peft(shared, model, adapters, variants):
+    names = ["wide", None, "plain", "narrow"]
+    requests = [Request(tiny.tokens(5 + 9 * index, index), adapter=name) for index, name in enumerate(names)]
+    for name, completion in zip(names, shared.generate(requests, **SHORT), strict=True):
+        assert_equals_peft(completion, model, adapters.get(name))
+    assert {(None, True, False), (8, True, False)} <= set(variants)
+    assert shared.stats()["backend"] == "cuda"
+
+
+def test_a_swapped_adapter_runs_in_the_same_graph(shared, model, adapters, variants, tmp_path, monkeypatch):
+    monkeypatch.delattr(Graphs, "capture")
+    dora = tiny.make_adapter(model, tmp_path, r=6, use_dora=True)
+    for source in (adapters["narrow"], dora):
+        shared.load_adapter("swapped", source)
+        assert_equals_peft(shared.generate([9, 8, 7], adapter="swapped", **SHORT | {"max_tokens": 2}), model, source)
+    assert variants == [(8, True, False), (1, True, False)] * 2
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("config", [{"modules_to_save": ["lm_head", "norm"]}, {"target_modules": ["embed_tokens"]}])
+def test_what_no_graph_has_runs_without_one(shared, model, variants, tmp_path, config):
+    shared.load_adapter("rare", tiny.make_adapter(model, tmp_path, **config))
+    assert_equals_peft(shared.generate([9, 8, 7], adapter="rare", **SHORT | {"max_tokens": 2}), model, tmp_path)
+    assert variants == [(None, True, False)] * 2
+
+
+def test_requests_on_one_document_cascade(shared, model, adapters, variants):
+    document, settings = tiny.tokens(33, 9), {"adapter": "plain", "max_tokens": 2, "ignore_eos": True, "logprobs": True}
+    answers = shared.generate([[*document, last] for last in (5, 6, 7)], **settings)
+    assert [answer.cached_tokens for answer in answers] == [0, 32, 32]
+    assert (8, True, True) in variants
+    for answer in answers:
+        rows = tiny.oracle_logprobs(tiny.oracle(model, adapters["plain"]), answer.prompt_token_ids + answer.token_ids)
+        expected = rows[[33, 34], answer.token_ids].tolist()
+        assert answer.logprobs == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_drafts_are_verified_in_a_graph(shared, model, variants):
+    settings = {"logit_bias": {5: 100}} | SHORT
+    completion = shared.generate([5] * 6, **settings | {"max_tokens": 5})
+    assert completion.token_ids == [5] * 5
+    assert completion.drafted
+    assert_equals_peft(completion, model)
+    rejected = shared.generate([5, 7, 7, 5, 7, 7], **settings | {"max_tokens": 4})
+    assert rejected.token_ids == [5] * 4
+    assert_equals_peft(rejected, model)
+    totals = shared.stats()["drafts"][None]
+    assert totals["proposed"] > totals["accepted"]
+    assert all(rows for rows, _, _ in variants)
+
+
+def test_two_kinds_of_layer_with_a_window_and_caps(open_engine, tmp_path):
+    config = {"sliding_window": 8, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
+    model = tiny.make_model(tmp_path, "gemma2", query_pre_attn_scalar=12, **config)
+    assert_equals_peft(open_engine(model).generate(tiny.tokens(20), **SHORT), model)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "mllama"])
+def test_images(open_engine, variants, tmp_path, family):
+    """Decoding after an image runs in a graph with M-RoPE, and outside one with cross-attention."""
+    model, text, images = tiny_vision.Model(tmp_path / "model", family), "<s>See <image> now", [tiny_vision.picture(1)]
+    adapter = model.make_adapter(tmp_path / "adapter", target_modules=["q_proj", "qkv"])
+    engine = open_engine(model.folder, adapters={"it": adapter})
+    completion = engine.generate(text, images=images, adapter="it", **tiny_vision.scored(model) | {"max_tokens": 2})
+    assert model.distance(completion, text, images, adapter) < TOLERANCE < model.distance(completion, text, images)
+    assert variants[-1] == (None if family == "mllama" else 1, True, False)
+
+
+def after(function, spoil):
+    def spoiled(*arguments):
+        result = function(*arguments)
+        spoil(*arguments)
+        return result
+
+    return spoiled
+
+
+def weaken_lora(patch):
+    add = lora_kernels.add_lora
+    patch.setattr(lora_kernels, "add_lora", lambda inputs, *others: add(0.8 * inputs, *others))
+
+
+def swap_activation(patch):
+    gated = row_kernels.gated_activation
+    patch.setattr(row_kernels, "gated_activation", lambda values, is_silu: gated(values, not is_silu))
+
+
+def lose_the_past(patch):
+    table = attention.page_table
+    short = lambda readers: [each._replace(tokens=each.rows) for each in readers]  # noqa: E731
+    patch.setattr(attention, "page_table", lambda readers, *others: table(short(readers), *others))
+
+
+def move_the_buffers(patch):
+    """Right without a graph, and stale in one."""
+    put, kept = stage.Stage._put, []
+    patch.setattr(stage.Stage, "_put", after(put, lambda self, name, array: kept.append(self._buffers.pop(name, None))))
+
+
+def lack_nvcc(patch):
+    def fail(*arguments):
+        raise RuntimeError("Could not find nvcc")
+
+    patch.setattr(attention._Level, "plan", fail)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (weaken_lora, "linear on"),
+        (swap_activation, "gated_activation on"),
+        (lose_the_past, "attention on"),
+        (move_the_buffers, "the graph for 1 rows"),
+    ],
+)
+def test_the_self_check_names_a_fault(open_engine, model, monkeypatch, fault, message):
+    fault(monkeypatch)
+    with pytest.raises(LorakitError, match=f"backend='cuda' cannot be used: .*{message}"):
+        open_engine(model)
+
+
+def test_a_failure_falls_back_aloud_on_a_reference_that_batches(open_engine, model, adapters, monkeypatch):
+    lack_nvcc(monkeypatch)
+    with pytest.warns(LorakitWarning, match="slow reference backend: .*Could not find nvcc"):
+        engine = open_engine(model, backend="auto", adapters=adapters)
+    assert engine.stats()["backend"] == "reference"
+    names = ["wide", None, "plain", "narrow", "wide", "plain"]
+    requests = [Request(tiny.tokens(5 + 11 * index, index), adapter=name) for index, name in enumerate(names)]
+    for name, completion in zip(names, engine.generate(requests, **tiny.SCORED), strict=True):
+        assert_equals_peft(completion, model, adapters.get(name))
+
+
+def test_a_step_without_memory_gives_advice_and_the_engine_goes_on(shared, model, monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(device_runner, "sample", run_out)
+        patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**29, 24 * 2**30))
+        patch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * 2**30)
+        with pytest.raises(
+            LorakitError, match=r"step of 2 tokens.* 24.0 GiB.* 20.0 GiB.* 3.5 GiB.* 0.5 GiB.*kv_cache_tokens"
+        ):
+            shared.generate([4, 5])
+    assert_equals_peft(shared.generate([4, 5], **SHORT | {"max_tokens": 1}), model)
+    tiny.assert_nothing_held(shared)

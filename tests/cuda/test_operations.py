@@ -1,0 +1,174 @@
+"""Each operation of the CUDA pass against the reference pass. Values are exact in both narrow types."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lorakit.batch import Batch, BatchSpan, blocks_for
+from lorakit.kernels.backend import AttentionStyle, CacheShape, LoraPair, Replacement, Update
+from lorakit.kernels.cuda.backend import CudaBackend
+from lorakit.kernels.reference import ReferenceBackend
+
+SITE = 3
+
+
+def random(*shape, seed=0, scale=1.0):
+    return (scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))).bfloat16().half().float()
+
+
+@pytest.fixture
+def compare(card, narrow):
+    """Runs `operate(backend, ops, rows)` on both backends. A group is a span's rows and weighted updates."""
+
+    def run(backend, values, groups, operate, shape):
+        spans, blocks = [], 0
+        for count, blend, *others in groups:
+            terms = tuple((backend.pack_adapter(updates), weight) for updates, weight in blend)
+            spans.append(
+                BatchSpan(count, 0, tuple(range(blocks, blocks := blocks + blocks_for(count))), terms, *others)
+            )
+        batch = Batch(tuple(range(len(values))), tuple(spans), ())
+        ops = backend.begin(batch, backend.allocate_cache(shape, blocks))
+        return ops.read(operate(backend, ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 0)))
+
+    def both(width, groups, operate, shape=CacheShape(1, 1, 2)):  # noqa: B008
+        values = random(sum(group[0] for group in groups), width)
+        backends = CudaBackend(card, narrow), ReferenceBackend(torch.device("cpu"), torch.float32)
+        got, expected = (run(backend, values, groups, operate, shape) for backend in backends)
+        assert got.shape == expected.shape
+        errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert errors.max() < 3 * torch.finfo(narrow).eps
+        return got
+
+    return both
+
+
+def pair(rank, inputs, first, outputs, seed=1, scale=0.7):
+    down, up = random(rank, inputs, seed=seed, scale=inputs**-0.5), random(outputs, rank, seed=seed, scale=rank**-0.5)
+    return LoraPair(down, up, first, scale)
+
+
+def alone(**parts):
+    return [({SITE: Update(**parts)}, 1.0)]
+
+
+def project(outputs):
+    def operate(backend, ops, rows):
+        inputs = rows.values.shape[1]
+        matrix = backend.pack_matrix([random(outputs, inputs, seed=8, scale=inputs**-0.5)], random(outputs, seed=9))
+        return ops.linear(rows, matrix, SITE)
+
+    return operate
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(72, 120), (530, 263)])
+def test_each_row_gets_its_own_adapter_at_its_own_rank(compare, inputs, outputs):
+    third = outputs // 3
+    side_by_side = [pair(rank, inputs, index * third, third, rank) for index, rank in enumerate((5, 16, 51))]
+    groups = [
+        (2, []),
+        (17, alone(pairs=[pair(16, inputs, 0, outputs)])),
+        (1, alone(pairs=side_by_side)),
+        (1, [({1: Update(pairs=[pair(4, inputs, 0, outputs)])}, 1.0)]),  # its directory ends before the site
+        (1, [({7: Update(pairs=[pair(4, inputs, 0, outputs)])}, 1.0)]),
+        (3, alone(pairs=[pair(1, inputs, outputs - 1, 1, scale=9.0)])),
+    ]
+    compare(inputs, groups, project(outputs))
+
+
+def test_blends_gains_and_shifts_run_in_the_kernels(compare):
+    first, second = ({SITE: Update(pairs=[pair(rank, 40, 3, 140, rank)])} for rank in (3, 20))
+    gain_and_shift = 1 + random(131, scale=0.3), random(131, seed=1)
+    groups = [
+        (2, [(first, 0.5), (second, -2.0)]),
+        (1, alone(pairs=[pair(4, 40, 100, 50)], gain_and_shift=gain_and_shift)),
+        (1, alone(gain_and_shift=gain_and_shift)),
+    ]
+    compare(40, groups, project(150))
+
+
+def test_a_row_of_nan_stays_in_its_row(card, narrow):
+    backend, values = CudaBackend(card, narrow), random(3, 40)
+    values[1] = torch.nan
+    terms = ((backend.pack_adapter({SITE: Update(pairs=[pair(3, 40, 0, 20)])}), 1.0),)
+    batch = Batch((0, 1, 2), (BatchSpan(3, 0, (0,), terms),), ())
+    ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, 2), 1))
+    got = ops.read(project(20)(backend, ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 0)))
+    assert np.isnan(got).any(1).tolist() == [False, True, False]
+
+
+def test_rare_kinds_run_beside_plain_ones(compare):
+    replacement = Replacement(torch.tensor([2, 29]), random(2, 40, seed=4, scale=0.2), random(2, seed=5))
+    table = Update(
+        Replacement(torch.tensor([1]), random(1, 40, seed=6)), [LoraPair(random(6, 2), random(40, 2), 0, 0.5)]
+    )
+    rare = {0: table, 1: Update(norm=random(40, seed=7)), SITE: Update(replacement, [pair(2, 40, 1, 9)])}
+
+    def operate(backend, ops, rows):
+        rows = ops.add_norm(rows, None, 1.0, backend.pack_norm(random(40, seed=3), 1e-5), 1)
+        return project(30)(backend, ops, ops.select(rows, [1, 2, 4, 5]))
+
+    compare(40, [(3, [(rare, 1.0)]), (2, alone(pairs=[pair(4, 40, 0, 30)])), (1, [])], operate)
+
+
+def test_selected_rows_keep_their_adapters(compare):
+    groups = [(5, alone(pairs=[pair(4, 40, 0, 30)])), (2, []), (3, alone(pairs=[pair(7, 40, 0, 30, seed=2)]))]
+    compare(40, groups, lambda backend, ops, rows: project(30)(backend, ops, ops.select(rows, [4, 6, 7, 9])))
+
+
+@pytest.mark.parametrize("width", [1, 72, 2100])
+def test_add_norm(compare, width):
+    def operate(backend, ops, hidden):
+        norm, update = (
+            backend.pack_norm(1 + random(width, seed=1, scale=0.2), 0.1),
+            project(width)(backend, ops, hidden),
+        )
+        ops.add_norm(hidden, update, 0.25, norm, 1)
+        return ops.add_norm(hidden, None, 1.0, norm, 1)
+
+    compare(width, [(3, [])], operate)
+
+
+def test_head_norms_and_the_soft_cap(compare):
+    def operate(backend, ops, rows):
+        rows = project(84)(backend, ops, rows)
+        ops.normalize(rows, backend.pack_norm(1 + random(12, scale=0.5), 1e-5), 1, 2, 3)
+        ops.rescale(rows, 1.5, 2.0)
+        return rows
+
+    compare(20, [(50, [])], operate)
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu_tanh"])
+def test_gated_activation(compare, name):
+    compare(202, [(23, [])], lambda backend, ops, rows: ops.gated_activation(rows, backend.pack_activation(name)))
+
+
+@pytest.mark.parametrize(("head_size", "pairs", "sections"), [(64, 32, ()), (80, 16, ()), (96, 48, (8, 20, 20))])
+def test_rope_and_the_write_to_the_cache(compare, head_size, pairs, sections):
+    frequencies = 1 / 50 ** (torch.arange(pairs) / pairs)
+    style = AttentionStyle(frequencies, frequencies / 3, 1.1, head_size**-0.5, sections=sections)
+    rotary = tuple(np.random.default_rng(0).integers(0, 40, 15).tolist()) if sections else ()
+
+    def operate(backend, ops, rows):
+        return ops.attention(project(10 * head_size)(backend, ops, rows), 1, backend.pack_attention(style))
+
+    compare(16, [(18, []), (3, [], True), (5, [], False, rotary)], operate, CacheShape(2, 2, head_size))
+
+
+def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80:float16", "90:bfloat16"]
+    reports = [json.loads(line) for line in subprocess.check_output(command, env=variables).splitlines()]
+    assert [report["target"] for report in reports] == ["sm_80"] * 6 + ["sm_90"] * 6
+    for report in reports:
+        assert report["binary_bytes"] > 0
+        assert report["shared_bytes"] <= 48 * 1024
+        assert report["narrow_loads"] == 0
+        assert report["tensor_cores"] == (report["kernel"] in ("_shrink", "_expand"))
