@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lorakit.server.limits import MOST_ALTERNATIVES, MOST_COPIES
 
+_MOST_FIELDS = 256
+
 _Item = TypeVar("_Item")
 
 # One bad item is enough to name, and an error for each of a long list would take seconds.
@@ -31,6 +33,8 @@ class Strict(BaseModel):
     def _drop_what_changes_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MOST_FIELDS:  # each unknown one would get an error of its own
+            raise ValueError(f"An object has {len(fields)} fields, and may have {_MOST_FIELDS}.")
         return {
             name: value
             for name, value in fields.items()

@@ -55,7 +55,9 @@ class EventStream(StreamingResponse):
             async with aclosing(self._lines):
                 await while_connected(receive, self.stream_response(send))
         except HungUp as error:
-            self._exchange.status = error.status_code
+            # A client may well leave as soon as it has the last answer.
+            if self._exchange.status == 200 and not self._exchange.is_answered:
+                self._exchange.status = error.status_code
 
 
 async def _as_lines(

@@ -17,7 +17,7 @@ from lorakit.engine.driver import BROKEN
 from lorakit.engine.engine import Engine
 from lorakit.engine.streams import Call
 from lorakit.errors import AdapterError, ClosedError, GenerationError, LorakitError, RequestError
-from lorakit.events import AdmitEvent, FinishEvent
+from lorakit.events import AdmitEvent, DecodeEvent, Event, FinishEvent, PrefillEvent
 from lorakit.hub import hub_id_of
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.request import Request
@@ -26,7 +26,7 @@ from lorakit.server.engine_run import EngineRun, Speller
 from lorakit.server.limits import MOST_CHARACTERS_TO_TOKENIZE
 from lorakit.server.options import ServerOptions
 from lorakit.server.service import Description, Job, Json, ModelChoice
-from lorakit.server.sources import Sources
+from lorakit.server.sources import Sources, refuse_pickle
 from lorakit.tracing.exports import row_of
 
 # What clients of TGI, and huggingface-hub's, send when their user names no model.
@@ -51,15 +51,15 @@ class EngineService:
         )
         self._runs: weakref.WeakValueDictionary[str | None, EngineRun] = weakref.WeakValueDictionary()
         self._metrics = EngineMetrics()
-        self._last_answer_failed = False
+        self._is_suspect = False  # an answer has failed, and no step has worked since
+        self._has_given_up = False
         with ExitStack() as held:
             # A thread each, so that a slow download holds up neither an admin nor the tokenising of prompts.
             self._admin_thread, self._demand_thread = (ThreadPoolExecutor(1, "lorakit-load") for _ in range(2))
             for thread in (self._admin_thread, self._demand_thread):
                 held.callback(thread.shutdown, wait=False, cancel_futures=True)
             self._trace = held.enter_context(engine.trace(text=options.trace_text, max_events=_EVENTS_KEPT))
-            for kind, listener in (("*", self._metrics.observe), ("admit", self._admitted), ("finish", self._finished)):
-                held.enter_context(engine.on(kind, listener))
+            held.enter_context(engine.on("*", self._observe))
             self.close = held.pop_all().close
 
     async def describe(self) -> Description:
@@ -71,6 +71,8 @@ class EngineService:
         adapter = await self._adapter_for(job.model)
         # Tokenising and reading an adapter would stall every other task on the loop.
         call, speller = await asyncio.to_thread(self._prepare, job, adapter)
+        if self._has_given_up:
+            raise ClosedError
         run = EngineRun(job, call, adapter if isinstance(adapter, str) else self._description.model, speller)
         self._runs.update(dict.fromkeys(run.ids, run))
         run.inbox.submit()
@@ -94,7 +96,7 @@ class EngineService:
             return BROKEN
         if driver.turn_seconds > _STUCK_SECONDS:
             return f"The engine has been in one step for {driver.turn_seconds:.0f} seconds."
-        if self._last_answer_failed:  # for a fault of its own, or of the engine's: only another request can tell
+        if self._is_suspect:  # only another request can tell whether the fault was the engine's
             try:
                 await asyncio.wait_for(self._engine.agenerate([0], adapter=None, max_tokens=1), _PROBE_SECONDS)
             except GenerationError:
@@ -114,6 +116,7 @@ class EngineService:
 
     def give_up(self) -> None:
         """End this server's requests, and leave the engine's others alone."""
+        self._has_given_up = True
         for run in set(self._runs.values()):
             run.inbox.cancel()
 
@@ -140,10 +143,12 @@ class EngineService:
         return None if model in self._base_names else await self._name_for(model)
 
     async def _name_for(self, wanted: str) -> str:
-        if "/" not in wanted or wanted in self._parts.intake.registry.entries:
+        entries = self._parts.intake.registry.entries
+        if "/" not in wanted or wanted in entries:
             return wanted
-        name, source = await asyncio.to_thread(self._sources.on_demand, wanted)
-        if source and name not in self._parts.intake.registry.entries:
+        shadowed = {name for name, entry in list(entries.items()) if not entry.from_directory}
+        name, source = await asyncio.to_thread(self._sources.on_demand, wanted, shadowed)
+        if source and name not in entries:
             await asyncio.wrap_future(self._demand_thread.submit(self._load_once, name, source))
         return name
 
@@ -167,7 +172,7 @@ class EngineService:
         elif entry.reopen is None:
             raise AdapterError(f"{name!r} did not come from a folder, so loading it again needs its source.")
         else:
-            registry.refresh(name, entry, entry.reopen(allow_pickle=False))  # type: ignore[call-arg]
+            registry.refresh(name, entry, refuse_pickle(entry.reopen()))
         self._parts.driver.flush()
 
     def _prepare(self, job: Job, adapter: ModelChoice) -> tuple[Call, Speller]:
@@ -195,13 +200,15 @@ class EngineService:
         intake = self._parts.intake
         return Binder(intake.registry, intake.base).bind(adapter, "").language.tokenizer
 
-    def _admitted(self, event: AdmitEvent) -> None:
-        if not event.resumed and (run := self._runs.get(event.request_id)):
-            run.queue_seconds[event.request_id] = event.queue_seconds
-
-    def _finished(self, event: FinishEvent) -> None:
-        if event.finish_reason != "cancelled":
-            self._last_answer_failed = event.finish_reason == "error"
+    def _observe(self, event: Event) -> None:
+        self._metrics.observe(event)
+        match event:
+            case DecodeEvent() | PrefillEvent():
+                self._is_suspect = False
+            case FinishEvent(finish_reason="error"):
+                self._is_suspect = True
+            case AdmitEvent(resumed=False) if run := self._runs.get(event.request_id):
+                run.queue_seconds[event.request_id] = event.queue_seconds
 
 
 def _served_folder(registry: AdapterRegistry) -> Path | None:

@@ -40,6 +40,10 @@ class Exchange:
         exchange: Exchange = request.state.exchange
         return exchange
 
+    @property
+    def is_answered(self) -> bool:
+        return self.run is not None and len(self.finished) == len(self.run.ids)
+
     def take_seats(self, answers: int) -> None:
         if answers > MOST_ANSWERS:
             raise RequestError(f"This asks for {answers} answers, and the limit is {MOST_ANSWERS}. Send it in parts.")

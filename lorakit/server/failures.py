@@ -17,6 +17,8 @@ _TGI_PATHS = ("/", "/generate", "/generate_stream", "/info", "/tokenize")
 _TGI_KINDS = {400: (422, "validation"), 429: (429, "overloaded"), 500: (424, "generation")}
 _TGI_OTHER_KINDS = {401: "unauthorized", 403: "forbidden", 413: "validation", 503: "overloaded"}
 _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+# Pydantic puts the type of a content part into the path to its fields.
+_PART_TYPE = re.compile(r"(?<=\d)\.(text|image_url)(?=\.)")
 _FOLDERS = re.compile(r"""(?<![\w./-])/(?:(?:[^/:'"\n]|:(?! )){0,254}[^/\s'"]/)+""")
 
 
@@ -94,12 +96,14 @@ def _without_folders(error: Exception) -> str:
 def _describe_body(error: RequestValidationError) -> Failure:
     problems = error.errors()
     first = problems[0]
+    if first["type"] == "value_error" and len(first["loc"]) < 2:
+        return Failure(400, first["msg"].removeprefix("Value error, "))
     if first["type"] == "json_invalid" or len(first["loc"]) < 2:
         return Failure(400, "The body must be a JSON object, sent with Content-Type: application/json.")
     problems = [problem for problem in problems if problem["loc"][:2] == first["loc"][:2]]
     # Each branch of a union has its say. The one that got furthest is the one that was meant.
     deepest = max(problems, key=lambda problem: len(_place(problem)))
-    field = ".".join(_place(deepest))[:200]
+    field = _PART_TYPE.sub("", ".".join(_place(deepest)))[:200]
     if deepest["type"] == "extra_forbidden":
         return Failure(400, f"The field {field!r} is not supported. Leave it out.", field)
     alike = (problem for problem in problems if _place(problem) == _place(deepest))

@@ -30,6 +30,8 @@ class _Collected:
     metrics: list[Metric]
 
     def collect(self) -> list[Metric]:
+        for metric in self.metrics:  # the library adds a series for each one's birth, and its switch is global
+            metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
         return self.metrics
 
 

@@ -24,7 +24,7 @@ class _Sampling(Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Json | None = None
     cache_salt: Name | None = None
 
 

@@ -54,13 +54,24 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM:  # uvicorn would raise it again at the end, and nothing would be closed
             self._drain_seconds, self.should_exit = self._options.drain_seconds, True
+        elif self.should_exit and self._drain_seconds:  # uvicorn would cut the answers off, with a traceback for each
+            self._drain_seconds = 0
         else:
             super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _GRACE_SECONDS
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._service.give_up)
-        await super().shutdown(sockets)
+        deadline = asyncio.create_task(self._give_up_in_time())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+    async def _give_up_in_time(self) -> None:
+        started = time.monotonic()
+        while time.monotonic() - started < self._drain_seconds:  # which a signal's handler may shorten
+            await asyncio.sleep(0.05)
+        self._service.give_up()
 
 
 class BackgroundServer:

@@ -1,12 +1,12 @@
 """Keeps the adapters that requests name inside the adapter folders, and to safetensors."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from lorakit.errors import AdapterError
 from lorakit.hub import is_path
-from lorakit.lora.source import open_source
+from lorakit.lora.source import AdapterSource, open_source
 
 
 class Sources:
@@ -27,16 +27,27 @@ class Sources:
             f"{source[:200]!r} is not in the server's adapter folders, which --adapter-dir and --allow-folder set.{hub}"
         )
 
-    def on_demand(self, wanted: str) -> tuple[str, str | None]:
-        """For a path or a hub id in place of a name, as LoRAX takes: the name, and its source if it needs loading."""
+    def on_demand(self, wanted: str, shadowed: Container[str]) -> tuple[str, str | None]:
+        """For a path or a hub id in place of a name, as LoRAX takes: the name, and its source if it needs loading.
+
+        A subfolder of the served folder goes by its own name, unless that is `shadowed` by an adapter from elsewhere.
+        """
         if (path := _find(wanted, self._served)) and path.is_dir():
             parts = path.relative_to(self._served[0]).parts
+            if len(parts) == 1 and parts[0] not in shadowed:
+                return parts[0], None
             if parts and not any(part.startswith(".") for part in parts):
-                return "/".join(parts), _weights_in(path, self._served) if len(parts) > 1 else None
+                return "/".join([".", *parts]), _weights_in(path, self._served)
         return wanted, wanted if self._is_hub_id(wanted) else None
 
     def _is_hub_id(self, source: str) -> bool:
         return self._allow_hub and "/" in source and ".." not in source and not is_path(source)
+
+
+def refuse_pickle(source: AdapterSource) -> AdapterSource:
+    if source.weights_path and source.weights_path.suffix != ".safetensors":
+        raise AdapterError(f"{source.weights_path} is not safetensors. Run `lorakit adapters convert` on it.")
+    return source
 
 
 def _find(source: str, folders: list[Path]) -> Path | None:
@@ -49,7 +60,7 @@ def _find(source: str, folders: list[Path]) -> Path | None:
 
 def _weights_in(path: Path, folders: list[Path]) -> str:
     """The file itself, so that no pickle can take its place between this check and the reading."""
-    weights = open_source(path, allow_pickle=False).weights_path
+    weights = refuse_pickle(open_source(path)).weights_path
     assert weights is not None
     if not all(_is_inside(_real(entry), folders) for entry in weights.parent.iterdir()):
         raise AdapterError(f"{weights.parent} has a link that leads out of the adapter folders. Copy the file in.")

@@ -60,7 +60,7 @@ class Replies:
             "prompt_tokens": done.prompt_tokens,
             "input_length": done.prompt_tokens,
             "generated_tokens": len(done.token_ids),
-            "skipped_tokens": len(done.drafted),
+            "skipped_tokens": 0,
             "seed": None if seed is None else seed + last.delta.index,
         }
 

@@ -10,6 +10,11 @@ import pytest
 import tiny
 
 
+def is_listening(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) == 0
+
+
 def test_help_imports_neither_torch_nor_transformers():
     for arguments in (["--help"], ["serve", "--help"]):
         command = [sys.executable, "-X", "importtime", tiny.COMMAND, *arguments]
@@ -26,9 +31,9 @@ def test_a_port_in_use_is_reported_before_the_model_loads(run):
     assert (result.code, "Choose another port" in result.err) == (1, True)
 
 
-def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path):
+def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path, eventually):
     model = tiny.make_model(tmp_path / "model", max_position_embeddings=200_000)
-    command = [tiny.COMMAND, "serve", "--model", model, "--port", "0", "--drain-seconds", "0.2"]
+    command = [tiny.COMMAND, "serve", "--model", model, "--port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(match[1] for line in process.stderr if (match := re.search(r"Listening on (\S+)", line)))
@@ -39,6 +44,8 @@ def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path):
             )
         finally:
             process.send_signal(signal.SIGINT)
+        eventually(lambda: not is_listening(url))
+        process.send_signal(signal.SIGINT)  # which ends the wait for answers
         with client, pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert "Traceback" not in process.stderr.read()

@@ -48,9 +48,10 @@ def test_a_body_is_refused_by_its_stated_size_or_as_it_grows(shared, monkeypatch
         (("[" * 100).encode("utf-16"), 400, "UTF-8"),
         (json.dumps({"prompt": [5] * 500_002}), 413, "500,000 JSON values"),
         (json.dumps({"prompt": "a" * 5_000_000}), 400, "cannot fit"),
+        (json.dumps(dict.fromkeys(range(300), 1)), 400, "may have 256"),
         ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", 400, "parsing"),
     ],
-    ids=["arrays", "objects", "utf-16", "values", "text", "digits"],
+    ids=["arrays", "objects", "utf-16", "values", "text", "fields", "digits"],
 )
 def test_a_costly_body_is_refused_with_the_limit(shared, body, status, message):
     response = shared.post("/v1/completions", body)

@@ -17,6 +17,7 @@ CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
+LOW_DETAIL = {"type": "image_url", "image_url": {"url": "data:,", "detail": "low"}}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
 TEMPLATE_WITH_TOOLS = (
     "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
@@ -150,6 +151,7 @@ def test_a_bad_body_is_400_and_says_why(shared, body, message):
         ({"tools": [WEATHER]}, "leaves tools out"),
         ({"tool_choice": "required"}, "no tools"),
         ({"messages": []}, "empty"),
+        ({"messages": [{"role": "user", "content": [LOW_DETAIL]}]}, "'messages.0.content.0.image_url.detail' is not"),
         ({"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}, "'messages.0.images' is not supported"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]},

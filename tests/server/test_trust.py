@@ -7,12 +7,8 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
-from starlette.datastructures import Headers
 
 from lorakit import LorakitError, LorakitWarning
-from lorakit.server.access import Access
-from lorakit.server.app import create_app
-from lorakit.server.options import ServerOptions
 
 WEIGHTS = "adapter_model.safetensors"
 ADMIN_ROUTES = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/trace", "/trace/{request_id}"}
@@ -71,14 +67,18 @@ def test_an_admin_key_alone_leaves_generation_open(serve):
     assert (served.complete("unused").status_code, served.http.get("/trace").status_code) == (200, 403)
 
 
-def test_off_loopback_the_server_warns_without_a_key_and_has_no_admins():
+def test_off_loopback_the_server_warns_without_a_key_and_needs_one_for_admins(serve, monkeypatch):
+    monkeypatch.setattr("lorakit.server.running.is_loopback", lambda host: False)
     with pytest.warns(LorakitWarning, match="has no key"):
-        create_app(None, ServerOptions(), on_loopback=False)
-    options = ServerOptions.parse({"api_key": "user"})
-    create_app(None, options, on_loopback=False)
-    headers = Headers({"authorization": "Bearer user", "host": "localhost"})
-    assert [Access(options, on_loopback).identify(headers).is_admin for on_loopback in (True, False)] == [True, False]
-    Access(options, on_loopback=False).refuse_web_pages(Headers({"host": "llm.internal:8000"}))
+        served = serve()
+    assert served.http.get("/v1/models", headers={"Host": "llm.test:8000"}).status_code == 200
+    assert (
+        served.post("/v1/completions", {"prompt": "a"}, Host="page.test", Origin="http://page.test").status_code == 403
+    )
+    unload = "/v1/unload_lora_adapter", {"lora_name": "wide"}
+    assert served.post(*unload).status_code == 403
+    assert serve(served.engine, api_key="user").post(*unload, "user").status_code == 403
+    assert serve(served.engine, api_key="user", admin_key="boss").post(*unload, "boss").status_code == 200
 
 
 def test_a_proxys_clients_are_not_admins(shared, serve):
@@ -134,8 +134,14 @@ def test_paths_stay_inside_the_adapter_folders(serve, make_engine, folder, monke
     for path in (folder / "runs", "runs/checkpoint-5", "served/plain", folder / "plain" / WEIGHTS):
         assert served.load("new", path, load_inplace=True).status_code == 200, path
     assert served.complete(model="./served/runs/checkpoint-5").status_code == 200
-    assert served.engine.adapters == ["new", "plain", "runs", "runs/checkpoint-5"]
+    assert served.engine.adapters == ["./runs/checkpoint-5", "new", "plain", "runs"]
     assert serve(served.engine, allow_folder=secret.parent).load("secret", secret).status_code == 200
+
+
+def test_a_path_means_its_own_files_when_its_name_is_taken(serve, make_engine, shared, adapters, folder):
+    served = serve(make_engine(adapters={"plain": adapters["wide"]}, adapter_dir=folder))
+    for wanted, meant in (("plain", "wide"), (str(folder / "plain"), "plain")):
+        assert served.complete(model=wanted).json()["choices"] == shared.complete(model=meant).json()["choices"]
 
 
 def test_no_request_makes_the_server_read_a_pickle(serve, make_engine, folder, monkeypatch):
