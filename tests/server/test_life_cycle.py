@@ -4,6 +4,7 @@ import gc
 import json
 import pickle
 import shutil
+import socket
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,11 @@ LONG = {"model": "plain", "prompt": "Hello", "max_tokens": 99, "ignore_eos": Tru
 
 def text(response):
     return response.json()["choices"][0]["text"]
+
+
+def is_open(served):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", served.server.port)) == 0
 
 
 def test_vllms_routes_load_replace_and_unload(serve, make_engine, shared, adapters):
@@ -79,25 +85,23 @@ def test_a_request_keeps_its_version_through_a_swap(
 def test_a_client_that_hangs_up_is_cancelled_in_that_step(
     serve, make_engine, before_forward, eventually, path, body, tokens
 ):
-    engine, gone = make_engine(max_batch_tokens=16), threading.Event()
+    engine, inside = make_engine(max_batch_tokens=16), threading.Event()
     served = serve(engine)
 
     def hang_up_in_the_third_step(batch):
         if engine.stats()["steps"] == 2:
-            eventually(gone.is_set)
+            inside.set()
             eventually(lambda: engine._parts.driver._changes)
 
     before_forward(hang_up_in_the_third_step)
     connection = served.begin(path, body)
-    eventually(lambda: engine.stats()["steps"] == 2)
+    eventually(inside.is_set)
     connection.close()
-    gone.set()
     eventually(lambda: engine.stats()["requests_finished"] == body.get("n", 1))
     assert (engine.stats()["steps"], engine.stats()["generated_tokens"]) == (3, tokens)
     tiny.assert_nothing_held(engine)
-    metrics = served.http.get("/metrics").text
-    assert "lorakit_http_in_flight 0.0" in metrics
-    assert f'{{route="{path}",status="499"}} 1.0' in metrics
+    eventually(lambda: f'{{route="{path}",status="499"}} 1.0' in served.http.get("/metrics").text)
+    assert "lorakit_http_in_flight 0.0" in served.http.get("/metrics").text
 
 
 def test_a_bad_request_fails_alone(shared):
@@ -168,6 +172,7 @@ def test_closing_drains_and_leaves_the_engines_other_work_alone(serve, brake, ev
     with ThreadPoolExecutor() as pool:
         closed = pool.submit(served.server.close)
         eventually(lambda: len(engine._parts.driver._changes) == (2 if status == 503 else 1))
+        eventually(lambda: not is_open(served))
         brake.set()
         assert connection.getresponse().status == status
         closed.result()
