@@ -43,7 +43,7 @@ _ADAPTER_SHARE_OF_FREE_MEMORY = 0.25
 _IMAGE_SHARE_OF_FREE_MEMORY = 0.1
 _IMAGE_CACHE_BYTES = 256 * 2**20
 _TILES_A_STEP_ON_A_CARD = 8
-_SCORED_LOGIT_BYTES = 16 * 2**20
+_SCORED_LOGIT_BYTES, _SCORED_LOGIT_BYTES_ON_A_CARD = 16 * 2**20, 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,8 @@ def _make_stepper(
 ) -> Stepper:
     paging = Paging(BlockPool(blocks_for(pool_tokens)), reporter, options.prefix_caching)
     decoder, batch_tokens = model.decoder, _batch_tokens(model, options)
-    scored_tokens = max(BLOCK_TOKENS, _SCORED_LOGIT_BYTES // (4 * decoder.modules.vocabulary_size))
+    logit_bytes = _SCORED_LOGIT_BYTES_ON_A_CARD if decoder.backend.device.type == "cuda" else _SCORED_LOGIT_BYTES
+    scored_tokens = max(BLOCK_TOKENS, logit_bytes // (4 * decoder.modules.vocabulary_size))
     scheduler = Scheduler(
         paging, adapters, _make_encoder(model, options, reporter), reporter, batch_tokens, scored_tokens
     )

@@ -1,7 +1,8 @@
 """The runner for a card: logits stay there, and only the chosen tokens come back."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -31,7 +32,7 @@ class DeviceRunner(Runner):
         # By blocks too, so that requests with the same prefix stand together for cascade attention.
         spans = sorted(spans, key=lambda span: (adapter_of(span), span.sequence.blocks))
         batch, rows = build_batch(spans), [_row(span, position) for span in spans for position in span.logit_positions]
-        with advice(self._device, f"a step of {len(batch.token_ids)} tokens", _CURE, MemoryError):
+        with _guarded(self._device, f"a step of {len(batch.token_ids)} tokens", MemoryError):
             logits = self._forward(batch)
             results = sample(logits, rows) if rows else []
         outcomes, stop = [], 0
@@ -39,6 +40,13 @@ class DeviceRunner(Runner):
             start, stop = stop, stop + len(span.logit_positions)
             outcomes.append(_outcome(span, rows[start:stop], results[start:stop]))
         return outcomes
+
+
+@contextmanager
+def _guarded(device: torch.device, purpose: str, kind: type[Exception]) -> Iterator[None]:
+    """A training loop may call from under autocast, which would change the types that the kernels count on."""
+    with advice(device, purpose, _CURE, kind), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _row(span: Span, position: int) -> Row:
@@ -69,8 +77,8 @@ def start_runner(decoder: Decoder, blocks: int, most_rows: int, options: EngineO
         except Exception as error:  # whatever FlashInfer, nvcc or Triton raises
             log.debug("The CUDA backend failed to start", exc_info=True)
             obstacle = f"the CUDA kernels failed at start ({first_line(error)})"
-        _require_sound(device, obstacle)
-        give_way(options, obstacle)
+            _require_sound(device, obstacle)
+            give_way(options, obstacle)
         decoder.backend = BatchedBackend(device, decoder.backend.dtype)
         gc.collect()  # the first cache has to go before a second fits
     cache = _allocate(decoder, blocks)
@@ -85,7 +93,7 @@ def _warmed_up(decoder: Decoder, blocks: int, most_rows: int) -> DeviceRunner:
     backend, cache = decoder.backend, _allocate(decoder, blocks)
     assert isinstance(backend, CudaBackend)
     assert isinstance(cache, CudaCache)
-    with advice(backend.device, "its graphs", _CURE, OptionError):
+    with _guarded(backend.device, "the graphs", OptionError):
         return DeviceRunner(decoder, cache, warm_up(backend, decoder.logits, cache, most_rows).forward)
 
 

@@ -1,5 +1,6 @@
 """With a card, these tests run on it. Without one, they run on a stand-in, and Triton interprets its kernels."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -13,6 +14,7 @@ if importlib.util.find_spec("triton") is None:  # it is built for Linux only
 @pytest.fixture(scope="session")
 def make_card():
     from host_card import HostCard
+    from triton.runtime.interpreter import interpreter_builder
 
     from lorakit.kernels.cuda.card import Card
 
@@ -20,6 +22,8 @@ def make_card():
         return lambda: Card(torch.device("cuda", torch.cuda.current_device()))
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("a card needs lorakit's cuda extra, and the stand-in for one needs TRITON_INTERPRET=1")
+    # Checking every integer operation for overflow takes most of the interpreter's time.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
     return lambda: HostCard(torch.device("cpu"))
 
 

@@ -78,7 +78,8 @@ def test_a_swapped_adapter_runs_in_the_same_graph(shared, model, adapters, varia
     dora = tiny.make_adapter(model, tmp_path, r=6, use_dora=True)
     for source in (adapters["narrow"], dora):
         shared.load_adapter("swapped", source)
-        assert_equals_peft(shared.generate([9, 8, 7], adapter="swapped", **SHORT | {"max_tokens": 2}), model, source)
+        completion = shared.generate([9, 8, 7], adapter="swapped", **SHORT | {"max_tokens": 2})
+        assert_equals_peft(completion, model, source)
     assert variants == [(8, True, False), (1, True, False)] * 2
 
 
@@ -86,7 +87,9 @@ def test_a_swapped_adapter_runs_in_the_same_graph(shared, model, adapters, varia
 @pytest.mark.parametrize("config", [{"modules_to_save": ["lm_head", "norm"]}, {"target_modules": ["embed_tokens"]}])
 def test_what_no_graph_has_runs_without_one(shared, model, variants, tmp_path, config):
     shared.load_adapter("rare", tiny.make_adapter(model, tmp_path, **config))
-    assert_equals_peft(shared.generate([9, 8, 7], adapter="rare", **SHORT | {"max_tokens": 2}), model, tmp_path)
+    with torch.autocast(shared.stats()["device"].partition(":")[0], torch.bfloat16):  # as a training loop may be
+        completion = shared.generate([9, 8, 7], adapter="rare", **SHORT | {"max_tokens": 2})
+    assert_equals_peft(completion, model, tmp_path)
     assert variants == [(None, True, False)] * 2
 
 

@@ -77,6 +77,7 @@ def test_each_row_gets_its_own_adapter_at_its_own_rank(compare, inputs, outputs)
         (1, alone(pairs=side_by_side)),
         (1, [({1: Update(pairs=[pair(4, inputs, 0, outputs)])}, 1.0)]),  # its directory ends before the site
         (1, [({7: Update(pairs=[pair(4, inputs, 0, outputs)])}, 1.0)]),
+        (1, [({}, 1.0)]),
         (3, alone(pairs=[pair(1, inputs, outputs - 1, 1, scale=9.0)])),
     ]
     compare(inputs, groups, project(outputs))

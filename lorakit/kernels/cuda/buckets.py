@@ -10,7 +10,7 @@ MOST_ROWS = 256
 # A token with the longest draft. A graph's attention is tiled for decoding, which would be slow for a long prompt.
 _MOST_SPAN_ROWS = 65
 _MOST_SHARED_READERS = 16
-_TERMS_FOR_BLENDS = 16
+_MOST_TERMS_FOR_BLENDS = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Bucket:
     @property
     def terms(self) -> int:
         """Also the number of slots, which is never below that of terms."""
-        return self.rows + _TERMS_FOR_BLENDS
+        return self.rows + min(3 * self.rows, _MOST_TERMS_FOR_BLENDS)
 
     @property
     def shared_readers(self) -> int:

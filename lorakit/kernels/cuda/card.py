@@ -56,15 +56,19 @@ class Card:
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Gives a function that does to the same tensors what `run` does."""
-        # Kernels compile, and cuBLAS takes its workspace for the stream, on a first run. A capture allows neither.
-        self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._capture_stream):
-            run()
-        self._capture_stream.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        # In the default mode, another thread's work on the card would spoil the capture.
-        with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"):
-            run()
+        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        # This also restores the thread's stream after a capture that fails. Outside inference mode, because the first
+        # capture of a process makes tensors that every later one writes, a training loop's too.
+        with torch.cuda.stream(stream), torch.inference_mode(False):
+            # Kernels compile, and cuBLAS takes its workspace for the stream, on a first run. A capture allows neither.
+            with torch.inference_mode():
+                run()
+            stream.synchronize()
+            # In the default mode, another thread's work on the card would spoil the capture.
+            capturing = torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local")
+            with capturing, torch.inference_mode():
+                run()
         return graph.replay
 
     def seconds(self, run: Callable[[], object]) -> float:

@@ -16,6 +16,9 @@ from lorakit.kernels.reference import ReferenceMatrix, ReferencePass, ReferenceR
 
 # Of a row's length. Rounding to bfloat16 gives about a tenth of this, and a fault several times as much.
 _TOLERANCE = 0.05
+# Where scores are huge, one key that rounds the other way moves a head's whole result. That is rare, so it is
+# allowed of a row, and not of the mean.
+_ATTENTION_TOLERANCE = 0.25
 _SEQUENCES, _PAST_BLOCKS = 8, 8
 _OWN_BLOCKS = (LEAST_BLOCKS - _PAST_BLOCKS) // _SEQUENCES
 _PROMPT_ROWS = (19, 1, 3, 1, 2, 17, 1, 1)
@@ -127,7 +130,7 @@ class _Lockstep:
         return lambda *arguments: self._call(name, arguments)
 
     def _call(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        key = (name, *map(_outline, arguments))
+        key = (name, *map(_outline, arguments), *(arguments[3:] if name == "normalize" else ()))
         if key in self._met:
             return getattr(self._ops, name)(*arguments)
         self._met.add(key)
@@ -141,7 +144,7 @@ class _Lockstep:
         got, expected = getattr(self._ops, name)(*arguments), getattr(self._reference, name)(*copies)
         for own, other in zip((got, *arguments), (expected, *copies), strict=True):  # some work in place
             if isinstance(own, CudaRows):
-                _compare(f"{name} on {list(own.values.shape)}", own.values, other.values)
+                _compare(f"{name} on {list(own.values.shape)}", own.values, other.values, name == "attention")
         return got
 
 
@@ -158,9 +161,10 @@ def _outline(argument: object) -> object:
     return argument
 
 
-def _compare(subject: str, got: torch.Tensor, expected: torch.Tensor) -> None:
+def _compare(subject: str, got: torch.Tensor, expected: torch.Tensor, is_attention: bool = False) -> None:
     """A row that the model's own numbers make infinite, as float16 can, says nothing about a kernel."""
     lengths = expected.float().norm(dim=1)
     errors = ((got.float() - expected.float()).norm(dim=1) / (lengths + 1e-6))[lengths.isfinite()]
-    if not bool((errors <= _TOLERANCE).all()):
+    most = _ATTENTION_TOLERANCE if is_attention else _TOLERANCE
+    if len(errors) and not (errors.mean() <= _TOLERANCE and errors.max() <= most):
         raise MismatchError(f"{subject} is off by {float(errors.max()):.0%} in the self-check")
