@@ -71,27 +71,31 @@ def vllm(files: Files) -> AbstractContextManager[Server]:
 @contextmanager
 def peft(files: Files) -> Iterator[Run]:
     """transformers + PEFT in this process, all calls as one mixed-adapter batch, in its faster dtype."""
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    yield peft_runner(files.model, files.adapters, dtype, "cpu")
+
+
+def peft_runner(model: Path, adapters: dict[str, Path], dtype: torch.dtype, device: str) -> Run:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-    base = AutoModelForCausalLM.from_pretrained(files.model, dtype=dtype)
-    first, *others = ADAPTER_NAMES
-    tuned = PeftModel.from_pretrained(base, files.adapters[first], adapter_name=first, autocast_adapter_dtype=False)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    first, *others = adapters
+    tuned = PeftModel.from_pretrained(base, adapters[first], adapter_name=first, autocast_adapter_dtype=False)
     for name in others:
-        tuned.load_adapter(files.adapters[name], adapter_name=name, autocast_adapter_dtype=False)
-    tuned.eval()
+        tuned.load_adapter(adapters[name], adapter_name=name, autocast_adapter_dtype=False)
+    tuned.to(device).eval()
 
     @torch.inference_mode()
     def run(calls: list[Call], clients: int) -> list[str]:
-        prompts, count = torch.tensor([call.prompt for call in calls]), calls[0].new_tokens
+        prompts, count = torch.tensor([call.prompt for call in calls], device=device), calls[0].new_tokens
         settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count}
         if any(call.adapter != first for call in calls):  # the active adapter alone takes a faster path
             settings["adapter_names"] = [call.adapter for call in calls]
         made = tuned.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **settings)
         return [str(row[-count:]) for row in made.tolist()]
 
-    yield run
+    return run
 
 
 ALL = {

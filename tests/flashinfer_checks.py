@@ -60,7 +60,7 @@ class CompiledModule:
         assert all(each.dtype == torch.int32 for each in table)
         causal = mask_mode == flashinfer.utils.MaskMode.CAUSAL.value
         settings = {"causal": causal, "window_left": window_left, "sm_scale": scale, "logits_soft_cap": cap}
-        host_card.attend(q, keys, values, [each[:4096] for each in table], out, lse, **settings)
+        host_card.attend(q, keys, values, table, out, lse, **settings)
 
     merge_state_in_place = staticmethod(host_card.merge)
 

@@ -22,7 +22,8 @@ TABLE = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page
 
 def attend(q, keys, values, table, out, lse, *, causal, window_left, sm_scale, logits_soft_cap):
     """As FlashInfer documents it: a request's rows are its last tokens, and sums of exponentials are in base 2."""
-    row_starts, page_starts, pages, last_page_tokens = (each.tolist() for each in table)
+    row_starts, page_starts, pages, last_page_tokens = table
+    row_starts, page_starts, last_page_tokens = row_starts.tolist(), page_starts.tolist(), last_page_tokens.tolist()
     assert row_starts[-1] == len(q)
     for (start, stop), (first, end), last in zip(
         pairwise(row_starts), pairwise(page_starts), last_page_tokens, strict=True
@@ -63,7 +64,7 @@ class Planned:
             for name, buffer in zip(TABLE, self._buffers, strict=True):
                 assert name == "paged_kv_indices" or len(buffer) == len(plan[name])
                 buffer[: len(plan[name])] = plan[name]
-            self._table = [each[:4096] for each in self._buffers]  # the rest would only slow `attend`
+            self._table = self._buffers
         self._settings = {name: plan[name] for name in ("causal", "window_left", "sm_scale", "logits_soft_cap")}
         self._card.plans += 1
 

@@ -1,14 +1,18 @@
 """Page tables, cascade levels, padding and buckets, tested by computing attention from them."""
 
+from types import SimpleNamespace
+
 import attention_cases as cases
 import pytest
 
 from lorakit import LorakitError
 from lorakit.batch import Batch, BatchSpan
+from lorakit.kernels.cuda import warm_up
 from lorakit.kernels.cuda.attention import PagedAttention
 from lorakit.kernels.cuda.buckets import Bucket, buckets_up_to
+from lorakit.kernels.cuda.graphs import Graphs
 from lorakit.kernels.cuda.pages import Reader, cascade_of, groups_of, padded_head_size
-from lorakit.kernels.cuda.tiles import Term, Tiling
+from lorakit.kernels.cuda.tiles import Term, Tiling, tiling_of
 
 SCRATCH = 99
 
@@ -75,3 +79,20 @@ def test_a_bucket_refuses_what_would_overrun_a_buffer():
     assert not holds(decoding(*range(45)))
     assert not holds(decoding(1), slots=145)
     assert not holds(decoding(1), adapters=[Adapter()])
+
+
+@pytest.mark.parametrize(("pays_from", "threshold"), [(0, 7 * 512), (2000, 7 * 2048), (10**6, None)])
+def test_cascade_is_used_from_where_it_measured_faster(pays_from, threshold):
+    def seconds_of(batch, variant):
+        (group,) = groups_of(batch.spans)
+        assert variant.bucket.holds(batch, tiling_of([]))
+        return 1.0 if not variant.cascading else 0.9 if 16 * group.blocks >= pays_from else 0.99
+
+    cache = SimpleNamespace(scratch_block=SCRATCH, card=SimpleNamespace(seconds=lambda run: run()))
+    graphs = Graphs(None, cache, [Bucket(8)])
+    graphs.run = seconds_of
+    assert warm_up._cascade_threshold(graphs, Bucket(8)) == threshold
+    graphs.cascade_thresholds = {Bucket(8): threshold} if threshold else {}
+    for blocks in (31, 32, 127, 128):
+        batch = Batch((0,) * 8, tuple(decoding(*range(blocks), 200 + index) for index in range(8)), ())
+        assert graphs.choose(batch).cascading == bool(threshold and 7 * 16 * blocks >= threshold)

@@ -1,0 +1,128 @@
+"""The CUDA backend against its targets, offline, on a random model of Llama-3-8B's shape. Needs a card of 40 GB."""
+
+import argparse
+import gc
+import json
+import random
+from pathlib import Path
+
+import contenders
+import torch
+from files import CACHE, PROJECTIONS, write_adapters
+from measuring import interleaved, ratios, report, seconds
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from workloads import Call
+
+from lorakit import Engine, Request
+
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+TINY = LLAMA_3_8B | {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 1}
+NAMES = [f"a{index}" for index in range(32)]
+PROMPT_TOKENS, NEW_TOKENS, DOCUMENT_TOKENS = 64, 128, 4096
+
+
+def write_model(folder: Path, shape: dict, device: str) -> None:
+    if (folder / "tokenizer.json").exists():
+        return
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(shape["vocab_size"])}, "w0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+class Load:
+    """Each call has new prompts, so none profits from the one before."""
+
+    def __init__(self, engine: Engine, vocabulary: int) -> None:
+        self._engine = engine
+        self._vocabulary = vocabulary
+        self._random = random.Random(0)
+
+    def prompt(self, tokens: int = PROMPT_TOKENS) -> list[int]:
+        return [self._random.randrange(3, self._vocabulary) for _ in range(tokens)]
+
+    def seconds(self, adapters: list[str | None], prefix: tuple[int, ...] = (), tokens: int = NEW_TOKENS) -> float:
+        requests = [Request([*prefix, *self.prompt()], adapter=name) for name in adapters]
+        return seconds(lambda: self._engine.generate(requests, max_tokens=tokens, ignore_eos=True))
+
+    def step_seconds(self, adapters: list[str | None], prefix: tuple[int, ...] = ()) -> float:
+        """Of decoding alone."""
+        return (self.seconds(adapters, prefix) - self.seconds(adapters, prefix, tokens=1)) / (NEW_TOKENS - 1)
+
+
+def copy_bandwidth(device: str) -> float:
+    """Bytes a second, read and written. A copy reaches somewhat less than the data sheet's figure."""
+    source = torch.zeros(2**30 if device == "cuda" else 2**24, dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+
+    def copy() -> None:
+        for _ in range(20):
+            target.copy_(source)
+        target[0].item()
+
+    return 40 * source.nbytes / min(seconds(copy) for _ in range(3))
+
+
+def measure_lorakit(engine: Engine, load: Load, shape: dict, bandwidth: float, rounds: int) -> list[float]:
+    """Gives the seconds of the load on 32 adapters."""
+    base: list[str | None] = [None] * len(NAMES)
+    load.seconds(list(NAMES))
+    adapted, plain = interleaved(lambda _: load.seconds(list(NAMES)), lambda _: load.seconds(base), rounds)
+    report("32 requests on 32 adapters", [len(NAMES) * NEW_TOKENS / each for each in adapted], "tokens/s")
+    report("  over the same without adapters (target 0.8)", ratios(plain, adapted), "x")
+
+    steps = [load.step_seconds([None]) for _ in range(rounds)]
+    # Of the embedding table, a step reads one row.
+    read = engine.stats()["weight_bytes"] - 2 * shape["vocab_size"] * shape["hidden_size"]
+    report("One request", [1 / each for each in steps], "tokens/s")
+    report("  share of the bandwidth (target 0.7)", [read / each / bandwidth for each in steps], "x")
+
+    document = tuple(load.prompt(DOCUMENT_TOKENS))
+    load.seconds([None], document, tokens=1)
+    report(
+        "A step of 32 requests on one document", [1000 * load.step_seconds(base, document) for _ in range(rounds)], "ms"
+    )
+    return adapted
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--backend", default="cuda")
+    parser.add_argument("--bandwidth", type=float, help="the card's, in GB/s. By default that of a copy is measured")
+    parser.add_argument("--tiny", action="store_true", help="only see that this program runs, on a CPU")
+    arguments = parser.parse_args()
+    shape, device, backend = (TINY, "cpu", "auto") if arguments.tiny else (LLAMA_3_8B, "cuda", arguments.backend)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("torch finds no NVIDIA card.")
+    work = CACHE / ("random-tiny" if arguments.tiny else "random-llama-3-8b")
+    write_model(work / "model", shape, device)
+    write_adapters(json.loads((work / "model/config.json").read_text()), work, len(NAMES), 16, PROJECTIONS)
+    adapters = {name: work / name for name in NAMES}
+
+    bandwidth = 1e9 * arguments.bandwidth if arguments.bandwidth else copy_bandwidth(device)
+    name = torch.cuda.get_device_name() if device == "cuda" else device
+    print(f"{name}, {bandwidth / 1e9:.0f} GB/s, torch {torch.__version__}")
+    with Engine(work / "model", adapters=adapters, device=device, backend=backend, speculative="off") as engine:
+        load = Load(engine, shape["vocab_size"])
+        ours = measure_lorakit(engine, load, shape, bandwidth, arguments.rounds)
+    calls = [Call(name, load.prompt(), NEW_TOKENS) for name in NAMES]
+    del engine, load
+    gc.collect()
+    run = contenders.peft_runner(work / "model", adapters, torch.bfloat16, device)
+    run([Call(call.adapter, call.prompt, 2) for call in calls], len(calls))
+    theirs = [seconds(run, calls, len(calls)) for _ in ours]
+    report("32 adapters, over transformers + PEFT (target 10)", ratios(theirs, ours), "x")
+
+
+if __name__ == "__main__":
+    main()

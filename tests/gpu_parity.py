@@ -1,0 +1,91 @@
+"""The CUDA backend against PEFT in bfloat16, at Llama-3-8B's widths. It needs a card: `make test-gpu` runs it.
+
+The oracle is float32 PEFT, and the measure of what bfloat16 may cost is PEFT's own bfloat16.
+"""
+
+import pytest
+import tiny
+import torch
+
+from lorakit import Engine, Request
+
+# Four layers of the 32, so that the float32 oracle fits on the card beside the engine.
+SHAPE = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.02,
+}
+DEVICE, BACKENDS = "cuda", ["cuda", "reference"]
+KINDS = {"plain": {"r": 16}, "wide": {"r": 100, "use_rslora": True, "lora_alpha": 1}, "dora": {"use_dora": True}}
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    assert DEVICE == "cpu" or torch.cuda.is_available(), "torch finds no NVIDIA card"
+    folder = tmp_path_factory.mktemp("parity")
+    model = tiny.make_model(folder / "model", dtype=torch.bfloat16, **SHAPE)
+    return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in KINDS.items()}
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def engine(sources, request):
+    model, adapters = sources
+    options = {"device": DEVICE, "backend": request.param, "kv_cache_tokens": 2**16, "speculative_tokens": 3}
+    with Engine(model, adapters=adapters, **options) as opened:
+        yield opened
+
+
+def oracle_scores(model, adapter, dtype, completions):
+    oracle, scores = tiny.oracle(model, adapter, dtype).to(DEVICE), []
+    for completion in completions:
+        ids, count = torch.tensor([completion.prompt_token_ids + completion.token_ids]), len(completion.token_ids)
+        with torch.no_grad():
+            logits = oracle(input_ids=ids[:, :-1].to(DEVICE), logits_to_keep=count).logits[0].float().cpu()
+        scores.append(logits.log_softmax(1).gather(1, ids[0, -count:, None])[:, 0])
+    return torch.cat(scores)
+
+
+def assert_as_close_as_peft(sources, completions):
+    model, adapters = sources
+    for name in {completion.adapter for completion in completions}:
+        own = [completion for completion in completions if completion.adapter == name]
+        got = torch.tensor([score for completion in own for score in completion.logprobs])
+        exact, narrow = (
+            oracle_scores(model, adapters.get(name), each, own) for each in (torch.float32, torch.bfloat16)
+        )
+        allowed = 2 * (narrow - exact).abs().mean()
+        assert (got - exact).abs().mean() <= allowed
+        assert name is None or (got - oracle_scores(model, None, torch.float32, own)).abs().mean() > 3 * allowed
+
+
+SETTINGS = {"max_tokens": 32, "ignore_eos": True, "logprobs": True}
+
+
+@pytest.mark.parametrize("count", [1, 7, 40, 300])
+def test_mixed_batches_of_each_size(engine, sources, count):
+    names = [*KINDS, None]
+    requests = [Request(tiny.tokens(5 + 37 * index % 200, index), adapter=names[index % 4]) for index in range(count)]
+    assert_as_close_as_peft(sources, engine.generate(requests, **SETTINGS))
+
+
+def test_many_questions_on_a_long_document(engine, sources):
+    document = tiny.tokens(4100, 1)
+    prompts = [document + tiny.tokens(9, index) for index in range(32)]
+    completions = engine.generate(prompts, adapter="plain", temperature=1.0, top_p=0.9, seed=0, **SETTINGS)
+    assert all(completion.cached_tokens >= 4096 for completion in completions[1:])
+    assert_as_close_as_peft(sources, completions)
+
+
+def test_verified_drafts(engine, sources):
+    steered = {"logit_bias": {5: 40, 6: 40}, "frequency_penalty": 0.5}
+    completions = engine.generate([[5, 6] * 9, [5, 5, 6] * 7], adapter="wide", **steered, **SETTINGS)
+    assert any(completion.drafted for completion in completions)
+    assert_as_close_as_peft(sources, completions)
