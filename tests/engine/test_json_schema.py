@@ -33,6 +33,7 @@ SCHEMAS = [
     {"type": "integer", "exclusiveMinimum": -40, "maximum": 300, "multipleOf": 7},
     {"type": "array", "prefixItems": [{"type": "boolean"}, {"type": ["null", "boolean"]}], "items": False},
     {"$defs": {"a/b": DIGIT}, "anyOf": [{"$ref": "#/$defs/a~1b"}, WORD]},
+    {"type": "array", "items": [WORD, DIGIT], "additionalItems": False},
     {"allOf": [{"type": "string", "minLength": 2}, WORD]},
     {"anyOf": [{"type": "null"}, record(next={"$ref": "#"})]},
     {"type": "object", "patternProperties": {"^[a-c]$": DIGIT}, "additionalProperties": False, "maxProperties": 2},
@@ -41,7 +42,8 @@ SCHEMAS = [
 
 def assert_fits(completion, schema):
     assert completion.finish_reason == "stop"
-    jsonschema.validate(json.loads(completion.text), schema, format_checker=jsonschema.FormatChecker())
+    draft = jsonschema.Draft7Validator if "additionalItems" in schema else jsonschema.Draft202012Validator
+    draft(schema, format_checker=jsonschema.FormatChecker()).validate(json.loads(completion.text))
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,19 @@ def test_answers_fit(engine, schema):
     ]
     for completion in engine.chat(requests, json_schema=schema):
         assert_fits(completion, schema)
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.25},
+        {"minimum": -1.5, "exclusiveMaximum": -1},
+        {"allOf": [{"exclusiveMinimum": 7.0}, {"exclusiveMaximum": 7.5}]},
+    ],
+)
+def test_an_open_bound_is_never_the_answer(engine, bounds):
+    schema = {"type": "number", **bounds}
+    assert_fits(engine.generate("Hello", json_schema=schema, logit_bias={tiny.END: 100}), schema)
 
 
 def test_neighbours_are_free_and_scores_stay_raw(engine, model):
@@ -146,6 +161,8 @@ def nested(depth):
         (record(a={"maxlength": 3}), "'maxlength' at #/properties/a.*Did you mean 'maxLength'"),
         ({"items": {"anyOf": [{"uniqueItems": True}]}}, "'uniqueItems' at #/items/anyOf/0"),
         ({"$ref": "#/x-hidden", "x-hidden": {"nullable": True}}, "'nullable' at #/x-hidden"),
+        ({"prefixItems": [WORD], "additionalItems": False}, "two ways to write a tuple"),
+        ({"items": WORD, "additionalItems": False}, "needs a list in items"),
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
         ({"enum": [[2**70]]}, "beyond 2"),
     ],

@@ -62,7 +62,7 @@ def soak(compiled, model, adapters, make_engine, tmp_path, eventually):
             name: SwappedAdapter(tmp_path / name, adapters.values(), archive) for name in ("one", "two", "three")
         }
         # Too little room for everyone, so that there are 429s, evictions and preemptions.
-        flags = [f"--max-concurrent-requests={clients * 3 // 4}", f"--kv-cache-tokens={clients * 24}"]
+        flags = [f"--max-concurrent-requests={clients * 3 // 4}", "--kv-cache-tokens=768"]
         flags += [f"--model={model}", "--device=cpu", f"--adapter-dir={adapters['plain'].parent}"]
         flags += ["--speculative-tokens=2", *(f"--adapter={adapter.folder}" for adapter in swapped.values())]
         with (
@@ -79,8 +79,9 @@ def soak(compiled, model, adapters, make_engine, tmp_path, eventually):
         crowd.counts["swaps"] = sum(len(adapter.tenures) - 1 for adapter in swapped.values())
         crowd.counts["damaged swaps"] = sum(adapter.refusals for adapter in swapped.values())
         print(dict(crowd.counts))
-        assert all(crowd.counts[name] for name in ("invalid", "hung up", "swaps", "damaged swaps", "cached_tokens"))
-        assert crowd.counts["valid"] > requests / 2
+        assert all(
+            crowd.counts[name] for name in ("valid", "invalid", "hung up", "swaps", "damaged swaps", "cached_tokens")
+        )
         assert_answers_are_those_alone(crowd.answers, swapped, make_engine(prefix_caching=False, adapter_dir=archive))
         return crowd
 

@@ -44,10 +44,11 @@ class Crowd:
             await traffic.send_invalid(client, generator)
         elif kind == "hung up":
             await traffic.hang_up(self._port, generator, generator.choice(self._names))
-        elif answer := await traffic.ask(client, traffic.make_case(generator, self._names)):
-            self.answers.append(answer)
         else:
-            return "turned away"
+            case = traffic.make_case(generator, self._names)
+            while not (answer := await traffic.ask(client, case)):
+                self.counts["turned away"] += 1
+            self.answers.append(answer)
         return kind
 
     async def _administer(self):

@@ -70,7 +70,7 @@ def path_and_body(case):
 
 
 async def ask(client, case):
-    """The answer, or None after a 429."""
+    """The answer, or None after a 429 and the wait that it asks for."""
     (path, body), sent = path_and_body(case), time.monotonic()
     async with client.stream("POST", path, json=body) as response:
         begun, content = time.monotonic(), (await response.aread()).decode()
