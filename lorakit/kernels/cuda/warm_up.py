@@ -1,11 +1,9 @@
 """Compiles the kernels, captures the graphs, checks them, and measures where cascade attention pays."""
 
-from collections.abc import Iterable
 from functools import partial
 
 import torch
-from rich.console import Console
-from rich.progress import track
+from transformers.utils.logging import tqdm
 
 from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan
 from lorakit.kernels.cuda.backend import CudaBackend
@@ -23,28 +21,32 @@ _LEAST_GAIN = 1.03
 @torch.inference_mode()
 def warm_up(backend: CudaBackend, layers: Layers, cache: CudaCache, most_rows: int) -> Graphs:
     """Raises whatever goes wrong. No block of the cache may be in use."""
-    graphs, console = Graphs(layers, cache, buckets_up_to(most_rows)), Console(stderr=True)
-    with cache.card.current():
-        with console.status("Building the CUDA kernels. The first time, that takes a few minutes."):
-            check = SelfCheck(backend, graphs)
+    graphs = Graphs(layers, cache, buckets_up_to(most_rows))
+    first_stage = "Building the CUDA kernels (minutes, the first time)"
+    with cache.card.current(), tqdm(desc=first_stage, total=len(graphs.buckets)) as progress:
+        check = SelfCheck(backend, graphs)
+        progress.set_description("Capturing CUDA graphs")
         # The largest goes first, so that the others fit in the memory that it leaves.
-        shown = console.is_terminal or console.is_jupyter
-        for bucket in track(graphs.buckets[::-1], "Capturing CUDA graphs", console=console, disable=not shown):
-            _capture(graphs, check, [Variant(bucket, False, False), Variant(bucket, True, False)])
-            if bucket.rows >= _LEAST_CASCADE_ROWS and graphs.stages[bucket].attention.gains_by_cascade:
-                _capture(graphs, check, [Variant(bucket, False, True)])
-                if threshold := _cascade_threshold(graphs, bucket):
-                    _capture(graphs, check, [Variant(bucket, True, True)])
-                    graphs.cascade_thresholds[bucket] = threshold
+        for bucket in reversed(graphs.buckets):
+            _prepare(graphs, check, bucket)
+            progress.update()
         if graphs.cascade_thresholds:
             check.check(Variant(None, True, True))
     return graphs
 
 
-def _capture(graphs: Graphs, check: SelfCheck, variants: Iterable[Variant]) -> None:
-    for variant in variants:
-        graphs.capture(variant)
+def _prepare(graphs: Graphs, check: SelfCheck, bucket: Bucket) -> None:
+    def capture(*, adapted: bool, cascading: bool) -> None:
+        graphs.capture(variant := Variant(bucket, adapted, cascading))
         check.check(variant)
+
+    capture(adapted=False, cascading=False)
+    capture(adapted=True, cascading=False)
+    if bucket.rows >= _LEAST_CASCADE_ROWS and graphs.stages[bucket].attention.gains_by_cascade:
+        capture(adapted=False, cascading=True)
+        if threshold := _cascade_threshold(graphs, bucket):
+            capture(adapted=True, cascading=True)
+            graphs.cascade_thresholds[bucket] = threshold
 
 
 def _cascade_threshold(graphs: Graphs, bucket: Bucket) -> int | None:
