@@ -224,10 +224,11 @@ def test_a_template_that_cannot_show_or_write_calls_is_refused(engine, scratch_a
     with pytest.raises(LorakitError, match="leaves tool_calls out"):
         engine.chat(calling({"name": "clock"}))
     assert engine.render("Hello", tools=[]) == engine.render("Hello")
-    (scratch_adapter / "chat_template.jinja").write_text(make_template("<tool_call><function=NAME>ARGUMENTS"))
-    engine.load_adapter("other", scratch_adapter)
-    with pytest.raises(LorakitError, match="neither the Hermes format"):
-        engine.chat("Hello", adapter="other", tools=TOOLS)
+    for call in ("<tool_call><function=NAME>ARGUMENTS", "{{ raise_exception('No calls') }}"):
+        (scratch_adapter / "chat_template.jinja").write_text(make_template(call))
+        engine.load_adapter("other", scratch_adapter)
+        with pytest.raises(LorakitError, match="neither the Hermes format"):
+            engine.chat("Hello", adapter="other", tools=TOOLS)
 
 
 def test_an_adapters_template_can_bring_tools_to_a_base_without(engine, scratch_adapter):

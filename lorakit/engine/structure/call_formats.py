@@ -110,7 +110,9 @@ class Llama3:
 
 def find_format(language: Language, offer: Offer) -> CallFormat:
     """By what the template makes of a call, since its source and the model's name can mislead."""
-    prompt = apply_template(language, _PROBE, offer.definitions[:1])
+    prompt = ""
+    with suppress(RequestError):  # its complaint would be about messages that the user never sent
+        prompt = apply_template(language, _PROBE, offer.definitions[:1])
     formats: tuple[CallFormat, ...] = (Hermes(), Llama3())
     for each in formats:
         if each.sign.search(prompt):
