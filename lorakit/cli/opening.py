@@ -29,6 +29,13 @@ class Opened:
 
 
 def open_engine(flags: Flags) -> Opened:
+    model, options = engine_arguments(flags)
+    engine = lorakit.Engine(model, **options)
+    return Opened(engine, [*filter(None, [engine.default_adapter]), *options["adapters"]], options["adapter_dir"])
+
+
+def engine_arguments(flags: Flags) -> tuple[str | None, Flags]:
+    """The model and the options."""
     options = dict(flags)
     model = options.pop("model", None)
     folder = Path(options["adapter_dir"]).expanduser() if "adapter_dir" in options else default_folder()
@@ -40,8 +47,7 @@ def open_engine(flags: Flags) -> Opened:
     options["draft_adapters"] = dict(parse_adapter(each, None) for each in options.pop("draft_adapter", []))
     options |= {"adapters": sources, "adapter_dir": folder}
     EngineOptions.parse(options)  # before torch takes its seconds to import
-    engine = lorakit.Engine(model, **options)
-    return Opened(engine, [*filter(None, [engine.default_adapter]), *sources], folder)
+    return model, options
 
 
 def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:

@@ -1,21 +1,25 @@
 """`lorakit serve`."""
 
-import logging
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import islice
+from socket import socket
 from types import FrameType
 from typing import Annotated, Any
 
 import typer
 
 from lorakit.cli.flags import Flags, _flag_group, engine_flags
-from lorakit.cli.opening import Opened, open_engine
+from lorakit.cli.opening import Opened, engine_arguments, open_engine
 from lorakit.cli.terminal import note
 from lorakit.cli.trace import TraceFile, recording
+from lorakit.errors import OptionError
+from lorakit.replicas.cluster import deployed
+from lorakit.replicas.plan import Plan
 from lorakit.server.listening import bind, listen, url_of
 from lorakit.server.options import ServerOptions
+from lorakit.server.service import Service
 
 _MOST_ADAPTERS_LISTED = 20
 
@@ -32,6 +36,10 @@ _SERVER: dict[str, tuple[Any, str]] = {
     "drain_seconds": (float, "How long answers get to finish after SIGTERM. Default: 25."),
     "otlp_endpoint": (str, "Send OpenTelemetry spans to this OTLP/HTTP collector."),
 }
+_CLUSTER: dict[str, tuple[Any, str]] = {
+    "replicas": (int, "Run this many engines on Ray Serve. Needs lorakit[ray]."),
+    "ray_address": (str, "HOST:PORT of the Ray cluster to run them on, or auto. Default: start a local Ray."),
+}
 _ALIASES: dict[str, tuple[Any, str]] = {
     "model_id": (str, "model"),
     "hostname": (str, "host"),
@@ -43,6 +51,7 @@ _ALIAS_HELP = {alias: (kind, f"The same as --{name.replace('_', '-')}.") for ali
 
 @_flag_group("aliases", "LoRAX's and TGI's names", _ALIAS_HELP)
 @engine_flags
+@_flag_group("cluster", "Replicas", _CLUSTER, with_variables=True)
 @_flag_group("serving", "Server", _SERVER, with_variables=True)
 def serve(
     *,
@@ -51,26 +60,48 @@ def serve(
     trace: TraceFile = None,
     trace_text: Annotated[bool, typer.Option("--trace-text", help="Keep prompts and answers in the trace.")] = False,
     serving: Flags,
+    cluster: Flags,
     options: Flags,
     aliases: Flags,
 ) -> None:
     """Serve the model and its adapters to clients of OpenAI, vLLM, LoRAX and TGI."""
     options |= {_ALIASES[alias][1]: value for alias, value in aliases.items()}
     server_options = ServerOptions.parse(serving | {"trace_text": trace_text})
+    if cluster and trace:
+        raise OptionError("--trace records one engine. With replicas, read the /trace route.")
     with bind(options.pop("host", host), port) as listener:
+        if cluster:
+            plan = _plan(cluster, options, server_options)
+            about = f"Replicas: {plan.replicas}, on {cluster.get('ray_address', 'a local Ray')}"
+            with deployed(plan, cluster.get("ray_address")) as service:
+                _run(nullcontext(service), listener, server_options, about)
+            return
         opened = open_engine(options)
         with opened.engine as engine, recording(engine, trace, trace_text):
-            from lorakit.server.running import Server
+            from lorakit.server.engine_service import EngineService
 
-            server = Server(engine, listener, server_options)
-            logging.basicConfig(format="%(asctime)s %(message)s")
-            logging.getLogger("lorakit").setLevel(logging.INFO)
-            # From the moment that clients can connect, which is before uvicorn takes the signal over.
-            with _handling(signal.SIGTERM, server.handle_exit):
-                listen(listener)
-                note(_describe(opened))
-                note(f"Listening on {url_of(listener)}", style="bold")
-                server.serve_until_stopped()
+            _run(closing(EngineService(engine, server_options)), listener, server_options, _describe(opened))
+
+
+def _plan(cluster: Flags, flags: Flags, server_options: ServerOptions) -> Plan:
+    model, options = engine_arguments(flags)
+    if "ray_address" in cluster and "adapter_dir" not in flags:  # the default is a folder of this machine
+        options["adapter_dir"] = None
+    return Plan(cluster.get("replicas", 1), model, options, server_options)
+
+
+def _run(service: AbstractContextManager[Service], listener: socket, options: ServerOptions, about: str) -> None:
+    from lorakit.server.request_log import show_log
+    from lorakit.server.running import Server
+
+    server = Server(service, listener, options)
+    show_log()
+    # From the moment that clients can connect, which is before uvicorn takes the signal over.
+    with _handling(signal.SIGTERM, server.handle_exit):
+        listen(listener)
+        note(about)
+        note(f"Listening on {url_of(listener)}", style="bold")
+        server.serve_until_stopped()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The FastAPI application over a `Service`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -19,6 +20,17 @@ from lorakit.server.options import ServerOptions
 from lorakit.server.request_log import log_request
 from lorakit.server.service import Service
 from lorakit.server.tgi import tgi_routes
+
+
+@contextmanager
+def open_app(service: Service, options: ServerOptions, on_loopback: bool) -> Iterator[FastAPI]:
+    if not options.otlp_endpoint:
+        yield create_app(service, options, on_loopback)
+        return
+    from lorakit.server.spans import Spans  # an optional extra
+
+    with closing(Spans(options.otlp_endpoint)) as spans:
+        yield create_app(service, options, on_loopback, [spans.record])
 
 
 def create_app(

@@ -13,6 +13,12 @@ from lorakit.server.service import Json
 _log = logging.getLogger("lorakit.server")
 
 
+def show_log() -> None:
+    """For a process that is only a server."""
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("lorakit").setLevel(logging.INFO)
+
+
 def log_request(scope: Scope, exchange: Exchange) -> None:
     if not _log.isEnabledFor(logging.INFO):
         return

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 import weakref
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from types import FrameType
 from typing import Any, Self
 
@@ -14,11 +14,11 @@ import uvicorn
 
 from lorakit.engine.engine import Engine
 from lorakit.errors import LorakitError
-from lorakit.server.app import create_app
+from lorakit.server.app import open_app
 from lorakit.server.engine_service import EngineService
-from lorakit.server.gate import Observer
 from lorakit.server.listening import bind, is_loopback, url_of
 from lorakit.server.options import ServerOptions
+from lorakit.server.service import Service
 from lorakit.server.stalls import ImpatientProtocol
 
 # How long answers get after Ctrl-C or close(), and then how long their errors get to reach the clients.
@@ -30,18 +30,15 @@ _KEEP_ALIVE_SECONDS = 75
 class Server(uvicorn.Server):
     """When it stops, it takes no more connections and lets answers finish for a while. The rest get a 503."""
 
-    def __init__(self, engine: Engine, listener: socket.socket, options: ServerOptions) -> None:
+    def __init__(
+        self, service: AbstractContextManager[Service], listener: socket.socket, options: ServerOptions
+    ) -> None:
         self._listener = listener
         self._drain_seconds = min(options.drain_seconds, _GRACE_SECONDS)
         self._options = options
         with ExitStack() as held:
-            self._service = held.enter_context(closing(EngineService(engine, options)))
-            observers: list[Observer] = []
-            if options.otlp_endpoint:
-                from lorakit.server.spans import Spans  # an optional extra
-
-                observers.append(held.enter_context(closing(Spans(options.otlp_endpoint))).record)
-            app = create_app(self._service, options, is_loopback(listener.getsockname()[0]), observers)
+            self._service = held.enter_context(service)
+            app = held.enter_context(open_app(self._service, options, is_loopback(listener.getsockname()[0])))
             self._held = held.pop_all()
         # With no log config, uvicorn leaves the process's logging as it finds it.
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
@@ -80,7 +77,7 @@ class BackgroundServer:
     def __init__(self, engine: Engine, host: str, port: int, **options: Any) -> None:
         parsed, listener = ServerOptions.parse(options), bind(host, port)
         try:
-            server = Server(engine, listener, parsed)
+            server = Server(closing(EngineService(engine, parsed)), listener, parsed)
         except BaseException:
             listener.close()
             raise

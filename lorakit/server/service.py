@@ -105,3 +105,6 @@ class Service(Protocol):
         """The newest, in order."""
 
     async def explain(self, request_id: str) -> str: ...
+
+    def give_up(self) -> None:
+        """End every run with `ClosedError`, and take no more."""

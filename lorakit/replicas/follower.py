@@ -1,0 +1,118 @@
+"""The service of one replica's engine, whose adapters follow the record."""
+
+import asyncio
+from contextlib import suppress
+
+from lorakit.engine.engine import Engine
+from lorakit.errors import AdapterError, UnknownAdapterError
+from lorakit.replicas.changes import Behind, Change, Record, Update
+from lorakit.server.engine_service import EngineService
+from lorakit.server.options import ServerOptions
+from lorakit.server.service import ModelChoice
+
+
+class Follower(EngineService):
+    """Reads a recorded adapter when it is first needed, so a new replica's start does not grow with the record."""
+
+    def __init__(self, engine: Engine, options: ServerOptions, watches: bool = False) -> None:
+        super().__init__(engine, options)
+        self.record = Record()
+        self._watches = watches  # then adapters are meant to follow their files
+        self._unapplied: set[str] = set()
+        self._led: Change | None = None
+        self._applying = asyncio.Lock()
+
+    async def follow(self, update: Update) -> Behind | None:
+        if isinstance(new := self.record.merge(update), Behind):
+            return new
+        new = [change for change in new if change != self._led]
+        self._unapplied.update(change.name for change in new)
+        for change in new:
+            if change.digest is None:
+                await self.apply(change.name)
+        return None
+
+    async def history(self) -> Update:
+        return self.record.update(since=0)
+
+    async def beginning(self) -> Update:
+        """The adapters of the start, as a record's first changes, so that later replicas must match them."""
+        entries = self._parts.intake.registry.entries
+        names = [name for name, entry in list(entries.items()) if entry.reopen and not entry.from_directory]
+        return Update(0, tuple(Change(number, name, self._digest_of(name)) for number, name in enumerate(names, 1)))
+
+    async def lead_load(self, name: str, source: str | None, may_replace: bool) -> Change:
+        """Be the first to make a change, with one engine's checks. Only the gateway can record it."""
+        async with self._applying:
+            before = self.record.latest.get(name, Change(0, name))
+            if before.digest and not may_replace:
+                raise AdapterError(
+                    f"An adapter named {name!r} has already been loaded. Set load_inplace to replace it."
+                )
+            source = source or before.source
+            await self.load(name, source, may_replace)
+            return self._lead(name, self._digest_of(name), source)
+
+    async def lead_unload(self, name: str) -> Change:
+        async with self._applying:
+            try:
+                await self.unload(name)
+            except UnknownAdapterError:
+                if name not in self._unread():
+                    raise
+            return self._lead(name)
+
+    async def apply(self, name: str) -> None:
+        """Raises rather than leave a request with another version than the recorded one."""
+        while name in self._unapplied:
+            async with self._applying:
+                if name in self._unapplied:
+                    await self._make(change := self.record.latest[name])
+                    if self.record.latest[name] is change:
+                        self._unapplied.discard(name)
+
+    async def adapters(self) -> list[str]:
+        return sorted({*await super().adapters(), *self._unread()})
+
+    async def _adapter_for(self, model: ModelChoice) -> ModelChoice:
+        # A path or the default may stand for a name, and loading a name can change what a path stands for.
+        adapter = model
+        while True:
+            for name in _names_in(adapter):
+                await self.apply(name)
+            adapter = await super()._adapter_for(model)
+            if self._unapplied.isdisjoint(_names_in(adapter)):
+                return adapter
+
+    async def _make(self, change: Change) -> None:
+        name = change.name
+        if change.digest is None:
+            with suppress(UnknownAdapterError):
+                await self.unload(name)
+            return
+        if not change.source:  # a path or a hub id, which this replica may not have been asked for yet
+            await self._name_for(name)
+        if change.source or self._digest_of(name) != change.digest:
+            await self.load(name, change.source, replace=True)
+        if self._digest_of(name) != change.digest and not self._watches:
+            raise AdapterError(
+                f"The files of {name!r} have changed since it was loaded, so this replica cannot serve that version. "
+                "Load it again with load_inplace."
+            )
+
+    def _lead(self, name: str, digest: bytes | None = None, source: str | None = None) -> Change:
+        self._led = Change(self.record.revision + 1, name, digest, source)
+        self._unapplied.discard(name)
+        return self._led
+
+    def _unread(self) -> set[str]:
+        return {name for name in self._unapplied if self.record.latest[name].digest}
+
+    def _digest_of(self, name: str) -> bytes | None:
+        """None for an adapter of the folder, which even one engine reads afresh whenever it has let it go."""
+        entry = self._parts.intake.registry.entries.get(name)
+        return entry.version.weights.digest if entry and not entry.from_directory else None
+
+
+def _names_in(model: ModelChoice) -> list[str]:
+    return [model] if isinstance(model, str) else list(model or ())

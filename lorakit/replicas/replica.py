@@ -1,0 +1,91 @@
+"""What Serve runs as each replica. An error that a user can act on is returned, since Ray would wrap and log it."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import closing
+from typing import Any
+
+import ray
+from prometheus_client import Metric
+from ray import serve
+
+import lorakit
+from lorakit.errors import GenerationError, LorakitError
+from lorakit.replicas.affinity import Route
+from lorakit.replicas.changes import Update
+from lorakit.replicas.plan import Plan
+from lorakit.server.service import Job, Piece, Run
+
+
+class Replica:
+    def __init__(self, plan: Plan) -> None:
+        # Here, so that the gateway can name this class without importing the engine.
+        from lorakit.replicas.follower import Follower
+
+        threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        self._name: str = serve.get_replica_context().replica_id.unique_id
+        self._engine = lorakit.Engine(plan.model, **{"threads": threads} | plan.engine)
+        self._service = Follower(self._engine, plan.server, plan.engine.get("watch", False))
+
+    async def call(self, update: Update, method: str, *arguments: Any, route: Route | None = None) -> Any:
+        """A method of the service. `route` is for the router."""
+        try:
+            return await self._service.follow(update) or await getattr(self._service, method)(*arguments)
+        except LorakitError as error:
+            return error
+
+    async def run(self, update: Update, job: Job, route: Route | None) -> AsyncIterator[Any]:
+        """Yields the ids and the model's name, and then lists of pieces."""
+        try:
+            if behind := await self._service.follow(update):
+                yield behind
+                return
+            with closing(await self._service.submit(job)) as run:
+                yield run.ids, run.model
+                if job.streaming:
+                    async for pieces in _in_bundles(run):
+                        yield pieces
+                else:  # all at once, so that the job can be retried until its very end
+                    yield [piece async for piece in run]
+        except LorakitError as error:
+            yield error
+
+    async def metrics(self) -> list[Metric]:
+        metrics = await self._service.metrics()
+        for metric in metrics:
+            metric.samples = [each._replace(labels=each.labels | {"replica": self._name}) for each in metric.samples]
+        return metrics
+
+    async def events(self, limit: int) -> list[dict[str, Any]]:
+        return [event | {"replica": self._name} for event in await self._service.events(limit)]
+
+    async def check_health(self) -> None:
+        if problem := await self._service.problem():
+            raise GenerationError(problem)
+
+
+async def _in_bundles(run: Run) -> AsyncIterator[list[Piece]]:
+    """Whatever has come since the last one was taken, since Ray's cost is by the message."""
+    waiting: list[Piece] = []
+    arrived = asyncio.Event()
+
+    async def gather() -> None:
+        try:
+            async for piece in run:
+                waiting.append(piece)
+                arrived.set()
+        finally:
+            arrived.set()
+
+    gathering = asyncio.create_task(gather())
+    try:
+        while waiting or not gathering.done():
+            if waiting:
+                bundle, waiting = waiting, []
+                yield bundle
+            else:
+                await arrived.wait()
+                arrived.clear()
+        gathering.result()
+    finally:
+        gathering.cancel()

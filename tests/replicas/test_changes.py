@@ -1,0 +1,131 @@
+"""The record of adapter changes, and engines that follow it. None of it needs Ray."""
+
+import asyncio
+import shutil
+from contextlib import ExitStack, closing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorakit.errors import AdapterError, UnknownAdapterError
+from lorakit.replicas.changes import Behind, Change, Record, Update
+from lorakit.replicas.follower import Follower
+from lorakit.server.options import ServerOptions
+from lorakit.server.service import Job
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([None, b"1", b"2"]), st.integers(0, 20))))
+def test_a_copy_ends_equal_whatever_old_updates_it_gets(steps):
+    record, copy, sent = Record(), Record(), []
+    for name, digest, pick in steps:
+        record.add(Change(record.revision + 1, name, digest))
+        sent.append(record.update(since=pick % (record.revision + 1)))
+        copy.merge(sent[pick % len(sent)])
+    if isinstance(behind := copy.merge(record.update()), Behind):
+        copy.merge(record.update(behind.revision))
+    assert (copy.revision, list(copy.latest.items())) == (record.revision, list(record.latest.items()))
+
+
+@pytest.fixture
+def follower(make_engine, adapters, tmp_path):
+    options = ServerOptions(allow_folder=(adapters["plain"].parent, tmp_path))
+    with ExitStack() as stack:
+        yield lambda **given: stack.enter_context(closing(Follower(make_engine(**{"adapters": {}} | given), options)))
+
+
+async def commit(leader, leading):
+    change = await leading
+    await leader.follow(Update(change.revision - 1, (change,)))
+
+
+async def answer(service, model):
+    run = await service.submit(Job(prompts=["Hello"], model=model, settings={"max_tokens": 3, "logprobs": True}))
+    return [piece.delta.completion.logprobs async for piece in run]
+
+
+def test_a_late_replica_serves_what_the_first_does(follower, adapters):
+    async def scenario():
+        start = {"adapters": {"gone": adapters["wide"], "kept": adapters["wide"]}}
+        first, late = (follower(adapter_dir=adapters["plain"].parent, **start) for _ in range(2))
+        await first.follow(await first.beginning())
+        await commit(first, first.lead_load("org/new", str(adapters["plain"]), False))
+        await commit(first, first.lead_load("org/new", str(adapters["narrow"]), True))
+        await commit(first, first.lead_load("org/new", None, True))
+        await commit(first, first.lead_load("plain", str(adapters["wide"]), False))
+        await commit(first, first.lead_unload("gone"))
+
+        assert await late.follow(first.record.update()) == Behind(0)
+        assert await late.follow(first.record.update(since=0)) is None
+        assert await late.adapters() == await first.adapters() == ["kept", "narrow", "org/new", "plain", "wide"]
+        with pytest.raises(AdapterError, match="already been loaded"):
+            await late.lead_load("org/new", str(adapters["wide"]), False)
+        for model in (str(adapters["plain"]), {"org/new": 0.5, "kept": 1.0}, "org/new", "plain"):
+            assert await answer(late, model) == await answer(first, model)
+        assert await answer(late, "org/new") == await answer(late, "narrow") != await answer(late, "plain")
+        with pytest.raises(UnknownAdapterError):
+            await answer(late, "gone")
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("from_start", [False, True])
+def test_files_that_changed_unannounced_are_refused_until_loaded_again(follower, adapters, scratch_adapter, from_start):
+    async def scenario():
+        start = {"adapters": {"mine": scratch_adapter}} if from_start else {}
+        first = follower(**start)
+        await first.follow(await first.beginning())
+        if not from_start:
+            await commit(first, first.lead_load("mine", str(scratch_adapter), False))
+        old = await answer(first, "mine")
+        shutil.copytree(adapters["wide"], scratch_adapter, dirs_exist_ok=True)
+        late = follower(**start)
+        await late.follow(first.record.update(since=0))
+        for _ in range(2):
+            with pytest.raises(AdapterError, match="have changed since"):
+                await answer(late, "mine")
+        await commit(late, late.lead_load("mine", None, True))
+        await first.follow(late.record.update(since=0))
+        assert await answer(first, "mine") == await answer(late, "mine") != old
+
+    asyncio.run(scenario())
+
+
+def test_an_adapter_of_the_folder_is_read_again_everywhere(follower, adapters, scratch_adapter):
+    async def scenario():
+        first, second = (follower(adapter_dir=scratch_adapter.parent) for _ in range(2))
+        old = await answer(first, "scratch")
+        assert await answer(second, "scratch") == old
+        shutil.copytree(adapters["wide"], scratch_adapter, dirs_exist_ok=True)
+        await commit(first, first.lead_load("scratch", None, True))
+        await second.follow(first.record.update(since=0))
+        assert await answer(second, "scratch") == await answer(first, "scratch") != old
+
+    asyncio.run(scenario())
+
+
+def test_a_failed_change_is_not_recorded_and_an_unread_adapter_can_be_unloaded(follower, adapters):
+    async def scenario():
+        first, late = follower(), follower()
+        await commit(first, first.lead_load("mine", str(adapters["plain"]), False))
+        with pytest.raises(AdapterError, match="not in the server's adapter folders"):
+            await first.lead_load("mine", "/nowhere", True)
+        with pytest.raises(UnknownAdapterError):
+            await first.lead_unload("other")
+        assert first.record.revision == 1
+        await late.follow(first.record.update(since=0))
+        assert await late.lead_unload("mine") == Change(2, "mine")
+        assert await late.adapters() == []
+
+    asyncio.run(scenario())
+
+
+def test_a_change_that_was_never_recorded_hides_no_later_one(follower, adapters):
+    async def scenario():
+        first, second = follower(), follower()
+        await first.lead_load("mine", str(adapters["plain"]), False)
+        await commit(second, second.lead_load("mine", str(adapters["wide"]), False))
+        await first.follow(await second.history())
+        assert await answer(first, "mine") == await answer(second, "mine")
+
+    asyncio.run(scenario())
