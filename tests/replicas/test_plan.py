@@ -39,7 +39,8 @@ def test_the_application_refuses(arguments, message):
         (["--replicas", "2", "--trace", "file"], "/trace"),
     ],
 )
-def test_the_command_refuses(flags, message):
+def test_the_command_refuses(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     error = CliRunner().invoke(app, ["serve", "--port", "0", *flags]).exception
     assert isinstance(error, OptionError)
     assert message in str(error)
