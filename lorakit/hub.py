@@ -82,6 +82,8 @@ class Repository:
         except hub_errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # its HTTP client's errors come through as they are
+            if self._pinned and _means_absent(error):
+                return None
             raise self._error(
                 f"{self.name!r} is not a folder here, and as a hub id it failed: {_explain(error)}."
             ) from error
@@ -92,6 +94,13 @@ class Repository:
     def _known_to_lack(self, name: str) -> bool:
         found = huggingface_hub.try_to_load_from_cache(self._id, name, revision=self.revision)
         return found is not None and not isinstance(found, str)
+
+
+def _means_absent(error: Exception) -> bool:
+    """A mirror may answer with a bare 404. And a user who has turned the hub off has only what is in the cache."""
+    status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+    is_offline = isinstance(error.__cause__, hub_errors.OfflineModeIsEnabled)
+    return isinstance(error, hub_errors.LocalEntryNotFoundError) and (status == 404 or is_offline)
 
 
 def _explain(error: Exception) -> str:

@@ -1,4 +1,6 @@
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -61,3 +63,27 @@ def test_a_mistyped_path_never_goes_to_the_hub(engine, hub, tmp_path, monkeypatc
 def test_a_cached_snapshot_tells_its_id():
     assert hub_id_of("/cache/hub/models--team--some-model/snapshots/abc") == "team/some-model"
     assert hub_id_of("/models/some-model") is None
+
+
+def failed_with(status):
+    error = OSError(f"status {status}")
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("cause", "loads"), [(failed_with(404), True), (errors.OfflineModeIsEnabled(), True), (failed_with(503), False)]
+)
+def test_an_optional_file_is_absent_only_if_the_hub_or_the_user_says_so(engine, hub, monkeypatch, cause, loads):
+    download = huggingface_hub.hf_hub_download
+
+    def without_error_codes(*arguments, **options):
+        try:
+            return download(*arguments, **options)
+        except errors.RemoteEntryNotFoundError:
+            raise errors.LocalEntryNotFoundError("not cached") from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", without_error_codes)
+    with nullcontext() if loads else pytest.raises(LorakitError, match="status 503"):
+        engine.load_adapter("a", "team/wide")
+    assert ("a" in engine.adapters) == loads
