@@ -34,6 +34,7 @@ class EngineOptions:
     dtype: str = "auto"
     backend: str = "auto"
     threads: int | None = None
+    quantize: str | None = None
     prefix_caching: bool = True
     kv_cache_tokens: int | None = None
     max_batch_tokens: int | None = None
@@ -66,6 +67,8 @@ def _parse(name: str, value: Any) -> Any:
             return str(value)
         case "dtype":
             return _check.choice(name, str(value).removeprefix("torch."), DTYPES)
+        case "quantize":
+            return _check.choice(name, value, ("int8",))
         case "backend":
             return _check.choice(name, value, BACKENDS)
         case "adapter_memory" | "image_cache_memory":

@@ -30,6 +30,7 @@ _ENGINE: dict[str, tuple[Any, str]] = {
     "dtype": (str, f"{', '.join(DTYPES)}. auto follows the model's files."),
     "backend": (str, f"{', '.join(BACKENDS)}."),
     "threads": (int, "CPU threads. Default: the cores that this process may use."),
+    "quantize": (str, "int8 holds the base in 8 bits, on a CPU. It changes answers slightly. Off by default."),
     "prefix_caching": (bool, "Reuse the K/V of prompts that start alike. On by default."),
     "kv_cache_tokens": (int, "Size of the K/V pool. Default: up to a quarter of the free memory."),
     "max_batch_tokens": (int, "The most tokens that one step computes. Default: 256, or 2048 on CUDA."),
@@ -63,7 +64,7 @@ _SCORING: dict[str, tuple[Any, str]] = {
 }
 
 
-def _flag_group(
+def flag_group(
     argument: str, panel: str, table: dict[str, tuple[Any, str]], with_variables: bool = False
 ) -> Callable[[Command], Command]:
     """A decorator that gives a command these flags, and passes it those that are set as one dict."""
@@ -89,9 +90,9 @@ def _flag_group(
     return decorate
 
 
-engine_flags = _flag_group("options", "Engine", _ENGINE, with_variables=True)
-sampling_flags = _flag_group("sampling", "Sampling", _SAMPLING)
-scoring_flags = _flag_group("scoring", "Log-probabilities (these make the output JSON)", _SCORING)
+engine_flags = flag_group("options", "Engine", _ENGINE, with_variables=True)
+sampling_flags = flag_group("sampling", "Sampling", _SAMPLING)
+scoring_flags = flag_group("scoring", "Log-probabilities (these make the output JSON)", _SCORING)
 
 
 def sampling_settings(flags: Flags) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lorakit.cli.flags import Flags, _flag_group, engine_flags
+from lorakit.cli.flags import Flags, engine_flags, flag_group
 from lorakit.cli.opening import Opened, engine_arguments, open_engine
 from lorakit.cli.terminal import note
 from lorakit.cli.trace import TraceFile, recording
@@ -49,10 +49,10 @@ _ALIASES: dict[str, tuple[Any, str]] = {
 _ALIAS_HELP = {alias: (kind, f"The same as --{name.replace('_', '-')}.") for alias, (kind, name) in _ALIASES.items()}
 
 
-@_flag_group("aliases", "LoRAX's and TGI's names", _ALIAS_HELP)
+@flag_group("aliases", "LoRAX's and TGI's names", _ALIAS_HELP)
 @engine_flags
-@_flag_group("cluster", "Replicas", _CLUSTER, with_variables=True)
-@_flag_group("serving", "Server", _SERVER, with_variables=True)
+@flag_group("cluster", "Replicas", _CLUSTER, with_variables=True)
+@flag_group("serving", "Server", _SERVER, with_variables=True)
 def serve(
     *,
     host: Annotated[str, typer.Option(envvar="LORAKIT_HOST", help="The address to listen on.")] = "127.0.0.1",

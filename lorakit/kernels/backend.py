@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 import torch
@@ -123,6 +123,14 @@ class Pass(Protocol):
     def select(self, rows: Rows, indices: Sequence[int]) -> Rows: ...
 
     def read(self, rows: Rows) -> Floats: ...
+
+
+@runtime_checkable
+class Quantizing(Protocol):
+    """A backend that can also hold a matrix in 8 bits."""
+
+    def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        """As `pack_matrix`, with a scale for each 32 inputs of an output. The result has `nbytes`."""
 
 
 class Backend(Protocol):

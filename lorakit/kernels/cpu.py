@@ -29,6 +29,9 @@ class CpuBackend:
         arrays = [self._array(part) for part in parts]
         return _core.Matrix(self._arena, arrays, _floats(bias))
 
+    def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> _core.Matrix:
+        return _core.Matrix(self._arena, [self._array(part) for part in parts], _floats(bias), quantize=True)
+
     def unpack_matrix(self, matrix: _core.Matrix, first: int, count: int) -> torch.Tensor:
         return torch.from_numpy(matrix.unpack(first, count))
 

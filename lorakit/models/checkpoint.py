@@ -52,6 +52,12 @@ class Checkpoint:
             )
         return tensor
 
+    def read_rows(self, key: str, first: int, count: int) -> torch.Tensor:
+        path, stored_key = self._files[key]
+        with _open(path) as file:
+            rows: torch.Tensor = file.get_slice(stored_key)[first : first + count]
+        return rows
+
 
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:

@@ -10,13 +10,14 @@ from lorakit.batch import Batch
 from lorakit.config import EngineOptions, Source
 from lorakit.errors import ModelError, OptionError, first_line, warn
 from lorakit.hub import Repository
-from lorakit.kernels.backend import Backend, CacheShape, Floats
+from lorakit.kernels.backend import Backend, CacheShape, Floats, Quantizing
 from lorakit.kernels.choice import choose_backend, reference_backend
 from lorakit.lora.base import Modules, plain_name
 from lorakit.lora.language import Language, saved_template, token_set
 from lorakit.models import families, rope
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.decoder import Decoder
+from lorakit.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from lorakit.models.vision.vision import Vision
@@ -59,6 +60,8 @@ def load_model(source: Source, options: EngineOptions) -> Model:
     obstacle = families.obstacle_to_decoder(config)
     if obstacle and options.backend in ("cpu", "cuda"):
         raise OptionError(f"backend={options.backend!r} cannot be used: {obstacle}.")
+    if obstacle and options.quantize:
+        raise OptionError(f"quantize cannot be used: {obstacle}.")
     lengths = _lengths(config, options.max_model_len, is_foreign=obstacle is not None)
     tokenizer = _read_tokenizer(repository, whole)
     language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer), has_images=whole is not config)
@@ -70,7 +73,7 @@ def load_model(source: Source, options: EngineOptions) -> Model:
         decoder = _load_foreign(repository, config, checkpoint, options)
         warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
     else:
-        decoder = Decoder(families.spec_from_config(config), checkpoint, choose_backend(options, checkpoint.main_dtype))
+        decoder = _load_decoder(families.spec_from_config(config), checkpoint, options)
     return Model(repository.name, config, decoder, language, lengths)
 
 
@@ -81,6 +84,13 @@ def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
     if (wanted or 0) > lengths.context:
         raise OptionError(f"max_model_len is {wanted}, but the model's context is {lengths.context} tokens.")
     return replace(lengths, context=wanted or lengths.context)
+
+
+def _load_decoder(spec: ModelSpec, checkpoint: Checkpoint, options: EngineOptions) -> Decoder:
+    backend = choose_backend(options, checkpoint.main_dtype)
+    if options.quantize and not isinstance(backend, Quantizing):
+        raise OptionError(f"quantize needs the compiled CPU backend, and this is the {backend.name} one. Leave it out.")
+    return Decoder(replace(spec, quantized=bool(options.quantize)), checkpoint, backend)
 
 
 def _load_with_vision(
@@ -96,7 +106,7 @@ def _load_with_vision(
     text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
     # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
     spec = replace(families.spec_from_config(text), logit_scale=1.0, logit_cap=0.0)
-    decoder = Decoder(spec, checkpoint, choose_backend(options, checkpoint.main_dtype))
+    decoder = _load_decoder(spec, checkpoint, options)
     return Model(repository.name, config, decoder, language, lengths, Vision(family, config, checkpoint, decoder))
 
 
@@ -134,7 +144,7 @@ def _read_config(repository: Repository) -> Any:
 
 def _reason_to_refuse(config: Any) -> str | None:
     if getattr(config, "quantization_config", None):
-        return "it is quantised (quantization_config). Use the full model"
+        return "it is quantised (quantization_config). Use the full model, with quantize='int8' if need be"
     if config.is_encoder_decoder or getattr(config, "use_bidirectional_attention", False):
         return "it is not a causal language model"
     if (text := config.get_text_config()) is not config:

@@ -1,12 +1,13 @@
 """Packs a checkpoint's modules for a backend, and records where an adapter can reach each one."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 
-from lorakit.kernels.backend import Backend, Matrix
+from lorakit.kernels.backend import Backend, Matrix, Quantizing
 from lorakit.lora.base import Modules, Target
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.spec import ModelSpec
@@ -43,7 +44,8 @@ class Packer:
             if not torch.equal(stored, table):
                 head, self._tied = self._matrix([stored]), False
         placed = Placed(embedding, next(self._sites)), Placed(head, next(self._sites))
-        read_embedding, read_head = (partial(self._backend.unpack_matrix, each.weights) for each in placed)
+        read_embedding = self._reader(placed[0], EMBEDDING)
+        read_head = self._reader(placed[1], EMBEDDING if head is embedding else HEAD)
         self._targets[EMBEDDING] = Target("embedding", placed[0].site, len(table), shape[1], read_embedding)
         self._targets[HEAD] = Target("linear", placed[1].site, *shape, read_head)
         return placed
@@ -53,8 +55,9 @@ class Packer:
         parts = [read(f"{module}.weight", size, inputs) for module, size in sizes.items()]
         biases = {module: read(f"{module}.bias", size) for module, size in sizes.items() if has_bias}
         placed = Placed(self._matrix(parts, torch.cat([*biases.values()]) if biases else None), next(self._sites))
-        unpack, first = partial(self._backend.unpack_matrix, placed.weights), 0
+        first = 0
         for module, size in sizes.items():
+            unpack = self._reader(placed, module, first)
             self._targets[module] = Target("linear", placed.site, size, inputs, unpack, biases.get(module), first)
             first += size
         return placed
@@ -73,6 +76,18 @@ class Packer:
         self._targets[module] = Target("norm" if weight.ndim == 1 else "fixed", site, len(weight), 0, None, bias)
         return site
 
+    def _reader(self, placed: Placed, module: str, first_row: int = 0) -> Callable[[int, int], torch.Tensor]:
+        """Adapters were trained on the weights as they are in the files, so those are what they are set against."""
+        if not self._spec.quantized:
+            return partial(self._backend.unpack_matrix, placed.weights)
+        checkpoint, dtype = self._checkpoint, self._backend.dtype
+        return lambda first, count: checkpoint.read_rows(f"{module}.weight", first - first_row, count).to(dtype).float()
+
     def _matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        if self._spec.quantized:
+            assert isinstance(self._backend, Quantizing)
+            matrix = self._backend.pack_int8(parts, bias)
+            self.bytes += matrix.nbytes
+            return matrix
         self.bytes += sum(part.numel() for part in parts) * self._backend.dtype.itemsize
         return self._backend.pack_matrix(parts, bias)

@@ -28,6 +28,7 @@ class ModelSpec:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    quantized: bool = False
     cross_layers: tuple[int, ...] = ()  # those that attend to images instead
     input_only_tokens: int = 0  # rows that the embedding has beyond the head's
 

@@ -4,7 +4,7 @@ import torch
 from lorakit.kernels.reference import ReferenceBackend
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512"])
+@pytest.fixture(params=["portable", "avx2", "avx512", "avx512bf16"])
 def level(request, compiled):
     if request.param not in compiled.available_levels():
         pytest.skip(f"this processor has no {request.param}")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
+from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, ImageView, blocks_for
 from lorakit.kernels.backend import AttentionStyle, CacheShape, LoraPair, Replacement, Update
 
 
@@ -72,7 +72,7 @@ def lora_product(backend, values, groups):
 def test_linear_gives_each_row_its_own_lora(cpu, reference):
     groups = [(1, 1), (3, 0), (14, 5), (2, 16), (1, 0), (7, 33)]
     # That level rounds the narrow activation between the two halves to bfloat16.
-    rounds = cpu.level == "avx512" and cpu.dtype == torch.bfloat16
+    rounds = cpu.level == "avx512bf16" and cpu.dtype == torch.bfloat16
     got, expected = (lora_product(backend, random(28, 45), groups) for backend in (cpu, reference))
     assert_close(got, expected, 2**-8 if rounds else 1e-5)
 
@@ -210,6 +210,65 @@ def test_every_kind_of_update_stays_with_its_rows(cpu, reference):
         logits = ops.read(ops.linear(rows, backend.pack_matrix([random(30, 21, seed=9)], random(30)), 2))
         return ops.read(rows), logits[:, :30], logits[3:6]
 
-    rounds = cpu.level == "avx512" and cpu.dtype == torch.bfloat16
+    rounds = cpu.level == "avx512bf16" and cpu.dtype == torch.bfloat16
     for got, expected in zip(run(cpu), run(reference), strict=True):
         assert_close(got, expected, 2**-7 if rounds else 1e-5)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (31, 17), (64, 64), (101, 215), (700, 83)])
+def test_int8_rounds_each_weight_by_half_a_step_and_multiplies_by_just_that(cpu, inputs, outputs):
+    weights, bias = random(outputs, inputs, seed=1) * 2.0 ** (torch.arange(inputs) // 32 % 9), random(outputs, seed=2)
+    weights[outputs // 2 :: 7] = 0
+    matrix = cpu.pack_int8(weights.split(40), bias)
+    rounded = cpu.unpack_matrix(matrix, 0, outputs)
+    for exact, got in zip(weights.split(32, dim=1), rounded.split(32, dim=1), strict=True):
+        # A scale is bfloat16, and so up to 2^-7 more than it need be.
+        assert ((exact - got).abs() <= exact.abs().amax(1, keepdim=True) / 254 * (1 + 2**-6)).all()
+    values = random(53, inputs)
+    whole = cpu.project(values, matrix, (), 0).numpy()
+    assert_close(whole, (values @ rounded.T + bias).numpy())
+    for count in (1, 2, 3, 5, 7):
+        assert np.array_equal(cpu.project(values[:count], matrix, (), 0).numpy(), whole[:count])
+
+
+def test_int8_does_not_hide_a_weight_that_is_not_finite(cpu):
+    matrix = cpu.pack_int8([torch.tensor([[1.0, torch.inf], [torch.nan, 1.0], [1.0, 0.0]])])
+    assert cpu.project(torch.ones(1, 2), matrix, (), 0).isfinite().tolist() == [[False, False, True]]
+
+
+def test_rows_are_overwritten_and_scaled(cpu):
+    values = random(20, 19)
+    values[3] = torch.nan
+    ops, rows = start(cpu, values)
+    ops.overwrite(rows, 17, others := random(2, 19, seed=1))
+    ops.scale_rows(rows, factors := [2.0, -1.0, 0.5, 0.0] * 5)
+    values[17:19] = others
+    assert np.array_equal(ops.read(rows), (values.nan_to_num() * torch.tensor(factors)[:, None]).numpy())
+
+
+def test_cross_attention_sees_only_its_view(cpu, reference):
+    def run(backend):
+        memory = backend.pack_image_memory(CacheShape(2, 2, 12), 70, [random(70, 48, seed=layer) for layer in (1, 2)])
+        views = [
+            (19, ImageView(memory, 0, 70)),
+            (2, None),
+            (1, ImageView(memory, 37, 38)),
+            (9, ImageView(memory, 18, 51)),
+        ]
+        ops, rows = start(backend, random(31, 72), [BatchSpan(count, 0, (0, 0), image=view) for count, view in views])
+        return np.delete(ops.read(ops.cross_attention(rows, 1, 0.3)), [19, 20], axis=0)
+
+    assert_close(run(cpu), run(reference))
+
+
+def test_each_section_turns_by_its_own_position(cpu, reference):
+    def run(backend, rotary):
+        frequencies = random(6, seed=1)
+        style = backend.pack_attention(AttentionStyle(frequencies, frequencies, 1.0, 0.3, sections=(1, 2, 3)))
+        span, cache = BatchSpan(5, 0, (0,), rotary=rotary), backend.allocate_cache(CacheShape(1, 1, 12), 1)
+        ops, rows = start(backend, random(5, 48), [span], cache)
+        return ops.read(ops.attention(rows, 0, style))
+
+    rotary = (0, 0, 0, 1, 1, 1, 1, 1, 2, 1, 2, 1, 9, 9, 9)
+    assert_close(run(cpu, rotary), run(reference, rotary), 1e-5 if cpu.dtype == torch.float32 else 1e-2)
+    assert np.abs(run(cpu, rotary) - run(cpu, ())).max() > 0.1

@@ -14,10 +14,16 @@ using Index = std::ptrdiff_t;
 constexpr Index kPanelWidth = 16;
 constexpr Index kLineBytes = 64;
 
+// An int8 panel is a run of sections. Each has a line with two bfloat16 scales for each output, and then
+// two groups of inputs that share a scale. An input is 16 bytes, one for each output.
+constexpr Index kGroupInputs = 32;
+constexpr Index kGroupBytes = kGroupInputs * kPanelWidth;
+constexpr Index kSectionBytes = kLineBytes + 2 * kGroupBytes;
+
 // The keys of one block and head are exactly one panel, with the tokens as its outputs.
 constexpr Index kBlockTokens = kPanelWidth;
 
-enum class Format { float32, bfloat16 };
+enum class Format { float32, bfloat16, int8 };
 
 enum class Activation { silu, gelu_tanh };
 
@@ -97,5 +103,6 @@ constexpr Index kAttentionSlack = 4 * kPanelWidth;
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
+extern const Kernels avx512bf16_kernels;
 
 }  // namespace lorakit

@@ -36,10 +36,11 @@ MatrixSource to_source(const MatrixArray& array) {
   return {array.data(), Index(array.shape(0)), Index(array.shape(1)), wide ? Format::float32 : Format::bfloat16};
 }
 
-void make_matrix(Matrix* self, Arena& arena, const std::vector<MatrixArray>& arrays, std::vector<float> bias) {
+void make_matrix(Matrix* self, Arena& arena, const std::vector<MatrixArray>& arrays, std::vector<float> bias,
+                 bool quantize) {
   std::vector<MatrixSource> parts;
   for (const MatrixArray& array : arrays) parts.push_back(to_source(array));
-  new (self) Matrix(arena, parts, std::move(bias));
+  new (self) Matrix(arena, parts, std::move(bias), quantize);
 }
 
 // A new float32 [count, inputs] array.
@@ -118,7 +119,8 @@ NB_MODULE(_core, module) {
   nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<Arena>(module, "Arena").def(nb::init<Index>(), "chunk_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a)
+      .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a, "quantize"_a = false)
+      .def_prop_ro("nbytes", &Matrix::bytes)
       .def("unpack", &unpack, "first"_a, "count"_a);
   nb::class_<Adapter>(module, "Adapter")
       .def("__init__", &make_adapter, "sites"_a)

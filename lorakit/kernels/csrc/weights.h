@@ -21,7 +21,7 @@ struct MatrixSource {
 class Matrix {
  public:
   // Stacks `parts` along the outputs. `bias` is empty, or has a value for each output.
-  Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias = {});
+  Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias = {}, bool quantize = false);
 
   Index outputs() const { return outputs_; }
   Index inputs() const { return inputs_; }
@@ -35,6 +35,7 @@ class Matrix {
  private:
   char* first_word(Index output) const;
   void pack(const MatrixSource& part, Index first_output);
+  void quantize_row(const MatrixSource& part, Index row, Index output);
 
   Index outputs_ = 0;
   Index inputs_;

@@ -10,14 +10,14 @@ constexpr int kMostThreads = 1024;
 std::vector<std::pair<std::string, const Kernels*>> runnable_levels() {
   std::vector<std::pair<std::string, const Kernels*>> levels;
 #if defined(LORAKIT_X86_LEVELS)
-  const bool avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
 #if defined(LORAKIT_EMULATE_AVX512)
-  constexpr bool emulated = true;
+  levels.emplace_back("avx512bf16", &avx512bf16_kernels);
 #else
-  constexpr bool emulated = false;
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512bf16")) levels.emplace_back("avx512bf16", &avx512bf16_kernels);
+    levels.emplace_back("avx512", &avx512_kernels);
+  }
 #endif
-  if (avx512 || emulated) levels.emplace_back("avx512", &avx512_kernels);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) levels.emplace_back("avx2", &avx2_kernels);
 #endif
   levels.emplace_back("portable", &portable_kernels);

@@ -43,7 +43,9 @@ class Vision:
         self.family = family
         self.token: int = config.image_token_id
         self._backend, spec = decoder.backend, decoder.spec
-        packer = Packer(spec, checkpoint, self._backend, first_site=len(decoder.modules.targets))
+        packer = Packer(
+            replace(spec, quantized=False), checkpoint, self._backend, first_site=len(decoder.modules.targets)
+        )
         self._tower = Tower(config, checkpoint, packer, self._backend)
         own = packer.modules().targets
         sites = frozenset(target.site for target in own.values())

@@ -92,7 +92,7 @@ __attribute__((noinline)) void score_tile(const HeadCache& cache, const Attentio
   const Index ahead = keys(smaller(block + 2 * Panels, panels_for(rows.length) - 1)) - panels[0];
   Tile<Rows, Panels> tile;
   const float* queries = rows.heads + row * rows.head_stride;
-  tile.template accumulate<format>(queries, rows.head_stride, panels, cache.head_size, ahead);
+  tile.template accumulate<format>(queries, rows.head_stride, panels, cache.head_size, IntoFirstCache{ahead});
   tile.save_to(rows.scores + row * rows.score_stride + block * kBlockTokens, rows.score_stride);
 }
 
@@ -110,7 +110,7 @@ __attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionR
     const Index ahead = values(smaller(block + 3, blocks - 1)) - panels[0];
     const float* weights = rows.scores + row * rows.score_stride + block * kBlockTokens;
     const Index tokens = smaller(kBlockTokens, rows.length - block * kBlockTokens);
-    tile.template accumulate<format>(weights, rows.score_stride, panels, tokens, ahead);
+    tile.template accumulate<format>(weights, rows.score_stride, panels, tokens, IntoFirstCache{ahead});
   }
   tile.save_to(rows.heads + row * rows.head_stride + panel * kPanelWidth, rows.head_stride);
 }

@@ -6,8 +6,6 @@
 namespace lorakit {
 namespace {
 
-constexpr Index kPrefetchBytes = 4096;
-
 // Applies the bias or the scaled accumulation to a tile's sums, which `sums` holds row after row.
 LORAKIT_INLINE void write_sums(const Product& product, const float* sums, Index rows, Index width, Index first_row,
                                Index first_column) {
@@ -36,16 +34,21 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const char*
   for (int index = 0; index < Panels; ++index) {
     panels[index] = product.panels + (panel + index) * product.panel_bytes;
   }
+  // Each tile of rows asks for its share of the next panels, so that memory stays busy for all of them.
+  const IntoSecondCache ahead{(Panels * product.rows + row) * product.panel_bytes / product.rows,
+                              (kLineBytes * Rows + product.rows - 1) / product.rows};
+  const float* input = product.input + row * product.input_stride;
+  alignas(kLineBytes) float sums[Rows * Panels * kPanelWidth];
   Tile<Rows, Panels> tile;
-  if constexpr (paired) {
+  if constexpr (format == Format::int8) {
+    tile.accumulate_groups(input, product.input_stride, panels, product.depth, ahead, sums);
+  } else if constexpr (paired) {
     const Index lines = (product.depth + 1) / 2;
-    tile.accumulate_pairs(pairs + 4 * row * lines, panels, lines, kPrefetchBytes);
+    tile.accumulate_pairs(pairs + 4 * row * lines, panels, lines, ahead);
   } else {
-    const float* input = product.input + row * product.input_stride;
-    tile.template accumulate<format>(input, product.input_stride, panels, product.depth, kPrefetchBytes);
+    tile.template accumulate<format>(input, product.input_stride, panels, product.depth, ahead);
   }
-  float sums[Rows * Panels * kPanelWidth];
-  tile.save_to(sums, Panels * kPanelWidth);
+  if constexpr (format != Format::int8) tile.save_to(sums, Panels * kPanelWidth);
   write_sums(product, sums, Rows, Panels * kPanelWidth, row, panel * kPanelWidth);
 }
 
@@ -67,6 +70,7 @@ void round_to_pairs(const Product& product, std::uint16_t* target) {
 
 void multiply(const Product& product, float* scratch) {
   if (product.format == Format::float32) return multiply_tiles<Format::float32, false>(product, nullptr);
+  if (product.format == Format::int8) return multiply_tiles<Format::int8, false>(product, nullptr);
   if (kHasPairProduct) round_to_pairs(product, reinterpret_cast<std::uint16_t*>(scratch));
   multiply_tiles<Format::bfloat16, kHasPairProduct>(product, reinterpret_cast<const char*>(scratch));
 }

@@ -9,9 +9,21 @@
 namespace lorakit {
 namespace {
 
+// Line n of each panel asks for the memory `start + n * pace` bytes from that panel's beginning.
+template <int Locality>
+struct Lookahead {
+  Index start;
+  Index pace = kLineBytes;
+};
+
+using IntoFirstCache = Lookahead<3>;
+using IntoSecondCache = Lookahead<2>;
+
 template <int Rows, int Panels>
 struct Tile {
   static constexpr int kVectors = Panels * kPanelVectors;
+  // One row of floats runs at the speed of memory, where the processor's own prefetcher measures faster.
+  static constexpr bool kPrefetches = Rows > 1;
   using Lines = const char* [Panels];
 
   Floats sums[Rows][kVectors];
@@ -30,19 +42,18 @@ struct Tile {
     }
   }
 
-  // Each line that is read asks for the one `ahead` bytes further on.
   template <Format format>
-  LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, Index ahead) {
+  LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
     if constexpr (format == Format::float32) {
       for (Index k = 0; k < depth; ++k) {
-        prefetch(panels, k, ahead);
+        if (kPrefetches) prefetch(panels, k, ahead);
         add_input(input + k, stride, panels, k, [](Words words) { return (Floats)words; });
       }
     } else {
       const auto first = [](Words words) { return first_of_pairs(words); };
       const auto second = [](Words words) { return second_of_pairs(words); };
       for (Index line = 0; line < depth / 2; ++line) {
-        prefetch(panels, line, ahead);
+        if (kPrefetches) prefetch(panels, line, ahead);
         add_input(input + 2 * line, stride, panels, line, first);
         add_input(input + 2 * line + 1, stride, panels, line, second);
       }
@@ -50,10 +61,36 @@ struct Tile {
     }
   }
 
+  // Sums each group of int8 weights apart, and adds that times its scale to `totals`, which holds row after row.
+  static LORAKIT_INLINE void accumulate_groups(const float* input, Index stride, const Lines& panels, Index depth,
+                                               auto ahead, float* totals) {
+    constexpr Index kInputsInLine = kLineBytes / kPanelWidth;
+    for (Index first = 0; first < depth; first += kGroupInputs) {
+      const Index group = first / kGroupInputs, section = group / 2 * kSectionBytes;
+      const Index start = section + kLineBytes + group % 2 * kGroupBytes, count = smaller(kGroupInputs, depth - first);
+      Tile part;
+      Index k = 0;
+      if (group % 2 == 0) prefetch(panels, section / kLineBytes, ahead);
+      for (; k + kInputsInLine <= count; k += kInputsInLine) {
+        prefetch(panels, start / kLineBytes + k / kInputsInLine, ahead);
+        LORAKIT_UNROLL
+        for (Index i = 0; i < kInputsInLine; ++i)
+          part.add_bytes(input + first + k + i, stride, panels, start + (k + i) * kPanelWidth);
+      }
+      for (; k < count; ++k) part.add_bytes(input + first + k, stride, panels, start + k * kPanelWidth);
+      each([&](int row, int vector) {
+        const Words scales = weights(panels, section / kLineBytes, vector);
+        const Floats scale = group % 2 ? second_of_pairs(scales) : first_of_pairs(scales);
+        float* total = totals + (row * kVectors + vector) * kLanes;
+        save(total, multiply_add(scale, part.sums[row][vector], group ? load(total) : Floats{}));
+      });
+    }
+  }
+
   // For inputs that were rounded to pairs of bfloat16, `lines` pairs to a row.
-  LORAKIT_INLINE void accumulate_pairs(const char* input, const Lines& panels, Index lines, Index ahead) {
+  LORAKIT_INLINE void accumulate_pairs(const char* input, const Lines& panels, Index lines, auto ahead) {
     for (Index line = 0; line < lines; ++line) {
-      prefetch(panels, line, ahead);
+      if (kPrefetches) prefetch(panels, line, ahead);
       each([&](int row, int vector) {
         const Words pair = Words{} + load<std::uint32_t>(input + 4 * (row * lines + line));
         sums[row][vector] = multiply_add_pairs(pair, weights(panels, line, vector), sums[row][vector]);
@@ -71,12 +108,19 @@ struct Tile {
     return load<Words>(start + vector % kPanelVectors * sizeof(Words));
   }
 
-  static LORAKIT_INLINE void prefetch(const Lines& panels, Index line, Index ahead) {
-    // One row runs at the speed of memory, where the processor's own prefetcher measures faster.
-    if constexpr (Rows > 1) {
-      LORAKIT_UNROLL
-      for (int panel = 0; panel < Panels; ++panel) __builtin_prefetch(panels[panel] + line * kLineBytes + ahead);
-    }
+  template <int Locality>
+  static LORAKIT_INLINE void prefetch(const Lines& panels, Index line, Lookahead<Locality> ahead) {
+    LORAKIT_UNROLL
+    for (int panel = 0; panel < Panels; ++panel)
+      __builtin_prefetch(panels[panel] + ahead.start + line * ahead.pace, 0, Locality);
+  }
+
+  LORAKIT_INLINE void add_bytes(const float* input, Index stride, const Lines& panels, Index offset) {
+    each([&](int row, int vector) {
+      const Floats weight = widen_bytes(panels[vector / kPanelVectors] + offset + vector % kPanelVectors * kLanes);
+      sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride]), weight);
+    });
+    asm volatile("" ::: "memory");  // as below
   }
 
   template <class Widen>

@@ -3,10 +3,15 @@
 
 #include "../kernels.h"
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#endif
+
+// The sanitized build compiles the widest level without its instructions.
+#if defined(__AVX512F__) && (defined(LORAKIT_LEVEL_avx512) || defined(LORAKIT_LEVEL_avx512bf16))
+#define LORAKIT_AVX512
 #endif
 
 #define LORAKIT_INLINE inline __attribute__((always_inline))
@@ -16,7 +21,7 @@ namespace lorakit {
 namespace {
 
 // kTilePanels[r] is how many panels a tile of r rows spans: as many as its sums fit in registers.
-#if defined(LORAKIT_LEVEL_avx512)
+#if defined(LORAKIT_LEVEL_avx512) || defined(LORAKIT_LEVEL_avx512bf16)
 constexpr int kLanes = 16;
 constexpr int kTilePanels[] = {0, 4, 4, 4, 4, 4, 4};
 #elif defined(LORAKIT_LEVEL_avx2)
@@ -34,6 +39,7 @@ constexpr int kTileRows = sizeof(kTilePanels) / sizeof(int) - 1;
 constexpr int kPanelVectors = kPanelWidth / kLanes;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
@@ -67,7 +73,7 @@ LORAKIT_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // The build forbids the compiler to fuse on its own, since it might do so in one tile and not another.
 LORAKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if defined(LORAKIT_LEVEL_avx512) && defined(__AVX512F__)
+#if defined(LORAKIT_AVX512)
   return _mm512_fmadd_ps(a, b, sum);
 #elif defined(LORAKIT_LEVEL_avx2)
   return _mm256_fmadd_ps(a, b, sum);
@@ -78,11 +84,11 @@ LORAKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
-// The same, for a tile's sums. AVX2 tiles need all 16 registers, and left to choose the form of the
-// instruction, GCC moves the sums between registers and spills half of them.
+// The same, for a tile's sums. A tile needs nearly every register, and left to choose the form of the
+// instruction, GCC moves the sums between registers and spills some of them.
 LORAKIT_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
-#if defined(LORAKIT_LEVEL_avx2)
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(LORAKIT_LEVEL_avx2) || defined(LORAKIT_AVX512)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return multiply_add(a, b, sum);
@@ -92,13 +98,30 @@ LORAKIT_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 LORAKIT_INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
 LORAKIT_INLINE Floats second_of_pairs(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 
+// GCC widens a plain vector of bytes one lane at a time.
+LORAKIT_INLINE Floats widen_bytes(const char* source) {
+#if defined(LORAKIT_AVX512)
+  return __builtin_convertvector((Integers)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(source)), Floats);
+#elif defined(LORAKIT_LEVEL_avx2)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+#elif defined(__aarch64__)
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<std::uint32_t>(source))))));
+#elif defined(__SSE2__) && defined(LORAKIT_LEVEL_portable)
+  const __m128i bytes = _mm_cvtsi32_si128(load<int>(source)), doubled = _mm_unpacklo_epi8(bytes, bytes);
+  return _mm_cvtepi32_ps(_mm_srai_epi32(_mm_unpacklo_epi16(doubled, doubled), 24));
+#else
+  typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(source), Floats);
+#endif
+}
+
 // Rounds to the nearest, and to even on a tie.
 LORAKIT_INLINE std::uint16_t to_bfloat16(float value) {
   const auto bits = load<std::uint32_t>(&value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
-#if defined(LORAKIT_LEVEL_avx512)
+#if defined(LORAKIT_LEVEL_avx512bf16)
 constexpr bool kHasPairProduct = true;
 #else
 constexpr bool kHasPairProduct = false;
@@ -106,7 +129,7 @@ constexpr bool kHasPairProduct = false;
 
 // The plain form lets the sanitized build run the AVX-512 level's logic on any processor.
 LORAKIT_INLINE Floats multiply_add_pairs(Words a, Words b, Floats sum) {
-#if defined(LORAKIT_LEVEL_avx512) && defined(__AVX512BF16__)
+#if defined(LORAKIT_LEVEL_avx512bf16) && defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
   sum = multiply_add(second_of_pairs(a), second_of_pairs(b), sum);
