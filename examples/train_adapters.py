@@ -154,11 +154,8 @@ def save(model: PeftModel, folder: Path) -> None:
     weights = {name: tensor.to(torch.bfloat16) for name, tensor in state.items()}
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     config = model.peft_config["default"].to_dict()
-    config.update(
-        base_model_name_or_path=BASE_MODEL,
-        inference_mode=True,
-        target_modules=sorted(config["target_modules"]),
-    )
+    targets = config["target_modules"]
+    config.update(inference_mode=True, target_modules=targets if isinstance(targets, str) else sorted(targets))
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 # Triton reads this when it is imported, which peft does. Without a card, its interpreter runs our kernels.
@@ -10,6 +11,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 import transformers
 from hypothesis import settings
@@ -77,6 +79,38 @@ def draft_model(model, tmp_path_factory):
         lambda tensors: {key: each + 0.005 * torch.randn(each.shape, generator=noise) for key, each in tensors.items()},
     )
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_models(tmp_path_factory):
+    @cache
+    def make(family):
+        model = tiny_vision.Model(tmp_path_factory.mktemp(family), family)
+        folder = tmp_path_factory.mktemp("adapters")
+        model.adapters = {
+            "everywhere": model.make_adapter(folder / "everywhere", 1, target_modules="all-linear"),
+            "language": model.make_adapter(
+                folder / "language", 2, target_modules=r".*(text|language)_model.*(up|o)_proj"
+            ),
+        }
+        return model
+
+    return make
+
+
+@pytest.fixture(params=tiny_vision.FAMILIES)
+def seeing(request, vision_models):
+    return vision_models(request.param)
+
+
+@pytest.fixture
+def tiled(vision_models):
+    return vision_models("idefics3")
+
+
+@pytest.fixture
+def open_seeing(make_engine):
+    return lambda model, **options: make_engine(model.folder, adapters=model.adapters, **options)
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def assert_works(environment, model, backend):
     assert all(Path(file).resolve().is_relative_to(environment.root) for file in found["files"])
     assert Path(found["package"], "py.typed").is_file()
     bundled = sorted(config.parent.name for config in Path(found["package"]).glob("*/*/adapter_config.json"))
-    assert bundled == ["json", "sql", "terse"]
+    assert bundled == ["json", "shapes", "sql", "terse"]
 
     answer = environment.run("lorakit", "generate", QUESTION, "--adapter", "sql", "--device", "cpu")
     assert answer.stdout.strip() == ANSWER

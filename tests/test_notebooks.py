@@ -13,7 +13,7 @@ from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NOTEBOOKS = ["1_tour", "2_train_and_compare", "3_mend_a_cache_miss"]
+NOTEBOOKS = ["1_tour", "2_train_and_compare", "3_mend_a_cache_miss", "4_ask_about_a_picture"]
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +65,12 @@ class TestExamples:
         assert [share > 0.7 for share in shares] == [False, False, False, False, True, True]
         assert "differs from an earlier prompt" in printed
         assert ["<svg" in view for view in views] == [True, True]
+
+    def test_the_vision_adapter_describes_a_picture_that_is_encoded_once(self):
+        printed, views = execute("4_ask_about_a_picture")
+        assert "shapes: red circle, top" in printed
+        assert "Images: 1 tile from the image cache." in printed
+        assert ["<img" in view for view in views] == [True, True]
 
 
 class Kernel:

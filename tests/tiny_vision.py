@@ -81,25 +81,14 @@ def mllama(tokenizer):
     return config, hf.MllamaProcessor(images, tokenizer, chat_template=TEMPLATE)
 
 
-class Model:
-    def __init__(self, folder, family, **options):
-        tokenizer = tiny.make_tokenizer()
-        tokenizer.add_special_tokens({"additional_special_tokens": SPECIALS})
-        config, self.processor = globals()[family](tokenizer, **options)
-        torch.manual_seed(0)
-        model = hf.AutoModelForImageTextToText.from_config(config)
-        with torch.no_grad():
-            for name, parameter in model.named_parameters():
-                # Gates start shut, and norms and projectors at values that would hide a mistake.
-                parameter.add_(
-                    (0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter) + ("gate" in name[-5:])
-                )
-        model.save_pretrained(folder)
-        self.processor.save_pretrained(folder)
-        self.folder, self.family = folder, family
+class Oracle:
+    def __init__(self, folder, processor):
+        self.folder, self.processor = folder, processor
 
     def oracle(self, adapter=None):
-        base = hf.AutoModelForImageTextToText.from_pretrained(self.folder, attn_implementation="eager")
+        base = hf.AutoModelForImageTextToText.from_pretrained(
+            self.folder, dtype=torch.float32, attn_implementation="eager"
+        )
         return (PeftModel.from_pretrained(base, adapter) if adapter else base).eval()
 
     def make_adapter(self, folder, seed=1, **config):
@@ -117,6 +106,25 @@ class Model:
         scores = completion.prompt_logprobs[1:] + completion.logprobs
         pairs = zip(scores, logits.log_softmax(-1), tokens[1:], strict=False)
         return max(abs(score - float(row[token])) for score, row, token in pairs if token < len(row))
+
+
+class Model(Oracle):
+    def __init__(self, folder, family, **options):
+        tokenizer = tiny.make_tokenizer()
+        tokenizer.add_special_tokens({"additional_special_tokens": SPECIALS})
+        config, processor = globals()[family](tokenizer, **options)
+        torch.manual_seed(0)
+        model = hf.AutoModelForImageTextToText.from_config(config)
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                # Gates start shut, and norms and projectors at values that would hide a mistake.
+                parameter.add_(
+                    (0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter) + ("gate" in name[-5:])
+                )
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        super().__init__(folder, processor)
+        self.family = family
 
 
 def picture(seed, size=(50, 31)):

@@ -30,6 +30,9 @@ def generate(
     output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image for the prompt, or for every line. Repeats.")
+    ] = None,
     trace: TraceFile = None,
     options: Flags,
     sampling: Flags,
@@ -41,6 +44,8 @@ def generate(
         if raw:
             raise LorakitError("--system needs the chat template, which --raw leaves out.")
         settings["system"] = system
+    if image:
+        settings["images"] = _checked_images(image)
     if input_file and prompt is not None:
         raise LorakitError("Give a prompt or --input, not both.")
     lines = read_lines(input_file) if input_file else None
@@ -61,6 +66,13 @@ def generate(
                 print(*(json.dumps(record_of(delta.completion)) for delta in stream if delta.completion))
             else:
                 print_answer(stream, settings["max_tokens"], [])
+
+
+def _checked_images(paths: list[Path]) -> list[object]:
+    """Their bytes. A bad one fails before the model loads."""
+    from lorakit.models.vision.pictures import read_picture
+
+    return [read_picture(f"--image {path.name}", path)[0].source for path in paths]
 
 
 def _standard_input() -> str:

@@ -49,7 +49,7 @@ def read_lines(path: Path) -> dict[int, str]:
 
 def record_of(completion: Completion) -> Record:
     fields = asdict(completion) | {"prompt_tokens": completion.prompt_tokens}
-    del fields["id"], fields["drafted"]
+    del fields["id"], fields["drafted"], fields["thumbnails"]
     if completion.logprobs is None:
         del fields["token_texts"]
     if not completion.tool_calls:

@@ -1,5 +1,6 @@
 """One answer, with each token shaded by how unlikely the model found it."""
 
+import base64
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from rich.console import Group
 from rich.text import Text
 
 from lorakit.display.colors import ALARM
-from lorakit.display.markup import Html, aside, tag, verbatim, view
+from lorakit.display.markup import FAINT, Html, aside, join, tag, verbatim, view
 from lorakit.display.printable import plain
 from lorakit.request import Completion
 from lorakit.tracing.wording import adapter_label, counted, duration
@@ -30,7 +31,9 @@ class _Piece:
 
 def completion_html(completion: Completion) -> str:
     facts = f"{adapter_label(completion.adapter)} · {facts_of(completion)}"
-    return view(answer_html(completion), aside(facts), *map(aside, shading_notes([completion])))
+    return view(
+        thumbnails_html(completion), answer_html(completion), aside(facts), *map(aside, shading_notes([completion]))
+    )
 
 
 def completion_rich(completion: Completion) -> Group:
@@ -51,6 +54,12 @@ def facts_of(completion: Completion) -> str:
 def shading_notes(completions: list[Completion]) -> list[str]:
     notes = [_SHADING] if any(each.logprobs and each.token_texts for each in completions) else []
     return [*notes, _UNDERLINING] if any(each.drafted for each in completions) else notes
+
+
+def thumbnails_html(completion: Completion) -> Html:
+    urls = (f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in completion.thumbnails)
+    style = f"display:inline-block;margin:0 6px 0 0;border:1px solid {FAINT}"
+    return join(tag("img", src=url, alt=f"Image {index}", style=style) for index, url in enumerate(urls))
 
 
 def answer_html(completion: Completion, marked_token: int | None = None) -> Html:

@@ -52,11 +52,13 @@ class EngineView:
         requests = f"{stats['requests_running']:,} running, {stats['requests_waiting']:,} waiting"
         hits = f"{stats['cached_tokens']:,} of {counted(stats['prompt_tokens'], 'prompt token')} from the cache"
         pool = f"{self._in_use:.0%} in use and {self._cached:.0%} cached, of {stats['kv_cache_tokens']:,} tokens"
+        images = f"{_size(stats['image_bytes'])} of {_size(stats['image_cache_memory'])}"
         return [
             ("Requests", f"{requests}, {stats['requests_finished']:,} finished; {hits}"),
             ("Base weights", _size(stats["weight_bytes"])),
             ("Adapter weights", f"{_size(stats['adapter_bytes'])} for the {stats['adapters_resident']:,} in memory"),
             ("K/V pool", f"{_size(stats['kv_bytes'])}: {pool}"),
+            *([("Image cache", images)] if stats["image_cache_memory"] else []),
         ]
 
     def _bar_html(self) -> Html:

@@ -5,7 +5,7 @@ from rich.console import Group
 from rich.table import Table
 
 from lorakit.display.colors import colors_of
-from lorakit.display.completion import answer_html, answer_rich, facts_of, shading_notes
+from lorakit.display.completion import answer_html, answer_rich, facts_of, shading_notes, thumbnails_html
 from lorakit.display.markup import aside, chip, tag, view
 from lorakit.display.printable import plain
 from lorakit.request import Completion
@@ -32,7 +32,7 @@ class SideBySide:
             style = f"border-top:2px solid {self._colors[label]};padding-top:4px"
             columns.append(tag("div", *parts, *footer, style=style))
         grid = "display:grid;grid-template-columns:repeat(auto-fit,minmax(200px,1fr));gap:16px;margin:4px 0"
-        return view(tag("div", *columns, style=grid), *map(aside, self._notes))
+        return view(thumbnails_html(self._reference), tag("div", *columns, style=grid), *map(aside, self._notes))
 
     def rich(self) -> Group:
         starts = range(0, len(self._columns), _MOST_TERMINAL_COLUMNS)

@@ -11,7 +11,7 @@ from lorakit.tracing.wording import adapter_label, duration, short_id
 
 MOST_LANES = 40
 # Where phases share a column, the later one here is drawn.
-_PRECEDENCE = ("queue", "decode", "adapter load", "preemption", "prefill")
+_PRECEDENCE = ("queue", "decode", "adapter load", "preemption", "prefill", "image")
 
 
 class Clock:

@@ -16,6 +16,7 @@ _TICKS = 4
 _STROKES: dict[str, dict[str, object]] = {
     "queue": {"stroke_width": 2},
     "adapter load": {"stroke_width": 6, "stroke_dasharray": "2 2"},
+    "image": {"stroke_width": 14, "stroke_dasharray": "1 1"},
     "prefill": {"stroke_width": 14},
     "decode": {"stroke_width": 8, "stroke_opacity": 0.55},
     "preemption": {"stroke_width": 3, "stroke_dasharray": "4 2", "stroke": ALARM},

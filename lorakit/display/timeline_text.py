@@ -14,7 +14,7 @@ from lorakit.events import Event
 from lorakit.tracing.stories import Story
 from lorakit.tracing.wording import adapter_label, clipped, duration
 
-_CELLS = {"queue": "·", "adapter load": "~", "prefill": "█", "decode": "━", "preemption": "┄"}
+_CELLS = {"queue": "·", "adapter load": "~", "image": "▒", "prefill": "█", "decode": "━", "preemption": "┄"}
 _HIT, _PREEMPTED, _EVICTION = "◆", "✕", "▼"
 _LEVELS = " ▁▂▃▄▅▆▇█"
 _NAME_CHARACTERS = 13

@@ -12,7 +12,7 @@ from lorakit.display.timeline_svg import COLUMNS, legend, timeline_svg
 from lorakit.display.timeline_text import TimelineText
 from lorakit.events import DraftEvent
 from lorakit.tracing.explanation import acceptance
-from lorakit.tracing.stories import PHASES, Story, gather_stories
+from lorakit.tracing.stories import Story, gather_stories, phases_of
 from lorakit.tracing.trace import Trace
 from lorakit.tracing.wording import adapter_label, counted, duration, short_id
 
@@ -85,7 +85,9 @@ class TraceView:
     def _times(self) -> str:
         stories = self._stories
         total = sum(story.seconds for story in stories) or 1
-        shares = (f"{phase} {sum(story.seconds_in(phase) for story in stories) / total:.0%}" for phase in PHASES)
+        shares = (
+            f"{phase} {sum(story.seconds_in(phase) for story in stories) / total:.0%}" for phase in phases_of(stories)
+        )
         firsts = [seconds for story in stories if story.finish and (seconds := story.finish.first_token_seconds)]
         first = f" · median first token {duration(median(firsts))}" if firsts else ""
         return f"Time in {', '.join(shares)}{first}"

@@ -1,15 +1,17 @@
 """One request in plain words: where its time went, and what the prefix cache did for it."""
 
+from collections import Counter
 from itertools import takewhile
 
 from lorakit.events import DecodeEvent, DraftEvent, Event, EvictEvent, PrefillEvent
 from lorakit.tracing.header import Header
 from lorakit.tracing.misses import Miss
 from lorakit.tracing.spelling import Vocabulary
-from lorakit.tracing.stories import PHASES, Story
+from lorakit.tracing.stories import Story, phases_of
 from lorakit.tracing.wording import adapter_phrase, counted, duration, short_id
 
 _MOST_PREEMPTIONS_NAMED = 3
+_TILE_SOURCES = {"encoded": "encoded", "image_cache": "from the image cache", "prefix_cache": "within the prefix hit"}
 
 
 def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocabulary, dropped: int) -> str:
@@ -18,6 +20,8 @@ def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocab
     lines = [*_outcome(story), "", "Where the time went:", *_time_table(story, before, drafts), ""]
     if drafts:
         lines.append(f"Speculation ({drafts[0].drafter}): {acceptance(drafts)}, in {counted(len(drafts), 'step')}.")
+    if story.tiles:
+        lines += _images(story, events)
     if story.cached_tokens is not None and story.prompt_tokens is not None:
         lines.append(f"Prefix cache: {story.cached_tokens:,} of {counted(story.prompt_tokens, 'prompt token')} reused.")
     if story.admit:
@@ -33,6 +37,28 @@ def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocab
 def acceptance(drafts: list[DraftEvent]) -> str:
     accepted, proposed = sum(draft.accepted for draft in drafts), sum(draft.proposed for draft in drafts)
     return f"{accepted:,} of {counted(proposed, 'drafted token')} accepted"
+
+
+def _images(story: Story, events: list[Event]) -> list[str]:
+    sources: Counter[str] = Counter(tile.source for tile in story.tiles if tile.image is not None)
+    parts = [f"{counted(sources[source], 'tile')} {said}" for source, said in _TILE_SOURCES.items() if sources[source]]
+    parts += [
+        f"the keys and values for cross-attention {_TILE_SOURCES[tile.source]}"
+        for tile in story.tiles
+        if tile.image is None
+    ]
+    lines = [f"Images: {', '.join(parts)}."]
+    encoded = {tile.key: tile.time for tile in story.tiles if tile.source == "encoded"}
+    for event in reversed(events):
+        if isinstance(event, EvictEvent) and event.time <= encoded.get(event.image_key or "", 0):
+            had = f"Request {short_id(event.owner_request_id)} had encoded some of that"
+            if event.reason == "cleared":
+                return [*lines, f"{had}, but the cache was cleared at step {event.step}."]
+            return [
+                *lines,
+                f"{had}, but it was evicted at step {event.step}. A larger image_cache_memory would keep more.",
+            ]
+    return lines
 
 
 def _ran(story: Story) -> bool:
@@ -56,7 +82,7 @@ def _time_table(story: Story, before: list[Event], drafts: list[DraftEvent]) -> 
         "decode": _steps(story, "decode", sum(draft.accepted for draft in drafts)),
         "preemption": _preemptions(story),
     }
-    rows = [(phase, story.seconds_in(phase), details.get(phase, "")) for phase in PHASES]
+    rows = [(phase, story.seconds_in(phase), details.get(phase, "")) for phase in phases_of([story])]
     other = max(0.0, story.seconds - sum(seconds for _, seconds, _ in rows))
     outside = "between its steps: hooks, a paused stream, steps for others" if story.admit else "not in the trace"
     return [

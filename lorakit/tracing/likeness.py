@@ -24,10 +24,11 @@ class Likeness:
     shared_tokens: int  # at the start. Whole blocks, in a trace without text
     ended: bool  # it has nothing beyond the shared tokens
     same_cache: bool  # it had the same adapter weights and salt
+    other_image: bool = False  # what ends the shared tokens is another image
 
     @property
     def telling(self) -> bool:
-        return self.shared_tokens >= _TELLING_TOKENS
+        return self.other_image or self.shared_tokens >= _TELLING_TOKENS
 
 
 def units_of(admit: AdmitEvent, finish: FinishEvent | None = None) -> Units:
@@ -48,6 +49,13 @@ class Prompt:
         pairs = enumerate(zip(self._units, units, strict=False))
         shared = next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(units), len(self._units)))
         same_cache = (admit.adapter_version, admit.salt) == (self._admit.adapter_version, self._admit.salt)
+        ours, theirs = (
+            set(zip(each.image_positions, each.image_digests, strict=False)) for each in (self._admit, admit)
+        )
+        if (
+            parting := min((position for position, _ in ours ^ theirs), default=None)
+        ) is not None and parting < shared * self._unit_tokens:
+            return Likeness(admit, units, parting, False, same_cache, other_image=True)
         return Likeness(admit, units, shared * self._unit_tokens, shared == len(units), same_cache)
 
     def nearest(self, earlier: list[Likeness]) -> Likeness | None:

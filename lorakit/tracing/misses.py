@@ -59,6 +59,9 @@ class Miss:
         nearest = prompt.nearest(earlier)
         if nearest is None:
             return [self._first_seen()]
+        if nearest.other_image:
+            request, position = short_id(nearest.admit.request_id), nearest.shared_tokens
+            return [f"It starts as request {request} did, but from token {position} on depends on another image."]
         lines = self._continues(nearest) if nearest.ended else self._differs(nearest)
         if prompt.rest_is_alike(nearest):
             lines.append("Most of what follows is the same in both. Put what changes last, and the rest can be reused.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lorakit.batch import BLOCK_TOKENS
-from lorakit.events import AdmitEvent, Event, EvictEvent, FinishEvent
+from lorakit.events import AdmitEvent, Event, EvictEvent, FinishEvent, ImageEvent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,7 +40,10 @@ class Redactor:
             case FinishEvent():
                 return self._finish(event)
             case EvictEvent():
-                return replace(event, block_keys=tuple(self._digest(key.encode()) for key in event.block_keys))
+                image_key = event.image_key and self._digest(event.image_key.encode())
+                return replace(event, block_keys=self._digests(event.block_keys), image_key=image_key)
+            case ImageEvent():
+                return replace(event, key=self._digest(event.key.encode()))
         return event
 
     def _admit(self, event: AdmitEvent) -> Event:
@@ -50,6 +53,7 @@ class Redactor:
             "prompt_token_ids": (),
             "missed_key": event.missed_key and self._digest(event.missed_key.encode()),
             "salt": event.salt and self._digest(event.salt.encode()),
+            "image_digests": self._digests(event.image_digests),
         }
         return RedactedAdmitEvent(
             **values_of(event) | hidden, prompt_tokens=len(prompt), fingerprints=self._fingerprints(prompt)
@@ -66,6 +70,9 @@ class Redactor:
     def _fingerprints(self, tokens: tuple[int, ...]) -> tuple[str, ...]:
         stops = range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS)
         return tuple(self._digest(array("I", tokens[stop - BLOCK_TOKENS : stop]).tobytes()) for stop in stops)
+
+    def _digests(self, keys: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(self._digest(key.encode()) for key in keys)
 
     def _digest(self, data: bytes) -> str:
         return hashlib.blake2b(data, key=self._secret, digest_size=8).hexdigest()

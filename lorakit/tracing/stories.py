@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lorakit.events import AdmitEvent, DecodeEvent, Event, FinishEvent, PreemptEvent, PrefillEvent
+from lorakit.events import AdmitEvent, DecodeEvent, Event, FinishEvent, ImageEvent, PreemptEvent, PrefillEvent
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 
-PHASES = ("queue", "adapter load", "prefill", "decode", "preemption")
+PHASES = ("queue", "adapter load", "image", "prefill", "decode", "preemption")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,7 @@ class Story:
     admit: AdmitEvent | None = None  # the first, not one after a preemption
     finish: FinishEvent | None = None
     preemptions: list[PreemptEvent] = field(default_factory=list)
+    tiles: list[ImageEvent] = field(default_factory=list)
     stretches: list[Stretch] = field(default_factory=list)
     _lost_tokens: int = 0  # the most that it had computed when it was preempted
 
@@ -73,6 +74,10 @@ class Story:
                 self._spent(phase, event.time, event.seconds, event)
             case DecodeEvent():
                 self._spent("decode", event.time, event.seconds, event)
+            case ImageEvent():
+                self.tiles.append(event)
+                if event.source == "encoded":
+                    self._spent("image", event.time, event.seconds, event)
             case PreemptEvent():
                 self.preemptions.append(event)
                 self._lost_tokens = max(self._lost_tokens, event.tokens)
@@ -96,11 +101,18 @@ class Story:
         self.start = min(self.start, start)
 
 
+def phases_of(stories: list[Story]) -> list[str]:
+    """Those worth a line: a text model's trace says nothing of images."""
+    return [phase for phase in PHASES if phase != "image" or any(story.tiles for story in stories)]
+
+
 def gather_stories(events: Iterable[Event]) -> list[Story]:
     """In the order of their first events."""
     stories: dict[str, Story] = {}
     for event in events:
-        about_request = isinstance(event, AdmitEvent | PrefillEvent | DecodeEvent | PreemptEvent | FinishEvent)
+        about_request = isinstance(
+            event, AdmitEvent | PrefillEvent | DecodeEvent | ImageEvent | PreemptEvent | FinishEvent
+        )
         if about_request and (request_id := event.request_id):
             if request_id not in stories:
                 stories[request_id] = Story(request_id, event.adapter, event.time, event.time)

@@ -127,3 +127,10 @@ def test_load_and_unload_on_a_running_server(run, make_engine, adapters, tmp_pat
     assert "not in the server's adapter folders" in run("adapters", "load", adapters["narrow"], *url).err
     assert "Did you mean 'plain'" in run("adapters", "unload", "plian", *url).err
     assert (run("adapters", "unload", "plain", *url).code, engine.adapters) == (0, ["one"])
+
+
+def test_verify_says_what_quantising_does(run, adapters, compiled):
+    rounded = json.loads(run("adapters", "verify", adapters["plain"], "--quantize", "int8", "--json").out)["quantized"]
+    assert 1e-4 < rounded["mean_difference"] < rounded["largest_difference"] < rounded["mean_distance_from_base"]
+    assert 0.8 < rounded["same_likeliest_token"] <= 1
+    assert "On an int8 base" in run("adapters", "verify", adapters["plain"], "--quantize", "int8").out

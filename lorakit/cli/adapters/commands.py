@@ -81,6 +81,7 @@ def verify(
     model: Model = None,
     prompt: Annotated[list[str] | None, typer.Option(help="Use this text, not the built-in ones. Repeats.")] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that passes.")] = 1e-3,
+    quantize: Annotated[str | None, typer.Option(help="int8: also report what a quantised base changes.")] = None,
     as_json: AsJson = False,
     allow_unknown_fields: Lenient = False,
 ) -> None:
@@ -88,7 +89,7 @@ def verify(
     from lorakit.cli.adapters.verification import compare_with_peft
 
     try:
-        report = compare_with_peft(_open(source), model, prompt, tolerance, allow_unknown_fields)
+        report = compare_with_peft(_open(source), model, prompt, tolerance, allow_unknown_fields, quantize)
     except LorakitError as error:
         if as_json:
             print(json.dumps({"ok": False, "error": str(error)}, indent=2))

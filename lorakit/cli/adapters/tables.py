@@ -43,6 +43,13 @@ def print_verification(report: Record) -> None:
     )
     _say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
     _say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
+    if rounded := report.get("quantized"):
+        _say(
+            f"On an {rounded['kind']} base, log-probabilities move by {rounded['mean_difference']:.2g} on average and "
+            f"{rounded['largest_difference']:.2g} at most. The adapter itself moves them by "
+            f"{rounded['mean_distance_from_base']:.2g} on average. The likeliest token stays the same at "
+            f"{rounded['same_likeliest_token']:.0%} of the positions."
+        )
     _say(report["verdict"], "green" if report["ok"] else "red")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.checks import Checker
+from lorakit.cli.repl.attachments import content_of, split_content
 from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
 from lorakit.errors import LorakitError, first_line
@@ -41,11 +42,11 @@ def read_chat(path: Path) -> tuple[Conversation, str | None]:
 
 
 def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
-    messages: list[dict[str, str | None]] = []
+    messages: list[dict[str, Any]] = []
     if conversation.system is not None:
         messages.append({"role": "system", "content": conversation.system})
     for turn in conversation.turns:
-        messages.append({"role": "user", "content": turn.question})
+        messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
         messages.append({"role": "assistant", "content": turn.answer, "adapter": turn.adapter})
     values = _FORMAT, _VERSION, model, conversation.adapter, conversation.settings, messages
     return dict(zip(_FIELDS, values, strict=True))
@@ -105,21 +106,27 @@ def _conversation_of(document: dict[str, Any]) -> Conversation:
 
 
 def _turn(messages: list[Any], index: int) -> Turn:
-    question = _content(messages, index, "user")
+    question, images = split_content(f"messages[{index}].content", _message(messages, index, "user").get("content"))
     if index + 1 == len(messages):
         raise LorakitError(f"messages[{index}] has no answer. Remove it, or add one.")
     answer = _content(messages, index + 1, "assistant")
-    return Turn(question, answer, _optional_text(f"messages[{index + 1}].adapter", messages[index + 1].get("adapter")))
+    return Turn(
+        question, answer, _optional_text(f"messages[{index + 1}].adapter", messages[index + 1].get("adapter")), images
+    )
 
 
 def _content(messages: list[Any], index: int, role: str) -> str:
+    return _check.text(f"messages[{index}].content", _message(messages, index, role).get("content"))
+
+
+def _message(messages: list[Any], index: int, role: str) -> dict[str, Any]:
     name, message = f"messages[{index}]", messages[index]
     if not isinstance(message, dict):
         raise _check.refuse(name, "an object with a role and a content", message)
     if message.get("role") != role:
         raise _check.refuse(f"{name}.role", repr(role), message.get("role"))
     _check.names("message field", message, ("role", "content", "adapter"))
-    return _check.text(f"{name}.content", message.get("content"))
+    return message
 
 
 def _optional_text(name: str, value: object) -> str | None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from lorakit.checks import Checker
 from lorakit.cli.repl import settings
+from lorakit.cli.repl.attachments import read_attachment
 from lorakit.cli.repl.chat_file import read_chat, save_chat
 from lorakit.cli.repl.conversation import BASE, Turn
 from lorakit.cli.repl.session import Session, excerpt
@@ -45,7 +46,7 @@ def handle(session: Session, line: str) -> None:
     elif re.fullmatch(r"/[\w?-]*", name):
         raise LorakitError(f"There is no command {name}.{suggestion(name, COMMANDS) or ' /help lists them.'}")
     else:
-        session.ask(line.strip("\n").rstrip(), session.conversation)
+        session.ask(line.strip("\n").rstrip(), session.take_attached())
 
 
 def adapter_named(name: str, known: list[str]) -> str | None:
@@ -89,10 +90,13 @@ def _reload(session: Session, name: str) -> None:
 
 
 def _compare(session: Session, argument: str) -> None:
-    known, before = session.responder.adapters(), session.conversation
+    known = session.responder.adapters()
     adapters, question = _leading_adapters(argument, known)
-    if not question:
-        question, before = _last_turn(session, "compare. Give one after the names").question, before.without_last_turn()
+    if question:
+        before = replace(session.conversation, images=session.attached)
+    else:
+        question = _last_turn(session, "compare. Give one after the names").question
+        before = session.conversation.before_last_answer()
     if adapters:
         adapters = list(dict.fromkeys([None, *adapters]))
     else:
@@ -114,6 +118,17 @@ def _leading_adapters(argument: str, known: list[str]) -> tuple[list[str | None]
     return adapters, argument
 
 
+def _image(session: Session, argument: str) -> None:
+    if argument == "off":
+        session.attached = ()
+    elif argument:
+        url, (width, height) = read_attachment(_path(argument))
+        session.attached += (url,)
+        note(f"Attached {_path(argument).name}, {width} x {height}.")
+    count = len(session.attached)
+    note(f"The next question has {count or 'no'} image{'' if count == 1 else 's'}.")
+
+
 def _system(session: Session, text: str) -> None:
     if text:
         session.conversation = replace(session.conversation, system=None if text == "off" else text)
@@ -131,7 +146,7 @@ def _set(session: Session, assignment: str) -> None:
 
 def _retry(session: Session, _: str) -> None:
     turn = _last_turn(session, "ask again")
-    session.ask(turn.question, session.conversation.without_last_turn())
+    session.ask(turn.question, session.conversation.before_last_answer())
     chosen = session.conversation.settings
     if session.conversation.turns[-1] == turn and (not chosen.get("temperature") or "seed" in chosen):
         note("The answer is the same. For variety, /set temperature 0.8, with no seed.")
@@ -145,6 +160,7 @@ def _undo(session: Session, _: str) -> None:
 
 def _reset(session: Session, _: str) -> None:
     session.set_turns(replace(session.conversation, turns=(), dropped=0))
+    session.attached = ()
     session.file = None  # or a bare /save would replace the old chat with the new
     note("The conversation is forgotten.")
 
@@ -226,6 +242,7 @@ COMMANDS = {
     "/unload": Command(_unload, "[NAME]", "Free an adapter", "adapter"),
     "/reload": Command(_reload, "[NAME]", "Read an adapter's files again", "adapter"),
     "/compare": Command(_compare, "[NAME ...] [QUESTION]", "Answer side by side, by default the last turn", "adapters"),
+    "/image": Command(_image, "[FILE | off]", "Attach an image to the next question", "path"),
     "/system": Command(_system, "[TEXT | off]", "Show, set or remove the system message"),
     "/set": Command(_set, "[NAME [VALUE | default]]", "Show or change sampling settings", "setting"),
     "/retry": Command(_retry, "", "Answer the last question again"),

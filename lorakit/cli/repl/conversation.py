@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 from lorakit.cli.flags import DEFAULT_MAX_TOKENS
+from lorakit.cli.repl.attachments import content_of
 
-Messages: TypeAlias = list[dict[str, str]]
+Messages: TypeAlias = list[dict[str, Any]]
 Settings: TypeAlias = dict[str, Any]
 
 BASE = "base"
@@ -16,6 +17,7 @@ class Turn:
     question: str
     answer: str
     adapter: str | None
+    images: tuple[str, ...] = ()  # of the question, as data URLs
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Conversation:
     settings: Settings = field(default_factory=dict)  # only those that the user chose
     turns: tuple[Turn, ...] = ()
     dropped: int = 0  # how many of the first turns no longer fit the context. They are still saved
+    images: tuple[str, ...] = ()  # of the question that is being asked
 
     @property
     def max_tokens(self) -> int:
@@ -32,13 +35,18 @@ class Conversation:
 
     def messages(self, question: str) -> Messages:
         """What the model is sent."""
-        messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+        messages: Messages = [] if self.system is None else [{"role": "system", "content": self.system}]
         for turn in self.turns[self.dropped :]:
-            messages += [{"role": "user", "content": turn.question}, {"role": "assistant", "content": turn.answer}]
-        return [*messages, {"role": "user", "content": question}]
+            messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
+            messages.append({"role": "assistant", "content": turn.answer})
+        return [*messages, {"role": "user", "content": content_of(question, self.images)}]
 
     def with_turn(self, question: str, answer: str) -> Self:
-        return replace(self, turns=(*self.turns, Turn(question, answer, self.adapter)))
+        return replace(self, turns=(*self.turns, Turn(question, answer, self.adapter, self.images)), images=())
+
+    def before_last_answer(self) -> Self:
+        """To ask the last question again."""
+        return replace(self.without_last_turn(), images=self.turns[-1].images)
 
     def without_last_turn(self) -> Self:
         turns = self.turns[:-1]

@@ -42,7 +42,9 @@ def send_fitted(
 
 def _drop(conversation: Conversation, question: str, share: float) -> Conversation:
     """Without at least one more turn, and about this share of the text."""
-    characters = share * sum(len(message["content"]) for message in conversation.messages(question))
+    kept = conversation.turns[conversation.dropped :]
+    texts = [conversation.system or "", question, *(turn.question + turn.answer for turn in kept)]
+    characters = share * sum(map(len, texts))
     dropped = conversation.dropped
     for turn in conversation.turns[dropped:]:
         dropped += 1

@@ -20,6 +20,12 @@ class Session:
         self.conversation = conversation
         self.outcome: Outcome | None = None  # of the last turn, if it ran to its end in this session
         self.file: Path | None = None  # last saved or opened
+        self.attached: tuple[str, ...] = ()  # images for the next question
+
+    def take_attached(self) -> Conversation:
+        """The conversation with those images, which go with one question whatever becomes of it."""
+        images, self.attached = self.attached, ()
+        return replace(self.conversation, images=images)
 
     def ask(self, question: str, before: Conversation) -> None:
         """Make the conversation `before` and one more turn. If no answer begins, it stays as it is."""

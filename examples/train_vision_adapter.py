@@ -1,0 +1,85 @@
+"""Train the `shapes` adapter for SmolVLM with PEFT, and score the saved files beside the base model."""
+
+import argparse
+import random
+from pathlib import Path
+
+import torch
+from drawn_pictures import QUESTION, describe, draw, split
+from peft import LoraConfig, get_peft_model
+from train_adapters import save
+from transformers import AutoModelForImageTextToText, AutoProcessor, get_linear_schedule_with_warmup
+
+from lorakit import Engine, Request
+
+BASE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TARGETS = r".*(connector.*\.proj|text_model.*\.(q|v|o)_proj)"
+DRAWINGS, STEPS, BATCH_SIZE = 3, 50, 4
+
+
+def make_examples(model, processor):
+    """The tower is not trained, so each picture goes through it only once."""
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
+    prompt, examples = processor.apply_chat_template(messages, add_generation_prompt=True), []
+    for seed, combination in enumerate(split()[0] * DRAWINGS):
+        inputs = processor(
+            text=prompt, images=[draw(*combination, seed)], do_image_splitting=False, return_tensors="pt"
+        )
+        with torch.no_grad():
+            patches = model.model.vision_model(inputs.pixel_values[0]).last_hidden_state
+        answer = processor.tokenizer.encode(f" {describe(*combination)}<end_of_utterance>", add_special_tokens=False)
+        examples.append((patches, torch.cat([inputs.input_ids[0], torch.tensor(answer)]), len(answer)))
+    return examples
+
+
+def answer_loss(model, patches, tokens, answer_length):
+    rows = model.get_input_embeddings()(tokens[:-1])
+    rows = rows.masked_scatter((tokens[:-1] == model.config.image_token_id)[:, None], model.model.connector(patches))
+    logits = model(inputs_embeds=rows[None], logits_to_keep=answer_length, use_cache=False).logits[0]
+    return torch.nn.functional.cross_entropy(logits, tokens[-answer_length:])
+
+
+def train():
+    model = AutoModelForImageTextToText.from_pretrained(BASE_MODEL, dtype=torch.float32)
+    examples = make_examples(model, AutoProcessor.from_pretrained(BASE_MODEL, backend="pil"))
+    torch.manual_seed(0)
+    tuned = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=TARGETS))
+    parameters = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=2e-3, weight_decay=0.0)
+    schedule, chance = get_linear_schedule_with_warmup(optimizer, 5, STEPS), random.Random(0)
+    for step in range(STEPS):
+        loss = sum(answer_loss(model, *example) for example in chance.sample(examples, BATCH_SIZE)) / BATCH_SIZE
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if (step + 1) % 10 == 0:
+            print(f"step {step + 1}/{STEPS}: loss {loss.item():.4f}", flush=True)
+    return tuned
+
+
+def score(folder):
+    held_out = split()[1] * DRAWINGS
+    requests = [Request(QUESTION, images=draw(*each, seed)) for seed, each in enumerate(held_out, start=1000)]
+    with Engine(BASE_MODEL, adapters={"shapes": folder}, max_image_tiles=1) as engine:
+        for adapter in (None, "shapes"):
+            replies = [done.text.strip() for done in engine.chat(requests, adapter=adapter, max_tokens=32)]
+            pairs = list(zip(replies, held_out, strict=True))
+            exact = sum(reply == describe(*each) for reply, each in pairs)
+            named = sum(all(word in reply.lower() for word in each) for reply, each in pairs)
+            print(f"{adapter or 'base'}: {exact}/{len(pairs)} exact, {named} name all three. The first: {replies[0]!r}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("adapters/shapes"))
+    parser.add_argument("--score-only", action="store_true", help="score the saved adapter without training")
+    arguments = parser.parse_args()
+    if not arguments.score_only:
+        save(train(), arguments.output)
+    score(arguments.output)
+
+
+if __name__ == "__main__":
+    main()

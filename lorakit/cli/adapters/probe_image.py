@@ -1,0 +1,45 @@
+"""A picture for `verify`, without which an adapter's part on a vision tower would go untested."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from PIL import Image
+
+from lorakit.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from lorakit.models.vision.vision import Vision
+
+# The least that Mllama takes. It leaves a square picture whole on the others.
+TILES = 4
+
+
+class ProbeImage:
+    def __init__(self, vision: "Vision") -> None:
+        size = 256, 256
+        bands = (
+            Image.effect_mandelbrot(size, (-2, -1.5, 1, 1.5), 30),
+            Image.linear_gradient("L"),
+            Image.radial_gradient("L"),
+        )
+        self.image = Image.merge("RGB", bands)
+        self.prompt = f"Look at this picture: {vision.family.placeholder} It shows"
+        self._token = vision.token
+        self.unsaid = [vision.token] if vision.token < vision.modules.vocabulary_size else []  # in the answer
+        _, (self._pixels,) = vision.family.cut(self.image)
+
+    @classmethod
+    def for_engine(cls, engine: Engine) -> Self | None:
+        vision = engine._open().model.vision
+        return cls(vision) if vision else None
+
+    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        """What transformers' model takes beside these ids."""
+        is_image = (ids == self._token).long()
+        if not is_image.any():
+            return {}
+        if "aspect_ratio_mask" in self._pixels:  # Mllama's text sees the image from its token on
+            return self._pixels | {
+                "cross_attention_mask": is_image.cumsum(1)[:, :, None, None] * self._pixels["aspect_ratio_mask"]
+            }
+        return self._pixels | ({"mm_token_type_ids": is_image} if "image_grid_thw" in self._pixels else {})

@@ -1,0 +1,42 @@
+"""Images in a chat. They are held as data URLs, so that a saved chat is whole and a server can be sent it."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+from lorakit.checks import Checker
+from lorakit.errors import LorakitError
+
+_check = Checker(LorakitError)
+
+
+def read_attachment(path: Path) -> tuple[str, tuple[int, int]]:
+    """The data URL and the size. Whatever the engine would refuse is refused now."""
+    from PIL import Image
+
+    from lorakit.models.vision.pictures import read_picture
+
+    picture, pixels = read_picture("The image", path)
+    assert isinstance(picture.source, bytes)
+    kind = Image.MIME.get(Image.registered_extensions().get(path.suffix.lower(), ""), "image/png")
+    return f"data:{kind};base64,{base64.b64encode(picture.source).decode()}", pixels.size
+
+
+def content_of(text: str, images: tuple[str, ...]) -> str | list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
+def split_content(name: str, content: object) -> tuple[str, tuple[str, ...]]:
+    """Undoes `content_of`. Only data URLs pass, or opening a chat could send any local file to a model."""
+    images = []
+    for part in content[:-1] if isinstance(content, list) else ():
+        match part:
+            case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
+                images.append(url)
+            case _:
+                raise _check.refuse(name, "image_url parts with data URLs, and then one text part", part)
+    match content:
+        case [*_, {"type": "text", "text": text}]:
+            return _check.text(name, text), tuple(images)
+    return _check.text(name, content), ()

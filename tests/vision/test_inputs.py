@@ -1,0 +1,161 @@
+"""The ways to give an image, and what is refused."""
+
+import base64
+import io
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import tiny
+from PIL import Image
+from tiny_vision import IMAGE, picture
+
+from lorakit import LorakitError
+from lorakit.models.vision.pictures import MOST_BYTES, read_picture
+
+A, B = picture(1), picture(2)
+QUICK = {"max_tokens": 3, "ignore_eos": True, "logprobs": True}
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def url_part(image):
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(saved(image)).decode()}"},
+    }
+
+
+def user(*parts):
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
+
+
+def test_every_way_to_give_images_is_the_same_request(tiled, open_seeing, tmp_path):
+    engine, path = open_seeing(tiled, prefix_caching=False), tmp_path / "b.bmp"
+    B.save(path)
+    first = engine.chat("Hi", images=[A, B], **QUICK)
+    others = [
+        engine.chat("Hi", images=(saved(A), str(path)), **QUICK),
+        engine.chat(user(url_part(A), {"type": "image", "path": path}), **QUICK),
+        engine.chat(user({"type": "image"}, url_part(B)), images=A, **QUICK),
+        engine.generate(engine.render("Hi", images=[A, B]), images=[A, B], **QUICK),
+        engine.generate(first.prompt_token_ids, images=[A, B], **QUICK),
+    ]
+    assert [tiny.essence(other) for other in others] == [tiny.essence(first)] * 5
+    assert first._repr_html_().count("<img") == 2
+    assert engine.compare("Hi", [None, "language"], images=A, max_tokens=1)._repr_html_().count("<img") == 1
+
+
+def test_a_template_that_reads_only_parts_keeps_plain_text(tiled, open_seeing):
+    assert open_seeing(tiled).render("Hi", system="Be brief") == "<s>system\nBe brief</s><s>user\nHi</s><s>assistant"
+
+
+def test_drawing_on_an_image_after_the_call_changes_nothing():
+    canvas = A.copy()
+    kept, _ = read_picture("It", canvas)
+    canvas.paste("black", (0, 0, 9, 9))
+    assert kept.pixels().tobytes() == A.tobytes()
+
+
+def test_exif_rotation_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = saved(A.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert {read_picture("It", each)[1].tobytes() for each in (data, Image.open(io.BytesIO(data)))} == {A.tobytes()}
+
+
+def palette(**options):
+    image = Image.new("P", (2, 2), 0)
+    image.putpalette([10, 20, 30])
+    return saved(image, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "colour"),
+    [
+        (saved(Image.new("RGBA", (2, 2), (9, 9, 9, 0))), (255, 255, 255)),
+        (saved(Image.new("LA", (2, 2), (0, 51))), (204, 204, 204)),
+        (palette(transparency=0), (255, 255, 255)),
+        (palette(), (10, 20, 30)),
+        (saved(Image.new("L", (2, 2), 77)), (77, 77, 77)),
+        (saved(Image.new("1", (2, 2), 1)), (255, 255, 255)),
+        (saved(Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF"), (0, 255, 255)),
+        (saved(Image.fromarray(np.full((2, 2), 100 * 257, np.uint16))), (100, 100, 100)),
+        (Image.new("I", (2, 2), 100 * 257), (100, 100, 100)),
+        (Image.new("F", (2, 2), 0.2), (51, 51, 51)),
+    ],
+    ids=range(10),
+)
+def test_modes(given, colour):
+    assert read_picture("It", given)[1].getpixel((1, 1)) == colour
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 2000), (2000, 1), (1, 200_000)])
+def test_odd_sizes(seeing, open_seeing, size):
+    assert open_seeing(seeing).chat("Hi", images=picture(1, size), **QUICK).finish_reason == "length"
+
+
+def claiming(width, height):
+    data = saved(A)
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+@pytest.mark.parametrize(
+    ("images", "cause"),
+    [
+        (b"", "Image 0 is damaged"),
+        ([A, saved(A)[:200]], "Image 1 is damaged or cut short"),
+        (saved(A, "EPS"), "none of the formats"),
+        (claiming(9000, 9000), "9000 x 9000, is over the limit"),
+        (claiming(90_000, 90_000), "over the limit of 64 million pixels"),
+        (lambda: bytes(MOST_BYTES + 1), "limit of 20 MiB"),
+        ([A] * 17, "at most 16 images"),
+        (Image.new("RGB", (0, 5)), "is empty"),
+        ("no/such.png", "no/such.png.*cannot be read"),
+        (os.devnull, "not a file"),
+        ("https://example.invalid/a.png", "fetches nothing"),
+        ("data:image/png;base64,@@", "not a valid data URL"),
+        ([5], "must be a Pillow image"),
+    ],
+    ids=range(13),
+)
+def test_bad_images_are_refused(tiled, open_seeing, images, cause):
+    with pytest.raises(LorakitError, match=cause):
+        open_seeing(tiled).chat("Hi", images=images() if callable(images) else images)
+
+
+def test_placeholders_must_match_the_images(tiled, open_seeing):
+    engine = open_seeing(tiled)
+    for call, cause in [
+        (lambda: engine.chat("What is <image>?"), "1 of <image>, for 0 images"),
+        (lambda: engine.generate("Hi", images=A), "0 of <image>, for 1 images"),
+        (lambda: engine.generate([5, IMAGE]), "1 image tokens, and its images fill 0"),
+        (lambda: engine.generate([IMAGE, 5] * 45, images=A), "split by others"),
+        (lambda: engine.chat(user({"type": "image"})), "1 image parts to fill"),
+    ]:
+        with pytest.raises(LorakitError, match=cause):
+            call()
+
+
+def test_a_text_model_refuses_images(engine):
+    for call in (lambda: engine.generate("Hi", images=A), lambda: engine.chat(user(url_part(A)))):
+        with pytest.raises(LorakitError, match="takes only text"):
+            call()
+    assert engine.chat("Hi", images=[], **QUICK).finish_reason == "length"
+
+
+@pytest.mark.parametrize(("limit", "tiles"), [(None, 5), (99, 5), (5, 5), (4, 1), (1, 1)])
+def test_max_image_tiles(tiled, open_seeing, limit, tiles):
+    completion = open_seeing(tiled, max_image_tiles=limit).chat("Hi", images=A, **QUICK)
+    assert completion.prompt_token_ids.count(IMAGE) == 9 * tiles
+
+
+def test_mllama_cannot_have_fewer_tiles(vision_models, open_seeing):
+    with pytest.raises(LorakitError, match="always computes 4"):
+        open_seeing(vision_models("mllama"), max_image_tiles=1)
