@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+EXTRAS := dev$(shell nvidia-smi >/dev/null 2>&1 && echo ,cuda)
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 CPP := $(shell find lorakit/kernels/csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve chat test test-sanitized test-install lint format bench install clean
+.PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format bench install clean
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -26,6 +29,40 @@ test-sanitized: $(INSTALLED)
 # Builds the package with a compiler, without one and with a broken source, and runs it outside the checkout.
 test-install: $(INSTALLED)
 	$(BIN)/pytest tests/installation.py
+
+test-lm-eval: build/lm-eval/.installed
+	HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 build/lm-eval/bin/python -m pytest tests/lm_evaluation.py
+
+test-schema: $(INSTALLED)
+	SCHEMA_EXAMPLES=300 $(BIN)/pytest tests/server/test_schema.py
+
+# Whatever starts Ray runs through tests/replicas/isolated, which gives it a network of only loopback.
+test-ray: build/ray/.installed
+	tests/replicas/isolated build/ray/bin/python -m pytest tests/replicas/on_ray.py $(ARGS)
+
+bench-ray: build/ray/.installed
+	tests/replicas/isolated build/ray/bin/python benchmarks/replicas.py $(ARGS)
+
+# 256 clients and 10,000 requests against a server on loopback, with hang-ups, bad bodies and adapter swaps.
+soak: $(INSTALLED)
+	$(BIN)/pytest tests/soak/full.py --capture=no
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -c "import flashinfer, torch; assert torch.cuda.is_available(), 'torch finds no NVIDIA card'"
+	$(BIN)/pytest --timeout 1800 tests/cuda tests/gpu_parity.py $(ARGS)
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+# Our calls against the oldest and the newest FlashInfer, without a card or their gigabytes of dependencies.
+test-flashinfer: $(INSTALLED)
+	set -e; for version in 0.7.0.post1 0.7.8; do \
+		folder=$(CURDIR)/build/flashinfer-$$version; \
+		test -d $$folder || $(BIN)/pip install --quiet --no-deps --target $$folder \
+			flashinfer-python==$$version "apache-tvm-ffi<0.2" einops ninja nvidia-ml-py tabulate; \
+		PYTHONPATH=$$folder PATH="$$folder/bin:$$PATH" FLASHINFER_WORKSPACE_BASE=$$folder \
+			$(BIN)/pytest tests/flashinfer_checks.py $(ARGS); \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -62,7 +99,16 @@ $(VENV)/.torch:
 
 $(INSTALLED): $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 	@echo "Installing lorakit and building its core. The first time takes a few minutes."
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	@# For the server's tests. It pins an old huggingface-hub, which it never imports.
 	$(BIN)/pip install --quiet --no-deps lorax-client==0.6.3
+	@touch $@
+
+# Large packages get an environment of their own, on top of the main one.
+build/ray/.installed: REQUIREMENT := ray[serve]>=2.61,<3
+build/lm-eval/.installed: REQUIREMENT := lm-eval[api]==0.4.13
+build/%/.installed: $(INSTALLED)
+	$(BIN)/python -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(PACKAGES)')')" > "$$($(@D)/bin/python -c '$(PACKAGES)')/main.pth"
+	$(@D)/bin/python -m pip install --quiet "$(REQUIREMENT)"
 	@touch $@
