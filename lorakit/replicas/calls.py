@@ -24,6 +24,7 @@ class Replicas:
     def __init__(self, handle: DeploymentHandle) -> None:
         self.record = Record()
         self.retries = 0
+        self.open_streams = 0
         self.streams = handle.options(method_name="run", stream=True)
         self._handle = handle
 

@@ -22,7 +22,7 @@ _OUR_ERROR = re.compile(r"^lorakit\.[\w.]+Error: (.+)", re.MULTILINE)
 @contextmanager
 def deployed(plan: Plan, address: str | None = None) -> Iterator["ReplicaService"]:
     require_ray()
-    if address is None:  # Ray reads these when it is imported. The second keeps its ports on loopback
+    if address is None:  # Ray reads these when it is imported. The second makes its own address loopback
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     import ray
     from ray import serve

@@ -1,6 +1,5 @@
 """What Serve runs as each replica. An error that a user can act on is returned, since Ray would wrap and log it."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import closing
 from typing import Any
@@ -12,9 +11,10 @@ from ray import serve
 import lorakit
 from lorakit.errors import GenerationError, LorakitError
 from lorakit.replicas.affinity import Route
+from lorakit.replicas.bundles import in_bundles
 from lorakit.replicas.changes import Update
 from lorakit.replicas.plan import Plan
-from lorakit.server.service import Job, Piece, Run
+from lorakit.server.service import Job
 
 
 class Replica:
@@ -34,7 +34,7 @@ class Replica:
         except LorakitError as error:
             return error
 
-    async def run(self, update: Update, job: Job, route: Route | None) -> AsyncIterator[Any]:
+    async def run(self, update: Update, job: Job, pause: float, route: Route | None) -> AsyncIterator[Any]:
         """Yields the ids and the model's name, and then lists of pieces."""
         try:
             if behind := await self._service.follow(update):
@@ -43,7 +43,7 @@ class Replica:
             with closing(await self._service.submit(job)) as run:
                 yield run.ids, run.model
                 if job.streaming:
-                    async for pieces in _in_bundles(run):
+                    async for pieces in in_bundles(run, pause):
                         yield pieces
                 else:  # all at once, so that the job can be retried until its very end
                     yield [piece async for piece in run]
@@ -62,30 +62,3 @@ class Replica:
     async def check_health(self) -> None:
         if problem := await self._service.problem():
             raise GenerationError(problem)
-
-
-async def _in_bundles(run: Run) -> AsyncIterator[list[Piece]]:
-    """Whatever has come since the last one was taken, since Ray's cost is by the message."""
-    waiting: list[Piece] = []
-    arrived = asyncio.Event()
-
-    async def gather() -> None:
-        try:
-            async for piece in run:
-                waiting.append(piece)
-                arrived.set()
-        finally:
-            arrived.set()
-
-    gathering = asyncio.create_task(gather())
-    try:
-        while waiting or not gathering.done():
-            if waiting:
-                bundle, waiting = waiting, []
-                yield bundle
-            else:
-                await arrived.wait()
-                arrived.clear()
-        gathering.result()
-    finally:
-        gathering.cancel()

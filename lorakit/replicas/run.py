@@ -9,6 +9,7 @@ from ray.exceptions import RayActorError
 
 from lorakit.errors import ClosedError, GenerationError
 from lorakit.replicas.affinity import Route
+from lorakit.replicas.bundles import pause_among
 from lorakit.replicas.calls import Replicas, patiently, unwrap
 from lorakit.replicas.changes import Update
 from lorakit.server.service import Job, Piece
@@ -46,15 +47,18 @@ class ReplicaRun:
         return arrival
 
     async def _receive(self, replicas: Replicas, job: Job, route: Route | None) -> None:
+        replicas.open_streams += job.streaming
         try:
             await replicas.until_answered(partial(self._attempt, replicas, job, route))
         except Exception as error:
             self._arrivals.put_nowait(error)
         else:
             self._arrivals.put_nowait(None)
+        finally:
+            replicas.open_streams -= job.streaming
 
     async def _attempt(self, replicas: Replicas, job: Job, route: Route | None, update: Update) -> object:
-        response = replicas.streams.remote(update, job, route=route)
+        response = replicas.streams.remote(update, job, pause_among(replicas.open_streams), route=route)
         try:
             async with patiently():
                 opening = await anext(response)
