@@ -26,6 +26,15 @@ LORAKIT_INLINE void write_sums(const Product& product, const float* sums, Index 
   }
 }
 
+// Each tile of rows asks for its share of the next panels, so that memory stays busy for all of them. Long
+// panels would not last in the cache until their turn, so there a tile looks only a little way down its own.
+LORAKIT_INLINE IntoSecondCache lookahead(const Product& product, Index rows, Index panels, Index first_row) {
+  constexpr Index kLongPanelBytes = 32 * 1024, kLittleWayBytes = 2048;
+  if (product.panel_bytes > kLongPanelBytes) return {kLittleWayBytes};
+  return {(panels * product.rows + first_row) * product.panel_bytes / product.rows,
+          (kLineBytes * rows + product.rows - 1) / product.rows};
+}
+
 // `pairs` is the input rounded to bfloat16, and is used only if `paired`.
 template <int Rows, int Panels, Format format, bool paired>
 __attribute__((noinline)) void multiply_tile(const Product& product, const char* pairs, Index row, Index panel) {
@@ -34,9 +43,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, const char*
   for (int index = 0; index < Panels; ++index) {
     panels[index] = product.panels + (panel + index) * product.panel_bytes;
   }
-  // Each tile of rows asks for its share of the next panels, so that memory stays busy for all of them.
-  const IntoSecondCache ahead{(Panels * product.rows + row) * product.panel_bytes / product.rows,
-                              (kLineBytes * Rows + product.rows - 1) / product.rows};
+  const IntoSecondCache ahead = lookahead(product, Rows, Panels, row);
   const float* input = product.input + row * product.input_stride;
   alignas(kLineBytes) float sums[Rows * Panels * kPanelWidth];
   Tile<Rows, Panels> tile;
