@@ -124,7 +124,7 @@ class Intake:
         pictures, start = self.placer.read(images, salt), tokenizer.bos_token
         text = self.placer.expand(prompt, pictures, start) if prompt else prompt
         # Those of vision models may leave the start token to the tokenizer.
-        return self._encode(tokenizer, text, not (start and start in text)), pictures
+        return self._encode(tokenizer, text, not (start and text.startswith(start))), pictures
 
     def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenising takes a hundred times the text's size in memory, so what cannot fit is refused unread.

@@ -12,6 +12,7 @@ from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape, 
 
 # Address space, not memory: only what weights fill becomes resident.
 _ARENA_CHUNK_BYTES = 256 * 2**20
+_MOST_ROWS_KEPT = 2048
 
 
 class CpuBackend:
@@ -65,7 +66,7 @@ class CpuBackend:
         return _core.Pass(self._workspace, cache, [_span(span) for span in batch.spans])
 
     def project(self, inputs: torch.Tensor, matrix: _core.Matrix, terms: Terms, site: int) -> torch.Tensor:
-        ops = _core.Pass(self._workspace, None, [_span(BatchSpan(len(inputs), 0, (), terms))])
+        ops = _core.Pass(self._workspace_for(len(inputs)), None, [_span(BatchSpan(len(inputs), 0, (), terms))])
         return torch.from_numpy(ops.read(ops.linear(_rows(ops, inputs), matrix, site)))
 
     def vectors_at(self, adapter: _core.Adapter, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -76,10 +77,14 @@ class CpuBackend:
         cache = self.allocate_cache(shape, blocks_for(tokens))
         span = _span(BatchSpan(tokens, 0, tuple(range(blocks_for(tokens)))))
         for layer, keys_and_values in enumerate(layers):
-            ops = _core.Pass(self._workspace, cache, [span])
+            ops = _core.Pass(self._workspace_for(tokens), cache, [span])
             ops.store(rows := _rows(ops, keys_and_values), layer)
             ops.read(rows)
         return cache
+
+    def _workspace_for(self, rows: int) -> _core.Workspace:
+        """A workspace keeps its buffers, so a large image gets one that goes when it is done."""
+        return self._workspace if rows <= _MOST_ROWS_KEPT else _core.Workspace(self.level, self.threads)
 
     def _array(self, tensor: torch.Tensor) -> NDArray[Any]:
         tensor = (tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)).contiguous()

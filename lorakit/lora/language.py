@@ -30,6 +30,7 @@ class Language:
     end_tokens: frozenset[int]
     sandbox: TemplateSandbox | None = None  # for a template that an adapter brought
     has_images: bool = False
+    unused_template: object = None  # the tokenizer's own, where the processor's has taken its place
 
 
 def token_set(ids: object) -> frozenset[int] | None:
@@ -53,7 +54,10 @@ class LanguageReader:
         settings_path = repository.file("tokenizer_config.json")
         settings = read_json(settings_path) if settings_path else {}
         language, template = self._base, saved_template(repository, settings)
-        if template and template != self._base_template():  # a trainer saves a copy of the base's
+        if template and template not in (
+            self._base_template(),
+            language.unused_template,
+        ):  # a trainer saves a copy of the base's
             language = replace(language, template=template, sandbox=self._sandbox)
         if settings_path and (path := next(filter(None, map(repository.file, TOKENIZER_FILES)), None)):
             tokenizer = self._tokenizer(repository, settings_path, path)

@@ -6,7 +6,7 @@ from typing import Any
 
 from lorakit.errors import RequestError, first_line
 from lorakit.lora.language import Language
-from lorakit.models.messages import Conversation, as_parts
+from lorakit.models.messages import Conversation, as_parts, as_text
 from lorakit.models.tools import Offer
 
 # A template that writes down what transformers gives it, to be handed to one in the sandbox.
@@ -20,7 +20,9 @@ _PROBE = "A probe"
 
 def render_chat(language: Language, chat: Conversation, offer: Offer | None = None) -> str:
     conversation, tools = chat.messages, offer.definitions if offer else None
-    if language.has_images and not _takes_plain_text(language):
+    if not language.has_images:
+        conversation = [message | {"content": as_text(message["content"])} for message in conversation]
+    elif not _takes_plain_text(language):
         conversation = [message | {"content": as_parts(message["content"])} for message in conversation]
     text = apply_template(language, conversation, tools)
     if tools and _is_same_without(text, language, conversation, None):

@@ -8,11 +8,12 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from lorakit.batch import Batch
 from lorakit.config import EngineOptions, Source
-from lorakit.errors import ModelError, OptionError, first_line, warn
+from lorakit.errors import AdapterError, ModelError, OptionError, first_line, warn
 from lorakit.hub import Repository
 from lorakit.kernels.backend import Backend, CacheShape, Floats, Quantizing
 from lorakit.kernels.choice import choose_backend, reference_backend
 from lorakit.lora.base import Modules, plain_name
+from lorakit.lora.files import read_json
 from lorakit.lora.language import Language, saved_template, token_set
 from lorakit.models import families, rope
 from lorakit.models.checkpoint import Checkpoint
@@ -64,7 +65,7 @@ def load_model(source: Source, options: EngineOptions) -> Model:
         raise OptionError(f"quantize cannot be used: {obstacle}.")
     lengths = _lengths(config, options.max_model_len, is_foreign=obstacle is not None)
     tokenizer = _read_tokenizer(repository, whole)
-    language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer), has_images=whole is not config)
+    language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer))
     if whole is not config:
         return _load_with_vision(repository, whole, language, lengths, options)
     checkpoint = Checkpoint(repository)
@@ -101,13 +102,22 @@ def _load_with_vision(
 
     family = read_family(repository, config, language.tokenizer, options.max_image_tiles)
     # The processor's template is the one that knows images. The tokenizer's may be another, or missing.
-    language.tokenizer.chat_template = saved_template(repository, {}) or language.tokenizer.chat_template
+    language = replace(language, has_images=True, unused_template=language.tokenizer.chat_template)
+    language.tokenizer.chat_template = _processor_template(repository) or language.tokenizer.chat_template
     checkpoint, text = Checkpoint(repository, plain_name), config.get_text_config()
     text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
     # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
     spec = replace(families.spec_from_config(text), logit_scale=1.0, logit_cap=0.0)
     decoder = _load_decoder(spec, checkpoint, options)
     return Model(repository.name, config, decoder, language, lengths, Vision(family, config, checkpoint, decoder))
+
+
+def _processor_template(repository: Repository) -> str | None:
+    try:
+        path = repository.file("processor_config.json")
+        return (read_json(path).get("chat_template") if path else None) or saved_template(repository, {})
+    except AdapterError as error:
+        raise ModelError(str(error)) from None
 
 
 def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:

@@ -13,7 +13,7 @@ _check = Checker(RequestError)
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, Any]]  # each content is text, or a list of parts if it has images
+    messages: list[dict[str, Any]]  # each content is text, or a list if it has images or several parts
     images: list[object]  # as they were given, in the order of their parts
 
 
@@ -39,6 +39,10 @@ def parse_conversation(messages: object, system: object = None, images: object =
 
 def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def as_text(content: str | list[dict[str, Any]]) -> str:
+    return "\n".join(part["text"] for part in as_parts(content))
 
 
 def _image_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -78,7 +82,7 @@ def _parse_content(name: str, content: object) -> str | list[dict[str, Any]]:
     if not isinstance(content, list):
         return _check.text(name, content)
     parts = [_parse_part(f"{name}[{index}]", part) for index, part in enumerate(content)]
-    return parts if any(part["type"] == "image" for part in parts) else "\n".join(part["text"] for part in parts)
+    return parts if len(parts) > 1 or _image_parts([{"content": parts}]) else as_text(parts)
 
 
 def _parse_part(name: str, part: object) -> dict[str, Any]:

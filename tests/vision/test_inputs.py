@@ -2,7 +2,9 @@
 
 import base64
 import io
+import json
 import os
+import shutil
 import struct
 import zlib
 
@@ -10,9 +12,10 @@ import numpy as np
 import pytest
 import tiny
 from PIL import Image
-from tiny_vision import IMAGE, picture
+from tiny_vision import IMAGE, TEMPLATE, picture
+from tokenizers import Tokenizer, processors
 
-from lorakit import LorakitError
+from lorakit import LorakitError, LorakitWarning
 from lorakit.models.vision.pictures import MOST_BYTES, read_picture
 
 A, B = picture(1), picture(2)
@@ -159,3 +162,41 @@ def test_max_image_tiles(tiled, open_seeing, limit, tiles):
 def test_mllama_cannot_have_fewer_tiles(vision_models, open_seeing):
     with pytest.raises(LorakitError, match="always computes 4"):
         open_seeing(vision_models("mllama"), max_image_tiles=1)
+
+
+@pytest.fixture
+def copied(vision_models, tmp_path):
+    return lambda family: shutil.copytree(vision_models(family).folder, tmp_path / family)
+
+
+def test_the_tokenizer_adds_a_start_token_unless_the_prompt_begins_with_one(make_engine, copied):
+    tokenizer = Tokenizer.from_file(path := str((folder := copied("llava")) / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save(path)
+    done = make_engine(folder).generate(["<image> the tag <s>", "<s><image> the tag <s>"], images=A, max_tokens=1)
+    assert done[0].prompt_token_ids == done[1].prompt_token_ids
+    assert done[0].prompt_token_ids[:2] == [0, IMAGE]
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_the_processors_template_wins_over_the_tokenizers_and_an_adapters_copy(
+    make_engine, copied, tiled, tmp_path, file
+):
+    folder, adapter = copied("idefics3"), shutil.copytree(tiled.adapters["language"], tmp_path / "adapter")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text("{}")
+    tiny.edit_json(folder / file, chat_template=TEMPLATE)
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=tiny.TEMPLATE)
+    (adapter / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    engine, messages = make_engine(folder, adapters={"it": adapter}), user(url_part(A), {"type": "text", "text": "Oh"})
+    assert {engine.render(messages, adapter=name) for name in (None, "it")} == {"<s>user\n[<image>OhHi</s><s>assistant"}
+    assert "OhHi" in engine.render(user({"type": "text", "text": "Oh"}))
+
+
+def test_a_large_image_that_cannot_be_tiled_is_warned_of(make_engine, copied):
+    settings = json.loads((path := copied("qwen2_5_vl") / "processor_config.json").read_text())
+    settings["image_processor"]["size"]["longest_edge"] = 10**6
+    path.write_text(json.dumps(settings))
+    engine = make_engine(path.parent, max_model_len=1024)
+    with pytest.warns(LorakitWarning, match="max_image_tiles"), pytest.raises(LorakitError, match="context holds"):
+        engine.chat("Hi", images=picture(1, (140, 140)))

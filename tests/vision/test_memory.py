@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -182,3 +183,12 @@ def test_resident_memory_is_flat_over_500_images(vision_models, open_seeing):
     before = resident_after(range(50))
     # Their pixels come to 38 MB, and their rows to 5 MB.
     assert resident_after(range(50, 550)) - before < 2 * 2**20
+
+
+def test_a_timeout_during_encoding_reaches_the_caller(seeing, open_seeing, monkeypatch):
+    engine = open_seeing(seeing)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):  # noqa: PT012
+        patch.setattr(Vision, "encode", Mock(side_effect=TimeoutError))
+        engine.generate(INTRO, images=A, **QUICK)
+    tiny.assert_nothing_held(engine)
+    assert engine.generate(INTRO, images=A, **QUICK).finish_reason == "length"

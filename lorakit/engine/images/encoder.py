@@ -51,14 +51,16 @@ class ImageEncoder:
         return stop
 
     def encode(self) -> None:
-        jobs, self.jobs = self.jobs, []
-        for sequence, images, tile in jobs:
+        while self.jobs:
+            sequence, images, tile = self.jobs.pop(0)
             entry, started = images.held[tile], time.perf_counter()
             try:
                 value = self._compute(sequence, images, tile)
             except Exception as error:  # only the requests that need it fail
                 log.exception("Encoding an image failed")
                 entry.error = f"Its image could not be encoded: {first_line(error)}."
+                if isinstance(error, TimeoutError):  # a signal handler's, which the caller's program awaits
+                    raise
                 continue
             self.cache.fill(entry, value, tile.nbytes or value.nbytes)
             self.tiles_encoded += tile.image is not None

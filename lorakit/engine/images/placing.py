@@ -77,6 +77,7 @@ class ImagePlacer:
             layout, tiles = self._vision.family.cut(pixels)
         except (ValueError, ArithmeticError) as error:
             raise RequestError(f"The model's processor refused {name.lower()}: {first_line(error)}.") from error
+        self._vision.warn_if_slow(layout)
         image = PromptImage(index, picture, layout, dict(enumerate(tiles)))
         with self._lock:
             self._layouts[key] = layout

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from lorakit.batch import Terms
-from lorakit.errors import ModelError, OptionError, first_line
+from lorakit.errors import ModelError, OptionError, first_line, warn
 from lorakit.hub import Repository
 from lorakit.kernels.backend import ImageMemory
 from lorakit.models.checkpoint import Checkpoint
@@ -16,6 +16,8 @@ from lorakit.models.decoder import Decoder
 from lorakit.models.packing import Packer
 from lorakit.models.vision.families import FAMILIES, Family, Layout, TilePixels
 from lorakit.models.vision.tower import Tower
+
+_SLOW_TILE_TOKENS = 1024
 
 
 def read_family(repository: Repository, config: Any, tokenizer: PreTrainedTokenizerBase, tiles: int | None) -> Family:
@@ -58,6 +60,13 @@ class Vision:
         patches = (tower.image_size // tower.patch_size) ** 2 + 1 if family.cross_attends else 0
         self.memory_tokens: int = patches and patches * tower.max_num_tiles
         self.memory_bytes = self.memory_tokens * self._memory_shape.token_bytes(self._backend.dtype)
+
+    def warn_if_slow(self, layout: Layout) -> None:
+        if self._backend.device.type == "cpu" and any(layout.grid) and layout.tile_tokens[0] > _SLOW_TILE_TOKENS:
+            warn(
+                f"An image of over {_SLOW_TILE_TOKENS} tokens is encoded in one step, which on a CPU can hold up "
+                "every request for minutes. max_image_tiles=4 scales images down to that."
+            )
 
     def seen_tokens(self, layout: Layout) -> int:
         """How many of an image's `memory_tokens` are not padding."""
