@@ -25,9 +25,11 @@ void split_columns(const Product& whole, Index threads, std::vector<Product>& ta
   const double cost = cost_of(whole);
   const Index wanted = cost < kLeastSharedCost ? 1 : round_up(Index(cost / kTaskCost) + 1, threads);
   const Index pieces = std::min(units, wanted);
-  const Index panels = divide_up(whole.columns, kPanelWidth);
+  // Few rows make few tasks, which must be even. Many rows run slowly on what is left of a tile.
+  const Index step = whole.rows > 2 * kTaskRowUnit ? kTaskColumnUnit / kPanelWidth : 1;
+  const Index steps = divide_up(whole.columns, step * kPanelWidth);
   for (Index piece = 0; piece < pieces; ++piece) {
-    const Index first = panels * piece / pieces, end = panels * (piece + 1) / pieces;
+    const Index first = steps * piece / pieces * step, end = steps * (piece + 1) / pieces * step;
     Product& task = tasks.emplace_back(whole);
     task.panels += first * whole.panel_bytes;
     task.output += first * kPanelWidth;
