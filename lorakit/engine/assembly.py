@@ -79,8 +79,10 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     registry = AdapterRegistry(_make_reader(model, options, reporter.hooks), directory, reporter.hooks)
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
-    pool_tokens = options.kv_cache_tokens or default_pool_tokens(model.decoder, model.lengths.context)
-    drafter, partners = _make_drafter(model, options, pool_tokens)
+    draft = _load_draft(model, options)
+    decoders = [each.decoder for each in (model, draft) if each]
+    pool_tokens = options.kv_cache_tokens or default_pool_tokens(decoders, model.lengths.context)
+    drafter, partners = _make_drafter(model, draft, options, pool_tokens)
     driver = Driver(_make_stepper(model, options, pool_tokens, registry.memory, drafter, reporter))
     base = Binding(None, None, model.language, model.modules.vocabulary_size)
     intake = Intake(registry, base, model.lengths, pool_tokens, ImagePlacer(model.vision) if model.vision else None)
@@ -162,19 +164,26 @@ def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionR
     )
 
 
-def _make_drafter(model: Model, options: EngineOptions, pool_tokens: int) -> tuple[Drafter | None, Partners]:
+def _load_draft(model: Model, options: EngineOptions) -> Model | None:
     if options.speculative in ("off", "ngram"):
-        wanted = options.speculative == "ngram" and options.speculative_tokens != 0
-        return NgramDrafter() if wanted else None, Partners(None, {}, options.draft_adapters)
-    own_options = replace(options, revision=None, max_model_len=None, adapter_memory=None)
+        return None
     try:
-        draft = load_model(options.speculative, own_options)
+        draft = load_model(options.speculative, replace(options, revision=None, max_model_len=None))
     except ModelError as error:
         raise ModelError(f'speculative takes "off", "ngram" or a draft model. {error}') from None
     if draft.language.tokenizer.get_vocab() != model.language.tokenizer.get_vocab():
         raise ModelError(f"{draft.name} cannot draft for {model.name}: their tokenizers have different vocabularies.")
+    return draft
+
+
+def _make_drafter(
+    model: Model, draft: Model | None, options: EngineOptions, pool_tokens: int
+) -> tuple[Drafter | None, Partners]:
+    if draft is None:
+        wanted = options.speculative == "ngram" and options.speculative_tokens != 0
+        return NgramDrafter() if wanted else None, Partners(None, {}, options.draft_adapters)
     decoder, unheard = draft.decoder, Hooks()
-    tokens = min(pool_tokens, default_pool_tokens(decoder, model.lengths.context))
+    tokens = min(pool_tokens, default_pool_tokens([decoder], model.lengths.context))
     drafter = ModelDrafter(
         draft.name,
         _make_runner(decoder, tokens, _batch_tokens(model, options), options),
@@ -184,7 +193,9 @@ def _make_drafter(model: Model, options: EngineOptions, pool_tokens: int) -> tup
         chunk=_batch_tokens(model, options),
         round_cost=decoder.weight_bytes / model.decoder.weight_bytes,
     )
-    partners = Partners(_make_reader(draft, own_options, unheard), drafter.partners, options.draft_adapters)
+    partners = Partners(
+        _make_reader(draft, replace(options, adapter_memory=None), unheard), drafter.partners, options.draft_adapters
+    )
     return drafter if options.speculative_tokens != 0 else None, partners
 
 

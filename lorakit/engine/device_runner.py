@@ -35,6 +35,8 @@ class DeviceRunner(Runner):
         with _guarded(self._device, f"a step of {len(batch.token_ids)} tokens", MemoryError):
             logits = self._forward(batch)
             results = sample(logits, rows) if rows else []
+            if not rows and logits.is_cuda:  # nothing was read back, and the next step may be on another stream
+                torch.cuda.current_stream(self._device).synchronize()
         outcomes, stop = [], 0
         for span in spans:
             start, stop = stop, stop + len(span.logit_positions)
@@ -104,12 +106,16 @@ def _allocate(decoder: Decoder, blocks: int) -> Cache:
 
 def _require_sound(device: torch.device, obstacle: str) -> None:
     """After a kernel has touched memory that is not its own, CUDA refuses all further work in the process."""
-    try:
-        torch.zeros(1, device=device).item()
-    except RuntimeError:
-        raise OptionError(
-            f"The card is unusable, since {obstacle}. Restart Python, and use backend='reference'."
-        ) from None
+    # The first try may only collect the error of a kernel that failed to launch, which is harmless.
+    for _ in range(2):
+        try:
+            torch.ones(1, device=device).add_(1).item()
+        except torch.OutOfMemoryError:
+            return
+        except RuntimeError:
+            continue
+        return
+    raise OptionError(f"The card is unusable, since {obstacle}. Restart Python, and use backend='reference'.")
 
 
 def _logits(decoder: Decoder, cache: Cache, batch: Batch) -> torch.Tensor:

@@ -6,6 +6,7 @@ import tiny_vision
 import torch
 
 from lorakit import Engine, LorakitError, LorakitWarning, Request
+from lorakit.batch import Batch, BatchSpan
 from lorakit.engine import device_runner
 from lorakit.kernels.cuda import attention, lora_kernels, row_kernels, stage, warm_up
 from lorakit.kernels.cuda.backend import CudaBackend
@@ -102,6 +103,18 @@ def test_requests_on_one_document_cascade(shared, model, adapters, variants):
         rows = tiny.oracle_logprobs(tiny.oracle(model, adapters["plain"]), answer.prompt_token_ids + answer.token_ids)
         expected = rows[[33, 34], answer.token_ids].tolist()
         assert answer.logprobs == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_padding_counts_towards_a_graphs_cascade(shared):
+    graphs = shared._parts.driver.stepper._runner._forward.__self__
+
+    def cascades(*prefixes):
+        spans = tuple(BatchSpan(1, 16, (prefix, 20 + index)) for index, prefix in enumerate(prefixes))
+        return graphs.choose(Batch((0,) * len(spans), spans, ())).cascading
+
+    # The graph for 8 rows has 4 readers. Padding shares the last one only if that reads no prefix.
+    assert cascades(1, 1, 2, 3, 3, 4)
+    assert not cascades(1, 2, 2, 3, 4, 4)
 
 
 def test_drafts_are_verified_in_a_graph(shared, model, variants):

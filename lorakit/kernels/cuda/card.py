@@ -49,7 +49,8 @@ class Card:
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         # torch hands out memory that work already queued may still be using.
         self._upload_stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._upload_stream):
+        # Leaving the stream restores that of the thread's current card, which would make a context there.
+        with self.current(), torch.cuda.stream(self._upload_stream):
             buffer.copy_(pinned, non_blocking=True)
         self._upload_stream.synchronize()
         return buffer

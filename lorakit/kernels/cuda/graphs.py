@@ -55,8 +55,9 @@ class Graphs:
         if threshold := self.cascade_thresholds.get(bucket):
             groups = list(groups_of(batch.spans))
             cascading = sum(group.saved_tokens for group in groups) >= threshold
-            if cascading and fits:
-                cascading = bucket.holds_cascade(cascade_of(groups, self.cache.scratch_block))
+            if cascading and fits:  # padding may need a reader of its own
+                padded = list(groups_of(bucket.pad(batch, self.cache.scratch_block).spans))
+                cascading = bucket.holds_cascade(cascade_of(padded, self.cache.scratch_block))
         return Variant(bucket if fits else None, bool(tiling.tiles), cascading)
 
     def run(self, batch: Batch, variant: Variant) -> torch.Tensor:

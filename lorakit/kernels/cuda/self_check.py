@@ -22,6 +22,8 @@ _ATTENTION_TOLERANCE = 0.25
 _SEQUENCES, _PAST_BLOCKS = 8, 8
 _OWN_BLOCKS = (LEAST_BLOCKS - _PAST_BLOCKS) // _SEQUENCES
 _PROMPT_ROWS = (19, 1, 3, 1, 2, 17, 1, 1)
+# FlashInfer has other kernels for over 16 and over 64 query rows a request.
+_TALL_SPANS = (17, 65)
 # Long enough for FlashInfer to split it. The last sequence's past reaches beyond the window, up to the second figure.
 _PAST_TOKENS, _MOST_PAST_TOKENS = 272, 8400
 
@@ -43,6 +45,9 @@ class SelfCheck:
         # A first step on the base model shows which kinds of layer, and which shapes of matrix, there are.
         seen = self._step(Variant(None, False, False), [2])
         self._make_up_pasts(graphs.cache, max(style.window for style in seen.styles))
+        for rows in _TALL_SPANS:
+            self._step(Variant(None, False, False), [rows])
+            self._computed[0] = 0
         plain = backend.pack_adapter(self._updates(seen.matrices, (16,), gained=False))
         ragged = backend.pack_adapter(self._updates(seen.matrices, (5, 51), gained=True))
         other = backend.pack_adapter(self._updates(seen.matrices, (8, 8, 8), gained=False))
