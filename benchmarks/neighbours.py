@@ -7,14 +7,10 @@ from itertools import pairwise
 import in_process
 import workloads
 from files import DEFAULT_MODEL, prepare
-from measuring import interleaved, ratios, report, seconds
+from measuring import interleaved, ratios, report
+from race import time_workload
 
 from lorakit import Engine, Request
-
-
-def time_workload(engine: Engine, name: str, seed: int) -> float:
-    workload = workloads.build(name, seed)
-    return seconds(in_process.run, engine, workload.calls, workload.clients)
 
 
 def longest_wait(engine: Engine, seed: int) -> float:
@@ -34,7 +30,8 @@ def main() -> None:
     files = prepare(parser.parse_args().model)
     opened = partial(Engine, files.model, speculative="off", adapters=files.adapters)
     with opened() as engine:
-        times = interleaved(*(partial(time_workload, engine, name) for name in ("mixed", "same")), 10)
+        run = partial(in_process.run, engine)
+        times = interleaved(*(partial(time_workload, run, name) for name in ("mixed", "same")), 10)
     report("mixed over same", ratios(*times), "x")
     for tokens in (256, 64):
         with opened(max_batch_tokens=tokens) as engine:

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -131,20 +131,28 @@ def new_adapter(recipe: Recipe) -> PeftModel:
 def train(task: Task, recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PeftModel:
     model = new_adapter(recipe).train()
     examples = [encode(tokenizer, item) for item in task.training_items()]
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=recipe.learning_rate, weight_decay=0.0)
-    schedule = get_linear_schedule_with_warmup(optimizer, WARMUP_STEPS, recipe.steps)
-    for step in range(recipe.steps):
+
+    def loss_at(step: int) -> torch.Tensor:
         start = step * BATCH_SIZE % len(examples)
-        loss = answer_loss(model, pack(examples[start : start + BATCH_SIZE]))
+        return answer_loss(model, pack(examples[start : start + BATCH_SIZE]))
+
+    optimize(model, loss_at, recipe.steps, recipe.learning_rate)
+    return model
+
+
+def optimize(model: PeftModel, loss_at: Callable[[int], torch.Tensor], steps: int, learning_rate: float) -> None:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.0)
+    schedule = get_linear_schedule_with_warmup(optimizer, WARMUP_STEPS, steps)
+    for step in range(steps):
+        loss = loss_at(step)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
         if (step + 1) % 10 == 0:
-            print(f"step {step + 1}/{recipe.steps}: loss {loss.item():.4f}", flush=True)
-    return model
+            print(f"step {step + 1}/{steps}: loss {loss.item():.4f}", flush=True)
 
 
 def save(model: PeftModel, folder: Path) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from drawn_pictures import QUESTION, describe, draw, split
 from peft import LoraConfig, get_peft_model
-from train_adapters import save
-from transformers import AutoModelForImageTextToText, AutoProcessor, get_linear_schedule_with_warmup
+from train_adapters import optimize, save
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from lorakit import Engine, Request
 
@@ -44,18 +44,12 @@ def train():
     examples = make_examples(model, AutoProcessor.from_pretrained(BASE_MODEL, backend="pil"))
     torch.manual_seed(0)
     tuned = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=TARGETS))
-    parameters = [parameter for parameter in tuned.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=2e-3, weight_decay=0.0)
-    schedule, chance = get_linear_schedule_with_warmup(optimizer, 5, STEPS), random.Random(0)
-    for step in range(STEPS):
-        loss = sum(answer_loss(model, *example) for example in chance.sample(examples, BATCH_SIZE)) / BATCH_SIZE
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-        if (step + 1) % 10 == 0:
-            print(f"step {step + 1}/{STEPS}: loss {loss.item():.4f}", flush=True)
+    chance = random.Random(0)
+
+    def loss_at(step):
+        return sum(answer_loss(model, *example) for example in chance.sample(examples, BATCH_SIZE)) / BATCH_SIZE
+
+    optimize(tuned, loss_at, STEPS, learning_rate=2e-3)
     return tuned
 
 

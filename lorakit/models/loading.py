@@ -23,8 +23,6 @@ from lorakit.models.spec import ModelSpec
 if TYPE_CHECKING:
     from lorakit.models.vision.vision import Vision
 
-_VISION_TYPES = ("idefics3", "smolvlm", "llava", "qwen2_5_vl", "mllama")
-
 
 class AnyDecoder(Protocol):
     """Ours, or transformers' layers made to look like it."""
@@ -158,8 +156,10 @@ def _reason_to_refuse(config: Any) -> str | None:
     if config.is_encoder_decoder or getattr(config, "use_bidirectional_attention", False):
         return "it is not a causal language model"
     if (text := config.get_text_config()) is not config:
-        if config.model_type not in _VISION_TYPES:
-            return f"it has parts beside its language model. The vision models that run are {', '.join(_VISION_TYPES)}"
+        from lorakit.models.vision.families import FAMILIES
+
+        if config.model_type not in FAMILIES:
+            return f"it has parts beside its language model. The vision models that run are {', '.join(FAMILIES)}"
         return families.obstacle_to_decoder(text) or _reason_to_refuse(text)
     if not all(getattr(config, name, None) for name in ("num_attention_heads", "max_position_embeddings")):
         return "it has no ordinary attention over positions, so a paged K/V cache cannot serve it"
