@@ -1,7 +1,7 @@
 """Builds the parts of an engine, with the sizes that its options leave open fitted to the machine."""
 
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from lorakit.batch import BLOCK_TOKENS, blocks_for
 from lorakit.config import DEFAULT_MODEL, EngineOptions, Source
@@ -14,6 +14,7 @@ from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.intake import Intake
 from lorakit.engine.paging import Paging
+from lorakit.engine.parts import Parts as Parts
 from lorakit.engine.pool_size import default_pool_tokens, free_memory, require_room
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.runner import Runner
@@ -46,21 +47,6 @@ _TILES_A_STEP_ON_A_CARD = 8
 _SCORED_LOGIT_BYTES, _SCORED_LOGIT_BYTES_ON_A_CARD = 16 * 2**20, 128 * 2**20
 
 
-@dataclass(frozen=True)
-class Parts:
-    model: Model
-    intake: Intake
-    driver: Driver
-    watcher: Watcher
-    partners: Partners
-    default_adapter: str | None  # the one that was given in the model's place
-
-    def close(self) -> None:
-        self.watcher.stop()
-        self.driver.close()
-        self.intake.registry.clear()
-
-
 def assemble(source: Source | None, options: EngineOptions) -> Parts:
     default_adapter = default_name(source) if source is not None and _is_adapter(source, options) else None
     if default_adapter:
@@ -85,11 +71,12 @@ def assemble(source: Source | None, options: EngineOptions) -> Parts:
     drafter, partners = _make_drafter(model, draft, options, pool_tokens)
     driver = Driver(_make_stepper(model, options, pool_tokens, registry.memory, drafter, reporter))
     base = Binding(None, None, model.language, model.modules.vocabulary_size)
-    intake = Intake(registry, base, model.lengths, pool_tokens, ImagePlacer(model.vision) if model.vision else None)
+    placer = ImagePlacer(model.vision) if model.vision else None
+    intake = Intake(registry, base, default_adapter, model.lengths, pool_tokens, placer)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()
-    return Parts(model, intake, driver, watcher, partners, default_adapter)
+    return Parts(model, registry, intake, driver, watcher, partners)
 
 
 def _make_stepper(

@@ -8,7 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 from lorakit.config import EngineOptions, Source
-from lorakit.engine.assembly import Parts, assemble
+from lorakit.engine.assembly import assemble
+from lorakit.engine.parts import Parts
 from lorakit.engine.stats import gather_stats
 from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.errors import ClosedError
@@ -133,22 +134,16 @@ class Engine:
         Running requests finish on the version that they began with. If loading fails, nothing changes.
         `draft` is an adapter of the draft model, to guess for this one.
         """
-        parts = self._open()
-        partner = None if draft is None else parts.partners.read(name, draft)
-        parts.intake.registry.load(name, source, revision, subfolder)
-        parts.partners.pair(name, partner)
-        parts.driver.flush()
+        self._open().load_adapter(name, source, revision, subfolder, draft)
 
     def unload_adapter(self, name: str) -> None:
         """Its memory is freed when its last request ends. One from `adapter_dir` is read again on next use."""
-        self._open().intake.registry.unload(name)
-        self._open().partners.pair(name, None)
-        self._open().driver.flush()
+        self._open().unload_adapter(name)
 
     @property
     def adapters(self) -> list[str]:
         """The names that requests can use: those loaded, and those in `adapter_dir` that fit the model."""
-        return self._open().intake.registry.names()
+        return self._open().registry.names()
 
     @property
     def model(self) -> str:
@@ -158,8 +153,7 @@ class Engine:
     @property
     def default_adapter(self) -> str | None:
         """The adapter of calls that name none: one that was given in the model's place, while it is loaded."""
-        parts = self._open()
-        return parts.default_adapter if parts.default_adapter in parts.intake.registry.entries else None
+        return self._open().intake.default_adapter
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -233,6 +227,17 @@ class Engine:
 
     def _prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
         parts = self._open()
-        return Call(
-            self, parts.driver, *parts.intake.prepare(prompt, {"adapter": self.default_adapter, **settings}, chat)
-        )
+        return Call(self, parts.driver, *parts.intake.prepare(prompt, settings, chat))
+
+
+# The way in for lorakit's own server and commands. As methods, these would be public.
+
+
+def parts_of(engine: Engine) -> Parts:
+    """Raises if the engine has been closed. Keep the result no longer than the engine: it holds the weights."""
+    return engine._open()
+
+
+def prepare_call(engine: Engine, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
+    """Check and tokenise the arguments of `generate` or `chat`, and submit nothing."""
+    return engine._prepare(prompt, settings, chat)

@@ -18,6 +18,7 @@ from lorakit.engine.structure.grammar import Lexicons
 from lorakit.engine.structure.shaping import shape_answer
 from lorakit.engine.text import TextStream
 from lorakit.errors import LorakitError, RequestError
+from lorakit.lora.language import Language
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.chat import render_chat
 from lorakit.models.messages import Conversation, image_list, parse_conversation
@@ -38,19 +39,28 @@ _check = Checker(RequestError)
 class Intake:
     registry: AdapterRegistry
     base: Binding
+    given_as_model: str | None  # the name of an adapter that was given in the model's place
     lengths: Lengths
     pool_tokens: int
     placer: ImagePlacer | None
     lexicons: Lexicons = field(default_factory=Lexicons)
 
+    @property
+    def default_adapter(self) -> str | None:
+        return self.given_as_model if self.given_as_model in self.registry.entries else None
+
+    def language_of(self, adapter: object) -> Language:
+        """Reads the adapter if need be."""
+        return Binder(self.registry, self.base).bind(adapter, "").language
+
     def render(self, chat: Conversation, adapter: object, offer: Offer | None) -> str:
         self._require_vision(chat.images)
-        return render_chat(Binder(self.registry, self.base).bind(adapter, "").language, chat, offer)
+        return render_chat(self.language_of(adapter), chat, offer)
 
     def prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> tuple[list[Sequence], bool]:
         """The sequences, and whether they are a batch. Nothing is submitted if any item is bad."""
         items = _batch_items(prompt, chat)
-        binder = Binder(self.registry, self.base)
+        binder, settings = Binder(self.registry, self.base), {"adapter": self.default_adapter, **settings}
         if items is None:
             return [self._sequence(prompt, settings, chat, binder)], False
         sequences = []

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lorakit.batch import BLOCK_TOKENS
-from lorakit.engine.assembly import Parts
+from lorakit.engine.parts import Parts
 from lorakit.engine.pool_size import token_bytes
 
 
@@ -13,7 +13,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
     decoder, stepper = parts.model.decoder, parts.driver.stepper
     backend, scheduler, pool = decoder.backend, stepper.scheduler, stepper.scheduler.pool
     block_bytes = BLOCK_TOKENS * token_bytes(decoder)
-    resident = parts.intake.registry.resident()
+    resident = parts.registry.resident()
     leases = [sequence.lease for sequence in stepper.sequences()]
     speculator, images, vision = stepper.speculator, scheduler.images, parts.model.vision
     return {

@@ -3,12 +3,13 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from lorakit.checks import Checker
-from lorakit.errors import AdapterError, UnknownAdapterError, log, suggestion, warn
+from lorakit.errors import AdapterError, LorakitError, UnknownAdapterError, log, suggestion, warn
 from lorakit.events import AdapterEvent, short
 from lorakit.hooks import Hooks
 from lorakit.lora.directory import AdapterDirectory
@@ -25,7 +26,7 @@ _check = Checker(AdapterError)
 class Entry:
     version: AdapterVersion
     from_directory: bool
-    reopen: Callable[[], AdapterSource] | None  # for files on this machine
+    reopen: partial[AdapterSource] | None  # `open_source`, for files on this machine
     stamp: object
 
 
@@ -43,6 +44,19 @@ class AdapterRegistry:
 
     def names(self) -> list[str]:
         return sorted({*self.entries, *(self._directory.offered(self._reader.base) if self._directory else ())})
+
+    @property
+    def served_folder(self) -> Path | None:
+        return self._directory.folder if self._directory else None
+
+    def loaded_folders(self) -> list[Path]:
+        """Where the adapters that were loaded by name have their weights now."""
+        folders = []
+        for entry in list(self.entries.values()):
+            with suppress(LorakitError):  # its files have gone
+                if entry.reopen and not entry.from_directory and (weights := entry.reopen().weights_path):
+                    folders.append(weights.parent)
+        return folders
 
     def resident(self) -> list[Weights]:
         """Every version in memory, those that only running requests hold included."""
@@ -84,6 +98,15 @@ class AdapterRegistry:
             reopen = partial(open_source, self._directory.folder / name, allow_pickle=False)
             return self._install(name, source, True, reopen, request_id)
 
+    def reload(self, name: str) -> None:
+        """Read an adapter from where it came. Nobody has named the file this time, so it may not be a pickle."""
+        if (entry := self.entries.get(name)) is None:
+            self.resolve(name)
+        elif entry.reopen is None:
+            raise AdapterError(f"{name!r} did not come from a folder, so loading it again needs its source.")
+        else:
+            self.refresh(name, entry, entry.reopen(allow_pickle=False))
+
     def refresh(self, name: str, entry: Entry, source: AdapterSource) -> None:
         """Replace `entry` from its changed files, unless the name has come to mean something else."""
         with self._lock_of(name):
@@ -110,7 +133,7 @@ class AdapterRegistry:
         name: str,
         source: AdapterSource,
         from_directory: bool,
-        reopen: Callable[[], AdapterSource] | None,
+        reopen: partial[AdapterSource] | None,
         request_id: str | None = None,
     ) -> AdapterVersion:
         started, stamp = time.perf_counter(), source.stamp()

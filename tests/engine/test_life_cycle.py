@@ -178,7 +178,7 @@ def test_closing_cancels_what_runs_and_frees_the_model(engine, before_forward, e
 
 def test_a_dropped_engine_is_freed_at_once(model, adapters, eventually):
     engine = Engine(model, adapters=adapters, device="cpu")
-    decoder, registry = weakref.ref(engine._parts.model.decoder), weakref.ref(engine._parts.intake.registry)
+    decoder, registry = weakref.ref(engine._parts.model.decoder), weakref.ref(engine._parts.registry)
     gc.disable()
     try:
         engine.generate("Hello", adapter="plain", **SHORT)

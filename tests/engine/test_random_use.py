@@ -24,7 +24,7 @@ def check_books(engine):
     assert not set(pool._free) & set(pool._labels)
     assert all(not sequence.blocks for sequence in scheduler.waiting)
     assert all(len(sequence.blocks) <= blocks_for(len(sequence.tokens)) for sequence in scheduler.running)
-    registry = engine._parts.intake.registry
+    registry = engine._parts.registry
     held = {weights for sequence in stepper.sequences() if sequence.lease for weights, _ in sequence.lease.terms}
     assert set(registry.resident()) == held | {registry.resolve(name).weights for name in engine.adapters}
 
