@@ -2,6 +2,8 @@
 
 import difflib
 import logging
+import shlex
+import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,6 +55,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence to append to an error about `name`, or nothing if no known name is near."""
     nearest = difflib.get_close_matches(name[:200], list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def install_command(extra: str) -> str:
+    """Names this interpreter. Its pip has lorakit, and any other would look for that name on PyPI."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"lorakit[{extra}]"])
 
 
 def first_line(error: BaseException) -> str:
