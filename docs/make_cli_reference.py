@@ -26,7 +26,7 @@ def _sections(command: Any, path: str, shown: dict[str, str]) -> Iterator[str]:
     if command.help:
         yield _escaped(inspect.cleandoc(command.help))
     arguments = [_usage(each) for each in command.params if each.param_type_name == "argument"]
-    yield f"```\n{' '.join([path, '[OPTIONS]', *(['COMMAND'] if children else arguments)])}\n```"
+    yield f"```text\n{' '.join([path, '[OPTIONS]', *(['COMMAND'] if children else arguments)])}\n```"
     if children:
         rows = [
             [_link(f"{path} {name}"), _cell((child.help or "").split("\n\n")[0])] for name, child in children.items()

@@ -8,14 +8,13 @@ from typing import Annotated
 import typer
 
 from lorakit.checks import Checker
+from lorakit.cli.destinations import TraceFile
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings
 from lorakit.cli.keys import AdminKey, ApiKey
-from lorakit.cli.opening import open_engine
+from lorakit.cli.opening import note_ignored, open_engine
 from lorakit.cli.repl.conversation import Conversation
 from lorakit.cli.repl.local import LocalResponder
 from lorakit.cli.repl.responder import Responder
-from lorakit.cli.terminal import note
-from lorakit.cli.trace import TraceFile
 from lorakit.errors import OptionError
 
 
@@ -44,7 +43,7 @@ def chat(
     with connection as (responder, adapter):
         session = Session(responder, Conversation(system=system, settings=chosen))
         session.switch(adapter)
-        run(session, keep_history=history)
+        raise typer.Exit(run(session, keep_history=history))
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def _own_engine(options: Flags, trace_file: Path | None) -> Iterator[tuple[Respo
     opened = open_engine(options)
     # /why reads the trace, so one is recorded even without a file.
     with opened.engine as engine, engine.trace(trace_file) as trace:
-        yield LocalResponder(opened, options, trace), opened.first_adapter
+        yield LocalResponder(opened, trace), opened.first_adapter
 
 
 @contextmanager
@@ -64,8 +63,6 @@ def _server(
 
     if trace_file:
         raise OptionError("--trace records an engine, and with --url that is the server's. Pass it to `lorakit serve`.")
-    # Not an error, since they may come from LORAKIT_* variables that are meant for the server.
-    if unused := [f"--{name.replace('_', '-')}" for name in options if name != "adapter"]:
-        note(f"Ignoring {', '.join(unused)}: with --url, the server's own options hold.", style="yellow")
+    note_ignored(options, used=("adapter",))
     with closing(ServerClient(url, api_key, admin_key)) as server:
         yield RemoteResponder(server), next(iter(options.get("adapter", [])), None)

@@ -2,19 +2,19 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any
 
 import typer
 
+from lorakit.cli.destinations import OutputFile, TraceFile, printing_to, recording, refuse_same_file
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings, scoring_flags
 from lorakit.cli.opening import open_engine
 from lorakit.cli.request_file import answer_lines, decode, read_lines, record_of
-from lorakit.cli.terminal import print_answer
-from lorakit.cli.trace import TraceFile, recording, refuse_same_file
-from lorakit.errors import LorakitError, first_line
+from lorakit.cli.terminal import note_cut, plain_answer
+from lorakit.errors import LorakitError
+from lorakit.request import DefaultLimit, Delta
 
 
 @scoring_flags
@@ -25,9 +25,9 @@ def generate(
     *,
     input_file: Annotated[
         Path | None,
-        typer.Option("--input", help="JSON Lines: each has a prompt or messages, and any settings."),
+        typer.Option("--input", metavar="FILE", help="JSON Lines: each has a prompt or messages, and any settings."),
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+    output: OutputFile = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     image: Annotated[
@@ -39,40 +39,36 @@ def generate(
     scoring: Flags,
 ) -> None:
     """Answer one prompt, or a file of requests. Uses the first --adapter unless a request names another."""
-    settings = sampling_settings(sampling | scoring)
-    if system is not None:
-        if raw:
-            raise LorakitError("--system needs the chat template, which --raw leaves out.")
-        settings["system"] = system
-    if image:
-        settings["images"] = _checked_images(image)
+    settings = sampling_settings(sampling | scoring) | _prompt_settings(system, raw, image or [])
     if input_file and prompt is not None:
         raise LorakitError("Give a prompt or --input, not both.")
-    lines = read_lines(input_file) if input_file else None
-    prompt = _standard_input() if lines is None and prompt in (None, "-") else prompt
-    _check_output(output, input_file)
     refuse_same_file({"--input": input_file, "--output": output, "--trace": trace})
+    work = read_lines(input_file) if input_file else _standard_input() if prompt in (None, "-") else str(prompt)
 
     opened = open_engine(options)
     settings["adapter"] = opened.first_adapter
-    with opened.engine as engine, recording(engine, trace):
-        if lines is not None:
-            with _writing(output) as file:
-                all_answered = answer_lines(engine, lines, settings, raw, file)
-            raise typer.Exit(0 if all_answered else 1)
-        stream = (engine.generate if raw else engine.chat)(prompt or "", stream=True, **settings)
-        with stream, _writing(output) as file, redirect_stdout(file):
+    with opened.engine as engine:
+        if isinstance(work, dict):
+            with recording(engine, trace), printing_to(output):
+                raise typer.Exit(0 if answer_lines(engine, work, settings, raw) else 1)
+        # Made first, so that a refused prompt costs no older file. Nothing runs until it is read.
+        stream = (engine.generate if raw else engine.chat)(work, stream=True, **settings)
+        with stream, recording(engine, trace), printing_to(output):
             if any(scoring.values()):
                 print(*(json.dumps(record_of(delta.completion)) for delta in stream if delta.completion))
             else:
-                print_answer(stream, settings["max_tokens"], [])
+                _print_answer(stream, settings["max_tokens"])
 
 
-def _checked_images(paths: list[Path]) -> list[object]:
-    """Their bytes. A bad one fails before the model loads."""
-    from lorakit.models.vision.pictures import read_picture
+def _prompt_settings(system: str | None, raw: bool, images: list[Path]) -> dict[str, Any]:
+    if system is not None and raw:
+        raise LorakitError("--system needs the chat template, which --raw leaves out.")
+    settings: dict[str, Any] = {} if system is None else {"system": system}
+    if images:  # read now, so that a bad one fails before the model loads
+        from lorakit.models.vision.pictures import read_picture
 
-    return [read_picture(f"--image {path.name}", path)[0].source for path in paths]
+        settings["images"] = [read_picture(f"--image {path.name}", path)[0].source for path in images]
+    return settings
 
 
 def _standard_input() -> str:
@@ -82,20 +78,10 @@ def _standard_input() -> str:
     return decode(sys.stdin.buffer.read()).removesuffix("\n").removesuffix("\r")
 
 
-def _check_output(output: Path | None, input_file: Path | None) -> None:
-    """Fail before the model loads, and without emptying the file."""
-    with _writing(output, append=True):
-        if output and input_file and input_file.exists() and output.samefile(input_file):
-            raise LorakitError("--output is the same file as --input, and would overwrite it.")
-
-
-@contextmanager
-def _writing(output: Path | None, append: bool = False) -> Iterator[TextIO]:
-    if output is None:
-        yield sys.stdout
-        return
-    try:
-        with output.open("a" if append else "w", encoding="utf-8") as file:
-            yield file
-    except OSError as error:
-        raise LorakitError(f"Cannot write {output}: {first_line(error)}.") from None
+def _print_answer(deltas: Iterable[Delta], max_tokens: int) -> None:
+    with plain_answer() as write:
+        for delta in deltas:
+            write(delta.text)
+    if (done := delta.completion) and done.finish_reason == "length":
+        cure = "Pass --max-tokens for more." if isinstance(max_tokens, DefaultLimit) else None
+        note_cut(len(done.token_ids), max_tokens, cure)

@@ -7,13 +7,10 @@ import json
 import sys
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
-from rich.progress import MofNCompleteColumn, Progress
-
-from lorakit.cli.terminal import messages, note
+from lorakit.cli.terminal import note, progress_bar
 from lorakit.errors import LorakitError, RequestError, first_line
 from lorakit.request import Completion, DefaultLimit, Request
 
@@ -22,8 +19,20 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 
+_SHAPE = 'A line must be a JSON object with either "prompt" or "messages".'
 # Enough to keep batches full, and a bound on what waits for an earlier line to be written.
 _LINES_IN_FLIGHT = 256
+# What a line of output has of its Completion. Programs read these, so a name here stays for good.
+_ALWAYS = (
+    *("text", "token_ids", "finish_reason", "adapter", "prompt_tokens", "cached_tokens"),
+    *("first_token_seconds", "total_seconds"),
+)
+_ON_REQUEST = {
+    "logprobs": ("logprobs", "token_texts"),
+    "top_logprobs": ("top_logprobs",),
+    "prompt_logprobs": ("prompt_logprobs", "prompt_token_ids"),
+    "prompt_top_logprobs": ("prompt_top_logprobs",),
+}
 
 
 def decode(data: bytes) -> str:
@@ -48,42 +57,30 @@ def read_lines(path: Path) -> dict[int, str]:
 
 
 def record_of(completion: Completion) -> Record:
-    fields = asdict(completion) | {"prompt_tokens": completion.prompt_tokens}
-    del fields["id"], fields["drafted"], fields["thumbnails"]
-    if completion.logprobs is None:
-        del fields["token_texts"]
-    if not completion.tool_calls:
-        del fields["tool_calls"]
-    if completion.prompt_logprobs is None:
-        del fields["prompt_token_ids"]
-    return {name: value for name, value in fields.items() if value is not None or name == "adapter"}
+    asked = (name for cause, names in _ON_REQUEST.items() if getattr(completion, cause) is not None for name in names)
+    names = *_ALWAYS, *asked, *(["tool_calls"] if completion.tool_calls else [])
+    return {name: getattr(completion, name) for name in names}
 
 
-def answer_lines(engine: Engine, lines: dict[int, str], settings: Record, raw: bool, output: TextIO) -> bool:
-    """Write each answer as soon as those before it are written. Says whether none failed."""
-    reasons: Counter[str] = Counter()
+def answer_lines(engine: Engine, lines: dict[int, str], settings: Record, raw: bool) -> bool:
+    """Print each answer as soon as those before it are printed. Says whether none failed."""
+    counts: Counter[str] = Counter()
+    limit = settings["max_tokens"]
 
-    async def write_all(progress: Progress) -> None:
-        task = progress.add_task("Generating", total=len(lines))
-        async for record in _answers_in_order(engine, lines, settings, raw):
-            print(json.dumps(record), file=output, flush=True)
-            reasons[record["finish_reason"]] += 1
-            reasons["limit"] += (
-                record["finish_reason"] == "length" and len(record["token_ids"]) == settings["max_tokens"]
-            )
-            progress.advance(task)
+    async def print_all() -> None:
+        with progress_bar("Generating", len(lines), hidden=sys.stdout.isatty()) as advance:
+            async for record in _answers_in_order(engine, lines, settings, raw):
+                print(json.dumps(record), flush=True)
+                counts["failed"] += "error" in record
+                counts["cut"] += record["finish_reason"] == "length" and len(record["token_ids"]) == limit
+                advance()
 
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=messages, redirect_stdout=False, disable=output.isatty()) as progress:
-        asyncio.run(write_all(progress))
-    if reasons["limit"] and isinstance(settings["max_tokens"], DefaultLimit):
-        note(f"{reasons['limit']} stopped at {settings['max_tokens']} new tokens. Pass --max-tokens for more.")
-    if reasons["error"]:
-        note(
-            f'{reasons["error"]} of {len(lines)} lines failed. Each has an "error" that says why.',
-            style="red",
-        )
-    return not reasons["error"]
+    asyncio.run(print_all())
+    if counts["cut"] and isinstance(limit, DefaultLimit):
+        note(f"{counts['cut']} stopped at {limit} new tokens. Pass --max-tokens for more.")
+    if counts["failed"]:
+        note(f'{counts["failed"]} of {len(lines)} lines failed. Each has an "error" that says why.', style="red")
+    return not counts["failed"]
 
 
 async def _answers_in_order(
@@ -104,16 +101,24 @@ async def _answer(engine: Engine, number: int, line: str, settings: Record, raw:
         fields = _parse(line)
         if "id" in fields:
             label["id"] = fields.pop("id")
-        is_chat = "messages" in fields or (not raw and isinstance(fields["prompt"], str))
-        request = Request(fields.pop("messages" if "messages" in fields else "prompt"))
-        request.settings = fields  # not as keywords, which a key such as "self" would break
-        call: Callable[..., Awaitable[Completion]] = engine.achat if is_chat else engine.agenerate
-        completion = await call(
-            request, **{name: value for name, value in settings.items() if is_chat or name != "system"}
-        )
+        completion = await _ask(engine, fields, settings, raw)
     except LorakitError as error:
         return label | {"finish_reason": "error", "error": str(error)}
     return label | record_of(completion)
+
+
+def _ask(engine: Engine, fields: Record, shared: Record, raw: bool) -> Awaitable[Completion]:
+    messages, prompt = fields.pop("messages", None), fields.pop("prompt", None)
+    if (messages is None) == (prompt is None):  # a table's export has null in the column that a row does not use
+        raise RequestError(_SHAPE)
+    request = Request(messages if prompt is None else prompt)
+    request.settings = fields  # not as keywords, which a key such as "self" would break
+    first = request.prompt[0] if isinstance(request.prompt, list) and request.prompt else None
+    is_chat = prompt is None or isinstance(first, dict) or (isinstance(prompt, str) and not raw)
+    if not is_chat or (isinstance(first, dict) and first.get("role") in ("system", "developer")):
+        shared = {name: value for name, value in shared.items() if name != "system"}
+    call: Callable[..., Awaitable[Completion]] = engine.achat if is_chat else engine.agenerate
+    return call(request, **shared)
 
 
 def _parse(line: str) -> Record:
@@ -123,6 +128,6 @@ def _parse(line: str) -> Record:
         raise RequestError(f"The line is not JSON ({first_line(error)}). Put each request on one line.") from None
     if isinstance(fields, str):
         return {"prompt": fields}
-    if not isinstance(fields, dict) or ("prompt" in fields) == ("messages" in fields):
-        raise RequestError('A line must be a JSON object with either "prompt" or "messages".')
+    if not isinstance(fields, dict):
+        raise RequestError(_SHAPE)
     return fields

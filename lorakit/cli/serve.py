@@ -10,10 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
+from lorakit.checks import Checker
+from lorakit.cli.destinations import TraceFile, recording
 from lorakit.cli.flags import Flags, engine_flags, flag_group
 from lorakit.cli.opening import Opened, engine_arguments, open_engine
 from lorakit.cli.terminal import note
-from lorakit.cli.trace import TraceFile, recording
 from lorakit.errors import OptionError
 from lorakit.replicas.cluster import deployed
 from lorakit.replicas.plan import Plan
@@ -21,8 +22,8 @@ from lorakit.server.listening import bind, listen, url_of
 from lorakit.server.options import ServerOptions
 from lorakit.server.service import Service
 
+_DEFAULT_PORT = 8000
 _MOST_ADAPTERS_LISTED = 20
-
 
 _SERVER: dict[str, tuple[Any, str]] = {
     "api_key": (list[str], "A key that clients must send. Each has its own part of the prefix cache. Repeats."),
@@ -37,7 +38,7 @@ _SERVER: dict[str, tuple[Any, str]] = {
     "otlp_endpoint": (str, "Send OpenTelemetry spans to this OTLP/HTTP collector."),
 }
 _CLUSTER: dict[str, tuple[Any, str]] = {
-    "replicas": (int, "Run this many engines on Ray Serve. Needs lorakit[ray]."),
+    "replicas": (int, "Run this many engines on Ray Serve. Needs the ray extra."),
     "ray_address": (str, "HOST:PORT of the Ray cluster to run them on, or auto. Default: start a local Ray."),
 }
 _ALIASES: dict[str, tuple[Any, str]] = {
@@ -49,6 +50,15 @@ _ALIASES: dict[str, tuple[Any, str]] = {
 _ALIAS_HELP = {alias: (kind, f"The same as --{name.replace('_', '-')}.") for alias, (kind, name) in _ALIASES.items()}
 
 
+def _port(given: str | int) -> int:
+    # Kubernetes sets LORAKIT_PORT=tcp://ADDRESS in every pod, once there is a Service named lorakit.
+    if str(given).startswith("tcp://"):
+        return _DEFAULT_PORT
+    if not str(given).isdecimal():
+        raise Checker(OptionError).refuse("--port", "a whole number", given)
+    return int(given)
+
+
 @flag_group("aliases", "LoRAX's and TGI's names", _ALIAS_HELP)
 @engine_flags
 @flag_group("cluster", "Replicas", _CLUSTER, with_variables=True)
@@ -56,7 +66,9 @@ _ALIAS_HELP = {alias: (kind, f"The same as --{name.replace('_', '-')}.") for ali
 def serve(
     *,
     host: Annotated[str, typer.Option(envvar="LORAKIT_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="LORAKIT_PORT", help="0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(envvar="LORAKIT_PORT", parser=_port, metavar="PORT", help="0 takes a free one.")
+    ] = _DEFAULT_PORT,
     trace: TraceFile = None,
     trace_text: Annotated[bool, typer.Option("--trace-text", help="Keep prompts and answers in the trace.")] = False,
     serving: Flags,
@@ -118,7 +130,7 @@ def _describe(opened: Opened) -> str:
     level = f" ({stats['cpu_level']}, {stats['threads']} threads)" if stats["cpu_level"] else ""
     # Listing reads each adapter's header, and start-up must not grow with their number.
     if folder and any(islice(folder.iterdir(), _MOST_ADAPTERS_LISTED, None)):
-        names = [*opened.named, f"those in {folder}"]
+        names = [*opened.sources, f"those in {folder}"]
     else:
         names = opened.engine.adapters
     return (

@@ -26,12 +26,12 @@ class ServerClient:
         try:
             self._is_local = is_loopback(httpx2.URL(self.url).host)
             # A proxy that the environment names could not reach this machine's own server.
-            self._client = httpx2.Client(
-                base_url=self.url,
-                headers=_bearer(api_key or admin_key),
-                timeout=_SHORT_WAIT,
-                trust_env=not self._is_local,
-            )
+            self.connection: dict[str, Any] = {
+                "base_url": self.url,
+                "headers": _bearer(api_key or admin_key),
+                "trust_env": not self._is_local,
+            }
+            self._client = httpx2.Client(**self.connection, timeout=_SHORT_WAIT)
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise LorakitError(f"{url!r} is not a URL such as http://127.0.0.1:8000: {first_line(error)}.") from None
 
@@ -63,9 +63,8 @@ class ServerClient:
 
     def explain(self, request_id: str) -> str:
         with self.failures_explained():
-            return str(
-                _accepted(self._client.get(f"/trace/{request_id}", headers=self._as_admin)).json()["explanation"]
-            )
+            response = _accepted(self._client.get(f"/trace/{request_id}", headers=self._as_admin))
+            return str(response.json()["explanation"])
 
     @contextmanager
     def failures_explained(self) -> Iterator[None]:
@@ -81,6 +80,14 @@ class ServerClient:
             _accepted(self._client.post(f"/v1/{route}", json=body, headers=self._as_admin, timeout=_LONG_WAIT))
 
 
+def error_message(body: bytes | str) -> str | None:
+    """That of an error in OpenAI's shape."""
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return None
+
+
 def _bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
@@ -90,10 +97,7 @@ def _accepted(response: httpx2.Response) -> httpx2.Response:
         return response
     if response.status_code == 401:
         raise LorakitError("The server's key is missing or wrong. Give it with --api-key or --admin-key.")
-    try:
-        message = json.loads(response.read())["error"]["message"]
-    except (ValueError, LookupError, TypeError):
-        message = None
+    message = error_message(response.read())
     if message in (None, response.reason_phrase):
         message = f"{response.url} answered {response.status_code} {response.reason_phrase}."
     raise LorakitError(message)

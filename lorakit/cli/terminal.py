@@ -2,41 +2,59 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
-
-from lorakit.request import Completion, DefaultLimit, Delta
+from rich.progress import MofNCompleteColumn, Progress
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-messages = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+def console(stderr: bool = False) -> Console:
+    """One that reads no markup in what it prints."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def note(text: str, style: str = "dim") -> None:
-    messages.print(harmless(text), style=style)
+def say(text: str, style: str | None = None, stderr: bool = False) -> None:
+    console(stderr).print(harmless(text), style=style, soft_wrap=True)
+
+
+def note(text: str, style: str | None = "dim") -> None:
+    say(text, style, stderr=True)
 
 
 def report(error: Exception) -> None:
     note(f"Error: {error}", style="red")
 
 
-def print_answer(deltas: Iterable[Delta], max_tokens: int, said: list[str]) -> Completion | None:
-    """Print an answer as it comes. Its text also goes to `said`, where it outlasts a Ctrl-C."""
-    completion = None
+def note_cut(new_tokens: int, max_tokens: int, cure: str | None) -> None:
+    """Say which limit ended an answer. Without a `cure`, `max_tokens` goes without saying."""
+    if new_tokens < max_tokens:
+        note("Stopped at the end of the context.")
+    elif cure:
+        note(f"Stopped at {max_tokens} new tokens. {cure}")
+
+
+@contextmanager
+def plain_answer() -> Iterator[Callable[[str], None]]:
+    """Gives a function that prints the pieces of an answer as they come, and ends the line after them."""
     try:
-        for delta in deltas:
-            said.append(delta.text)
-            print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
-            completion = delta.completion
+        yield lambda text: print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
     finally:
         print(flush=True)
-    if completion and completion.finish_reason == "length":
-        if len(completion.token_ids) < max_tokens:
-            note("Stopped at the end of the context.")
-        elif isinstance(max_tokens, DefaultLimit):
-            note(f"Stopped at {max_tokens} new tokens. Pass --max-tokens for more.")
-    return completion
+
+
+@contextmanager
+def progress_bar(label: str, total: int, hidden: bool = False) -> Iterator[Callable[[], None]]:
+    """Gives a function that counts one more as done."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # Drawn seldom, since drawing takes time from the engine.
+    with Progress(
+        *columns, console=console(stderr=True), redirect_stdout=False, refresh_per_second=2, disable=hidden
+    ) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda: progress.advance(task)
 
 
 def harmless(text: str) -> str:

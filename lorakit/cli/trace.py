@@ -1,48 +1,14 @@
-"""`lorakit trace`, and the `--trace` option that writes what it reads."""
+"""`lorakit trace`."""
 
-import os
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeAlias
+from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from lorakit.cli.terminal import note
+from lorakit.cli.destinations import refuse_same_file
+from lorakit.cli.terminal import console, note
 from lorakit.display.printable import printable
-from lorakit.errors import LorakitError
 from lorakit.tracing.trace import MAX_EVENTS, Trace
-from lorakit.tracing.writer import check_destination
-
-if TYPE_CHECKING:
-    from lorakit.engine.engine import Engine
-
-
-def _writable(path: Path | None) -> Path | None:
-    """Checked while the flags are parsed, so that a mistyped path does not wait for the model."""
-    if path is not None:
-        check_destination(path.expanduser())
-    return path
-
-
-TraceFile: TypeAlias = Annotated[
-    Path | None,
-    typer.Option(
-        "--trace", metavar="FILE", callback=_writable, help="Record events in this file, for `lorakit trace`."
-    ),
-]
-
-
-def recording(engine: "Engine", path: Path | None, text: bool = True) -> AbstractContextManager[object]:
-    """Only the file will be read, so memory holds as little as it can."""
-    return nullcontext() if path is None else engine.trace(path, text, max_events=1)
-
-
-def refuse_same_file(paths: dict[str, Path | None]) -> None:
-    named: dict[str, str] = {}
-    for name, path in paths.items():
-        if path and (other := named.setdefault(os.path.realpath(path.expanduser()), name)) != name:
-            raise LorakitError(f"{name} is the same file as {other}, and would overwrite it.")
 
 
 def trace(
@@ -61,7 +27,7 @@ def trace(
     refuse_same_file({"the trace": file, "--html": html, "--chrome": chrome})
     opened = Trace.open(file, max_events=max_events)
     if explain is None:
-        Console().print(opened)
+        console().print(opened)
     else:
         print(printable(opened.explain(None if explain == "last" else explain)))
         for sentence in opened.notes:

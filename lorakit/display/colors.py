@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from itertools import cycle
 
-BASE = "#8a8f98"
+from lorakit.tracing.wording import BASE
+
+_GREY = "#8a8f98"
 ALARM = "#e5484d"
 HIT = "#2fa35c"
 POOL = "#5b8fb0"
@@ -12,4 +14,4 @@ _ADAPTERS = ("#3b82f6", "#e08a00", "#a560e8", "#0fa8a8", "#e0609f", "#8ba619", "
 
 def colors_of(labels: Iterable[str]) -> dict[str, str]:
     """By sorted name, so that views of the same adapters agree."""
-    return dict(zip(sorted({*labels} - {"base"}), cycle(_ADAPTERS))) | {"base": BASE}
+    return dict(zip(sorted({*labels} - {BASE}), cycle(_ADAPTERS))) | {BASE: _GREY}

@@ -30,15 +30,15 @@ class _Piece:
 
 
 def completion_html(completion: Completion) -> str:
-    facts = f"{adapter_label(completion.adapter)} · {facts_of(completion)}"
-    return view(
-        thumbnails_html(completion), answer_html(completion), aside(facts), *map(aside, shading_notes([completion]))
-    )
+    return view(thumbnails_html(completion), answer_html(completion), *map(aside, _footer(completion)))
 
 
 def completion_rich(completion: Completion) -> Group:
-    lines = [f"{adapter_label(completion.adapter)} · {facts_of(completion)}", *shading_notes([completion])]
-    return Group(answer_rich(completion), *(plain(line, "dim") for line in lines))
+    return Group(answer_rich(completion), *(plain(line, "dim") for line in _footer(completion)))
+
+
+def _footer(completion: Completion) -> list[str]:
+    return [f"{adapter_label(completion.adapter)} · {facts_of(completion)}", *shading_notes([completion])]
 
 
 def facts_of(completion: Completion) -> str:
@@ -71,6 +71,13 @@ def answer_rich(completion: Completion, marked_token: int | None = None) -> Text
 
 
 def _pieces(completion: Completion, marked_token: int | None) -> Iterator[_Piece]:
+    yield from _text_pieces(completion, marked_token)
+    for index, call in enumerate(completion.tool_calls):
+        gap = "\n" if index or completion.text else ""
+        yield _Piece(f"{gap}Calls {call['function']['name']}({call['function']['arguments']})")
+
+
+def _text_pieces(completion: Completion, marked_token: int | None) -> Iterator[_Piece]:
     if completion.token_texts is None:
         yield _Piece(completion.text)
         return

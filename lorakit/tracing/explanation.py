@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import takewhile
 
-from lorakit.events import DecodeEvent, DraftEvent, Event, EvictEvent, PrefillEvent
+from lorakit.events import DecodeEvent, DraftEvent, Event, EvictEvent, PreemptEvent, PrefillEvent
 from lorakit.tracing.header import Header
 from lorakit.tracing.misses import Miss
 from lorakit.tracing.spelling import Vocabulary
@@ -113,18 +113,15 @@ def _steps(story: Story, phase: str, guessed: int = 0) -> str:
 def _preemptions(story: Story) -> str:
     if not story.preemptions:
         return ""
-    named = [
-        f"at step {event.step} for "
-        + (
-            "want of a block"
-            if event.for_request_id == story.request_id
-            else f"request {short_id(event.for_request_id)}"
-        )
-        for event in story.preemptions[:_MOST_PREEMPTIONS_NAMED]
-    ]
+    named = [f"at step {event.step} for {_needy(event)}" for event in story.preemptions[:_MOST_PREEMPTIONS_NAMED]]
     if more := len(story.preemptions) - len(named):
         named.append(f"and {more} more")
     return f"preempted {', '.join(named)}; it waited, then computed {_tokens_in(_spans(story, 'preemption'))} to resume"
+
+
+def _needy(event: PreemptEvent) -> str:
+    is_itself = event.for_request_id == event.request_id
+    return "want of a block" if is_itself else f"request {short_id(event.for_request_id)}"
 
 
 def _reload(story: Story, before: list[Event]) -> str:

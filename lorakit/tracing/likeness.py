@@ -1,5 +1,6 @@
 """Finds the earlier request whose tokens are most like a prompt's."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -37,6 +38,10 @@ def units_of(admit: AdmitEvent, finish: FinishEvent | None = None) -> Units:
     return admit.prompt_token_ids + (finish.token_ids[:-1] if finish else ())  # the last is never computed
 
 
+def _images(admit: AdmitEvent) -> set[tuple[int, str]]:
+    return set(zip(admit.image_positions, admit.image_digests, strict=False))
+
+
 class Prompt:
     def __init__(self, admit: AdmitEvent, block_tokens: int) -> None:
         self._admit = admit
@@ -49,13 +54,9 @@ class Prompt:
         pairs = enumerate(zip(self._units, units, strict=False))
         shared = next((index for index, (ours, theirs) in pairs if ours != theirs), min(len(units), len(self._units)))
         same_cache = (admit.adapter_version, admit.salt) == (self._admit.adapter_version, self._admit.salt)
-        ours, theirs = (
-            set(zip(each.image_positions, each.image_digests, strict=False)) for each in (self._admit, admit)
-        )
-        if (
-            parting := min((position for position, _ in ours ^ theirs), default=None)
-        ) is not None and parting < shared * self._unit_tokens:
-            return Likeness(admit, units, parting, False, same_cache, other_image=True)
+        parting = min((position for position, _ in _images(self._admit) ^ _images(admit)), default=math.inf)
+        if parting < shared * self._unit_tokens:
+            return Likeness(admit, units, int(parting), False, same_cache, other_image=True)
         return Likeness(admit, units, shared * self._unit_tokens, shared == len(units), same_cache)
 
     def nearest(self, earlier: list[Likeness]) -> Likeness | None:

@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from lorakit.errors import first_line
 from lorakit.events import EVENT_TYPES, Event
-from lorakit.tracing.header import FORMAT, VERSION, Header, TraceError
+from lorakit.tracing.header import MARK, VERSION, Header, TraceError
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 from lorakit.tracing.spelling import Vocabulary
 from lorakit.tracing.wording import counted
@@ -48,7 +48,7 @@ class TraceReader:
         line = self._file.readline(_LONGEST_HEADER)
         if not line:
             raise TraceError(f"{self._path} is empty: nothing was traced into it.")
-        if f'"{FORMAT}"'.encode() not in line:
+        if MARK not in line:
             raise TraceError(f"{self._path} is not a lorakit trace. `--trace FILE` and `engine.trace(path)` write one.")
         try:
             record = _checked(json.loads(line))

@@ -156,7 +156,8 @@ class Trace:
 def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise _check.refuse("A trace's path", "a file's name", path)
-    return Path(path).expanduser()
+    # Path.expanduser raises for an unknown user, where this leaves the name alone.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _write(destination: Path, text: str) -> None:

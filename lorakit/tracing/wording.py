@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+BASE = "base"
 _ID_CHARACTERS = 8
 
 
@@ -21,8 +22,8 @@ def short_id(request_id: str | None) -> str:
 
 def adapter_label(adapter: str | Mapping[str, float] | None) -> str:
     if isinstance(adapter, Mapping):
-        return " + ".join(f"{weight:g} {name}" for name, weight in adapter.items())
-    return "base" if adapter is None else adapter
+        return " + ".join(f"{weight:g}*{name}" for name, weight in adapter.items())
+    return BASE if adapter is None else adapter
 
 
 def adapter_phrase(adapter: str | None) -> str:

@@ -8,23 +8,21 @@ from typing import Any
 
 from lorakit.errors import first_line
 from lorakit.events import Event
-from lorakit.tracing.header import FORMAT, VERSION, Header, TraceError
-from lorakit.tracing.redaction import values_of
+from lorakit.tracing.exports import row_of
+from lorakit.tracing.header import FORMAT, MARK, VERSION, Header, TraceError
 from lorakit.tracing.spelling import Vocabulary
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def check_destination(path: Path) -> None:
-    """An older trace may be replaced, and nothing else. The file is created if need be, and never emptied."""
+def refuse_other_file(path: Path) -> None:
+    """An older trace may be replaced, and nothing else."""
     try:
         if path.is_file():
             with path.open("rb") as file:
                 start = file.read(64)
-            if start and f'"{FORMAT}"'.encode() not in start:
+            if start and MARK not in start:
                 raise TraceError(f"{path} exists and is not a trace, so it is left alone. Choose another name.")
-        if not path.is_fifo():  # its reader would take the closing for the end
-            path.open("ab").close()
     except OSError as error:
         raise cannot_write(path, error) from None
 
@@ -35,7 +33,7 @@ def cannot_write(path: Path, error: OSError) -> TraceError:
 
 class TraceWriter:
     def __init__(self, path: Path, header: Header, vocabulary: Vocabulary, dropped: int = 0) -> None:
-        check_destination(path)
+        refuse_other_file(path)
         self._path = path
         self._vocabulary = vocabulary
         self._spelled: set[int] = set()
@@ -46,13 +44,13 @@ class TraceWriter:
         self._write_line({"format": FORMAT, "version": VERSION, **asdict(header), "dropped": dropped})
 
     def write(self, event: Event) -> None:
-        values = values_of(event)
+        row = row_of(event)
         # The text of each token goes in once, so that reading needs no tokenizer.
-        tokens = values.get("prompt_token_ids") or values.get("token_ids")
+        tokens = row.get("prompt_token_ids") or row.get("token_ids")
         if tokens and (new := {*tokens} - self._spelled):
             self._write_line({"vocabulary": {token: _as_json(self._vocabulary.piece(token)) for token in sorted(new)}})
             self._spelled |= new
-        self._write_line({"kind": event.kind, **values})
+        self._write_line(row)
 
     def close(self) -> None:
         with suppress(OSError):  # only a line whose failure has been reported can still be waiting

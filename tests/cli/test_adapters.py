@@ -4,6 +4,7 @@ import shutil
 import pytest
 import tiny
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -36,6 +37,13 @@ def test_inspect_gives_the_size_of_pefts_own_update(run, model, adapters):
     assert f"{expected:.3f}" in run("adapters", "inspect", adapters["wide"]).out
 
 
+def test_a_name_means_the_adapter_that_list_shows(run, adapters, tmp_path, monkeypatch):
+    shutil.copytree(adapters["wide"], tmp_path / "mine" / "sql")  # a bundled adapter has that name too
+    monkeypatch.setenv("LORAKIT_ADAPTER_DIR", "mine")
+    (listed,) = json.loads(run("adapters", "list", "--json").out)
+    assert json.loads(run("adapters", "inspect", "sql", "--json").out)["path"] == listed["path"]
+
+
 def test_an_untrained_adapter_is_suspicious_and_fails_verification(run, scratch_adapter):
     zero_ups(scratch_adapter)
     assert "all zero in every module" in run("adapters", "inspect", scratch_adapter).out
@@ -54,7 +62,9 @@ def test_an_untrained_adapter_is_suspicious_and_fails_verification(run, scratch_
 )
 def test_verify_passes_what_matches(run, model, tmp_path, config, vocabulary):
     adapter = tiny.make_adapter(tiny.oracle(model, vocabulary=vocabulary), tmp_path / "a", **config)
+    transformers.logging.enable_progress_bar()
     result = run("adapters", "verify", adapter, "--json")
+    assert "Loading weights" not in result.err
     report = json.loads(result.out)
     assert (result.code, report["ok"]) == (0, True)
     assert report["largest_difference"] < 1e-4 < 0.05 < report["distance_from_base"]
@@ -67,6 +77,12 @@ def test_verify_catches_a_scale_that_is_five_percent_off(run, adapters, monkeypa
     monkeypatch.setattr(AdapterConfig, "scale_of", lambda self, module: 1.05 * scale_of(self, module))
     result = run("adapters", "verify", adapters["plain"])
     assert (result.code, "does not match" in result.out) == (1, True)
+
+
+def test_verify_gives_peft_the_pickle_that_was_named_and_not_its_neighbour(run, scratch_adapter):
+    torch.save(load_file(scratch_adapter / WEIGHTS), scratch_adapter / "adapter_model.bin")
+    zero_ups(scratch_adapter)
+    assert run("adapters", "verify", scratch_adapter / "adapter_model.bin").code == 0
 
 
 def test_verify_reports_a_refusal_as_json_too(run, scratch_adapter):

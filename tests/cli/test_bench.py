@@ -8,9 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from lorakit.cli.bench.load import Sample, Usage, apply_load
+from lorakit.cli.bench.load import Sample, Usage, apply_load, warm_up
+from lorakit.cli.bench.local import EngineTarget
 from lorakit.cli.bench.summary import summarise
 from lorakit.cli.bench.workload import Call, Workload
+from lorakit.cli.opening import Opened
 
 SMALL = ("--requests", 12, "--prompt-tokens", 4, "--max-tokens", 6, "--seed", 1)
 WORKLOAD = Workload(4000, 1, rate=50, prompt_tokens=6, shared_prefix=5, max_tokens=1, mix={"a": 3, "b": 1}, seed=0)
@@ -72,6 +74,18 @@ def test_the_tables_cover_each_adapter(run, model, adapters):
     assert all(part in result.out for part in ("12 answered and 0 failed", "72 new", "p99", "plain", "wide"))
 
 
+def test_an_adapter_named_base_is_not_mistaken_for_the_base(run, engine, adapters):
+    flags = "--requests", 1, "--max-tokens", 1
+    engine.load_adapter("base", adapters["plain"])
+    with engine.trace() as trace:
+        assert run("bench", *flags, "--url", engine.serve(port=0).url, "--mix", "base").code == 0
+    assert {event.adapter for event in trace.events} == {"base"}
+    opened = Opened(engine, {"base": "anywhere"}, None)
+    with engine.trace() as trace:
+        asyncio.run(warm_up(EngineTarget(opened, False, {}), ["base"]))
+    assert {event.adapter for event in trace.events} == {"base"}
+
+
 @pytest.fixture
 def other_server():
     """Lists no models and counts no tokens. After the warm-up it fails four requests, each in its own way."""
@@ -105,6 +119,7 @@ def test_another_servers_failures_are_counted_by_cause(run, other_server):
         assert sum(count for error, count in figures["errors"].items() if cause in error) == 1
     assert {(body["model"], "ignore_eos" in body) for body in bodies} == {("theirs", False)}
     assert "the server does not count them" in run("bench", *SMALL, "--url", url, "--model", "theirs").out
+    assert "name one with --model" in run("bench", "--url", url).err
 
 
 def test_mistakes_end_the_run_before_any_load(run, model, adapters):
@@ -113,6 +128,7 @@ def test_mistakes_end_the_run_before_any_load(run, model, adapters):
         cases = {
             "No answer from": ("--url", f"127.0.0.1:{unheard.getsockname()[1]}"),
             "weight above 0": ("--mix", "plain=0"),
+            "'plain' twice": ("--mix", "plain", "--mix", "plain=2"),
             "--rate must be": ("--rate", 0),
             "Did you mean 'plain'": ("--model", model, "--adapter", adapters["plain"], "--mix", "plane"),
         }

@@ -1,7 +1,9 @@
 """The REPL with its input and output piped. test_chat_terminal.py has it on a terminal."""
 
 import json
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from lorakit import Engine
+from lorakit.engine.intake import Intake
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "chat-version-1.json"
 LETTER = tiny.make_tokenizer().convert_tokens_to_ids("Z")
@@ -27,7 +29,7 @@ def chat(request, run, model, adapters, make_engine):
             source = ["--model", model, "--adapter-dir", adapters["plain"].parent]
             source += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         result = run("chat", *source, *flags, stdin="\n".join(script))
-        assert result.code == 0
+        assert result.code == (1 if "Error: " in result.err else 0)
         return result
 
     return chat
@@ -36,7 +38,7 @@ def chat(request, run, model, adapters, make_engine):
 @pytest.fixture
 def sent(monkeypatch):
     """The contents of the messages of each conversation that an engine accepted."""
-    conversations, prepare = [], Engine._prepare
+    conversations, prepare = [], Intake.prepare
 
     def record(self, messages, *more, **named):
         call = prepare(self, messages, *more, **named)
@@ -44,7 +46,7 @@ def sent(monkeypatch):
             conversations.append([message["content"] for message in messages])
         return call
 
-    monkeypatch.setattr(Engine, "_prepare", record)
+    monkeypatch.setattr(Intake, "prepare", record)
     return conversations
 
 
@@ -70,7 +72,28 @@ def test_mistakes_leave_the_session_running(run, engine, adapters):
     result = run("chat", "--adapter", adapters["plain"], "--max-tokens", 4, stdin="\n".join(script))
     for message in ("mean 'plain'", "does not exist", "Say what to load", "mean '/reset'", "context", "* plain"):
         assert message in result.err
-    assert result.out == engine.chat("Hello", adapter="plain", max_tokens=4).text + "\n"
+    assert (result.code, result.out) == (1, engine.chat("Hello", adapter="plain", max_tokens=4).text + "\n")
+
+
+def test_ctrl_c_ends_a_script(run, model, before_forward):
+    before_forward(lambda batch: signal.raise_signal(signal.SIGINT))
+    assert run("chat", "--model", model, stdin="One\n/save chat.json").code == 130
+    assert not Path("chat.json").exists()
+
+
+def test_a_path_may_be_quoted_or_escaped_as_a_terminal_does_it(run, model, adapters):
+    shutil.copytree(adapters["plain"], "my run")
+    script = ["/load my run", r"/load my\ run", "/load a='my run'", '/load b "my run"', r"/save my\ chat", "/save it's"]
+    result = run("chat", "--model", model, stdin="\n".join(script))
+    assert re.findall("Using (.*).", result.err) == ["my run", "my run", "a", "b"]
+    assert (result.code, saved("my chat")) == (0, saved("it's"))
+
+
+def test_a_chat_too_long_to_tokenise_is_cut_to_fit(chat, sent):
+    turns = [{"role": "user", "content": "x" * 40}, {"role": "assistant", "content": "y"}] * 60
+    Path("long.json").write_text(json.dumps({"format": "lorakit-chat", "version": 1, "messages": turns}))
+    result = chat("/open long.json", "/set max_tokens 2", "More", max_model_len=160)
+    assert (result.code, sent) == (0, [["x" * 40, "y"] * 2 + ["More"]])
 
 
 def test_commands_with_nothing_to_work_on_say_so(chat):
@@ -225,13 +248,13 @@ def test_a_server_chat_imports_no_torch(engine, tmp_path):
     flags = ["--url", f"{engine.serve(port=0).url}/v1/", "--adapter", "wide", "--max-tokens", "4", "--threads", "1"]
     script = b"\xef\xbb\xbf/load x\r\n/reload\r\nbad \xff\r\nOne\r\n/why\r\n"
     command = [sys.executable, "-X", "importtime", tiny.COMMAND, "chat", *flags]
-    result = subprocess.run(command, input=script, capture_output=True, check=True, cwd=tmp_path)
+    result = subprocess.run(command, input=script, capture_output=True, check=False, cwd=tmp_path)
     errors = result.stderr.decode()
     assert result.stdout.decode() == engine.chat("One", adapter="wide", max_tokens=4).text + "\n"
     for message in ("adapter folders", "Reloaded wide", "Where the time went", "Ignoring --", "Unicode"):
         assert message in errors
     imported = {line.rpartition("|")[2].strip() for line in errors.splitlines()}
-    assert "httpx2" in imported
+    assert (result.returncode, "httpx2" in imported) == (1, True)
     assert not imported & {"torch", "transformers", "fastapi"}
 
 

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import pytest
@@ -79,6 +81,7 @@ def test_a_file_gets_a_line_for_each_line_and_bad_ones_fail_alone(run, engine, a
     [
         (["Hello", "--adapter", "./typo"], "does not exist"),
         (["Hello", "--adapter", "a=./one", "--adapter", "a=./two"], "Two adapters are named"),
+        (["Hello", "--draft-adapter", "a=./one", "--draft-adapter", "a=./two"], "with --draft-adapter NAME"),
         (["Hello", "--adapter-dir", "typo"], "not a folder"),
         (["Hello", "--dtype", "int4"], "dtype must be one of"),
         (["Hello", "--top-p", "2"], "top_p"),
@@ -86,6 +89,7 @@ def test_a_file_gets_a_line_for_each_line_and_bad_ones_fail_alone(run, engine, a
         (["Hello", "--max-tokens", "5000"], "context holds 1024"),
         (["Hello", "--raw", "--system", "Be brief"], "--system"),
         (["Hello", "--output", "no/such/file"], "Cannot write"),
+        (["Hello", "--trace", "~nobody-by-this-name/file"], "Cannot write"),
         (["Hello", "--input", "in.jsonl"], "not both"),
         (["--input", "typo.jsonl"], "Cannot read"),
         (["--input", "in.jsonl", "--output", "./in.jsonl"], "would overwrite"),
@@ -98,6 +102,37 @@ def test_a_mistake_gets_one_clear_line(run, model, tmp_path, arguments, message)
     assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
     assert message in result.err
     assert (tmp_path / "in.jsonl").read_text() == '"Hello"\n'
+
+
+@pytest.mark.parametrize("mistake", [("--model", "./missing"), ("--max-tokens", 5000)])
+def test_a_refused_command_makes_no_file_and_empties_none(run, model, tmp_path, mistake):
+    command = "generate", "Hello", "--model", model, "--max-tokens", 2, "--output", "out", "--trace", "trace"
+    assert (run(*command, *mistake).code, list(tmp_path.iterdir())) == (1, [])
+    assert run(*command).code == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert (run(*command, *mistake).code, len(before)) == (1, 2)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_output_may_be_standard_output_a_device_or_a_pipe(run, engine, model, tmp_path):
+    command, answer = ("generate", "Hello", "--model", model, "--max-tokens", 3), engine.chat("Hello", max_tokens=3)
+    assert (run(*command, "--output", "-").out, list(tmp_path.iterdir())) == (f"{answer.text}\n", [])
+    assert run(*command, "--output", os.devnull, "--trace", os.devnull).code == 0
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as threads:
+        received = threads.submit(pipe.read_bytes)
+        assert run(*command, "--output", pipe).code == 0
+    assert received.result().decode() == f"{answer.text}\n"
+
+
+def test_a_line_of_a_dataset_may_have_nulls_messages_as_its_prompt_and_its_own_system(run, engine, model):
+    user, system = {"role": "user", "content": "Hi"}, {"role": "system", "content": "Mine"}
+    lines = [{"prompt": "Hi", "messages": None}, {"prompt": [user]}, {"prompt": None, "messages": [system, user]}]
+    flags = "--input", "-", "--system", "Shared", "--max-tokens", 1, "--prompt-logprobs"
+    result = run("generate", "--model", model, *flags, stdin="\n".join(map(json.dumps, lines)))
+    assert [json.loads(line)["prompt_token_ids"] for line in result.out.splitlines()] == [
+        engine.chat("Hi", system=text, max_tokens=1).prompt_token_ids for text in ("Shared", "Shared", "Mine")
+    ]
 
 
 def test_a_schema_is_given_as_text_or_as_a_file(run, model, tmp_path):

@@ -3,6 +3,8 @@ import json
 import pytest
 from tiny_vision import picture
 
+from lorakit.cli.repl.attachments import read_attachment
+
 A, B = picture(1), picture(2)
 
 
@@ -38,6 +40,13 @@ def test_an_image_stays_with_its_turn_through_retry_save_and_open(run, tiled, op
     assert messages[1]["content"] == engine.chat("Hi", images=A, max_tokens=4).text
     assert messages[2]["content"] == "More"
     assert messages[3]["content"] == engine.chat(messages[:3], max_tokens=4).text
+
+
+def test_an_attachment_has_the_type_of_its_content(tmp_path):
+    A.save(tmp_path / "photo.png", "JPEG")
+    A.save(tmp_path / "phone", "MPO", save_all=True, append_images=[B])
+    kinds = [read_attachment(tmp_path / name)[0].partition(";")[0] for name in ("a.png", "photo.png", "phone")]
+    assert kinds == ["data:image/png", "data:image/jpeg", "data:image/jpeg"]
 
 
 def test_a_saved_chat_cannot_name_a_local_file(run, tiled, tmp_path):

@@ -4,10 +4,13 @@ import signal
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import openai
 import pytest
 import tiny
+
+from lorakit import LorakitError
 
 
 def is_listening(url):
@@ -29,6 +32,16 @@ def test_a_port_in_use_is_reported_before_the_model_loads(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run("serve", "--port", taken.getsockname()[1], "--model", "./missing")
     assert (result.code, "Choose another port" in result.err) == (1, True)
+
+
+def test_the_port_variable_that_kubernetes_sets_is_not_taken_for_ours(run, monkeypatch):
+    bind = Mock(side_effect=LorakitError("Far enough."))
+    monkeypatch.setattr("lorakit.cli.serve.bind", bind)
+    for value in ("tcp://10.96.0.7:80", "8123", "eighty"):
+        monkeypatch.setenv("LORAKIT_PORT", value)
+        result = run("serve")
+    assert [call.args[1] for call in bind.call_args_list] == [8000, 8123]
+    assert "--port must be a whole number" in result.err
 
 
 def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path, eventually):

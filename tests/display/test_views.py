@@ -54,6 +54,13 @@ def test_tokens_are_shaded_by_probability(engine):
     assert re.match(r"a\x1b\[([\d;]+)mb\x1b\[0m\x1b\[(?!\1)[\d;]+mc", colored)
 
 
+def test_tool_calls_are_shown(engine):
+    call = {"id": "call_0", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    completion = dataclasses.replace(engine.generate("Hello", **SHORT), text="", token_texts=[""], tool_calls=[call])
+    for shown in (words_of(completion), printed(completion)):
+        assert shown.startswith('Calls weather({"city": "Oslo"})')
+
+
 def test_an_answer_without_scores_is_plain_text(engine):
     completion = dataclasses.replace(
         engine.generate("Hello", adapter="plain", **SHORT), text="Hi", token_texts=["H", "i"]
@@ -67,8 +74,8 @@ def test_a_blend_is_named_by_its_parts(engine):
     comparison = engine.compare("Hello", [None, "plain"], **SHORT)
     comparison[1] = dataclasses.replace(comparison[1], adapter={"plain": 1.0, "wide": 0.5})
     for drawable in (comparison, comparison[1]):
-        assert "1 plain + 0.5 wide" in words_of(drawable)
-        assert "1 plain + 0.5 wide" in printed(drawable)
+        assert "1*plain + 0.5*wide" in words_of(drawable)
+        assert "1*plain + 0.5*wide" in printed(drawable)
 
 
 def test_a_comparison_marks_where_each_answer_departs(engine):

@@ -21,7 +21,7 @@ def explain_last(tmp_path, text):
     """Runs some calls in a trace, and explains the last request. The file must give the same words."""
 
     def explain(engine, calls):
-        with engine.trace(tmp_path / "trace.jsonl", text) as trace:
+        with engine.trace(tmp_path / "trace.jsonl", text=text) as trace:
             calls()
         assert Trace.open(tmp_path / "trace.jsonl").explain() == trace.explain()
         return trace.explain()

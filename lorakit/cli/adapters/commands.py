@@ -1,6 +1,7 @@
 """The commands. Each imports torch only when it runs."""
 
 import json
+import os
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,18 +10,19 @@ import typer
 
 from lorakit.cli.adapters import tables
 from lorakit.cli.keys import AdminKey, ApiKey
-from lorakit.cli.opening import default_folder, parse_adapter
+from lorakit.cli.naming import adapter_folder, parse_adapter
 from lorakit.cli.terminal import note
 from lorakit.errors import AdapterError, LorakitError
 
 if TYPE_CHECKING:
     from lorakit.lora.source import AdapterSource
 
+_FOLDER_VARIABLE = "LORAKIT_ADAPTER_DIR"
 _DEFAULT_URL = "http://127.0.0.1:8000"
 
 app = typer.Typer(no_args_is_help=True, help="List, inspect, verify and convert adapters, and load them on a server.")
 
-Source = Annotated[str, typer.Argument(help="A folder, a weights file, a hub id, or a name in ./adapters.")]
+Source = Annotated[str, typer.Argument(help="A folder, a weights file, a hub id, or a name from `adapters list`.")]
 Model = Annotated[str | None, typer.Option(envvar="LORAKIT_MODEL", help="The base model that it is meant for.")]
 Url = Annotated[str, typer.Option(help="The running server.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -35,7 +37,7 @@ def list_adapters(
     folder: Annotated[Path | None, typer.Argument(help="The same as --adapter-dir.")] = None,
     adapter_dir: Annotated[
         Path | None,
-        typer.Option(envvar="LORAKIT_ADAPTER_DIR", help="Default: ./adapters, or else the bundled adapters."),
+        typer.Option(envvar=_FOLDER_VARIABLE, help="Default: ./adapters, or else the bundled adapters."),
     ] = None,
     model: Model = None,
     as_json: AsJson = False,
@@ -46,7 +48,7 @@ def list_adapters(
     from lorakit.lora.directory import AdapterDirectory
     from lorakit.lora.source import open_source
 
-    directory, rows = AdapterDirectory(folder or adapter_dir or default_folder() or "adapters"), []
+    directory, rows = AdapterDirectory(adapter_folder(folder or adapter_dir) or "adapters"), []
     for name in directory.names():
         try:
             source = open_source(directory.folder / name, allow_pickle=False)
@@ -149,7 +151,7 @@ def unload(
 def _open(argument: str) -> "AdapterSource":
     from lorakit.lora.source import open_source
 
-    source = open_source(parse_adapter(argument, default_folder())[1])
+    source = open_source(parse_adapter(argument, adapter_folder(os.environ.get(_FOLDER_VARIABLE)))[1])
     if source.choice:
         note(source.choice)
     return source

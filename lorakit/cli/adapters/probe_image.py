@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from PIL import Image
 
-from lorakit.engine.engine import Engine
+from lorakit.engine.engine import Engine, parts_of
 
 if TYPE_CHECKING:
     from lorakit.models.vision.vision import Vision
@@ -24,18 +24,18 @@ class ProbeImage:
         )
         self.image = Image.merge("RGB", bands)
         self.prompt = f"Look at this picture: {vision.family.placeholder} It shows"
-        self._token = vision.token
+        self.token = vision.token
         self.unsaid = [vision.token] if vision.token < vision.modules.vocabulary_size else []  # in the answer
         _, (self._pixels,) = vision.family.cut(self.image)
 
     @classmethod
     def for_engine(cls, engine: Engine) -> Self | None:
-        vision = engine._open().model.vision
+        vision = parts_of(engine).model.vision
         return cls(vision) if vision else None
 
     def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
         """What transformers' model takes beside these ids."""
-        is_image = (ids == self._token).long()
+        is_image = (ids == self.token).long()
         if not is_image.any():
             return {}
         if "aspect_ratio_mask" in self._pixels:  # Mllama's text sees the image from its token on

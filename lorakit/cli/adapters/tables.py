@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from lorakit.cli.terminal import harmless
+from lorakit.cli.terminal import console, harmless, say
 
 Record = dict[str, Any]
 
@@ -16,10 +15,10 @@ def print_list(rows: list[Record]) -> None:
     table = Table(*(Column("size" if name == "bytes" else name, overflow="fold") for name in fields), box=None)
     for row in rows:
         table.add_row(*(_spell(name, row.get(name)) for name in fields))
-    _console().print(table)
+    console().print(table)
     for row in rows:
         for remark in [row["error"]] if "error" in row else row["suspicious"]:
-            _say(f"{row['name']}: {remark}", "yellow")
+            say(f"{row['name']}: {remark}", "yellow")
 
 
 def print_description(description: Record) -> None:
@@ -32,25 +31,23 @@ def print_description(description: Record) -> None:
     sizes = Table("layer", *headings, box=None)
     for layer, norms in layers.items():
         sizes.add_row(layer, *(f"{norms[module]:.3f}" if module in norms else "" for module in modules))
-    _console().print(facts, "\nSize of the update (Frobenius norm of scale * B @ A):", sizes)
+    console().print(facts, "\nSize of the update (Frobenius norm of scale * B @ A):", sizes)
     for remark in description["suspicious"]:
-        _say(f"Suspicious: {remark}", "yellow")
+        say(f"Suspicious: {remark}", "yellow")
 
 
 def print_verification(report: Record) -> None:
-    _say(
-        f"Compared {report['compared']} log-probabilities on {report['model']} ({report['backend']} backend, float32)."
-    )
-    _say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
-    _say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
+    say(f"Compared {report['compared']} log-probabilities on {report['model']} ({report['backend']} backend, float32).")
+    say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
+    say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
     if rounded := report.get("quantized"):
-        _say(
+        say(
             f"On an {rounded['kind']} base, log-probabilities move by {rounded['mean_difference']:.2g} on average and "
             f"{rounded['largest_difference']:.2g} at most. The adapter itself moves them by "
             f"{rounded['mean_distance_from_base']:.2g} on average. The likeliest token stays the same at "
             f"{rounded['same_likeliest_token']:.0%} of the positions."
         )
-    _say(report["verdict"], "green" if report["ok"] else "red")
+    say(report["verdict"], "green" if report["ok"] else "red")
 
 
 def _spell(name: str, value: Any) -> str:
@@ -59,11 +56,3 @@ def _spell(name: str, value: Any) -> str:
     if isinstance(value, int):
         return decimal(value) if name == "bytes" else f"{value:,}"
     return harmless(value or "-")
-
-
-def _say(text: str, style: str | None = None) -> None:
-    _console().print(harmless(text), style=style, soft_wrap=True)
-
-
-def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)

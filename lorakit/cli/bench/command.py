@@ -8,8 +8,6 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from lorakit.checks import Checker
 from lorakit.cli.bench.load import Sample, Target, apply_load, warm_up
@@ -18,11 +16,11 @@ from lorakit.cli.bench.summary import draw, summarise
 from lorakit.cli.bench.workload import Workload, parse_mix
 from lorakit.cli.flags import Flags, engine_flags
 from lorakit.cli.keys import ApiKey
-from lorakit.cli.opening import open_engine
-from lorakit.cli.repl.conversation import BASE
-from lorakit.cli.terminal import messages, note
+from lorakit.cli.opening import note_ignored, open_engine
+from lorakit.cli.terminal import console, note, progress_bar
 from lorakit.errors import OptionError
 from lorakit.request import Sampling
+from lorakit.tracing.wording import BASE
 
 _DEFAULT_CONCURRENCY = 16
 _INTERRUPTED = 130
@@ -57,7 +55,7 @@ def bench(
         Checker(OptionError).number("--rate", rate, 1e-3, 1e9)
     shares, settings = parse_mix(mix or ()), {"temperature": temperature} | ({"ignore_eos": True} if ignore_eos else {})
     Sampling.parse(settings)
-    target, about, named = _open_target(url, api_key, chat, settings, options)
+    target = _open_target(url, api_key, chat, settings, options)
     workload = Workload(
         requests=requests,
         concurrency=concurrency or (requests if rate else _DEFAULT_CONCURRENCY),
@@ -65,7 +63,7 @@ def bench(
         prompt_tokens=prompt_tokens,
         shared_prefix=shared_prefix,
         max_tokens=max_tokens,
-        mix=shares or dict.fromkeys(named or [BASE], 1.0),
+        mix=shares or dict.fromkeys(target.named or [BASE], 1.0),
         # A server would have the prompts of an earlier run in its cache.
         seed=secrets.randbelow(2**31) if seed is None else seed,
     )
@@ -73,39 +71,31 @@ def bench(
     with suppress(KeyboardInterrupt):  # what has finished by then is still worth reporting
         asyncio.run(_run(target, workload, samples))
     if samples:
-        _report(samples, about | {"workload": asdict(workload) | {"chat": chat, **settings}}, as_json)
+        about = {"url": target.url, "model": target.model, "workload": asdict(workload) | {"chat": chat, **settings}}
+        _report(samples, about, as_json)
     if len(samples) < requests:
         note(f"Interrupted after {len(samples)} of {requests} requests.", style="yellow")
         raise typer.Exit(_INTERRUPTED)
-    raise typer.Exit(any(sample.error for sample in samples))
+    raise typer.Exit(0 if all(sample.error is None for sample in samples) else 1)
 
 
-def _open_target(
-    url: str | None, api_key: str | None, chat: bool, settings: dict[str, Any], options: Flags
-) -> tuple[Target, dict[str, Any], list[str]]:
-    """Also gives what to say of it, and the adapters that the flags name."""
+def _open_target(url: str | None, api_key: str | None, chat: bool, settings: dict[str, Any], options: Flags) -> Target:
     if url is None:
-        opened = open_engine(options)
-        return EngineTarget(opened.engine, chat, settings), {"url": None, "model": opened.engine.model}, opened.named
+        return EngineTarget(open_engine(options), chat, settings)
     from lorakit.cli.bench.remote import ServerTarget  # here, so that --help does not wait for httpx2
 
-    if unused := [f"--{name.replace('_', '-')}" for name in options if name not in ("model", "adapter")]:
-        note(f"Ignoring {', '.join(unused)}: with --url, the server's own options hold.", style="yellow")
-    server = ServerTarget(url, api_key, options.get("model"), chat, settings)
-    return server, {"url": server.url, "model": server.model}, options.get("adapter", [])
+    note_ignored(options, used=("model", "adapter"))
+    return ServerTarget(url, api_key, options, chat, settings)
 
 
 async def _run(target: Target, workload: Workload, samples: list[Sample]) -> None:
     async with aclosing(target):
         await warm_up(target, list(workload.mix))
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        # Drawn seldom, since drawing takes time from what is measured.
-        with Progress(*columns, console=messages, redirect_stdout=False, refresh_per_second=2) as progress:
-            task = progress.add_task("Requests", total=workload.requests)
+        with progress_bar("Requests", workload.requests) as advance:
 
             def record(sample: Sample) -> None:
                 samples.append(sample)
-                progress.advance(task)
+                advance()
 
             await apply_load(target, workload.calls(), workload.concurrency, record)
 
@@ -114,4 +104,4 @@ def _report(samples: list[Sample], about: dict[str, Any], as_json: bool) -> None
     if as_json:
         print(json.dumps(about | summarise(samples), indent=2))
     else:
-        Console(highlight=False).print(draw(summarise(samples)))
+        console().print(draw(summarise(samples)))

@@ -20,6 +20,10 @@ class Usage:
 
 
 class Target(Protocol):
+    url: str | None
+    model: str
+    named: list[str]  # the adapters that the flags name
+
     async def send(self, call: Call, on_tokens: Callable[[], None]) -> Usage:
         """Calls `on_tokens` as each piece of the answer arrives. Raises a LorakitError if it fails."""
 

@@ -1,32 +1,29 @@
 """An engine in this process, as the target of a load test."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lorakit.cli.bench.load import Usage
 from lorakit.cli.bench.workload import Call
-from lorakit.cli.repl.conversation import BASE
+from lorakit.cli.naming import adapter_named
+from lorakit.cli.opening import Opened
 from lorakit.errors import ClosedError
 
-if TYPE_CHECKING:
-    from lorakit.engine.engine import Engine
 
-
-@dataclass(frozen=True)
 class EngineTarget:
-    engine: Engine
-    chat: bool
-    settings: dict[str, Any]
+    url: str | None = None
+
+    def __init__(self, opened: Opened, chat: bool, settings: dict[str, Any]) -> None:
+        self._engine = engine = opened.engine
+        self.model, self.named = engine.model, list(opened.sources)
+        self._known = engine.adapters
+        self._ask = engine.achat if chat else engine.agenerate
+        self._settings = settings
 
     async def send(self, call: Call, on_tokens: Callable[[], None]) -> Usage:
-        ask = self.engine.achat if self.chat else self.engine.agenerate
-        adapter = None if call.adapter in (BASE, self.engine.model) else call.adapter
-        async with ask(
-            call.prompt, stream=True, adapter=adapter, max_tokens=call.max_tokens, **self.settings
-        ) as stream:
+        adapter = None if call.adapter == self.model else adapter_named(call.adapter, self._known)
+        settings = self._settings | {"adapter": adapter, "max_tokens": call.max_tokens}
+        async with self._ask(call.prompt, stream=True, **settings) as stream:
             async for delta in stream:
                 on_tokens()
                 if (done := delta.completion) and done.finish_reason != "cancelled":
@@ -34,4 +31,4 @@ class EngineTarget:
         raise ClosedError("The request was cancelled.")
 
     async def aclose(self) -> None:
-        self.engine.close()
+        self._engine.close()

@@ -9,38 +9,38 @@ import httpx2
 
 from lorakit.cli.bench.load import Usage
 from lorakit.cli.bench.workload import Call
-from lorakit.cli.repl.conversation import BASE
-from lorakit.cli.server_client import ServerClient
+from lorakit.cli.flags import Flags
+from lorakit.cli.naming import adapter_named
+from lorakit.cli.server_client import ServerClient, error_message
 from lorakit.errors import LorakitError, first_line
-from lorakit.server.listening import is_loopback
 
 # An answer may wait long in a busy server's queue, but a run must end even if the server hangs.
 _PATIENCE = httpx2.Timeout(30, read=600)
 
 
 class ServerTarget:
-    def __init__(self, url: str, key: str | None, model: str | None, chat: bool, settings: dict[str, Any]) -> None:
+    def __init__(self, url: str, key: str | None, flags: Flags, chat: bool, settings: dict[str, Any]) -> None:
         with closing(ServerClient(url, key, None)) as server:
-            self.url, self.model = server.url, model or server.models()[0]
+            models: list[str] = [flags["model"]] if "model" in flags else _models(server)
+        self.model = models[0]
+        self.url: str | None = server.url
+        self.named: list[str] = flags.get("adapter", [])
+        self._known = [*self.named, *models[1:]]
         self._chat = chat
         self._settings = settings | {"stream": True, "stream_options": {"include_usage": True}}
-        self._client = httpx2.AsyncClient(
-            base_url=f"{self.url}/v1",
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=_PATIENCE,
-            limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),  # the load sets its own bound
-            trust_env=not is_loopback(httpx2.URL(self.url).host),
-        )
+        limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)  # the load sets its own bound
+        self._client = httpx2.AsyncClient(**server.connection, timeout=_PATIENCE, limits=limits)
 
     async def send(self, call: Call, on_tokens: Callable[[], None]) -> Usage:
-        model = self.model if call.adapter == BASE else call.adapter
+        model = adapter_named(call.adapter, self._known) or self.model
         body = self._settings | {"model": model, "max_tokens": call.max_tokens}
         body |= {"messages": [{"role": "user", "content": call.prompt}]} if self._chat else {"prompt": call.prompt}
-        route = "/chat/completions" if self._chat else "/completions"
+        route = "/v1/chat/completions" if self._chat else "/v1/completions"
         try:
             async with self._client.stream("POST", route, json=body) as response:
                 if not response.is_success:
-                    raise LorakitError(f"Status {response.status_code}: {_complaint(await response.aread())}")
+                    await response.aread()
+                    raise LorakitError(f"Status {response.status_code}: {_complaint(response.text)}")
                 return await _read_answer(response, on_tokens)
         except httpx2.HTTPError as error:
             raise LorakitError(f"No answer from {self.url}: {first_line(error)}.") from None
@@ -49,6 +49,13 @@ class ServerTarget:
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+
+def _models(server: ServerClient) -> list[str]:
+    try:
+        return server.models()
+    except LorakitError as error:
+        raise LorakitError(f"{error} If it lists no models, name one with --model.") from None
 
 
 async def _read_answer(response: httpx2.Response, on_tokens: Callable[[], None]) -> Usage:
@@ -73,8 +80,5 @@ async def _read_answer(response: httpx2.Response, on_tokens: Callable[[], None])
     return usage
 
 
-def _complaint(body: bytes | str) -> str:
-    try:
-        return str(json.loads(body)["error"]["message"])[:300]
-    except (ValueError, LookupError, TypeError):
-        return " ".join((body.decode(errors="replace") if isinstance(body, bytes) else body).split())[:300]
+def _complaint(body: str) -> str:
+    return " ".join((error_message(body) or body).split())[:300]

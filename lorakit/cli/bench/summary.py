@@ -55,16 +55,11 @@ def _total(counts: Iterable[int | None]) -> int | None:
 
 def _latencies(samples: list[Sample]) -> Summary:
     timed = [sample for sample in samples if sample.arrivals]
+    rests = [(sample.ended - sample.arrivals[0], sample.usage.new_tokens or 0) for sample in timed]
     return {
         "first_token_seconds": _spread([sample.arrivals[0] - sample.started for sample in timed]),
         # Not from the gaps, since a chunk may hold several tokens.
-        "per_token_seconds": _spread(
-            [
-                (each.ended - each.arrivals[0]) / (count - 1)
-                for each in timed
-                if (count := each.usage.new_tokens or 0) > 1
-            ]
-        ),
+        "per_token_seconds": _spread([seconds / (count - 1) for seconds, count in rests if count > 1]),
         "between_chunks_seconds": _spread([late - early for each in timed for early, late in pairwise(each.arrivals)]),
         "total_seconds": _spread([sample.ended - sample.started for sample in samples]),
     }

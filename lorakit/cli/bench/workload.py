@@ -49,9 +49,11 @@ class Workload:
 
 def parse_mix(entries: Iterable[str]) -> dict[str, float]:
     """From NAME or NAME=WEIGHT."""
-    mix = {}
+    mix: dict[str, float] = {}
     for entry in entries:
         name, _, weight = entry.rpartition("=") if "=" in entry else (entry, "", "1")
+        if name in mix:
+            raise OptionError(f"--mix names {name!r} twice. Give it once, with its whole weight.")
         try:
             mix[name] = _check.number(entry, float(weight), 1e-9, 1e9)
         except ValueError:

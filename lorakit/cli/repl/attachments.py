@@ -1,6 +1,7 @@
 """Images in a chat. They are held as data URLs, so that a saved chat is whole and a server can be sent it."""
 
 import base64
+import io
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ def read_attachment(path: Path) -> tuple[str, tuple[int, int]]:
 
     picture, pixels = read_picture("The image", path)
     assert isinstance(picture.source, bytes)
-    kind = Image.MIME.get(Image.registered_extensions().get(path.suffix.lower(), ""), "image/png")
+    stored_as = str(Image.open(io.BytesIO(picture.source)).format)
+    kind = Image.MIME["JPEG" if stored_as == "MPO" else stored_as]  # a phone's JPEG, with more frames after it
     return f"data:{kind};base64,{base64.b64encode(picture.source).decode()}", pixels.size
 
 

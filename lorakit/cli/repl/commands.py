@@ -2,21 +2,24 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from lorakit.checks import Checker
+from lorakit.cli.naming import BASE_NAMES, adapter_named
 from lorakit.cli.repl import settings
 from lorakit.cli.repl.attachments import read_attachment
 from lorakit.cli.repl.chat_file import read_chat, save_chat
-from lorakit.cli.repl.conversation import BASE, Turn
+from lorakit.cli.repl.conversation import Turn
 from lorakit.cli.repl.session import Session, excerpt
 from lorakit.cli.terminal import note
 from lorakit.errors import LorakitError, suggestion
+from lorakit.tracing.wording import BASE, adapter_label, counted
 
-_BASE_NAMES = (BASE, "none")
 _DEFAULT_COLUMNS = 4
 _KEYS = """\
 Enter sends. Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
@@ -49,11 +52,6 @@ def handle(session: Session, line: str) -> None:
         session.ask(line.strip("\n").rstrip(), session.take_attached())
 
 
-def adapter_named(name: str, known: list[str]) -> str | None:
-    """None is the base, unless an adapter has taken its name."""
-    return None if name in _BASE_NAMES and name not in known else name
-
-
 def _adapter(session: Session, name: str) -> None:
     known = session.responder.adapters()
     if name:
@@ -61,16 +59,16 @@ def _adapter(session: Session, name: str) -> None:
         note(f"Using {session.conversation.adapter or 'the base model'}.")
         return
     for each in (None, *known):
-        note(f"{'*' if each == session.conversation.adapter else ' '} {each or BASE}", style="none")
+        note(f"{'*' if each == session.conversation.adapter else ' '} {adapter_label(each)}", style=None)
 
 
 def _load(session: Session, argument: str) -> None:
     if not argument:
         raise LorakitError("Say what to load: /load [NAME=]SOURCE")
     first, rest = _first_word(argument)
-    if rest and "=" not in first and "/" not in first and not os.path.lexists(argument):  # NAME SOURCE is as clear
+    if rest and re.fullmatch(r"[\w.-]+", first) and not os.path.lexists(argument):  # NAME SOURCE is as clear
         argument = f"{first}={rest}"
-    _adapter(session, session.responder.load(argument))
+    _adapter(session, session.responder.load(_unquoted(argument)))
 
 
 def _unload(session: Session, name: str) -> None:
@@ -101,7 +99,7 @@ def _compare(session: Session, argument: str) -> None:
         adapters = list(dict.fromkeys([None, *adapters]))
     else:
         adapters = list(dict.fromkeys([None, before.adapter, *known]))[:_DEFAULT_COLUMNS]
-    note(f"Comparing {', '.join(adapter or BASE for adapter in adapters)} on {excerpt(question)}")
+    note(f"Comparing {', '.join(map(adapter_label, adapters))} on {excerpt(question)}")
     session.compare(question, before, adapters)
 
 
@@ -109,7 +107,7 @@ def _leading_adapters(argument: str, known: list[str]) -> tuple[list[str | None]
     """The names at the start, and the question after them."""
     adapters = []
     word, rest = _first_word(argument)
-    while (name := word.rstrip(",:")) in (*_BASE_NAMES, *known):
+    while (name := word.rstrip(",:")) in (*BASE_NAMES, *known):
         adapters.append(adapter_named(name, known))
         argument = rest
         word, rest = _first_word(argument)
@@ -133,7 +131,7 @@ def _system(session: Session, text: str) -> None:
     if text:
         session.conversation = replace(session.conversation, system=None if text == "off" else text)
     system = session.conversation.system
-    note("No system message is set." if system is None else f"System message: {system}", style="none")
+    note("No system message is set." if system is None else f"System message: {system}", style=None)
 
 
 def _set(session: Session, assignment: str) -> None:
@@ -141,7 +139,7 @@ def _set(session: Session, assignment: str) -> None:
     if assignment:
         changed, name = settings.assign(session.conversation.settings, assignment)
         session.conversation, names = replace(session.conversation, settings=changed), [name]
-    note("\n".join(settings.describe(session.conversation.settings, name) for name in names), style="none")
+    note("\n".join(settings.describe(session.conversation.settings, name) for name in names), style=None)
 
 
 def _retry(session: Session, _: str) -> None:
@@ -169,7 +167,7 @@ def _why(session: Session, _: str) -> None:
     _last_turn(session, "explain")
     if session.outcome is None:
         raise LorakitError("Only an answer that has just run to its end can be explained. /retry asks again.")
-    note(session.responder.explain(session.outcome), style="none")
+    note(session.responder.explain(session.outcome), style=None)
 
 
 def _save(session: Session, argument: str) -> None:
@@ -178,7 +176,7 @@ def _save(session: Session, argument: str) -> None:
         raise LorakitError("Say where to save: /save FILE")
     save_chat(path, session.conversation, session.responder.model)
     session.file = path
-    note(f"Saved {_count_turns(session)} to {path}.")
+    note(f"Saved {counted(len(session.conversation.turns), 'turn')} to {path}.")
 
 
 def _open(session: Session, argument: str) -> None:
@@ -189,7 +187,7 @@ def _open(session: Session, argument: str) -> None:
     session.set_turns(replace(saved, adapter=session.conversation.adapter))
     session.file = path
     last = f" The last is {excerpt(saved.turns[-1].question)}" if saved.turns else ""
-    note(f"Opened {path}: {_count_turns(session)}.{last}")
+    note(f"Opened {path}: {counted(len(session.conversation.turns), 'turn')}.{last}")
     if model not in (None, session.responder.model):
         note(f"It was saved with {model}, and this is {session.responder.model}.", style="yellow")
     try:
@@ -201,7 +199,7 @@ def _open(session: Session, argument: str) -> None:
 def _help(session: Session, _: str) -> None:
     usages = {f"{name} {command.arguments}": command.summary for name, command in COMMANDS.items()}
     width = max(map(len, usages))
-    note("".join(f"{usage:{width}}  {summary}\n" for usage, summary in usages.items()) + f"\n{_KEYS}", style="none")
+    note("".join(f"{usage:{width}}  {summary}\n" for usage, summary in usages.items()) + f"\n{_KEYS}", style=None)
 
 
 def _quit(session: Session, _: str) -> None:
@@ -225,15 +223,16 @@ def _last_turn(session: Session, purpose: str) -> Turn:
     return session.conversation.turns[-1]
 
 
-def _count_turns(session: Session) -> str:
-    count = len(session.conversation.turns)
-    return f"{count} turn{'' if count == 1 else 's'}"
-
-
 def _path(argument: str) -> Path:
-    is_quoted = len(argument) > 2 and argument[0] == argument[-1] and argument[0] in "'\""
-    # Path.expanduser raises for an unknown user, where this leaves the name alone.
-    return Path(os.path.expanduser(argument[1:-1] if is_quoted else argument))  # noqa: PTH111
+    return Path(os.path.expanduser(_unquoted(argument)))  # noqa: PTH111
+
+
+def _unquoted(argument: str) -> str:
+    """A terminal quotes a file that is dragged into it, or escapes its spaces."""
+    if re.search(r"""(^|=)['"]|\\""", argument):
+        with suppress(ValueError):  # it is not one word of a shell's
+            (argument,) = shlex.split(argument)
+    return argument
 
 
 COMMANDS = {

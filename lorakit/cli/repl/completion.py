@@ -6,9 +6,9 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 
 from lorakit.cli.repl.commands import COMMANDS
-from lorakit.cli.repl.conversation import BASE
 from lorakit.cli.repl.settings import DEFAULTS
 from lorakit.errors import LorakitError
+from lorakit.tracing.wording import BASE
 
 
 class CommandCompleter(Completer):

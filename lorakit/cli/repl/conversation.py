@@ -9,8 +9,6 @@ from lorakit.cli.repl.attachments import content_of
 Messages: TypeAlias = list[dict[str, Any]]
 Settings: TypeAlias = dict[str, Any]
 
-BASE = "base"
-
 
 @dataclass(frozen=True)
 class Turn:

@@ -12,15 +12,15 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from lorakit.cli.repl.completion import CommandCompleter
-from lorakit.cli.repl.conversation import BASE
 from lorakit.cli.repl.session import Session
 from lorakit.cli.terminal import harmless, note
 from lorakit.errors import first_line
+from lorakit.tracing.wording import adapter_label
 
 
 def line_editor(session: Session, keep_history: bool) -> Callable[[], str]:
     editor: PromptSession[str] = PromptSession(
-        message=lambda: [("bold ansicyan", f"{harmless(session.conversation.adapter or BASE)}> ")],
+        message=lambda: [("bold ansicyan", f"{harmless(adapter_label(session.conversation.adapter))}> ")],
         prompt_continuation=lambda width, *_: " " * width,
         multiline=True,
         key_bindings=_keys(),

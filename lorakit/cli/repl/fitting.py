@@ -11,7 +11,8 @@ from lorakit.errors import LorakitError
 _Result = TypeVar("_Result")
 
 # A server tells a prompt's length and its own limit only in its refusal, which is the engine's word for word.
-_REFUSAL = re.compile(r"A prompt of (\d+) tokens .* holds (\d+)")
+_REFUSAL = re.compile(r"A prompt of (\d+) (tokens|characters) .* holds (\d+)")
+_TOKEN_CHARACTERS = 4
 
 
 def send_fitted(
@@ -26,7 +27,9 @@ def send_fitted(
         except LorakitError as error:
             if not (numbers := _REFUSAL.search(str(error))):
                 raise
-            prompt_tokens, limit = map(int, numbers.groups())
+            # A text far too long is refused before it is tokenised.
+            prompt_tokens = int(numbers[1]) // (1 if numbers[2] == "tokens" else _TOKEN_CHARACTERS)
+            limit = int(numbers[3])
             is_chosen = "max_tokens" in conversation.settings
             reserve = max_tokens if is_chosen else min(conversation.max_tokens, limit // 4)
             room = limit - prompt_tokens

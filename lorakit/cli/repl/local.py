@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 
-from lorakit.cli.flags import Flags
-from lorakit.cli.opening import Opened, parse_adapter
+from lorakit.cli.naming import parse_adapter
+from lorakit.cli.opening import Opened
 from lorakit.cli.repl.conversation import Messages, Settings
 from lorakit.cli.repl.responder import Outcome, Pieces
 from lorakit.request import Delta
@@ -19,14 +19,11 @@ if TYPE_CHECKING:
 
 
 class LocalResponder:
-    def __init__(self, opened: Opened, options: Flags, trace: Trace) -> None:
+    def __init__(self, opened: Opened, trace: Trace) -> None:
         self.model = opened.engine.model
         self._engine = opened.engine
         self._folder = opened.adapter_dir
-        self._sources = dict(parse_adapter(flag, self._folder) for flag in options.get("adapter", []))
-        if name := opened.engine.default_adapter:  # it was given as --model
-            revision = f"@{options['revision']}" if "revision" in options else ""
-            self._sources.setdefault(name, options["model"] + revision)
+        self._sources = dict(opened.sources)
         self._trace = trace
 
     def adapters(self) -> list[str]:
@@ -44,8 +41,7 @@ class LocalResponder:
         return self._engine.compare(messages, adapters=adapters, **settings)
 
     def explain(self, outcome: Outcome) -> str:
-        assert outcome.completion is not None
-        return self._trace.explain(outcome.completion)
+        return self._trace.explain(outcome.request_id)
 
     def load(self, argument: str) -> str:
         name, source = parse_adapter(argument, self._folder)
@@ -78,5 +74,5 @@ def _pieces(deltas: Iterable[Delta]) -> Pieces:
                 new_tokens=len(done.token_ids),
                 first_token_seconds=done.first_token_seconds or 0.0,
                 total_seconds=done.total_seconds,
-                completion=done,
+                request_id=done.id,
             )

@@ -9,9 +9,10 @@ from lorakit.cli.terminal import note, report
 from lorakit.errors import LorakitError
 
 
-def run(session: Session, keep_history: bool) -> None:
-    read = _piped_line
-    if sys.stdin.isatty():
+def run(session: Session, keep_history: bool) -> int:
+    """Gives the exit status. A script fails if one of its lines did, and Ctrl-C ends it."""
+    read, is_script, failed = _piped_line, not sys.stdin.isatty(), False
+    if not is_script:
         note(f"Chatting with {session.responder.model}. Type /help for the commands.")
         read = line_editor(session, keep_history)
     while True:
@@ -20,11 +21,14 @@ def run(session: Session, keep_history: bool) -> None:
             line = read()
             handle(session, line)
         except KeyboardInterrupt:
+            if is_script:
+                raise
             note("Ctrl-D or /quit leaves." if line is None else "Stopped.")
         except (LorakitError, UnicodeError) as error:
             report(error)
+            failed = True
         except EOFError:
-            return
+            return 1 if is_script and failed else 0
 
 
 def _piped_line() -> str:

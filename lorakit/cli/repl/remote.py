@@ -10,12 +10,13 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lorakit.cli.opening import parse_adapter
-from lorakit.cli.repl.conversation import BASE, Messages, Settings
+from lorakit.cli.naming import parse_adapter
+from lorakit.cli.repl.conversation import Messages, Settings
 from lorakit.cli.repl.responder import Outcome, Pieces
 from lorakit.cli.server_client import ServerClient
 from lorakit.cli.terminal import harmless
 from lorakit.errors import LorakitError, suggestion
+from lorakit.tracing.wording import adapter_label
 
 
 class RemoteResponder:
@@ -47,13 +48,13 @@ class RemoteResponder:
             answers = [_cell(stream) for stream in streams]
         table = Table(expand=True)
         for adapter in adapters:
-            table.add_column(Text(harmless(adapter or BASE)), ratio=1, overflow="fold")
+            table.add_column(Text(harmless(adapter_label(adapter))), ratio=1, overflow="fold")
         table.add_row(*answers)
         return table
 
     def explain(self, outcome: Outcome) -> str:
         try:
-            return self._server.explain(str(outcome.request_id))
+            return self._server.explain(outcome.request_id)
         except LorakitError as error:
             return f"{outcome}.\nThe server tells no more than that. {error}"
 

@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 from rich.console import RenderableType
 
 from lorakit.cli.repl.conversation import Messages, Settings
-from lorakit.request import Completion
+from lorakit.tracing.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +21,10 @@ class Outcome:
     new_tokens: int
     first_token_seconds: float
     total_seconds: float
-    completion: Completion | None = None  # a server gives none
-    request_id: str | None = None  # but this
+    request_id: str
 
     def __str__(self) -> str:
-        parts = [f"{self.new_tokens} token{'' if self.new_tokens == 1 else 's'}"]
+        parts = [counted(self.new_tokens, "token")]
         decode_seconds = self.total_seconds - self.first_token_seconds
         if self.new_tokens > 1 and decode_seconds > 0:
             parts.append(f"{(self.new_tokens - 1) / decode_seconds:.0f}/s")

@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeAlias
 
 from markdown_it import MarkdownIt
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.text import Text
 
-from lorakit.cli.terminal import harmless
+from lorakit.cli.terminal import console, harmless, plain_answer
 
 Write: TypeAlias = Callable[[str], None]
 
@@ -25,30 +25,14 @@ _LITERAL_SYNTAX = ["html_block", "html_inline", "entity", "link", "image", "auto
 _PARSER = MarkdownIt().enable(["table", "strikethrough"]).disable(_LITERAL_SYNTAX)
 
 
-def show(renderable: RenderableType) -> None:
-    _console().print(renderable)
-
-
 def answer_writer() -> AbstractContextManager[Write]:
-    console = _console()
-    return _markdown(console) if sys.stdout.isatty() and console.is_interactive else _plain()
-
-
-def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
+    screen = console()
+    return _markdown(screen) if sys.stdout.isatty() and screen.is_interactive else plain_answer()
 
 
 @contextmanager
-def _plain() -> Iterator[Write]:
-    try:
-        yield lambda text: print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
-    finally:
-        print(flush=True)
-
-
-@contextmanager
-def _markdown(console: Console) -> Iterator[Write]:
-    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+def _markdown(screen: Console) -> Iterator[Write]:
+    live = Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
     stream = _MarkdownStream(live)
     try:
         with _keys_hidden() if sys.stdin.isatty() else nullcontext(), live:

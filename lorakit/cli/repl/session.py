@@ -5,11 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from lorakit.cli.repl.conversation import BASE, Conversation, Messages, Settings
+from lorakit.cli.repl.conversation import Conversation, Messages, Settings
 from lorakit.cli.repl.fitting import send_fitted
 from lorakit.cli.repl.responder import Outcome, Pieces, Responder
-from lorakit.cli.repl.screen import answer_writer, show
-from lorakit.cli.terminal import note
+from lorakit.cli.repl.screen import answer_writer
+from lorakit.cli.terminal import console, note, note_cut
+from lorakit.tracing.wording import adapter_label
 
 _MOST_DROPS_LISTED = 5
 
@@ -45,7 +46,7 @@ class Session:
             before, question, lambda messages, settings: self.responder.compare(messages, adapters, settings)
         )
         _say_what_was_dropped(before, sent)
-        show(comparison)
+        console().print(comparison)
 
     def set_turns(self, conversation: Conversation) -> None:
         self.conversation, self.outcome = conversation, None
@@ -89,8 +90,5 @@ def _say_what_was_dropped(before: Conversation, sent: Conversation) -> None:
 
 def _say_how_it_ended(outcome: Outcome, sent: Conversation) -> None:
     if outcome.finish_reason == "length":
-        if outcome.new_tokens < sent.max_tokens:
-            note("Stopped at the end of the context.")
-        else:
-            note(f"Stopped at {sent.max_tokens} new tokens. /set max_tokens changes that.")
-    note(f"{sent.adapter or BASE}: {outcome}")
+        note_cut(outcome.new_tokens, sent.max_tokens, "/set max_tokens changes that.")
+    note(f"{adapter_label(sent.adapter)}: {outcome}")

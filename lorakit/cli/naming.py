@@ -1,0 +1,36 @@
+"""What the words that a user types for an adapter mean."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+import lorakit
+from lorakit.names import default_name
+from lorakit.tracing.wording import BASE
+
+BASE_NAMES = (BASE, "none")
+
+
+def adapter_named(name: str, known: Collection[str]) -> str | None:
+    """None is the base, unless an adapter has taken its name."""
+    return None if name in BASE_NAMES and name not in known else name
+
+
+def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:
+    """NAME=SOURCE, or a source that is named after its last part. A path may hold "=", as in lr=0.1."""
+    name, equals, source = argument.partition("=")
+    if not equals or os.path.lexists(argument) or name.startswith((".", "/", "~", "adapters/")):
+        name, source = default_name(argument), argument
+    if folder and source and "/" not in source and not os.path.lexists(source) and os.path.lexists(folder / source):
+        source = str((folder / source).absolute())
+    return name, source
+
+
+def adapter_folder(given: str | Path | None) -> Path | None:
+    """The folder in which a bare name is looked up."""
+    if given:
+        return Path(os.path.expanduser(given))  # noqa: PTH111
+    package = Path(lorakit.__file__).parent
+    # A wheel has the adapters inside the package. An editable install has them in its checkout.
+    candidates = Path("adapters"), package / "bundled_adapters", package.parent / "adapters"
+    return next((folder for folder in candidates if folder.is_dir()), None)
