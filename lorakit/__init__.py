@@ -21,5 +21,8 @@ else:
             raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
         return getattr(importlib.import_module(modules[name]), name)
 
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
+
 
 __all__ = ["Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request", "Trace"]

@@ -2,9 +2,11 @@
 
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from lorakit.errors import LorakitError, suggestion
 
@@ -62,3 +64,8 @@ class Checker:
             if name not in known:
                 hint = suggestion(name, known) or f" The {kind}s are {', '.join(known)}."
                 raise self.error(f"The {kind} {name!r} is not supported.{hint}")
+
+
+def as_path(given: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. Path's own method would raise for a user that does not exist."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111

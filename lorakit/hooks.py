@@ -4,6 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from lorakit.checks import Checker
@@ -14,19 +16,13 @@ _check = Checker(OptionError)
 
 
 class Hook:
-    """A listener's handle. `remove()` it, call it, or leave its `with` block."""
+    """A listener's handle. `remove()` it, or leave its `with` block."""
 
-    def __init__(self, hooks: "Hooks", kinds: tuple[str, ...], callback: Callable[[Any], object]) -> None:
-        self.kinds = kinds
-        self._hooks = hooks
-        self._callback: Callable[[Any], object] | None = callback
-        self._has_failed = False
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self._remove = remove
 
     def remove(self) -> None:
-        self._callback = None
-        self._hooks.remove(self)
-
-    __call__ = remove
+        self._remove()
 
     def __enter__(self) -> Self:
         return self
@@ -34,41 +30,42 @@ class Hook:
     def __exit__(self, *exception: object) -> None:
         self.remove()
 
+
+@dataclass(eq=False)
+class _Listener:
+    callback: Callable[[Any], object] | None  # None once it is removed, when events may still be pending
+    has_failed: bool = False
+
     def notify(self, event: Event) -> None:
         try:
-            if callback := self._callback:
+            if callback := self.callback:
                 callback(event)
         except BaseException as error:
             # Ctrl-C, sys.exit() and a debugger's quit are meant for the program, whose thread is the main one.
             leaving = not isinstance(error, Exception) or type(error).__name__ == "BdbQuit"
             if leaving and threading.current_thread() is threading.main_thread():
                 raise
-            if not self._has_failed:
+            if not self.has_failed:
                 log.exception("A hook raised on a %r event. It stays on, and is not reported again.", event.kind)
-            self._has_failed = True
+            self.has_failed = True
 
 
 class Hooks:
     def __init__(self) -> None:
         self.step = 0
-        self.pending: deque[tuple[Hook, Event]] = deque()
-        self._listeners: dict[str, tuple[Hook, ...]] = dict.fromkeys(EVENT_TYPES, ())
+        self.pending: deque[tuple[_Listener, Event]] = deque()
+        self._listeners: dict[str, tuple[_Listener, ...]] = dict.fromkeys(EVENT_TYPES, ())
         self._changing = threading.RLock()
 
     def add(self, kind: str, callback: Callable[[Any], object]) -> Hook:
         _check.choice("kind", kind, [*EVENT_TYPES, "*"])
         if not callable(callback):
             raise _check.refuse("callback", "a function of one event", callback)
-        hook = Hook(self, tuple(EVENT_TYPES) if kind == "*" else (kind,), callback)
+        listener = _Listener(callback)
         with self._changing:
-            for each in hook.kinds:
-                self._listeners[each] += (hook,)
-        return hook
-
-    def remove(self, hook: Hook) -> None:
-        with self._changing:
-            for kind in hook.kinds:
-                self._listeners[kind] = tuple(other for other in self._listeners[kind] if other is not hook)
+            for each in EVENT_TYPES if kind == "*" else (kind,):
+                self._listeners[each] += (listener,)
+        return Hook(partial(self._remove, listener))
 
     def wants(self, event_type: type[Event]) -> bool:
         """Ask before gathering an event's fields, so that with no listener they cost nothing."""
@@ -77,9 +74,15 @@ class Hooks:
     def emit(self, event_type: type[Event], **fields: Any) -> None:
         if listeners := self._listeners[event_type.kind]:
             event = event_type(step=self.step, time=time.time(), **fields)
-            self.pending.extend((hook, event) for hook in listeners)
+            self.pending.extend((listener, event) for listener in listeners)
 
     def dispatch(self) -> None:
         while self.pending:
-            hook, event = self.pending.popleft()
-            hook.notify(event)
+            listener, event = self.pending.popleft()
+            listener.notify(event)
+
+    def _remove(self, listener: _Listener) -> None:
+        listener.callback = None
+        with self._changing:
+            for kind, listeners in self._listeners.items():
+                self._listeners[kind] = tuple(other for other in listeners if other is not listener)

@@ -3,10 +3,12 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from lorakit.checks import as_path
 from lorakit.errors import LorakitError, first_line, suggestion
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(@\w[\w./-]*)?")
@@ -45,7 +47,7 @@ class Repository:
         self.folder = self._find_folder() if is_path(source) else None
         path, _, inline_revision = self.name.partition("@")
         self._id = "/".join(path.split("/")[:2])
-        self.subfolder = "" if self.folder else "/".join(filter(None, [*path.split("/")[2:], subfolder]))
+        self.subfolder = "" if self.folder else "/".join(map(str, filter(None, [*path.split("/")[2:], subfolder])))
         if not self.folder:
             self.revision = revision or inline_revision or None
 
@@ -60,8 +62,13 @@ class Repository:
             return self._download(f"{self.subfolder}/{name}".lstrip("/"))
         return self.folder / name if os.path.isfile(self.folder / name) else None  # noqa: PTH113
 
+    def open_as(self, kind: Any, **options: Any) -> Any:
+        """What a class of transformers makes of these files. No code of theirs is run."""
+        where = {"revision": self.revision, "subfolder": self.subfolder}
+        return kind.from_pretrained(self.location, **where, trust_remote_code=False, **options)
+
     def _find_folder(self) -> Path:
-        folder = Path(os.path.expanduser(self.name))  # noqa: PTH111
+        folder = as_path(self.name)
         if self.revision is not None:
             raise self._error(f"revision applies to a hub id, but {self.name} is a path.")
         try:

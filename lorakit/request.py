@@ -185,6 +185,11 @@ class Completion:
         return completion_rich(self)
 
 
+def thumbnails_of(completion: Completion) -> list[bytes]:
+    """A small JPEG of each image of its request."""
+    return completion.thumbnails
+
+
 @dataclass(frozen=True, kw_only=True)
 class Delta:
     """What is new in answer number `index` of a stream. The last delta of each carries the `completion`."""

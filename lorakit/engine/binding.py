@@ -41,7 +41,7 @@ class Binder:
         self._base = base
         self._versions: dict[str, AdapterVersion] = {}
 
-    def bind(self, adapter: object, request_id: str) -> Binding:
+    def bind(self, adapter: object, request_id: str | None) -> Binding:
         if adapter is None:
             return self._base
         if isinstance(adapter, Mapping):
@@ -52,7 +52,7 @@ class Binder:
         lease = self._registry.memory.lease([(version.weights, 1.0)], request_id)
         return Binding(adapter, lease, version.language, version.vocabulary_size, version.invocation)
 
-    def _blend(self, given: Mapping[object, object], request_id: str) -> Binding:
+    def _blend(self, given: Mapping[object, object], request_id: str | None) -> Binding:
         _check.whole("The number of adapters in a blend", len(given), 1, _MOST_IN_A_BLEND)
         blend = {
             _check.text("A name in a blend", name): _check.number(f"The weight of {name!r}", weight, -1e6, 1e6)
@@ -73,7 +73,7 @@ class Binder:
         lease = self._registry.memory.lease(terms, request_id) if terms else None
         return Binding(blend, lease, languages[0], self._base.vocabulary_size)
 
-    def _resolve(self, name: str, request_id: str) -> AdapterVersion:
+    def _resolve(self, name: str, request_id: str | None) -> AdapterVersion:
         if name not in self._versions:
             self._versions[name] = self._registry.resolve(_check.text("adapter", name), request_id)
         return self._versions[name]

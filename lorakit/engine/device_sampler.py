@@ -140,10 +140,8 @@ class _Step:
         last = self._column(
             [min(each.top_k, width) - 1 if each.top_k > 0 else width - 1 for each in settings], np.int64
         )
-        mass, share = (
-            ordered.cumsum(1, dtype=torch.float64),
-            self._column([each.top_p for each in settings], np.float64),
-        )
+        mass = ordered.cumsum(1, dtype=torch.float64)
+        share = self._column([each.top_p for each in settings], np.float64)
         enough = (mass < share * mass.gather(1, last)).sum(1, keepdim=True).minimum(last)
         return least.maximum(ordered.gather(1, torch.where(share < 1, enough, last)))
 

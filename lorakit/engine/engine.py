@@ -14,8 +14,6 @@ from lorakit.engine.stats import gather_stats
 from lorakit.engine.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.errors import ClosedError
 from lorakit.hooks import Hook
-from lorakit.models.messages import parse_conversation
-from lorakit.models.tools import parse_offer
 from lorakit.request import Completion, Request
 from lorakit.tracing.recording import Recording
 from lorakit.tracing.spelling import Vocabulary
@@ -111,20 +109,9 @@ class Engine:
         requests = requests_to_compare(prompt, adapters, settings)
         return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
 
-    def render(
-        self,
-        messages: Conversation,
-        *,
-        adapter: str | Mapping[str, float] | None = None,
-        system: str | None = None,
-        images: Any = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-    ) -> str:
-        """The text that `chat` would send."""
-        return self._open().intake.render(
-            parse_conversation(messages, system, images), adapter, parse_offer(tools, tool_choice)
-        )
+    def render(self, messages: Conversation, **settings: Any) -> str:
+        """The text that `chat` would send for one conversation with these settings."""
+        return self._open().intake.render(messages, settings)
 
     def load_adapter(
         self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None, draft: Any = None
@@ -183,7 +170,7 @@ class Engine:
         driver = self._open().driver
         driver.post(driver.stepper.clear_cache)
 
-    def serve(self, port: int = 8000, host: str = "127.0.0.1", **options: Any) -> BackgroundServer:
+    def serve(self, port: int = 8000, *, host: str = "127.0.0.1", **options: Any) -> BackgroundServer:
         """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one.
 
         docs/server.md lists the options, such as `api_key=`.

@@ -5,7 +5,7 @@ from typing import Any
 
 from lorakit.batch import BLOCK_TOKENS
 from lorakit.engine.parts import Parts
-from lorakit.engine.pool_size import token_bytes
+from lorakit.engine.sizes import token_bytes
 
 
 def gather_stats(parts: Parts) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "threads": getattr(backend, "threads", None),
         "device": str(backend.device),
         "dtype": str(backend.dtype).removeprefix("torch."),
-        "max_model_len": parts.intake.lengths.context,
+        "max_model_len": parts.intake.room.lengths.context,
         "requests_running": len(scheduler.running),
         "requests_waiting": len(scheduler.waiting),
         "steps": stepper.hooks.step,
@@ -32,7 +32,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "speculative": speculator.drafter.name if speculator else "off",
         "drafts": {name: dict(totals) for name, totals in list(speculator.totals.items())} if speculator else {},
         "weight_bytes": decoder.weight_bytes + (vision.weight_bytes if vision else 0),
-        "kv_cache_tokens": parts.intake.pool_tokens,
+        "kv_cache_tokens": parts.intake.room.pool_tokens,
         "kv_blocks_in_use": pool.in_use,
         "kv_blocks_cached": pool.idle,
         "kv_blocks_evicted": pool.evictions,

@@ -46,24 +46,17 @@ class Stepper:
         try:
             spans = self.scheduler.schedule()
             self._fail_unreadable_adapters()
-            if not spans and not self.scheduler.images.jobs:
+            if self.scheduler.images.jobs:
+                spans = self._encode_images(spans)
+            elif not spans:
                 return self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
-            spans = self._encode_images(spans) if self.scheduler.images.jobs else spans
             spans = self.speculator.extend(spans) if self.speculator else spans
             outcomes = self._run(self._runner, spans) if spans else []
             self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
             for outcome in outcomes:
                 self._commit(outcome)
-        except Exception as error:  # out of memory, say: the engine goes on, and nobody is left waiting
-            log.exception("A step failed")
-            for sequence in [span.sequence for span in spans] or self.sequences():
-                self._finish(sequence, "error", f"The step that ran this request failed: {error!r}")
-            # Kernels raise those two. Anything else may be a signal handler's timeout, which its program awaits.
-            if (
-                not isinstance(error, MemoryError | RuntimeError)
-                and threading.current_thread() is threading.main_thread()
-            ):
-                raise
+        except Exception as error:
+            self._fail_step(spans, error)
         self.hooks.step += 1
         return None
 
@@ -102,6 +95,15 @@ class Stepper:
         self._runner = self.speculator = None
         self.scheduler.pool.forget()
         self.scheduler.images.close()
+
+    def _fail_step(self, spans: list[Span], error: Exception) -> None:
+        """Out of memory, say. The engine goes on, and nobody is left waiting."""
+        log.exception("A step failed")
+        for sequence in [span.sequence for span in spans] or self.sequences():
+            self._finish(sequence, "error", f"The step that ran this request failed: {error!r}")
+        # Kernels raise those two. Anything else may be a signal handler's timeout, which its program awaits.
+        if not isinstance(error, MemoryError | RuntimeError) and threading.current_thread() is threading.main_thread():
+            raise error
 
     def _fail_unreadable_adapters(self) -> None:
         for sequence in self.scheduler.awaiting_adapter:

@@ -147,11 +147,6 @@ class AsyncStream:
     def __await__(self) -> Generator[Any, None, Self]:
         return self._start().__await__()
 
-    @property
-    def ids(self) -> list[str]:
-        """Those that the completions will have. Empty until the stream has started."""
-        return [sequence.id for sequence in self._inbox.call.sequences] if self._inbox else []
-
     def __aiter__(self) -> Self:
         return self
 

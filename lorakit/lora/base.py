@@ -86,9 +86,9 @@ def is_another_model(ours: str, claimed: str | None) -> bool:
     our_id, their_id = hub_id_of(ours), claimed and hub_id_of(claimed)
     if not our_id or not their_id or "/" not in their_id:
         return False
-    shorter, longer = sorted((_plain_name(our_id), _plain_name(their_id)), key=len)
+    shorter, longer = sorted((_model_name(our_id), _model_name(their_id)), key=len)
     return not longer.endswith(shorter)
 
 
-def _plain_name(hub_id: str) -> str:
+def _model_name(hub_id: str) -> str:
     return _QUANTISED_COPY.sub("", hub_id.rpartition("/")[2].lower())

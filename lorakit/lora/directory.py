@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lorakit.checks import as_path
 from lorakit.config import Source
 from lorakit.errors import AdapterError, OptionError, UnknownAdapterError
 from lorakit.lora.base import Base, is_another_model
@@ -13,7 +14,7 @@ class AdapterDirectory:
     """Reads nothing until asked, so start-up does not depend on how many adapters there are."""
 
     def __init__(self, folder: Source, allow_unknown_fields: bool = False) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = as_path(folder).absolute()
         if not self.folder.is_dir():
             raise OptionError(f"adapter_dir is {folder}, which is not a folder.")
         self._allow_unknown_fields = allow_unknown_fields

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from lorakit.errors import AdapterError, first_line
 from lorakit.hub import Repository
 from lorakit.lora.files import read_bytes, read_json
-from lorakit.lora.template_sandbox import TemplateSandbox
+from lorakit.lora.sandbox import Sandbox
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 LANGUAGE_FILES = (
@@ -28,9 +28,10 @@ class Language:
     tokenizer: PreTrainedTokenizerBase
     template: str | None  # None for the tokenizer's own
     end_tokens: frozenset[int]
-    sandbox: TemplateSandbox | None = None  # for a template that an adapter brought
+    sandbox: Sandbox | None = None  # for a template that an adapter brought
     has_images: bool = False
     unused_template: object = None  # the tokenizer's own, where the processor's has taken its place
+    takes_plain_text: dict[str, bool] = field(default_factory=dict, init=False)  # by template, once tried
 
 
 def token_set(ids: object) -> frozenset[int] | None:
@@ -45,7 +46,7 @@ class LanguageReader:
     def __init__(self, base: Language, model_config: Any) -> None:
         self._base = base
         self._model_config = model_config
-        self._sandbox = TemplateSandbox()
+        self._sandbox = Sandbox()
         self._tokenizers: weakref.WeakValueDictionary[bytes, PreTrainedTokenizerBase] = weakref.WeakValueDictionary()
 
     def read(self, repository: Repository | None, vocabulary_size: int) -> Language:
@@ -54,10 +55,8 @@ class LanguageReader:
         settings_path = repository.file("tokenizer_config.json")
         settings = read_json(settings_path) if settings_path else {}
         language, template = self._base, saved_template(repository, settings)
-        if template and template not in (
-            self._base_template(),
-            language.unused_template,
-        ):  # a trainer saves a copy of the base's
+        # A trainer saves a copy of the base's.
+        if template and template not in (self._base_template(), language.unused_template):
             language = replace(language, template=template, sandbox=self._sandbox)
         if settings_path and (path := next(filter(None, map(repository.file, TOKENIZER_FILES)), None)):
             tokenizer = self._tokenizer(repository, settings_path, path)
@@ -88,13 +87,7 @@ class LanguageReader:
         if (known := self._tokenizers.get(digest)) is not None:
             return known
         try:
-            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                repository.location,
-                revision=repository.revision,
-                subfolder=repository.subfolder,
-                config=self._model_config,
-                trust_remote_code=False,
-            )
+            tokenizer: PreTrainedTokenizerBase = repository.open_as(AutoTokenizer, config=self._model_config)
             tokenizer.chat_template = None  # adapters that share this tokenizer may differ in that
             is_the_bases = _behaviour(tokenizer) == _behaviour(self._base.tokenizer)
         except Exception as error:

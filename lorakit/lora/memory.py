@@ -36,7 +36,7 @@ class Weights:
 class Lease:
     """One request's hold on its adapter, or on those of its blend."""
 
-    def __init__(self, terms: list[tuple[Weights, float]], request_id: str) -> None:
+    def __init__(self, terms: list[tuple[Weights, float]], request_id: str | None) -> None:
         # In an order that depends on content alone, since the sums' bits depend on the order.
         self.terms = sorted(terms, key=lambda term: (term[0].digest, term[1]))
         self.request_id = request_id
@@ -78,7 +78,7 @@ class AdapterMemory:
                 weights.packed, weights.error = weights.packed or packed, None
                 self._touch(weights)
 
-    def lease(self, terms: list[tuple[Weights, float]], request_id: str) -> Lease:
+    def lease(self, terms: list[tuple[Weights, float]], request_id: str | None) -> Lease:
         self.require_room({weights for weights, _ in terms})
         lease = Lease(terms, request_id)
         with self._changed:

@@ -1,5 +1,6 @@
 """Which version of an adapter each name means now."""
 
+import os
 import threading
 import time
 import weakref
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lorakit.checks import Checker
+from lorakit.checks import Checker, as_path
 from lorakit.errors import AdapterError, LorakitError, UnknownAdapterError, log, suggestion, warn
 from lorakit.events import AdapterEvent, short
 from lorakit.hooks import Hooks
@@ -68,19 +69,30 @@ class AdapterRegistry:
             raise AdapterError("An adapter's name cannot be empty.")
         if name == self._reader.base.name:
             raise AdapterError(f"{name!r} is the name of the base model. Give the adapter another.")
+        if not isinstance(revision, str | None):
+            raise _check.refuse("revision", "a string", revision)
+        if not isinstance(subfolder, str | os.PathLike | None):
+            raise _check.refuse("subfolder", "a path", subfolder)
         opened = open_source(source, revision, subfolder)
         if opened.choice:
             warn(opened.choice)
-        is_local = opened.repository is not None and opened.repository.folder is not None
+        reopen = None
+        if isinstance(source, str | os.PathLike) and opened.repository and opened.repository.folder:
+            # Later a relative path may mean another folder, or none, and so pass for a hub id.
+            reopen = partial(open_source, as_path(source).absolute(), subfolder=subfolder)
         with self._lock_of(name):
-            self._install(name, opened, False, partial(open_source, source, None, subfolder) if is_local else None)
+            self._install(name, opened, False, reopen)
 
     def unload(self, name: str) -> None:
         with self._lock_of(_check.text("An adapter's name", name)):
             entry = self.entries.pop(name, None)
         if entry:
             self._hooks.emit(AdapterEvent, adapter=name, action="unload", version=short(entry.version.weights.digest))
-        elif not (self._directory and name in self._directory.names()):
+        else:
+            self.require_known(name)
+
+    def require_known(self, name: str) -> None:
+        if name not in self.entries and not (self._directory and name in self._directory.names()):
             raise self._unknown(name)
 
     def resolve(self, name: str, request_id: str | None = None) -> AdapterVersion:
@@ -137,8 +149,8 @@ class AdapterRegistry:
         request_id: str | None = None,
     ) -> AdapterVersion:
         started, stamp = time.perf_counter(), source.stamp()
+        action = "replace" if self._at_hand(name) else "load"
         version = self._reader.read(name, source, from_directory, request_id)
-        action = "replace" if name in self.entries and request_id is None else "load"
         self.entries[name] = Entry(version, from_directory, reopen, stamp)
         about = {"adapter": name, "request_id": request_id, "version": short(version.weights.digest)}
         self._hooks.emit(AdapterEvent, action=action, seconds=time.perf_counter() - started, **about)

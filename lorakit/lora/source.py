@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorakit.checks import as_path
 from lorakit.errors import AdapterError, first_line
 from lorakit.hub import Repository, is_path
 from lorakit.lora import files, mlx
@@ -70,7 +71,7 @@ def open_source(
         return _open_live(source)
     named_file = None
     if isinstance(source, str | os.PathLike) and os.fspath(source) and is_path(source):
-        path = Path(os.path.expanduser(source), subfolder or "")  # noqa: PTH111
+        path = as_path(source) / (subfolder or "")
         source, subfolder = (path.parent if os.path.isfile(path) else path), None  # noqa: PTH113
         named_file = path if source != path and path.name != CONFIG_FILE else None
     repository, choice = Repository(source, AdapterError, revision, subfolder), None
@@ -124,10 +125,8 @@ def _choose_checkpoint(folder: Path) -> tuple[Path, str | None]:
     # The newest state knows best. The very newest checkpoint may not have its own yet.
     for holder in (folder, *reversed(checkpoints)):
         with suppress(AdapterError):
-            # Only its last part counts: the path is from the machine that trained it.
-            best = re.split(r"[/\\]", str(files.read_json(holder / "trainer_state.json").get("best_model_checkpoint")))[
-                -1
-            ]
+            stated = files.read_json(holder / "trainer_state.json").get("best_model_checkpoint")
+            best = re.split(r"[/\\]", str(stated))[-1]  # the path is from the machine that trained it
             if folder / best in checkpoints:
                 return folder / best, f"{folder} is a training folder: using {best}, its best_model_checkpoint."
             break

@@ -14,7 +14,7 @@ from lorakit.kernels.backend import LoraPair, Replacement, Update
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, shapes_of
-from lorakit.lora.fit import fit_to_base
+from lorakit.lora.fit import Fit, fit_to_base
 from lorakit.lora.keys import Role, kinds_of
 
 # For each type, its bits as an integer without the sign, and the least of those that is not finite.
@@ -56,21 +56,24 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
         layout = [(role, saved[role].dtype, array.shape) for role, array in bits.items()]
         identity += [repr((name, scale, token_ids, layout)).encode(), *(array.data for array in bits.values())]
         _Module(target, saved, scale, token_ids, base.dtype).add_to(updates[target.site])
-    kinds = kinds_of(list(fit.modules.values()), config)
-    if not {"modules_to_save", "trainable tokens"} & set(kinds) and (
-        fit.vocabulary_size != base.modules.vocabulary_size
-        or any(update.replacement or update.norm is not None for update in updates.values())
-    ):
-        kinds.append("changed base weights")
+    used = {site: update for site, update in updates.items() if not _is_empty(update)}
+    kinds, sees_images = _kinds(fit, used, config, base), not base.modules.image_sites.isdisjoint(used)
     if config.invocation and len(kinds) > 1:
         raise AdapterError(
             "activated LoRA with changed base weights is not supported: that would change the base's prefix."
         )
-    used = {site: update for site, update in updates.items() if not _is_empty(update)}
-    sees_images = not base.modules.image_sites.isdisjoint(used)
     if config.invocation and sees_images:
         raise AdapterError("activated LoRA on a vision tower is not supported: an image has no invocation.")
     return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds), sees_images)
+
+
+def _kinds(fit: Fit, updates: dict[int, Update], config: AdapterConfig, base: Base) -> list[str]:
+    """Those that the keys show, and one for saved weights that the config does not announce."""
+    kinds = kinds_of(list(fit.modules.values()), config)
+    is_resized = fit.vocabulary_size != base.modules.vocabulary_size
+    replaces = any(update.replacement or update.norm is not None for update in updates.values())
+    is_announced = "modules_to_save" in kinds or "trainable tokens" in kinds
+    return [*kinds, "changed base weights"] if (is_resized or replaces) and not is_announced else kinds
 
 
 def checked_bits(key: str, tensor: torch.Tensor) -> np.ndarray:

@@ -50,7 +50,7 @@ class Watcher:
             return
         try:
             self._registry.refresh(name, entry, source)
-        except LorakitError as error:
+        except Exception as error:  # out of memory too, which must not end the watching
             self._refused[name] = stamp
             log.warning("The adapter %r keeps its loaded version. %s", name, error)
         else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorakit.errors import RequestError, first_line
 from lorakit.lora.language import Language
+from lorakit.lora.sandbox import Sandbox
 from lorakit.models.messages import Conversation, as_parts, as_text
 from lorakit.models.tools import Offer
 
@@ -15,10 +16,12 @@ _VARIABLES = (
     " 'add_generation_prompt': add_generation_prompt} | tojson }}"
 )
 
+# An adapter's template may add this much to its input, which may itself grow by escapes and indents.
+_MOST_ADDED_CHARACTERS, _MOST_GROWTH = 2**20, 4
 _PROBE = "A probe"
 
 
-def render_chat(language: Language, chat: Conversation, offer: Offer | None = None) -> str:
+def render_chat(language: Language, chat: Conversation, offer: Offer | None) -> str:
     conversation, tools = chat.messages, offer.definitions if offer else None
     if not language.has_images:
         conversation = [message | {"content": as_text(message["content"])} for message in conversation]
@@ -45,10 +48,16 @@ def apply_template(language: Language, conversation: list[dict[str, Any]], tools
     try:
         if template and language.sandbox:
             variables = json.loads(str(apply(chat_template=_VARIABLES)))
-            return language.sandbox.render(template, tokenizer.special_tokens_map | variables)
+            return _render_in(language.sandbox, template, tokenizer.special_tokens_map | variables)
         return str(apply(chat_template=template))
     except Exception as error:  # a template is a program, and may raise anything
         raise RequestError(f"The chat template refused these messages: {first_line(error)}.") from error
+
+
+def _render_in(sandbox: Sandbox, template: str, variables: dict[str, Any]) -> str:
+    """Jinja's own sandbox keeps a template from Python, but not from `9 ** (9 ** 9)` or a string that doubles."""
+    characters = _MOST_ADDED_CHARACTERS + _MOST_GROWTH * len(json.dumps(variables))
+    return str(sandbox.run("lorakit.models.template_rendering:render", template, variables, characters))
 
 
 def _is_same_without(
@@ -62,7 +71,10 @@ def _is_same_without(
 
 def _takes_plain_text(language: Language) -> bool:
     """Some vision templates read only a list of parts, and drop a string without a word."""
-    try:
-        return _PROBE in apply_template(language, [{"role": "user", "content": _PROBE}], None)
-    except RequestError:
-        return False
+    template, known = str(language.template or language.tokenizer.chat_template), language.takes_plain_text
+    if template not in known:
+        try:
+            known[template] = _PROBE in apply_template(language, [{"role": "user", "content": _PROBE}], None)
+        except RequestError:  # not kept, since the sandbox may be what failed
+            return False
+    return known[template]

@@ -30,7 +30,7 @@ class Checkpoint:
             with _open(path) as file:
                 for stored_key in file.keys():  # noqa: SIM118
                     key, part = rename(stored_key), file.get_slice(stored_key)
-                    self._files[key] = path, stored_key
+                    self._files[key] = path.absolute(), stored_key  # int8 reads rows again, long after
                     self._dtypes[key] = part.get_dtype()
                     elements[self._dtypes[key]] += math.prod(part.get_shape())
         self.main_dtype = _DTYPES.get(max(elements, key=elements.__getitem__, default=""), torch.float32)

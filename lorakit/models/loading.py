@@ -170,13 +170,7 @@ def _reason_to_refuse(config: Any) -> str | None:
 
 def _read_tokenizer(repository: Repository, config: Any) -> PreTrainedTokenizerBase:
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            repository.location,
-            revision=repository.revision,
-            subfolder=repository.subfolder,
-            config=config,
-            trust_remote_code=False,
-        )
+        tokenizer: PreTrainedTokenizerBase = repository.open_as(AutoTokenizer, config=config)
     except Exception as error:
         raise ModelError(f"The tokenizer of {repository.name} cannot be loaded: {first_line(error)}.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes when the files are missing

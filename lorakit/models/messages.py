@@ -22,7 +22,7 @@ def image_list(images: object) -> list[object]:
     return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
 
 
-def parse_conversation(messages: object, system: object = None, images: object = None) -> Conversation:
+def parse_conversation(messages: object, system: object, images: list[object]) -> Conversation:
     if not isinstance(messages, str | list | tuple):
         raise _check.refuse("messages", "a string or a list of messages", messages)
     if not messages:
@@ -33,7 +33,7 @@ def parse_conversation(messages: object, system: object = None, images: object =
         if parsed[0]["role"] == "system":
             raise RequestError("The messages already start with a system message. Leave out that, or system=.")
         parsed.insert(0, {"role": "system", "content": _check.text("system", system)})
-    _attach(parsed, image_list(images))
+    _attach(parsed, images)
     return Conversation(parsed, [part.pop("image") for part in _image_parts(parsed)])
 
 

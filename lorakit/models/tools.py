@@ -31,8 +31,12 @@ class Offer:
     choice: Literal["auto", "none", "required"]
     several: bool  # whether one answer may hold more than one call
 
+    @property
+    def names(self) -> list[str]:
+        return [tool.name for tool in self.callable]
 
-def parse_offer(tools: object, tool_choice: object = None, parallel_tool_calls: object = None) -> Offer | None:
+
+def parse_offer(tools: object, tool_choice: object, parallel_tool_calls: object) -> Offer | None:
     several = parallel_tool_calls is None or _check.flag("parallel_tool_calls", parallel_tool_calls)
     if not isinstance(tools, list | tuple | None):
         raise _check.refuse("tools", "a list", tools)
@@ -72,12 +76,10 @@ def parse_calls(name: str, calls: object) -> list[dict[str, Any]]:
     return parsed
 
 
-def _function(name: str, holder: object) -> Mapping[str, Any]:
-    function = holder.get("function") if isinstance(holder, Mapping) else None
-    if not (isinstance(holder, Mapping) and isinstance(function, Mapping)) or holder.get("type") not in (
-        None,
-        "function",
-    ):
+def _function(name: str, holder: Any) -> Mapping[str, Any]:
+    is_function = isinstance(holder, Mapping) and holder.get("type") in (None, "function")
+    function = holder.get("function") if is_function else None
+    if not isinstance(function, Mapping):
         raise _check.refuse(name, 'a dict such as {"type": "function", "function": {"name": ...}}', holder)
     if not _NAME.fullmatch(_check.text(f"{name}.function.name", function.get("name"))):
         raise _check.refuse(f"{name}.function.name", "1 to 128 letters, digits or any of _-.:/", function["name"])

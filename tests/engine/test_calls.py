@@ -1,5 +1,7 @@
 """What each call takes, gives and refuses."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import tiny
@@ -42,6 +44,22 @@ def test_a_table_of_requests_reads_as_pandas_and_torch_write_it(engine):
     ]
 
 
+def test_an_array_of_texts_is_a_batch(engine):
+    completions = engine.generate(np.array(["one", "two"]), max_tokens=1, system=None)
+    assert [engine.tokenizer.decode(done.prompt_token_ids) for done in completions] == ["one", "two"]
+
+
+def test_a_batch_of_nothing_gives_nothing(engine):
+    assert engine.generate([]) == list(engine.generate([], stream=True)) == asyncio.run(engine.agenerate([])) == []
+
+
+def test_the_callers_token_ids_are_left_alone(engine):
+    ids = [5, 6]
+    engine.generate(ids, max_tokens=2)
+    engine.generate([Request(ids)], max_tokens=2)
+    assert ids == [5, 6]
+
+
 def test_a_bad_item_is_named_before_anything_runs(engine):
     with pytest.raises(LorakitError, match=r"Item 2 .*temperature"):
         engine.generate(["one", "two", Request("three", temperature=-1)])
@@ -53,7 +71,8 @@ def test_a_bad_item_is_named_before_anything_runs(engine):
     ("prompt", "settings", "message"),
     [
         ("", {}, "empty"),
-        ([], {}, "empty"),
+        (Request([]), {}, "empty"),
+        ([[]], {}, "Item 0 .*empty"),
         (None, {}, "string or a list of token ids"),
         ([{"role": "user", "content": "Hello"}], {}, "call chat"),
         ([5, tiny.VOCABULARY], {}, "from 0 to 299, not 300"),
@@ -77,7 +96,9 @@ def test_a_bad_item_is_named_before_anything_runs(engine):
         ("a", {"logit_bias": {5: float("inf")}}, "logit_bias"),
         ("a", {"logprobs": 5}, "true or false"),
         ("a", {"temprature": 1}, "Did you mean 'temperature'"),
-        ("a", {"system": "Be brief"}, "'system' is not supported"),
+        ("a", {"adaptor": "plain"}, "Did you mean 'adapter'"),
+        ("a", {"image": "cat.png"}, "Did you mean 'images'"),
+        ("a", {"system": "Be brief"}, "'system' is not supported .*Use chat"),
         ("a", {"adapter": 3}, "adapter must be a"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
@@ -109,6 +130,7 @@ def test_the_context_and_the_pool_each_bound_a_request(make_engine, option, mess
         ({"threads": 0}, "threads must be at least 1"),
         ({"adapters": ["a"]}, "dict from names"),
         ({"adapter_dir": "/no/such"}, "not a folder"),
+        ({"adapter_dir": "~no_such_user/adapters"}, "not a folder"),
         ({"revision": "main"}, "is a path"),
         ({"max_model_len": 5000}, "context is 1024"),
         ({"kv_cache_tokens": 2**31 - 1}, "GiB are free"),

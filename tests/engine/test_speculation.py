@@ -89,6 +89,8 @@ def test_a_paired_adapter_guesses_better(make_engine, model, adapters):
     assert [drafts[name]["accepted"] == drafts[name]["proposed"] for name in adapters] == [False, True, True]
     with pytest.raises(LorakitError, match="needs a draft model"):
         make_engine().load_adapter("a", adapters["wide"], draft=adapters["wide"])
+    with pytest.raises(LorakitError, match="Did you mean 'wide'"):
+        make_engine(speculative=model, draft_adapters={"wid": adapters["wide"]})
 
 
 def test_the_draft_model_has_a_prefix_cache_of_its_own(make_engine, draft_model, before_forward):
@@ -192,5 +194,5 @@ def test_drafts_show_in_events_explanations_and_views(make_engine, model, adapte
 
 
 def test_the_default_pool_leaves_room_for_the_draft_models(make_engine, model, monkeypatch):
-    monkeypatch.setattr("lorakit.engine.pool_size.available_memory", lambda: 4 * 384 * 4096)  # 384 bytes a token
+    monkeypatch.setattr("lorakit.engine.sizes.available_memory", lambda: 4 * 384 * 4096)  # 384 bytes a token
     assert [make_engine(speculative=draft).stats()["kv_cache_tokens"] for draft in ("off", model)] == [4096, 2048]

@@ -3,6 +3,7 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -128,6 +129,45 @@ def test_watching_takes_each_whole_save_and_no_half_one(make_engine, folder, exp
     assert caplog.text.count("half-written") == 1
     (folder / "a" / WEIGHTS).write_bytes(new)
     assert [serves(1), serves(1)] == [expected["a"], expected["b"]]
+
+
+def test_watching_a_relative_path_outlasts_the_folder_and_never_asks_the_hub(
+    make_engine, folder, expected, monkeypatch
+):
+    monkeypatch.setattr("lorakit.hub.Repository._download", lambda *arguments: pytest.fail("the hub was asked"))
+    monkeypatch.chdir(folder)
+    engine = make_engine(adapters={"a": "a"})
+    shutil.rmtree("a")
+    engine._parts.watcher.poll()
+    monkeypatch.chdir(folder.parent)
+    shutil.copytree(folder / "b", folder / "a")
+    for _ in range(2):
+        engine._parts.watcher.poll()
+    assert engine.generate(tiny.TEXT, adapter="a", **SHORT).token_ids == expected["b"]
+
+
+def test_watching_outlasts_a_lack_of_memory(make_engine, folder, expected, monkeypatch, caplog):
+    engine = make_engine(adapters={"a": folder / "a"})
+
+    def save_and_serve(name):
+        shutil.copy(folder / name / WEIGHTS, folder / "a")
+        for _ in range(2):
+            engine._parts.watcher.poll()
+        return engine.generate(tiny.TEXT, adapter="a", **SHORT).token_ids
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "read_tensors", Mock(side_effect=MemoryError("no room")))
+        assert save_and_serve("b") == expected["a"]
+    assert "no room" in caplog.text
+    assert save_and_serve("c") == expected["c"]
+
+
+def test_an_adapter_read_for_no_request_names_none(make_engine, folder):
+    engine = make_engine(adapters=None, adapter_dir=folder)
+    with engine.trace() as trace:
+        engine.render("Hi", adapter="a")
+        engine.load_adapter("a", folder / "b")
+    assert [(event.action, event.request_id) for event in trace.events] == [("load", None), ("replace", None)]
 
 
 @pytest.mark.filterwarnings("ignore:.*is a training folder")

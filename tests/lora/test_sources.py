@@ -101,15 +101,23 @@ def test_an_odd_base_name_is_judged_by_shapes(engine, scratch_adapter, claimed):
     assert_reads_as(engine, scratch_adapter, "plain")
 
 
+@pytest.mark.parametrize("name", ["revision", "subfolder"])
+def test_a_number_for_a_revision_or_subfolder_is_refused(engine, adapters, name):
+    with pytest.raises(LorakitError, match=f"{name} must be a"):
+        engine.load_adapter("it", adapters["plain"], **{name: 500})
+
+
 def test_an_adapter_in_the_models_place_brings_its_base(engine, model, adapters, tmp_path):
     folder = shutil.copytree(adapters["wide"], tmp_path / "wide")
     shutil.copy(model / "config.json", folder)
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     with pytest.warns(LorakitWarning, match="is an adapter"):
         implied = Engine(folder, device="cpu")
     with implied:
         assert (implied.model, implied.adapters) == (str(model), ["wide"])
         assert tiny.essence(implied.generate(tiny.TEXT, **tiny.SCORED)) == answer(engine, "wide")
         assert answer(implied, None) == answer(engine, None)
+        assert (implied.render("Hi"), implied.render("Hi", adapter=None)) == ("Q: Hi", engine.render("Hi"))
 
 
 JSON = st.recursive(

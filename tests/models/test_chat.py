@@ -16,6 +16,13 @@ def test_chat_sends_what_render_shows(engine):
     assert sent == engine.tokenizer(rendered).input_ids
 
 
+def test_render_takes_what_chat_takes(engine):
+    request = Request("Hello", system="Be brief", max_tokens=1)
+    assert engine.render(request, temperature=1) == engine.render("Hello", system="Be brief")
+    with pytest.raises(LorakitError, match="Did you mean 'system'"):
+        engine.render("Hello", sytem="Be brief")
+
+
 def test_openai_spellings_read_the_same(engine):
     messages = [{"role": "developer", "content": "Be brief"}, {**USER, "content": [{"type": "text", "text": "Hello"}]}]
     assert engine.render(messages) == engine.render("Hello", system="Be brief")

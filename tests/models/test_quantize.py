@@ -36,6 +36,15 @@ def test_an_adapter_is_set_against_the_unrounded_base(make_engine, model, tmp_pa
     assert tiny.distance(rounded.generate(tiny.TEXT, adapter="it", **tiny.SCORED), tiny.oracle(model, adapter)) < 0.3
 
 
+def test_the_unrounded_base_is_found_from_another_working_folder(make_engine, model, tmp_path, monkeypatch):
+    adapter = tiny.make_adapter(model, tmp_path, use_dora=True)
+    monkeypatch.chdir(model.parent)
+    engine = make_engine(model.name, quantize="int8")
+    monkeypatch.chdir(tmp_path)
+    engine.load_adapter("it", adapter)
+    assert tiny.distance(engine.generate(tiny.TEXT, adapter="it", **tiny.SCORED), tiny.oracle(model, adapter)) < 0.3
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"quantize": "int4"}, "one of int8"), ({"quantize": "int8", "backend": "reference"}, "compiled CPU backend")],

@@ -7,6 +7,7 @@ import os
 import shutil
 import struct
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -191,6 +192,16 @@ def test_the_processors_template_wins_over_the_tokenizers_and_an_adapters_copy(
     engine, messages = make_engine(folder, adapters={"it": adapter}), user(url_part(A), {"type": "text", "text": "Oh"})
     assert {engine.render(messages, adapter=name) for name in (None, "it")} == {"<s>user\n[<image>OhHi</s><s>assistant"}
     assert "OhHi" in engine.render(user({"type": "text", "text": "Oh"}))
+
+
+def test_a_template_is_probed_once_and_again_when_it_changes(open_seeing, tiled, monkeypatch):
+    engine = open_seeing(tiled)
+    engine.tokenizer.chat_template = "{{ messages[0].content }}"
+    apply = Mock(wraps=engine.tokenizer.apply_chat_template)
+    monkeypatch.setattr(engine.tokenizer, "apply_chat_template", apply)
+    assert ([engine.render("Hi"), engine.render("Ho")], apply.call_count) == (["Hi", "Ho"], 3)
+    engine.tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
+    assert engine.render("Hi") == "Hi"
 
 
 def test_a_large_image_that_cannot_be_tiled_is_warned_of(make_engine, copied):

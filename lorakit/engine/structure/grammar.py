@@ -65,6 +65,8 @@ class Lexicon:
         # Edited as JSON, since copying a tokenizer would hold the GIL for as long again as all the rest.
         stored, end = json.loads(tokenizer.backend_tokenizer.to_str()), len(tokenizer)
         stored["added_tokens"].append({"id": end, **_END})
+        if "merges" in stored["model"]:  # a mask needs only each token's bytes, and they are most of the file
+            stored["model"]["merges"] = []
         try:
             self._tokenizer = LLTokenizer(json.dumps(stored | {"padding": None, "truncation": None}), eos_token=end)
         except ValueError as error:

@@ -5,6 +5,7 @@ from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
+from lorakit.engine.items import Item
 from lorakit.engine.structure.call_formats import CallFormat, find_format
 from lorakit.engine.structure.call_text import CallTextStream
 from lorakit.engine.structure.grammar import Grammar, Lexicons
@@ -12,14 +13,19 @@ from lorakit.engine.structure.schema import schema_rule
 from lorakit.engine.text import TextStream
 from lorakit.errors import RequestError
 from lorakit.lora.language import Language
+from lorakit.models.messages import Conversation
 from lorakit.models.tools import Offer, Tool
-from lorakit.request import Sampling
+
+# Enough of a prompt's end to hold its last whole character.
+_CONTEXT_TOKENS = 4
 
 
 def shape_answer(
-    lexicons: Lexicons, language: Language, sampling: Sampling, offer: Offer | None, plain: TextStream
+    lexicons: Lexicons, language: Language, item: Item, prompt: list[int]
 ) -> tuple[Grammar | None, TextStream]:
-    """`plain` reads an answer that can hold no call."""
+    sampling, offer = item.sampling, item.offer
+    context = [] if isinstance(item.prompt, Conversation) else prompt[-_CONTEXT_TOKENS:]
+    plain = TextStream(partial(_decode, language.tokenizer), sampling.stop, context)
     if sampling.json_schema is None and offer is None:
         return None, plain
     if sampling.ignore_eos or not language.end_tokens:
@@ -29,19 +35,23 @@ def shape_answer(
     lexicon = lexicons.of(language.tokenizer)
     if offer is None or (offer.choice == "none" and answer):
         return lexicon.compile("json_schema", f"start: {answer}", language.end_tokens), plain
-    call_format, names = find_format(language, offer), [tool.name for tool in offer.callable]
     if offer.choice == "none":
-        rules = "start: text" + call_format.text_rules(names, lexicon.control_tokens)
-        return lexicon.compile("tools", rules, language.end_tokens), plain
-    arguments = _arguments_rules(lexicons, offer.callable)
-    rules = _start_rule(call_format, offer, answer) + call_format.calls_rules(
-        arguments, lexicon.control_tokens, offer.several
-    )
+        rules = find_format(language, offer).text_rules(offer.names, lexicon.control_tokens)
+        return lexicon.compile("tools", "start: text" + rules, language.end_tokens), plain
+    return _shape_calls(lexicons, language, offer, answer, sampling.stop)
+
+
+def _shape_calls(
+    lexicons: Lexicons, language: Language, offer: Offer, answer: str | None, stops: tuple[str, ...]
+) -> tuple[Grammar, TextStream]:
+    call_format, lexicon = find_format(language, offer), lexicons.of(language.tokenizer)
+    calls = call_format.calls_rules(_arguments_rules(lexicons, offer.callable), lexicon.control_tokens, offer.several)
+    rules = _start_rule(call_format, offer, answer) + calls
     text = CallTextStream(
         _decoder_keeping(language.tokenizer, call_format.markup_tokens),
-        sampling.stop,
+        stops,
         call_format,
-        call_format.openings(names) if offer.choice == "auto" else (),
+        call_format.openings(offer.names) if offer.choice == "auto" else (),
         follows_text=call_format.follows_text and not answer,
     )
     return lexicon.compile("json_schema with tools" if answer else "tools", rules, language.end_tokens), text
@@ -92,11 +102,11 @@ def _label(tool: Tool) -> str:
     return f"The schema of the tool {tool.name!r}"
 
 
+def _decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], skip_special: bool = True) -> str:
+    return str(tokenizer.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
+
+
 def _decoder_keeping(tokenizer: PreTrainedTokenizerBase, markup: tuple[str, ...]) -> Callable[[list[int]], str]:
     added = tokenizer.added_tokens_decoder.items()
-    return partial(_decode, tokenizer, {token for token, each in added if each.special and each.content not in markup})
-
-
-def _decode(tokenizer: PreTrainedTokenizerBase, skipped: set[int], tokens: list[int]) -> str:
-    kept = [token for token in tokens if token not in skipped]
-    return str(tokenizer.decode(kept, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+    skipped = {token for token, each in added if each.special and each.content not in markup}
+    return lambda tokens: _decode(tokenizer, [token for token in tokens if token not in skipped], skip_special=False)

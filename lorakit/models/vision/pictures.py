@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from lorakit.checks import as_path
 from lorakit.errors import RequestError, first_line
 
 MOST_IMAGES = 16
@@ -47,7 +48,7 @@ def _file_bytes(name: str, given: object) -> bytes:
     elif isinstance(given, str) and given.lower().startswith(("http://", "https://")):
         raise RequestError(f"{name} is a web address, and the engine fetches nothing. Give its bytes or a data URL.")
     elif isinstance(given, str | os.PathLike):
-        data = _path_bytes(name, Path(os.path.expanduser(given)))  # noqa: PTH111
+        data = _path_bytes(name, as_path(given))
     else:
         raise RequestError(f"{name} must be a Pillow image, a path, bytes or a data URL, not {type(given).__name__}.")
     if len(data) > MOST_BYTES:

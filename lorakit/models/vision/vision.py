@@ -23,13 +23,7 @@ _SLOW_TILE_TOKENS = 1024
 def read_family(repository: Repository, config: Any, tokenizer: PreTrainedTokenizerBase, tiles: int | None) -> Family:
     try:
         # Left to choose, transformers gives other pixels wherever torchvision happens to be installed.
-        processor = AutoImageProcessor.from_pretrained(
-            repository.location,
-            revision=repository.revision,
-            subfolder=repository.subfolder,
-            backend="pil",
-            trust_remote_code=False,
-        )
+        processor = repository.open_as(AutoImageProcessor, backend="pil")
         placeholder = tokenizer.convert_ids_to_tokens(config.image_token_id)
         if not isinstance(placeholder, str):
             raise ModelError(f"its tokenizer lacks the image token {config.image_token_id}")
