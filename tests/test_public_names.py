@@ -7,52 +7,127 @@ import inspect
 import json
 import tempfile
 import urllib.request
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 
+import pytest
 import tiny
 import typer
 
 import lorakit
 from lorakit.cli.main import app
 from lorakit.config import EngineOptions
+from lorakit.engine.items import SETTINGS
 from lorakit.events import EVENT_TYPES
 from lorakit.request import Sampling
 from lorakit.server.options import ServerOptions
 
 
-def python_names():
-    for name in lorakit.__all__:
-        yield f"python {name}"
-    for kind in (lorakit.Engine, lorakit.Trace, lorakit.Completion):
-        for name, member in vars(kind).items():
-            if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
-                yield f"python {kind.__name__}.{name}({', '.join(list(inspect.signature(member).parameters)[1:])})"
-            elif isinstance(member, property | classmethod) and not name.startswith("_"):
-                yield f"python {kind.__name__}.{name}"
-    records = {"option": EngineOptions, "setting": Sampling, "server option": ServerOptions}
-    records |= {"Completion": lorakit.Completion, "Delta": lorakit.Delta}
-    for label, record in (records | {f"event {kind}": event for kind, event in EVENT_TYPES.items()}).items():
-        yield f"{label}: {' '.join(field.name for field in fields(record))}"
+def signature(function):
+    """With defaults, and with the marks for what is keyword-only."""
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
 
-def flags(command, path):
-    yield f"{path}: {' '.join(sorted(flag for each in command.params for flag in (*each.opts, *each.secondary_opts)))}"
+def members(label, value):
+    """Of a live object, so that what its constructor sets counts too."""
+    attributes = []
+    for name in dir(value):
+        if name.startswith("_") or (isinstance(value, list) and hasattr(list, name)):
+            continue
+        if inspect.isroutine(member := getattr(value, name)):
+            yield f"python {label}.{name}{signature(member)}"
+        else:
+            attributes.append(name)
+    protocols = [f"__{name}__" for name in ("iter", "aiter", "await", "enter", "aenter", "call", "len")]
+    yield " ".join([f"python {label}:", *attributes, *(name for name in protocols if name in dir(value))])
+
+
+def python_names(engine, server):
+    yield f"python lorakit: {' '.join(name for name in dir(lorakit) if not name.startswith('_'))}"
+    for made_by_users in (lorakit.Engine, lorakit.Request):
+        yield f"python {made_by_users.__name__}{signature(made_by_users)}"
+    with (
+        engine.trace() as trace,
+        engine.on("finish", id) as hook,
+        engine.chat("Hi", max_tokens=1, stream=True) as stream,
+    ):
+        (delta,) = stream
+    values = {
+        "Engine": engine,
+        "Request": lorakit.Request("Hi"),
+        "Completion": delta.completion,
+        "Delta": delta,
+        "Trace": trace,
+        "hook": hook,
+        "stream": stream,
+        "async stream": engine.achat("Hi", stream=True),
+        "comparison": engine.compare("Hi", [None], max_tokens=1),
+        "server": server,
+    }
+    for label, value in values.items():
+        yield from members(label, value)
+
+
+def records(engine):
+    for label, record in {"option": EngineOptions, "sampling": Sampling, "server option": ServerOptions}.items():
+        named = (each.name if each.default is MISSING else f"{each.name}={each.default!r}" for each in fields(record))
+        yield f"{label}: {' '.join(named)}"
+    yield f"setting: {' '.join(SETTINGS)}"
+    yield f"stats: {' '.join(engine.stats())}"
+    for kind, event in EVENT_TYPES.items():
+        yield f"event {kind}: {' '.join(field.name for field in fields(event))}"
+
+
+def commands(command, path):
+    yield path, command.params
     for name, inner in getattr(command, "commands", {}).items():
-        yield from flags(inner, f"{path} {name}")
+        yield from commands(inner, f"{path} {name}")
+
+
+def flags():
+    everything = dict(commands(typer.main.get_command(app), "lorakit"))
+    for path, parameters in everything.items():
+        yield f"{path}: {' '.join(sorted(flag for each in parameters for flag in (*each.opts, *each.secondary_opts)))}"
+    variables = {each.envvar for parameters in everything.values() for each in parameters if each.envvar}
+    yield f"variables: {' '.join(sorted(variables))}"
+
+
+def routes(server):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for path, methods in json.load(opener.open(f"{server.url}/openapi.json"))["paths"].items():
+        yield from (f"route {method.upper()} {path}" for method in methods)
 
 
 def present_names(model):
-    with lorakit.Engine(model, device="cpu") as engine:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        paths = json.load(opener.open(f"{engine.serve(port=0).url}/openapi.json"))["paths"]
-        routes = [f"route {method.upper()} {path}" for path, methods in paths.items() for method in methods]
-        stats = f"stats: {' '.join(engine.stats())}"
-    return sorted([*python_names(), *flags(typer.main.get_command(app), "lorakit"), *routes, stats])
+    with lorakit.Engine(model, device="cpu") as engine, engine.serve(port=0) as server:
+        return sorted([*python_names(engine, server), *records(engine), *flags(), *routes(server)])
 
 
 def test_the_public_names_are_those_on_record(model):
     assert present_names(model) == Path(__file__).with_name("public_names.txt").read_text().splitlines()
+
+
+def test_every_export_can_be_imported():
+    assert all(inspect.isclass(getattr(lorakit, name)) for name in dir(lorakit) if not name.startswith("_"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"size": 1},
+        {"size": property(lambda self: 1)},
+        {"open": staticmethod(lambda: None)},
+        {"run": lambda self, count=1: None},
+        {"run": lambda self, *, count=2: None},
+        {"run": lambda self, *, number=1: None},
+        {"__init__": lambda self: setattr(self, "size", 1)},
+        {"__enter__": lambda self: self},
+    ],
+)
+def test_each_kind_of_change_would_show(change):
+    before = {"run": lambda self, *, count=1: None}
+    assert list(members("It", type("It", (), before)())) != list(members("It", type("It", (), before | change)()))
 
 
 if __name__ == "__main__":
