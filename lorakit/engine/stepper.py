@@ -47,10 +47,10 @@ class Stepper:
             spans = self.scheduler.schedule()
             self._fail_unreadable_adapters()
             if self.scheduler.images.jobs:
-                spans = self._encode_images(spans)
+                spans = self._encode_images(spans)  # which may be all that the step does
             elif not spans:
                 return self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
-            spans = self.speculator.extend(spans) if self.speculator else spans
+            spans = self.speculator.extend(spans) if self.speculator and spans else spans
             outcomes = self._run(self._runner, spans) if spans else []
             self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
             for outcome in outcomes:

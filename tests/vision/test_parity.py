@@ -19,6 +19,15 @@ PROMPTS = [
 ]
 
 
+def test_the_default_options_give_the_same_answers(seeing, open_seeing):
+    """With several images, some steps only encode."""
+    default, plain = open_seeing(seeing, speculative=None), open_seeing(seeing)
+    assert default.stats()["speculative"] == "ngram"
+    for text, images in PROMPTS:
+        ours, expected = (engine.generate(text, images=images, **scored(seeing)) for engine in (default, plain))
+        assert (ours.error, ours.token_ids) == (None, expected.token_ids)
+
+
 def test_one_batch_of_texts_images_and_adapters(seeing, open_seeing, backend):
     engine = open_seeing(seeing, backend=backend, max_batch_tokens=29)
     cases = [(text, images, name) for text, images in PROMPTS for name in (None, "everywhere", "language")]
