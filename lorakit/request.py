@@ -1,8 +1,8 @@
 """What goes into an engine, and what comes out."""
 
 import json
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from lorakit.checks import Checker
@@ -37,6 +37,9 @@ class Request:
 
 class DefaultLimit(int):
     """A `max_tokens` that the user did not choose, so it shrinks to fit the context and is never refused."""
+
+
+DEFAULT_MAX_TOKENS = DefaultLimit(512)  # of the command line and of `compare`
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ def json_object_text(name: str, value: object, longest: int | None = _LONGEST_SC
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """A finished answer.
+    """A finished answer. Only an engine makes one.
 
     An end token is in `token_ids` but not in `text`, and so are the tokens of a stop string and of `tool_calls`.
     Log-probabilities are from the raw distribution, before temperature, penalties and biases.
@@ -167,8 +170,11 @@ class Completion:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape, as messages hold them
     error: str | None = None
     drafted: list[int] = field(default_factory=list, repr=False, compare=False)  # indices of accepted guesses
-    thumbnails: list[bytes] = field(default_factory=list, repr=False, compare=False)  # a small JPEG of each image
     token_texts: list[str] | None = field(default=None, repr=False, compare=False)  # each token's share of `text`
+    _thumbnails: InitVar[Sequence[bytes]] = ()  # for the views, and no field, so that `asdict` gives JSON
+
+    def __post_init__(self, _thumbnails: Sequence[bytes]) -> None:
+        object.__setattr__(self, "_thumbnails", _thumbnails)
 
     @property
     def prompt_tokens(self) -> int:
@@ -187,7 +193,7 @@ class Completion:
 
 def thumbnails_of(completion: Completion) -> list[bytes]:
     """A small JPEG of each image of its request."""
-    return completion.thumbnails
+    return list(vars(completion)["_thumbnails"])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from rich.text import Text
 from lorakit.display.colors import ALARM
 from lorakit.display.markup import FAINT, Html, aside, join, tag, verbatim, view
 from lorakit.display.printable import plain
-from lorakit.request import Completion
+from lorakit.request import Completion, thumbnails_of
 from lorakit.tracing.wording import adapter_label, counted, duration
 
 _SHADING = "The stronger the shade, the less likely the token."
@@ -57,7 +57,7 @@ def shading_notes(completions: list[Completion]) -> list[str]:
 
 
 def thumbnails_html(completion: Completion) -> Html:
-    urls = (f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in completion.thumbnails)
+    urls = (f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in thumbnails_of(completion))
     style = f"display:inline-block;margin:0 6px 0 0;border:1px solid {FAINT}"
     return join(tag("img", src=url, alt=f"Image {index}", style=style) for index, url in enumerate(urls))
 

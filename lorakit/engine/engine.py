@@ -153,7 +153,7 @@ class Engine:
         """
         return self._open().driver.stepper.hooks.add(kind, callback)
 
-    def trace(self, path: Source | None = None, text: bool = True, *, max_events: int = MAX_EVENTS) -> Recording:
+    def trace(self, path: Source | None = None, *, text: bool = True, max_events: int = MAX_EVENTS) -> Recording:
         """Record events from now until the result is closed, and write them to `path` as they come.
 
         `text=False` leaves out prompts and answers, token ids included. Memory holds the newest `max_events`.

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lorakit.request import Completion, Delta, FinishReason, Sampling
+from lorakit.tracing.wording import adapter_label
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -73,9 +74,7 @@ class Sequence:
     @property
     def adapter_name(self) -> str | None:
         """How events spell the adapter."""
-        if isinstance(self.adapter, dict):
-            return " + ".join(f"{weight:g}*{name}" for name, weight in self.adapter.items())
-        return self.adapter
+        return adapter_label(self.adapter) if isinstance(self.adapter, dict) else self.adapter
 
     @property
     def generated(self) -> int:
@@ -146,7 +145,7 @@ class Sequence:
                 for index, (name, arguments) in enumerate(self.text.calls())
             ],
             error=error,
-            thumbnails=[image.picture.thumbnail for image in images.images] if images else [],
+            _thumbnails=[image.picture.thumbnail for image in images.images] if images else [],
         )
 
 

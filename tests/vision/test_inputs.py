@@ -4,9 +4,11 @@ import base64
 import io
 import json
 import os
+import pickle
 import shutil
 import struct
 import zlib
+from dataclasses import asdict, replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -202,6 +204,13 @@ def test_a_template_is_probed_once_and_again_when_it_changes(open_seeing, tiled,
     assert ([engine.render("Hi"), engine.render("Ho")], apply.call_count) == (["Hi", "Ho"], 3)
     engine.tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
     assert engine.render("Hi") == "Hi"
+
+
+def test_an_answer_about_an_image_is_plain_data_and_keeps_its_thumbnail(open_seeing, tiled):
+    done = open_seeing(tiled).chat("Hi", images=A, **QUICK)
+    assert json.loads(json.dumps(asdict(done)))["text"] == done.text
+    for copy in (done, replace(done, id="other"), pickle.loads(pickle.dumps(done))):
+        assert copy._repr_html_().count("data:image/jpeg") == 1
 
 
 def test_a_large_image_that_cannot_be_tiled_is_warned_of(make_engine, copied):
