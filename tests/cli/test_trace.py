@@ -11,7 +11,7 @@ import uvicorn
 
 from lorakit import Trace
 
-STORED = Path(__file__).parents[1] / "tracing" / "version-1.jsonl"
+STORED = Path(__file__).parents[1] / "formats" / "version-1" / "trace.jsonl"
 
 
 def test_a_summary_needs_neither_torch_nor_a_tokenizer(tmp_path):
@@ -20,9 +20,9 @@ def test_a_summary_needs_neither_torch_nor_a_tokenizer(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "lorakit.display.trace" in imported
     assert not imported & {"torch", "transformers", "tokenizers"}
-    assert result.stdout.startswith("tiny: 4 requests")
+    assert result.stdout.startswith("base: 9 requests")
     page = (tmp_path / "page.html").read_text()
-    assert (page.startswith("<!doctype html>"), page.count("Where the time went")) == (True, 4)
+    assert (page.startswith("<!doctype html>"), page.count("Where the time went")) == (True, 9)
 
 
 def test_explaining_and_exporting(run):

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from lorakit import LorakitError, Trace
-from lorakit.events import EVENT_TYPES
 
-VERSION_1 = Path(__file__).with_name("version-1.jsonl")
+VERSION_1 = Path(__file__).parents[1] / "formats" / "version-1" / "trace.jsonl"
 LINES = VERSION_1.read_text().splitlines(keepends=True)
 
 
@@ -27,22 +26,6 @@ def edited(number, **changes):
 
 def first_line_of(kind):
     return next(number for number, line in enumerate(LINES, start=1) if json.loads(line).get("kind") == kind)
-
-
-def test_a_version_1_file_opens():
-    trace = Trace.open(VERSION_1)
-    kinds = {event.kind for event in trace.events}
-    assert kinds == {"admit", "prefill", "decode", "preempt", "evict", "adapter", "finish"}
-    assert all(type(event) is EVENT_TYPES[event.kind] for event in trace.events)
-    second = [event.request_id for event in trace.events if event.kind == "finish"][1]
-    assert "then ' cat" in trace.explain(second)
-    assert (trace.model, trace.notes) == ("tiny", [])
-
-
-def test_a_version_1_file_without_text_opens():
-    trace = Trace.open(VERSION_1.with_name("version-1-no-text.jsonl"))
-    second = [event.request_id for event in trace.events if event.kind == "finish"][1]
-    assert "between tokens 16 and 31" in trace.explain(second)
 
 
 def test_each_event_is_in_the_file_before_the_next_step(engine, path):
@@ -84,7 +67,9 @@ def test_a_damaged_or_newer_file_gets_a_clear_message(path, content, message):
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_any_wrong_value_is_refused_or_can_be_drawn_and_explained(path, data):
-    number = data.draw(st.sampled_from([1, *map(first_line_of, ("admit", "prefill", "preempt", "evict", "finish"))]))
+    number = data.draw(
+        st.sampled_from([1, *map(first_line_of, ("admit", "prefill", "draft", "preempt", "evict", "finish"))])
+    )
     name = data.draw(st.sampled_from(sorted(json.loads(LINES[number - 1]))))
     value = data.draw(st.sampled_from([None, 0, -1, -1e17, 1e17, "", "nan", "1e400", "\ud800", [], [-1], {}, True]))
     path.write_text(edited(number, **{name: value}))
