@@ -9,6 +9,7 @@ class Change:
     name: str
     digest: bytes | None = None  # of what was loaded. None unloads, which leaves the name to the adapter folder
     source: str | None = None  # None for the files that replicas start with
+    is_from_start: bool = False  # then a replica has read them already
 
 
 @dataclass(frozen=True)

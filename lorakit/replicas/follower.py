@@ -6,6 +6,7 @@ from contextlib import suppress
 from lorakit.engine.engine import Engine
 from lorakit.errors import AdapterError, UnknownAdapterError
 from lorakit.replicas.changes import Behind, Change, Record, Update
+from lorakit.server.catalog import already_loaded
 from lorakit.server.engine_service import EngineService
 from lorakit.server.options import ServerOptions
 from lorakit.server.service import ModelChoice
@@ -33,25 +34,26 @@ class Follower(EngineService):
         return None
 
     async def history(self) -> Update:
+        """For a new gateway. It includes a change that was made here for a gateway that died before recording it."""
+        async with self._applying:
+            if self._led:
+                self.record.merge(Update(self._led.revision - 1, (self._led,)))
         return self.record.update(since=0)
 
     async def beginning(self) -> Update:
         """The adapters of the start, as a record's first changes, so that later replicas must match them."""
-        entries = self._parts.intake.registry.entries
-        names = [name for name, entry in list(entries.items()) if entry.reopen and not entry.from_directory]
-        return Update(0, tuple(Change(number, name, self._digest_of(name)) for number, name in enumerate(names, 1)))
+        names, digest_of = enumerate(self._catalog.loaded(), 1), self._catalog.digest_of
+        return Update(0, tuple(Change(number, name, digest_of(name), is_from_start=True) for number, name in names))
 
     async def lead_load(self, name: str, source: str | None, may_replace: bool) -> Change:
         """Be the first to make a change, with one engine's checks. Only the gateway can record it."""
         async with self._applying:
             before = self.record.latest.get(name, Change(0, name))
             if before.digest and not may_replace:
-                raise AdapterError(
-                    f"An adapter named {name!r} has already been loaded. Set load_inplace to replace it."
-                )
+                raise already_loaded(name)
             source = source or before.source
             await self.load(name, source, may_replace)
-            return self._lead(name, self._digest_of(name), source)
+            return self._lead(name, self._catalog.digest_of(name), source)
 
     async def lead_unload(self, name: str) -> Change:
         async with self._applying:
@@ -91,10 +93,10 @@ class Follower(EngineService):
                 await self.unload(name)
             return
         if not change.source:  # a path or a hub id, which this replica may not have been asked for yet
-            await self._name_for(name)
-        if change.source or self._digest_of(name) != change.digest:
+            await self._catalog.name_for(name)
+        if not change.is_from_start:  # even if the digest is right, since it leaves out the template and the tokenizer
             await self.load(name, change.source, replace=True)
-        if self._digest_of(name) != change.digest and not self._watches:
+        if self._catalog.digest_of(name) != change.digest and not self._watches:
             raise AdapterError(
                 f"The files of {name!r} have changed since it was loaded, so this replica cannot serve that version. "
                 "Load it again with load_inplace."
@@ -107,11 +109,6 @@ class Follower(EngineService):
 
     def _unread(self) -> set[str]:
         return {name for name in self._unapplied if self.record.latest[name].digest}
-
-    def _digest_of(self, name: str) -> bytes | None:
-        """None for an adapter of the folder, which even one engine reads afresh whenever it has let it go."""
-        entry = self._parts.intake.registry.entries.get(name)
-        return entry.version.weights.digest if entry and not entry.from_directory else None
 
 
 def _names_in(model: ModelChoice) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
-from lorakit.server.listening import is_loopback
+from lorakit.server.listening import address_of, is_loopback
 from lorakit.server.options import ServerOptions
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
@@ -44,7 +44,8 @@ class Access:
         host = headers.get("host", "localhost").lower()
         name = re.sub(r":\d*\Z", "", host)
         is_local = is_loopback(name)
-        is_guarded = self._on_loopback or self._options.allow_host
+        # Off loopback, health checks and Prometheus come by address, and only a name can be rebound.
+        is_guarded = self._on_loopback or (self._options.allow_host and address_of(name) is None)
         if is_guarded and not is_local and name not in self._options.allow_host:
             raise HTTPException(403, f"The server does not answer to the host {name[:200]!r}. --allow-host adds one.")
         origin = headers.get("origin")

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from lorakit.server.exchange import Exchange
+from lorakit.server.exchange import Exchange, path_of
 from lorakit.server.failures import describe
 from lorakit.server.service import Json
 
@@ -45,7 +45,7 @@ class EventStream(StreamingResponse):
 
     def __init__(self, http: Request, events: AsyncGenerator[Json, None], ending: str | None = None) -> None:
         self._exchange = Exchange.of(http)
-        self._lines = _as_lines(events, ending, self._exchange, http.scope["path"])
+        self._lines = _as_lines(events, ending, self._exchange, path_of(http.scope))
         # The second header keeps nginx from holding events back.
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._lines, headers=headers, media_type="text/event-stream")

@@ -74,6 +74,11 @@ class Exchange:
         self.held.callback(capacity.give_back, amount)
 
 
+def path_of(scope: Scope) -> str:
+    """Without the prefix under which the application is mounted, such as Serve's route_prefix."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
+
+
 def route_of(scope: Scope) -> tuple[str, str]:
     """The method and the route's pattern. Both are from a short list, whatever a client sends."""
     method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"

@@ -10,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from lorakit.errors import AdapterError, ClosedError, GenerationError, LorakitError, UnknownAdapterError, log
+from lorakit.server.exchange import path_of
 from lorakit.server.service import Json
 
 _TGI_PATHS = ("/", "/generate", "/generate_stream", "/info", "/tokenize")
@@ -49,7 +50,7 @@ class Failure:
 
 def install_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        return failure_response(request.scope["path"], error)
+        return failure_response(path_of(request.scope), error)
 
     for kind in (LorakitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)
@@ -90,7 +91,8 @@ def describe(error: Exception) -> Failure:
 
 
 def _without_folders(error: Exception) -> str:
-    return _FOLDERS.sub("", str(error))
+    """What is left of a path must not read as the name of an adapter."""
+    return _FOLDERS.sub(".../", str(error))
 
 
 def _describe_body(error: RequestValidationError) -> Failure:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lorakit.server import limits
 from lorakit.server.access import Access
 from lorakit.server.connection import HungUp
-from lorakit.server.exchange import Exchange
+from lorakit.server.exchange import Exchange, path_of
 from lorakit.server.failures import failure_response
 from lorakit.server.limits import Capacity
 
@@ -48,7 +48,7 @@ class Gate:
         except Exception as error:
             if has_replied:
                 raise
-            await failure_response(scope["path"], error)(scope, receive, watched_send)
+            await failure_response(path_of(scope), error)(scope, receive, watched_send)
         finally:
             for observe in self._observers:
                 observe(scope, exchange)
@@ -56,7 +56,7 @@ class Gate:
     async def _admit(self, scope: Scope, receive: Receive, exchange: Exchange) -> Receive:
         headers = Headers(scope=scope)
         self._access.refuse_web_pages(headers)
-        if scope["path"] == "/health":
+        if path_of(scope) == "/health":
             return receive
         exchange.caller = self._access.identify(headers)
         limits.check_size(int(headers.get("content-length", 0)))

@@ -40,7 +40,13 @@ def url_of(listener: socket.socket) -> str:
 
 def is_loopback(host: str) -> bool:
     """By its spelling alone: whoever owns a name can make it resolve to anything."""
+    address = address_of(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """None for a name."""
     try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+        return ipaddress.ip_address(host.strip("[]"))
     except ValueError:
-        return False
+        return None

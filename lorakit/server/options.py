@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lorakit.checks import Checker
-from lorakit.errors import OptionError
+from lorakit.errors import OptionError, install_command
 
 _NAME = r"(?:[\w.-]+|\[[0-9a-f:]+\])"
 _PORT = r"(?::\d{1,5})?"
@@ -93,5 +93,5 @@ def _collector(name: str, value: object) -> str:
     try:
         importlib.import_module("opentelemetry.exporter.otlp.proto.http")
     except ImportError:
-        raise OptionError(f"{name} needs OpenTelemetry. Run `pip install 'lorakit[otel]'`.") from None
+        raise OptionError(f"{name} needs OpenTelemetry. Run `{install_command('otel')}`.") from None
     return url

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lorakit.errors import AdapterError
 from lorakit.hub import is_path
-from lorakit.lora.source import AdapterSource, open_source
+from lorakit.lora.source import open_source
 
 
 class Sources:
@@ -24,7 +24,8 @@ class Sources:
         # The same words whether or not it exists, so that a request cannot map the disk.
         hub = "" if self._allow_hub else " The hub is off without --allow-hub."
         raise AdapterError(
-            f"{source[:200]!r} is not in the server's adapter folders, which --adapter-dir and --allow-folder set.{hub}"
+            "That path is not in the server's adapter folders. "
+            f"Copy the adapter under --adapter-dir, or start the server with --allow-folder DIR.{hub}"
         )
 
     def on_demand(self, wanted: str, shadowed: Container[str]) -> tuple[str, str | None]:
@@ -44,12 +45,6 @@ class Sources:
         return self._allow_hub and "/" in source and ".." not in source and not is_path(source)
 
 
-def refuse_pickle(source: AdapterSource) -> AdapterSource:
-    if source.weights_path and source.weights_path.suffix != ".safetensors":
-        raise AdapterError(f"{source.weights_path} is not safetensors. Run `lorakit adapters convert` on it.")
-    return source
-
-
 def _find(source: str, folders: list[Path]) -> Path | None:
     """A relative path may start from the working folder or from an adapter folder."""
     if not source.isprintable():
@@ -60,8 +55,10 @@ def _find(source: str, folders: list[Path]) -> Path | None:
 
 def _weights_in(path: Path, folders: list[Path]) -> str:
     """The file itself, so that no pickle can take its place between this check and the reading."""
-    weights = refuse_pickle(open_source(path)).weights_path
+    weights = open_source(path).weights_path
     assert weights is not None
+    if weights.suffix != ".safetensors":
+        raise AdapterError(f"{weights} is not safetensors. Run `lorakit adapters convert` on it.")
     if not all(_is_inside(_real(entry), folders) for entry in weights.parent.iterdir()):
         raise AdapterError(f"{weights.parent} has a link that leads out of the adapter folders. Copy the file in.")
     return str(weights)

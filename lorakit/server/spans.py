@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from lorakit.server.exchange import Exchange, Finished, route_of
+from lorakit.server.exchange import Exchange, Finished, path_of, route_of
 
 _EXPORT_SECONDS = 3
 
@@ -30,7 +30,7 @@ class Spans:
 
     def record(self, scope: Scope, exchange: Exchange) -> None:
         """Afterwards, with the times filled in, so that nothing is traced while it runs."""
-        if scope["path"] in ("/health", "/metrics"):
+        if path_of(scope) in ("/health", "/metrics"):
             return
         method, route = route_of(scope)
         span = self._tracer.start_span(

@@ -50,13 +50,9 @@ class Replies:
     def _summary(self, last: Piece) -> Json:
         done, seed = last.delta.completion, self.job.settings.get("seed")
         assert done is not None
-        by_string = self.body.parameters.stop and not last.tokens[-1].special
+        ending = "stop_sequence" if self.body.parameters.stop and not last.tokens[-1].special else "eos_token"
         return {
-            "finish_reason": "length"
-            if done.finish_reason == "length"
-            else "stop_sequence"
-            if by_string
-            else "eos_token",
+            "finish_reason": "length" if done.finish_reason == "length" else ending,
             "prompt_tokens": done.prompt_tokens,
             "input_length": done.prompt_tokens,
             "generated_tokens": len(done.token_ids),

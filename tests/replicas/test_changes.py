@@ -120,6 +120,52 @@ def test_a_failed_change_is_not_recorded_and_an_unread_adapter_can_be_unloaded(f
     asyncio.run(scenario())
 
 
+def test_a_new_template_on_the_same_weights_reaches_every_replica(follower, scratch_adapter):
+    async def prompt_of(service):
+        job = Job(prompts=[[{"role": "user", "content": "Hi"}]], model="mine", settings={"max_tokens": 1}, chat=True)
+        return [piece.delta.completion.prompt_token_ids async for piece in await service.submit(job)]
+
+    async def scenario():
+        first, second = (follower(adapters={"mine": scratch_adapter}) for _ in range(2))
+        await first.follow(await first.beginning())
+        await second.follow(await first.history())
+        old = await prompt_of(second)
+        (scratch_adapter / "chat_template.jinja").write_text("Say {{ messages[0].content }}")
+        await commit(first, first.lead_load("mine", None, True))
+        await second.follow(await first.history())
+        assert await prompt_of(second) == await prompt_of(first) != old
+
+    asyncio.run(scenario())
+
+
+def test_a_late_replica_refuses_a_newer_upload_of_an_adapter_from_the_hub(follower, adapters, monkeypatch):
+    def started_with(folder):
+        files = {path.name: path for path in folder.iterdir()}
+        monkeypatch.setattr("lorakit.hub.Repository._download", lambda repository, name: files.get(name))
+        return follower(adapters={"mine": "team/mine"})
+
+    async def scenario():
+        first, alike, late = (started_with(adapters[name]) for name in ("plain", "plain", "wide"))
+        for each in (first, alike, late):
+            await each.follow(await first.beginning())
+        assert await answer(alike, "mine") == await answer(first, "mine")
+        with pytest.raises(AdapterError, match="have changed since"):
+            await answer(late, "mine")
+
+    asyncio.run(scenario())
+
+
+def test_a_new_gateway_hears_of_the_change_that_the_last_did_not_live_to_record(follower, adapters):
+    async def scenario():
+        first, second = follower(), follower()
+        await commit(first, first.lead_load("mine", str(adapters["plain"]), False))
+        await first.lead_load("mine", str(adapters["wide"]), True)
+        await second.follow(await first.history())
+        assert await answer(second, "mine") == await answer(first, "mine")
+
+    asyncio.run(scenario())
+
+
 def test_a_change_that_was_never_recorded_hides_no_later_one(follower, adapters):
     async def scenario():
         first, second = follower(), follower()

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import tiny_vision
 
-from lorakit import Engine
+from lorakit.engine.intake import Intake
 from lorakit.models.vision import pictures
 from lorakit.server import limits
 
@@ -55,13 +55,13 @@ def host():
 @pytest.fixture
 def given(monkeypatch):
     """The URLs that the engine is given. It answers without them."""
-    urls, prepare = [], Engine._prepare
+    urls, prepare = [], Intake.prepare
 
-    def record(self, messages, *more):
-        urls.extend(part["image_url"]["url"] for part in messages[0]["content"])
+    def record(self, request, *more):
+        urls.extend(part["image_url"]["url"] for part in request.prompt[0]["content"])
         return prepare(self, "Hello", *more)
 
-    monkeypatch.setattr(Engine, "_prepare", record)
+    monkeypatch.setattr(Intake, "prepare", record)
     return urls
 
 

@@ -145,7 +145,7 @@ def test_health_tells_of_a_step_that_does_not_end(serve, brake, eventually, monk
     connection = served.begin("/v1/completions", LONG)
     eventually(lambda: served.engine.stats()["requests_running"])
     assert served.http.get("/health").status_code == 200
-    monkeypatch.setattr("lorakit.server.engine_service._STUCK_SECONDS", 0)
+    monkeypatch.setattr("lorakit.server.health._STUCK_SECONDS", 0)
     assert "in one step" in served.http.get("/health").text
     brake.set()
     assert connection.getresponse().status == 200

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
-from lorakit import Engine
+from lorakit.engine.intake import Intake
 from lorakit.server import limits, listening
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
@@ -82,7 +82,7 @@ def test_a_full_queue_gives_429_before_any_work_and_admins_still_get_in(serve, b
     with closing(served.begin("/v1/completions", {"prompt": "a", "n": 2})) as waiting:
         eventually(lambda: served.engine.stats()["requests_running"])
         with monkeypatch.context() as patch:
-            patch.setattr(Engine, "_prepare", None)
+            patch.setattr(Intake, "prepare", None)
             with pytest.raises(openai.RateLimitError) as caught:
                 served.openai.completions.create(model="plain", prompt=["a", "b"], stream=True)
             with pytest.raises(lorax.errors.OverloadedError):

@@ -1,7 +1,11 @@
 """Keys, web pages, and what requests may make the server read."""
 
+import asyncio
 import shutil
+import sys
+from contextlib import closing
 
+import httpx2
 import openai
 import pytest
 import tiny
@@ -9,6 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from lorakit import LorakitError, LorakitWarning
+from lorakit.server.app import create_app
+from lorakit.server.engine_service import EngineService
+from lorakit.server.options import ServerOptions
 
 WEIGHTS = "adapter_model.safetensors"
 ADMIN_ROUTES = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/trace", "/trace/{request_id}"}
@@ -81,6 +88,29 @@ def test_off_loopback_the_server_warns_without_a_key_and_needs_one_for_admins(se
     assert serve(served.engine, api_key="user", admin_key="boss").post(*unload, "boss").status_code == 200
 
 
+def test_off_loopback_health_checks_may_come_by_address_when_only_some_names_are_allowed(serve, monkeypatch):
+    monkeypatch.setattr("lorakit.server.running.is_loopback", lambda host: False)
+    served = serve(allow_host="llm.test", api_key="key")
+    expected = {"llm.test": 200, "192.0.2.7:8000": 200, "[2001:db8::7]:8000": 200, "page.test": 403}
+    assert {host: served.http.get("/health", headers={"Host": host}).status_code for host in expected} == expected
+
+
+def test_under_a_prefix_health_is_open_and_errors_keep_their_protocol(shared):
+    """As Serve's route_prefix has it."""
+
+    async def statuses(app):
+        transport, key = httpx2.ASGITransport(app, root_path="/llm"), {"Authorization": "Bearer key"}
+        async with httpx2.AsyncClient(transport=transport, base_url="http://localhost/llm") as http:
+            replies = [await http.get("/health"), await http.get("/info")]
+            replies += [await http.post(path, json={"inputs": ""}, headers=key) for path in ("/generate", "/")]
+        return [(reply.status_code, reply.json().get("error_type")) for reply in replies]
+
+    options = ServerOptions(api_key=("key",))
+    with closing(EngineService(shared.engine, options)) as service:
+        found = asyncio.run(statuses(create_app(service, options, on_loopback=True)))
+    assert found == [(200, None), (401, "unauthorized"), (422, "validation"), (422, "validation")]
+
+
 def test_a_proxys_clients_are_not_admins(shared, serve):
     assert shared.http.get("/trace").status_code == 200
     assert shared.http.get("/trace", headers={"X-Forwarded-For": "127.0.0.1"}).status_code == 403
@@ -96,6 +126,7 @@ def test_a_proxys_clients_are_not_admins(shared, serve):
         ({"Host": "[::1]:8000"}, 200),
         ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
         ({"Host": "page.test"}, 403),
+        ({"Host": "192.0.2.7"}, 403),
         ({"Host": "127.0.0.1.page.test"}, 403),
         ({"Host": "page.test", "Origin": "http://page.test"}, 403),
         ({"Origin": "http://page.test"}, 403),
@@ -144,6 +175,17 @@ def test_a_path_means_its_own_files_when_its_name_is_taken(serve, make_engine, s
         assert served.complete(model=wanted).json()["choices"] == shared.complete(model=meant).json()["choices"]
 
 
+def test_a_name_that_could_mean_the_base_means_the_adapter_that_has_it(serve, make_engine, shared, model, folder):
+    snapshot = shutil.copytree(model, folder.parent / "models--team--base" / "snapshots" / "0")
+    served = serve(make_engine(snapshot, adapter_dir=folder))
+    base, tuned = (shared.complete(model=name).json()["choices"] for name in (None, "plain"))
+    assert [served.complete(model=name).json()["choices"] for name in ("team/base", "tgi")] == [base, base]
+    assert served.load("team/base", folder / "plain").status_code == 200
+    assert served.complete(model="team/base").json()["choices"] == tuned != base
+    (shutil.copytree(folder / "plain", folder / "tgi") / WEIGHTS).write_bytes(b"")
+    assert "is empty" in served.complete(model="tgi").text
+
+
 def test_no_request_makes_the_server_read_a_pickle(serve, make_engine, folder, monkeypatch):
     served = serve(make_engine(adapters={"mine": folder / "plain"}, adapter_dir=folder))
     for each in (folder / "plain", folder / "runs" / "checkpoint-5"):
@@ -189,7 +231,8 @@ def test_errors_show_no_path_and_no_traceback(serve, make_engine, adapters, tmp_
     served = serve(make_engine(adapter_dir=broken.parent))
     for response in (served.complete(model="broken"), served.load("new", broken)):
         assert response.status_code == 400
-        assert response.json()["error"]["message"].startswith(f"{WEIGHTS} is empty")
+        assert response.json()["error"]["message"].startswith(f".../{WEIGHTS} is empty")
+    assert "no adapter named '.../plain'" in served.complete(model="/elsewhere/plain").text
     before_forward(lambda batch: (tmp_path / "missing").read_text())
     failed = served.complete()
     monkeypatch.setattr("lorakit.server.openai_bodies.CompletionBody.job", lambda self: (tmp_path / "gone").read_text())
@@ -216,3 +259,10 @@ def test_errors_show_no_path_and_no_traceback(serve, make_engine, adapters, tmp_
 def test_a_bad_option_is_refused(shared, options, message):
     with pytest.raises(LorakitError, match=message):
         shared.engine.serve(port=0, **options)
+
+
+def test_spans_without_their_extra_name_the_pip_that_has_lorakit(shared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.http", None)
+    with pytest.raises(LorakitError) as caught:
+        shared.engine.serve(port=0, otlp_endpoint=shared.url)
+    assert f"{sys.executable} -m pip install 'lorakit[otel]'" in str(caught.value)
