@@ -28,7 +28,9 @@ class Replicas:
         self.streams = handle.options(method_name="run", stream=True)
         self._handle = handle
 
-    async def ask_one(self, method: str, *arguments: Any, route: Route | None = None) -> Any:
+    async def ask_one(
+        self, method: str, *arguments: Any, route: Route | None = None, seconds: float | None = _PATIENCE_SECONDS
+    ) -> Any:
         async def attempt(update: Update) -> Any:
             response = self._handle.call.remote(update, method, *arguments, route=route)
             try:
@@ -37,7 +39,7 @@ class Replicas:
                 response.cancel()
                 raise
 
-        async with patiently():
+        async with patiently(seconds):
             return await self.until_answered(attempt)
 
     async def ask_all(self, method: str, *arguments: Any, seconds: float = _PATIENCE_SECONDS) -> list[Any]:
@@ -72,7 +74,7 @@ def unwrap(answer: Any) -> Any:
 
 
 @asynccontextmanager
-async def patiently(seconds: float = _PATIENCE_SECONDS) -> AsyncIterator[None]:
+async def patiently(seconds: float | None = _PATIENCE_SECONDS) -> AsyncIterator[None]:
     """Serve itself would wait for a replica for ever."""
     try:
         async with asyncio.timeout(seconds):

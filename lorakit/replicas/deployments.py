@@ -44,13 +44,12 @@ class Gateway:
         self._held.close()
 
 
-def bind_engines(plan: Plan, cpus: float | None = None) -> serve.Application:
-    wants_gpu = plan.engine.get("device") == "cuda" or plan.engine.get("backend") == "cuda"
+def bind_engines(plan: Plan) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         name="engines",
         num_replicas=plan.replicas,
-        ray_actor_options={"num_cpus": cpus or plan.engine.get("threads") or 1, "num_gpus": int(wants_gpu)},
+        ray_actor_options={"num_cpus": plan.cpus or plan.engine.get("threads") or 1, "num_gpus": int(plan.takes_gpus)},
         max_ongoing_requests=plan.server.max_concurrent_requests + _SPARE_CALLS,
         request_router_config=RequestRouterConfig(request_router_class="lorakit.replicas.router.AffinityRouter"),
         health_check_period_s=_HEALTH_CHECK_SECONDS,

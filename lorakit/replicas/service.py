@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from lorakit.errors import ClosedError, first_line, log
+from lorakit.errors import AdapterError, ClosedError, first_line, log
 from lorakit.replicas.affinity import Route, route_of
 from lorakit.replicas.calls import Replicas, patiently
 from lorakit.replicas.changes import Change, Update
@@ -107,14 +107,19 @@ class ReplicaService:
     async def _change(self, method: str, name: str, *arguments: Any) -> None:
         """One replica checks the change by making it. Once it is recorded, no later call can run without it."""
         async with self._changing:
-            record = self._replicas.record
-            change: Change = await self._replicas.ask_one(method, name, *arguments, route=self._route_to(name))
+            record, route = self._replicas.record, self._route_to(name)
+            change: Change = await self._replicas.ask_one(method, name, *arguments, route=route, seconds=None)
             before = record.revision
             record.add(change)
             try:
                 answers = await self._replicas.ask_all("call", record.update(before), "apply", name)
             except HTTPException as late:
                 answers = [late]
+        if refusals := [answer for answer in answers if isinstance(answer, AdapterError)]:
+            raise AdapterError(
+                f"{name!r} is loaded, but {len(refusals)} of the {len(answers)} replicas cannot read it, "
+                f"and will refuse its requests until they can. {refusals[0]}"
+            )
         for error in (answer for answer in answers if isinstance(answer, Exception)):
             log.warning("A replica could not change %r yet, and will try again on use: %s.", name, first_line(error))
 
@@ -127,8 +132,10 @@ class ReplicaService:
 
 
 async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
-    """Even if the client hangs up. Serve would cancel the calls that it finds in the request's context."""
-    await asyncio.shield(asyncio.create_task(work, context=Context()))
+    """Even if the client hangs up or is told 503, since a change that was cut short would reach only one replica."""
+    async with patiently():
+        # Serve would cancel the calls that it finds in the request's context.
+        await asyncio.shield(asyncio.create_task(work, context=Context()))
 
 
 def _revision_of(history: Update) -> int:

@@ -1,10 +1,12 @@
 """Real replicas on a real Ray. Only `make test-ray` runs this, through the script `isolated` beside it."""
 
+import asyncio
 import json
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,14 +14,18 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx2
 import psutil
 import pytest
 import tiny
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.exceptions import HTTPException
 
 from lorakit import Engine
+from lorakit.errors import AdapterError
+from lorakit.replicas.changes import Change, Record
 
 if [name for name, card in psutil.net_if_stats().items() if card.isup] != ["lo"] or not (
     Path.home() / "ray_bootstrap_config.yaml"
@@ -138,6 +144,67 @@ def alone(long_model, adapters):
 @pytest.fixture(scope="module")
 def expected(alone, adapters):
     return {name: alone.generate("Hello", adapter=name, max_tokens=4, logprobs=True).logprobs for name in adapters}
+
+
+def refusal(*flags):
+    """All that the command prints, which must fail."""
+    ended = subprocess.run(command("--port", 0, *flags), capture_output=True, text=True, timeout=200)
+    assert ended.returncode == 1
+    return (ended.stdout + ended.stderr).splitlines()
+
+
+def test_replicas_that_cannot_start_give_one_error(tmp_path):
+    lines = refusal("--replicas", 2, "--model", tmp_path / "nowhere")
+    assert [line for line in lines if "nowhere" in line or "Traceback" in line or "ServeController" in line] == [
+        f"Error: The folder {tmp_path / 'nowhere'} does not exist."
+    ]
+
+
+def test_an_address_with_no_cluster_is_refused_at_once():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        expected = f"Error: Cannot join the Ray cluster at {address}: Connection refused."
+        assert refusal("--ray-address", address) == [expected]
+    assert "HOST:PORT" in refusal("--ray-address", f"ray://{address}")[0]
+
+
+class TestAChangeThatGoesBadly:
+    """On stand-ins for replicas, which can be slow or fail on cue."""
+
+    @staticmethod
+    def gateway(may_lead, answers):
+        from lorakit.replicas.service import ReplicaService
+
+        async def ask_one(method, name, source, replace, route, seconds):
+            await asyncio.wait_for(may_lead.wait(), seconds)
+            return Change(1, name, b"digest", source)
+
+        async def ask_all(*arguments):
+            return answers
+
+        replicas = SimpleNamespace(record=Record(), ask_one=ask_one, ask_all=ask_all)
+        return ReplicaService(replicas, SimpleNamespace(model="base")), replicas.record
+
+    def test_the_admin_hears_of_a_replica_that_cannot_read_the_files(self):
+        (may_lead := asyncio.Event()).set()
+        service, _ = self.gateway(may_lead, [None, AdapterError("No such folder.")])
+        with pytest.raises(AdapterError, match=r"1 of the 2 replicas cannot read it.* No such folder"):
+            asyncio.run(service.load("mine", "runs/mine", False))
+
+    def test_one_that_outlasts_the_admins_wait_is_still_recorded(self, monkeypatch):
+        from lorakit.replicas.calls import patiently
+
+        async def scenario():
+            service, record = self.gateway(may_lead := asyncio.Event(), [None, None])
+            with pytest.raises(HTTPException, match="503"):
+                await service.load("mine", "team/large", False)
+            may_lead.set()
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+            assert list(record.latest) == ["mine"]
+
+        monkeypatch.setattr("lorakit.replicas.service.patiently", lambda: patiently(0.01))
+        asyncio.run(scenario())
 
 
 class TestOnALocalRay:
@@ -299,10 +366,8 @@ class TestOnACluster:
         assert not serve.status().applications
 
     def test_a_replica_that_cannot_start_says_why(self, address, tmp_path):
-        flags = ["--port", 0, "--ray-address", address, "--model", tmp_path / "nowhere"]
-        ended = subprocess.run(command(*flags), capture_output=True, text=True, timeout=200)
-        assert ended.returncode == 1
-        assert f"Error: The folder {tmp_path / 'nowhere'} does not exist." in ended.stderr.splitlines()
+        lines = refusal("--ray-address", address, "--model", tmp_path / "nowhere")
+        assert lines == [f"Error: The folder {tmp_path / 'nowhere'} does not exist."]
 
     def test_the_documented_config_deploys_and_outlives_its_gateway(self, address, long_model, adapters, expected):
         import yaml
@@ -315,12 +380,14 @@ class TestOnACluster:
         (application,) = config["applications"]
         application["args"] |= ENGINE | {"model": str(long_model), "adapter_dir": str(adapters["plain"].parent)}
         application["runtime_env"] = {"env_vars": {"LORAKIT_API_KEY": "one", "LORAKIT_ADMIN_KEY": "admin"}}
+        application["route_prefix"] = "/llm"
         # What `serve deploy` has the dashboard do.
         _get_global_client().deploy_apps(ServeDeploySchema.model_validate(config))
         wait_until(lambda: serve.status().applications["lorakit"].status in ("RUNNING", "DEPLOY_FAILED"))
         assert serve.status().applications["lorakit"].message == ""
 
-        served = Client("http://127.0.0.1:8000")
+        served = Client("http://127.0.0.1:8000/llm")
+        assert Client(served.url, "wrong").http.get("/health").status_code == 200
         assert Client(served.url, "wrong").complete("plain").status_code == 401
         assert served.load("mine", adapters["wide"]).status_code == 200
         with served.stream("mine", **ENDLESS) as events:
