@@ -107,7 +107,8 @@ class EngineService:
             Request(each, seed=None if seed is None else seed + copy) for copy in range(job.copies) for each in prompts
         ]
         settings = job.settings | {"adapter": adapter}
-        call = prepare_call(self._engine(), batch if len(batch) > 1 else batch[0], settings, job.chat)
+        alone = prompts[0] or batch[0]  # by itself, an empty list would be an empty batch
+        call = prepare_call(self._engine(), batch if len(batch) > 1 else alone, settings, job.chat)
         return replace(call, sequences=[each for first in range(count) for each in call.sequences[first::count]])
 
     def _tokenize(self, text: str, adapter: ModelChoice) -> list[tuple[int, int, int]]:

@@ -57,8 +57,8 @@ def given(monkeypatch):
     """The URLs that the engine is given. It answers without them."""
     urls, prepare = [], Intake.prepare
 
-    def record(self, request, *more):
-        urls.extend(part["image_url"]["url"] for part in request.prompt[0]["content"])
+    def record(self, messages, *more):
+        urls.extend(part["image_url"]["url"] for part in messages[0]["content"])
         return prepare(self, "Hello", *more)
 
     monkeypatch.setattr(Intake, "prepare", record)

@@ -115,6 +115,7 @@ def test_a_misspelt_model_is_404_with_the_nearest_name(client, stream):
         ("[]", "JSON object"),
         ("{}", "prompt"),
         ('{"prompt": ""}', "empty"),
+        ('{"prompt": []}', "empty"),
         ('{"prompt": [5, 900]}', "vocabulary"),
         ('{"prompt": [5, "a"]}', "prompt"),
         ('{"prompt": "\\ud800"}', "(?i)unicode"),
