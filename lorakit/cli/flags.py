@@ -11,12 +11,10 @@ import typer
 
 from lorakit.config import BACKENDS, DTYPES
 from lorakit.errors import RequestError, first_line
-from lorakit.request import DefaultLimit, Sampling
+from lorakit.request import DEFAULT_MAX_TOKENS, Sampling
 
 Command: TypeAlias = Callable[..., None]
 Flags: TypeAlias = dict[str, Any]
-
-DEFAULT_MAX_TOKENS = DefaultLimit(512)
 
 _ENGINE: dict[str, tuple[Any, str]] = {
     "model": (str, "Hub id or folder. Default: the base that the adapters name, or SmolLM2-135M-Instruct."),

@@ -51,6 +51,8 @@ def read_lines(path: Path) -> dict[int, str]:
         raise LorakitError(
             f"{path} is a JSON array. Give JSON Lines: one request on each line, with no brackets around them."
         )
+    if not text.strip():
+        note(f"Warning: {path} holds no requests.", style="yellow")
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     return {number: line for number, line in enumerate(lines, 1) if line.strip()}

@@ -8,9 +8,7 @@ from rich.console import RenderableType
 from lorakit.checks import Checker
 from lorakit.display.side_by_side import SideBySide
 from lorakit.errors import RequestError
-from lorakit.request import Completion, DefaultLimit, Request
-
-_DEFAULT_LIMIT = DefaultLimit(512)
+from lorakit.request import DEFAULT_MAX_TOKENS, Completion, DefaultLimit, Request
 
 _check = Checker(RequestError)
 
@@ -23,7 +21,7 @@ def requests_to_compare(prompt: object, adapters: object, settings: Mapping[str,
     if not isinstance(adapters, Iterable) or isinstance(adapters, str | Mapping) or not (chosen := list(adapters)):
         raise _check.refuse("adapters", "a list of adapters, with None for the base model", adapters)
     if settings.get("max_tokens") is None:
-        settings = {**settings, "max_tokens": _DEFAULT_LIMIT}
+        settings = {**settings, "max_tokens": DEFAULT_MAX_TOKENS}
     return [Request(prompt, **settings, adapter=adapter) for adapter in chosen]
 
 

@@ -135,6 +135,11 @@ def test_a_line_of_a_dataset_may_have_nulls_messages_as_its_prompt_and_its_own_s
     ]
 
 
+def test_an_empty_file_of_requests_is_remarked_on(run, model):
+    result = run("generate", "--model", model, "--input", "-", stdin="\n")
+    assert (result.code, result.out, "holds no requests" in result.err) == (0, "", True)
+
+
 def test_a_schema_is_given_as_text_or_as_a_file(run, model, tmp_path):
     (path := tmp_path / "schema.json").write_text('{"const": {"a": 1}}')
     for schema in (path.read_text(), path):

@@ -134,7 +134,7 @@ def write_image_traces(out):
     with Engine("tiled") as engine, engine.trace(out / "trace-tiles.jsonl"):
         engine.generate("<image>", images=picture(1), **ONE)
     tiny_vision.Model(Path("mllama"), "mllama")
-    with Engine("mllama", prefix_caching=False, speculative="off") as engine:
+    with Engine("mllama", prefix_caching=False) as engine:
         engine.generate("Before the trace", **ONE)
         with engine.trace(max_events=6) as trace:
             engine.generate("Dropped", **ONE)

@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from lorakit.checks import Checker
-from lorakit.cli.flags import DEFAULT_MAX_TOKENS
 from lorakit.cli.repl.conversation import Settings
 from lorakit.errors import RequestError
-from lorakit.request import Sampling
+from lorakit.request import DEFAULT_MAX_TOKENS, Sampling
 
 # A chat has nowhere to show log-probabilities.
 DEFAULTS: Settings = {
