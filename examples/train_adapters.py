@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -151,7 +151,7 @@ def optimize(model: PeftModel, loss_at: Callable[[int], torch.Tensor], steps: in
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        if (step + 1) % 10 == 0:
+        if (step + 1) % max(1, steps // 10) == 0:
             print(f"step {step + 1}/{steps}: loss {loss.item():.4f}", flush=True)
 
 
@@ -177,9 +177,9 @@ def generate_replies(
 
 
 def report_score(
-    label: str, model: PreTrainedModel | PeftModel, task: Task, tokenizer: PreTrainedTokenizerBase
+    label: str, model: PreTrainedModel | PeftModel, task: Task, tokenizer: PreTrainedTokenizerBase, count: int | None
 ) -> None:
-    items = task.held_out_items()
+    items = task.held_out_items()[:count]
     pairs = list(zip(items, generate_replies(model, tokenizer, items), strict=True))
     misses = [(item, reply) for item, reply in pairs if not task.is_right(item, reply)]
     print(f"{label}: {len(items) - len(misses)}/{len(items)} right", flush=True)
@@ -187,17 +187,29 @@ def report_score(
         print(f"  missed {item.question!r}: {reply!r}", flush=True)
 
 
-def score(name: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+def score(name: str, folder: Path, tokenizer: PreTrainedTokenizerBase, count: int | None) -> None:
     base = load_base()
-    report_score(f"{name}, base", base, TASKS[name], tokenizer)
-    report_score(f"{name}, adapter", PeftModel.from_pretrained(base, folder), TASKS[name], tokenizer)
+    report_score(f"{name}, base", base, TASKS[name], tokenizer, count)
+    report_score(f"{name}, adapter", PeftModel.from_pretrained(base, folder), TASKS[name], tokenizer, count)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be 1 or more")
+    return int(text)
+
+
+def add_length_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--steps", type=positive, help="train for this many steps (default: as the bundled adapter)")
+    parser.add_argument("--items", type=positive, help="score on this many held-out items (default: all)")
+    parser.add_argument("--score-only", action="store_true", help="score what is saved, without training")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", metavar="task", help=f"any of {', '.join(TASKS)} (default: all)")
     parser.add_argument("--output", type=Path, default=Path("adapters"), help="holds one folder per adapter")
-    parser.add_argument("--score-only", action="store_true", help="score saved adapters without training")
+    add_length_arguments(parser)
     arguments = parser.parse_args()
     arguments.tasks = arguments.tasks or list(TASKS)
     for name in arguments.tasks:
@@ -214,8 +226,9 @@ def main() -> None:
     for name in arguments.tasks:
         folder = arguments.output / name
         if not arguments.score_only:
-            save(train(TASKS[name], RECIPES[name], tokenizer), folder)
-        score(name, folder, tokenizer)
+            recipe = replace(RECIPES[name], steps=arguments.steps or RECIPES[name].steps)
+            save(train(TASKS[name], recipe, tokenizer), folder)
+        score(name, folder, tokenizer, arguments.items)
 
 
 if __name__ == "__main__":

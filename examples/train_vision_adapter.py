@@ -2,12 +2,13 @@
 
 import argparse
 import random
+from functools import cache
 from pathlib import Path
 
 import torch
 from drawn_pictures import QUESTION, describe, draw, split
 from peft import LoraConfig, get_peft_model
-from train_adapters import optimize, save
+from train_adapters import add_length_arguments, optimize, save
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from lorakit import Engine, Request
@@ -17,19 +18,14 @@ TARGETS = r".*(connector.*\.proj|text_model.*\.(q|v|o)_proj)"
 DRAWINGS, STEPS, BATCH_SIZE = 3, 50, 4
 
 
-def make_examples(model, processor):
-    """The tower is not trained, so each picture goes through it only once."""
+def make_example(model, processor, combination, seed):
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
-    prompt, examples = processor.apply_chat_template(messages, add_generation_prompt=True), []
-    for seed, combination in enumerate(split()[0] * DRAWINGS):
-        inputs = processor(
-            text=prompt, images=[draw(*combination, seed)], do_image_splitting=False, return_tensors="pt"
-        )
-        with torch.no_grad():
-            patches = model.model.vision_model(inputs.pixel_values[0]).last_hidden_state
-        answer = processor.tokenizer.encode(f" {describe(*combination)}<end_of_utterance>", add_special_tokens=False)
-        examples.append((patches, torch.cat([inputs.input_ids[0], torch.tensor(answer)]), len(answer)))
-    return examples
+    prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
+    inputs = processor(text=prompt, images=[draw(*combination, seed)], do_image_splitting=False, return_tensors="pt")
+    with torch.no_grad():
+        patches = model.model.vision_model(inputs.pixel_values[0]).last_hidden_state
+    answer = processor.tokenizer.encode(f" {describe(*combination)}<end_of_utterance>", add_special_tokens=False)
+    return patches, torch.cat([inputs.input_ids[0], torch.tensor(answer)]), len(answer)
 
 
 def answer_loss(model, patches, tokens, answer_length):
@@ -39,22 +35,28 @@ def answer_loss(model, patches, tokens, answer_length):
     return torch.nn.functional.cross_entropy(logits, tokens[-answer_length:])
 
 
-def train():
+def train(steps):
     model = AutoModelForImageTextToText.from_pretrained(BASE_MODEL, dtype=torch.float32)
-    examples = make_examples(model, AutoProcessor.from_pretrained(BASE_MODEL, backend="pil"))
+    processor = AutoProcessor.from_pretrained(BASE_MODEL, backend="pil")
+    combinations = split()[0] * DRAWINGS
     torch.manual_seed(0)
     tuned = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=TARGETS))
     chance = random.Random(0)
 
-    def loss_at(step):
-        return sum(answer_loss(model, *example) for example in chance.sample(examples, BATCH_SIZE)) / BATCH_SIZE
+    @cache  # the tower is not trained, so each picture goes through it only once
+    def example(seed):
+        return make_example(model, processor, combinations[seed], seed)
 
-    optimize(tuned, loss_at, STEPS, learning_rate=2e-3)
+    def loss_at(step):
+        seeds = chance.sample(range(len(combinations)), BATCH_SIZE)
+        return sum(answer_loss(model, *example(seed)) for seed in seeds) / BATCH_SIZE
+
+    optimize(tuned, loss_at, steps, learning_rate=2e-3)
     return tuned
 
 
-def score(folder):
-    held_out = split()[1] * DRAWINGS
+def score(folder, count):
+    held_out = (split()[1] * DRAWINGS)[:count]
     requests = [Request(QUESTION, images=draw(*each, seed)) for seed, each in enumerate(held_out, start=1000)]
     with Engine(BASE_MODEL, adapters={"shapes": folder}, max_image_tiles=1) as engine:
         for adapter in (None, "shapes"):
@@ -68,11 +70,11 @@ def score(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("adapters/shapes"))
-    parser.add_argument("--score-only", action="store_true", help="score the saved adapter without training")
+    add_length_arguments(parser)
     arguments = parser.parse_args()
     if not arguments.score_only:
-        save(train(), arguments.output)
-    score(arguments.output)
+        save(train(arguments.steps or STEPS), arguments.output)
+    score(arguments.output, arguments.items)
 
 
 if __name__ == "__main__":
