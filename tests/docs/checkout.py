@@ -11,7 +11,7 @@ _FILES = ("CMakeLists.txt", "LICENSE", "Makefile", "README.md", "pyproject.toml"
 _SCRIPTS = {
     "jupyter": "jupyter_core.command import main",
     "lorakit": "lorakit.cli.main import main",
-    "pip": "pip import main",
+    "pip": "pip._internal.cli.main import main",
     "pytest": "pytest import main",
 }
 

@@ -50,6 +50,7 @@ def _set_environment(folder):
         PATH=f"{folder}/.venv/bin{os.pathsep}{os.environ['PATH']}",
         MAKEFLAGS="",
         CURL_HOME=str(folder),
+        JUPYTER_RUNTIME_DIR=str(folder),
         no_proxy=f"127.0.0.1,{os.environ.get('no_proxy', '')}",
         COLUMNS="200",
         LORAKIT_PORT="0",
