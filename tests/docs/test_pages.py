@@ -101,3 +101,12 @@ def test_every_reduction_is_of_a_command_that_the_manual_has():
 
 def test_the_readme_links_to_every_page():
     assert {token.attrs.get("href") for token in inline_tokens("README.md")} >= set(PAGES[1:])
+
+
+def test_every_public_python_name_is_in_the_manual():
+    documented = set(re.findall(r"\w+", " ".join(mention for page in PAGES for mention in mentions(page))))
+    kinds = r"^(?:event|python|option|sampling|setting|stats)\b[^:.\n]*[:.](.*)"
+    listed = " ".join(re.findall(kinds, (ROOT / "tests/public_names.txt").read_text(), re.M))
+    names = set(re.findall(r"(?<![=\w'.])[A-Za-z]\w+", listed))
+    assert {"load_adapter", "max_tokens", "kv_bytes", "missed_key"} <= names
+    assert names - documented == set()
