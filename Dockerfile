@@ -1,6 +1,7 @@
 # A CPU server:
 #   docker build -t lorakit .
-#   docker run -p 127.0.0.1:8000:8000 -e LORAKIT_API_KEY -v lorakit-models:/home/lorakit/.cache lorakit
+#   docker run --stop-timeout 30 -p 127.0.0.1:8000:8000 -e LORAKIT_API_KEY -v lorakit-models:/home/lorakit/.cache lorakit
+# Answers get 25 seconds to finish after SIGTERM, and by default Docker waits only 10.
 FROM python:3.12-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make
 RUN python -m venv /opt/lorakit
