@@ -1,13 +1,16 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= 3.11
+NEWEST_PYTHON ?= 3.15
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 EXTRAS := dev$(shell nvidia-smi >/dev/null 2>&1 && echo ,cuda)
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/kernels/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -26,9 +29,22 @@ test-sanitized: $(INSTALLED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest tests/kernels --capture=sys --core build/sanitized/lorakit/kernels
 
-# Builds the package with a compiler, without one and with a broken source, and runs it outside the checkout.
+# Runs the commands and snippets of the README and the docs, on real models. ARGS='-k server' picks a page.
+test-docs: $(INSTALLED)
+	$(BIN)/pytest tests/docs/every_page.py $(ARGS)
+
+# Installs the package in each way that a user would, and runs it outside the checkout.
 test-install: $(INSTALLED)
-	$(BIN)/pytest tests/installation.py
+	$(BIN)/pytest tests/installation.py $(ARGS)
+
+test-oldest: build/uv/.installed
+	$(WITH_UV) tests/on_versions oldest $(OLDEST_PYTHON) $(ARGS)
+
+test-newest: build/uv/.installed
+	$(WITH_UV) tests/on_versions newest $(NEWEST_PYTHON) $(ARGS)
+
+test-aarch64: build/uv/.installed
+	$(WITH_UV) tests/on_aarch64 $(or $(ARGS),tests/kernels)
 
 test-lm-eval: build/lm-eval/.installed
 	HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 build/lm-eval/bin/python -m pytest tests/lm_evaluation.py
@@ -102,6 +118,12 @@ $(INSTALLED): $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
 	@# For the server's tests. It pins an old huggingface-hub, which it never imports.
 	$(BIN)/pip install --quiet --no-deps lorax-client==0.6.3
+	@touch $@
+
+# Unlike pip, uv can fetch other Pythons and resolve packages for another processor.
+build/uv/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "uv>=0.9"
 	@touch $@
 
 # Large packages get an environment of their own, on top of the main one.
