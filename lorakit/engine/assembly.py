@@ -16,7 +16,7 @@ from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.intake import Intake
 from lorakit.engine.model_choice import choose_model
 from lorakit.engine.paging import Paging
-from lorakit.engine.parts import Parts as Parts
+from lorakit.engine.parts import Parts
 from lorakit.engine.reporter import Reporter
 from lorakit.engine.room import Room
 from lorakit.engine.runner import Runner
@@ -29,6 +29,7 @@ from lorakit.engine.speculation.speculator import Speculator
 from lorakit.engine.stepper import Stepper
 from lorakit.errors import ModelError, warn
 from lorakit.hooks import Hooks
+from lorakit.hub import hub_id_of
 from lorakit.lora.base import Base
 from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.language import LanguageReader
@@ -103,7 +104,7 @@ def _make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionR
     limit = options.adapter_memory or sizes.default_adapter_bytes(model.decoder)
     return VersionReader(
         backend,
-        Base(model.name, model.modules, backend.dtype),
+        Base(model.name, hub_id_of(model.name), model.modules, backend.dtype),
         LanguageReader(model.language, model.config),
         AdapterMemory(limit, hooks),
         evicts_named=options.adapter_memory is not None,

@@ -77,13 +77,14 @@ class Modules:
 @dataclass(frozen=True)
 class Base:
     name: str
+    hub_id: str | None  # as of the start: in another working folder, a relative path would pass for one
     modules: Modules
     dtype: torch.dtype
 
 
-def is_another_model(ours: str, claimed: str | None) -> bool:
+def is_another_model(our_id: str | None, claimed: str | None) -> bool:
     """Whether an adapter's base name surely means another model. A path or a mirror proves nothing."""
-    our_id, their_id = hub_id_of(ours), claimed and hub_id_of(claimed)
+    their_id = claimed and hub_id_of(claimed)
     if not our_id or not their_id or "/" not in their_id:
         return False
     shorter, longer = sorted((_model_name(our_id), _model_name(their_id)), key=len)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from lorakit.errors import AdapterError
+from lorakit.hub import hub_id_of
 from lorakit.lora.base import is_another_model
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors
@@ -25,7 +26,7 @@ def outline(source: AdapterSource, model: str | None, allow_unknown_fields: bool
     with blaming(source.weights_path):
         modules = sort_keys(shapes, config)
     adapted = [module for module in modules if module.has_lora]
-    is_foreign = model is not None and is_another_model(model, config.base_name)
+    is_foreign = model is not None and is_another_model(hub_id_of(model), config.base_name)
     return {
         "path": str(source.weights_path),
         "kind": ["rsLoRA" if config.rank_stabilised else "LoRA", *kinds_of(modules, config)],

@@ -32,7 +32,7 @@ class AdapterDirectory:
             return None
         source = open_source(self.folder / name, allow_pickle=False)
         claimed = source.fields.get("base_model_name_or_path")
-        if isinstance(claimed, str) and is_another_model(base.name, claimed):
+        if isinstance(claimed, str) and is_another_model(base.hub_id, claimed):
             raise UnknownAdapterError(
                 f"The adapter {name!r} is not offered: it was trained on {claimed}, not on {base.name}. "
                 "Load it by its path to use it all the same."

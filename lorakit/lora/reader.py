@@ -46,7 +46,7 @@ class VersionReader:
         with blaming(source.weights_path or source.label):
             content = build_content(tensors, config, self.base)
         language = self.languages.read(source.repository, content.vocabulary_size)
-        if is_another_model(self.base.name, config.base_name):
+        if is_another_model(self.base.hub_id, config.base_name):
             warn(f"{source.label} names the base {config.base_name}. Its shapes fit {self.base.name}, so it is loaded.")
         packed, digest = _pack_and_hash(self.backend, content)
         key = digest, source.weights_path if from_directory else None

@@ -72,6 +72,16 @@ def test_an_adapter_for_another_base_is_not_offered(make_engine, folder, tmp_pat
         engine.generate("Hello", adapter="foreign")
 
 
+def test_a_base_from_a_relative_path_keeps_its_adapters_in_another_working_folder(
+    make_engine, model, folder, monkeypatch
+):
+    tiny.edit_json(folder / "plain" / "adapter_config.json", base_model_name_or_path="owner/original")
+    monkeypatch.chdir(model.parent)
+    engine = make_engine(model.name, adapter_dir=folder)
+    monkeypatch.chdir(folder)
+    assert engine.adapters == ["narrow", "plain", "wide"]
+
+
 def test_a_name_cannot_lead_out_of_the_directory(make_engine, folder, scratch_adapter):
     engine = make_engine(adapters=None, adapter_dir=folder)
     for name in ("../scratch", str(scratch_adapter), "plain/", "..", "", "a\0b", "x" * 5000):
