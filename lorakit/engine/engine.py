@@ -58,7 +58,7 @@ class Engine:
         `adapter=` is a name, or a dict of names and weights to blend. `images=` takes Pillow images, paths and bytes.
         With `stream=True` the result is an iterator of deltas.
         """
-        call = self._prepare(prompt, settings, chat=False)
+        call = prepare_call(self, prompt, settings, chat=False)
         return Stream(call) if stream else complete(call)
 
     @overload
@@ -72,7 +72,7 @@ class Engine:
 
         A string or a list of messages is one conversation, and a list of `Request`s is a batch.
         """
-        call = self._prepare(messages, settings, chat=True)
+        call = prepare_call(self, messages, settings, chat=True)
         return Stream(call) if stream else complete(call)
 
     @overload
@@ -83,7 +83,7 @@ class Engine:
     def agenerate(self, prompt: Prompts, **settings: Any) -> AwaitedBatch: ...
     def agenerate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`generate` for `await`, or with `stream=True` for `async for`."""
-        prepare = partial(self._prepare, prompt, settings, chat=False)
+        prepare = partial(prepare_call, self, prompt, settings, chat=False)
         return AsyncStream(prepare) if stream else acomplete(prepare)
 
     @overload
@@ -96,7 +96,7 @@ class Engine:
     def achat(self, messages: Conversation, **settings: Any) -> Awaited: ...
     def achat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`chat` for `await`, or with `stream=True` for `async for`."""
-        prepare = partial(self._prepare, messages, settings, chat=True)
+        prepare = partial(prepare_call, self, messages, settings, chat=True)
         return AsyncStream(prepare) if stream else acomplete(prepare)
 
     def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Any) -> Comparison:
@@ -111,7 +111,7 @@ class Engine:
 
     def render(self, messages: Conversation, **settings: Any) -> str:
         """The text that `chat` would send for one conversation with these settings."""
-        return self._open().intake.render(messages, settings)
+        return parts_of(self).intake.render(messages, settings)
 
     def load_adapter(
         self, name: str, source: Any, *, revision: str | None = None, subfolder: str | None = None, draft: Any = None
@@ -121,53 +121,53 @@ class Engine:
         Running requests finish on the version that they began with. If loading fails, nothing changes.
         `draft` is an adapter of the draft model, to guess for this one.
         """
-        self._open().load_adapter(name, source, revision, subfolder, draft)
+        parts_of(self).load_adapter(name, source, revision, subfolder, draft)
 
     def unload_adapter(self, name: str) -> None:
         """Its memory is freed when its last request ends. One from `adapter_dir` is read again on next use."""
-        self._open().unload_adapter(name)
+        parts_of(self).unload_adapter(name)
 
     @property
     def adapters(self) -> list[str]:
         """The names that requests can use: those loaded, and those in `adapter_dir` that fit the model."""
-        return self._open().registry.names()
+        return parts_of(self).registry.names()
 
     @property
     def model(self) -> str:
         """The base model's hub id or folder."""
-        return self._open().model.name
+        return parts_of(self).model.name
 
     @property
     def default_adapter(self) -> str | None:
         """The adapter of calls that name none: one that was given in the model's place, while it is loaded."""
-        return self._open().intake.default_adapter
+        return parts_of(self).intake.default_adapter
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._open().model.language.tokenizer
+        return parts_of(self).model.language.tokenizer
 
     def on(self, kind: str, callback: Callable[[Any], object]) -> Hook:
         """Call `callback` with each event of this kind, or of every kind for "*", until the handle is removed.
 
         Callbacks run between steps, on the thread that steps. That is the caller's for a lone blocking call.
         """
-        return self._open().driver.stepper.hooks.add(kind, callback)
+        return parts_of(self).driver.stepper.hooks.add(kind, callback)
 
     def trace(self, path: Source | None = None, *, text: bool = True, max_events: int = MAX_EVENTS) -> Recording:
         """Record events from now until the result is closed, and write them to `path` as they come.
 
         `text=False` leaves out prompts and answers, token ids included. Memory holds the newest `max_events`.
         """
-        hooks = self._open().driver.stepper.hooks
+        hooks = parts_of(self).driver.stepper.hooks
         return Recording(hooks, self.model, Vocabulary(self.tokenizer), path, text, max_events)
 
     def stats(self) -> dict[str, Any]:
         """Counters and memory."""
-        return gather_stats(self._open())
+        return gather_stats(parts_of(self))
 
     def clear_cache(self) -> None:
         """Forget every cached prefix and image."""
-        driver = self._open().driver
+        driver = parts_of(self).driver
         driver.post(driver.stepper.clear_cache)
 
     def serve(self, port: int = 8000, *, host: str = "127.0.0.1", **options: Any) -> BackgroundServer:
@@ -177,7 +177,7 @@ class Engine:
         """
         from lorakit.server.running import BackgroundServer
 
-        self._open()
+        parts_of(self)  # which raises if it is closed
         self._servers.append(BackgroundServer(self, host, port, **options))
         return self._servers[-1]
 
@@ -207,24 +207,18 @@ class Engine:
 
         return EngineView(self.stats(), self.adapters).rich() if self._parts else repr(self)
 
-    def _open(self) -> Parts:
-        if self._parts is None:
-            raise ClosedError("This engine has been closed. Make a new one.")
-        return self._parts
 
-    def _prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
-        parts = self._open()
-        return Call(self, parts.driver, *parts.intake.prepare(prompt, settings, chat))
-
-
-# The way in for lorakit's own server and commands. As methods, these would be public.
+# The way in, for lorakit's own server and commands too. As methods, these would be public.
 
 
 def parts_of(engine: Engine) -> Parts:
-    """Raises if the engine has been closed. Keep the result no longer than the engine: it holds the weights."""
-    return engine._open()
+    """Keep the result no longer than the engine: it holds the weights."""
+    if engine._parts is None:
+        raise ClosedError("This engine has been closed. Make a new one.")
+    return engine._parts
 
 
 def prepare_call(engine: Engine, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
     """Check and tokenise the arguments of `generate` or `chat`, and submit nothing."""
-    return engine._prepare(prompt, settings, chat)
+    parts = parts_of(engine)
+    return Call(engine, parts.driver, *parts.intake.prepare(prompt, settings, chat))
