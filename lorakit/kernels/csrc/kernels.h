@@ -86,7 +86,7 @@ struct Queries {
 };
 
 struct Kernels {
-  // `scratch` holds rows * (depth + 1) floats.
+  // `scratch` holds rows * (depth + kWidestTile) floats.
   void (*multiply)(const Product& product, float* scratch);
   void (*add)(float* row, const float* update, float scale, Index width);
   // row *= scale, and then row = cap * tanh(row / cap) unless cap is 0.
@@ -98,7 +98,8 @@ struct Kernels {
   void (*attend)(const HeadCache& cache, const Queries& queries, float* scratch);
 };
 
-constexpr Index kAttentionSlack = 4 * kPanelWidth;
+constexpr Index kWidestTile = 4 * kPanelWidth;
+constexpr Index kAttentionSlack = 8 * kPanelWidth;
 
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;

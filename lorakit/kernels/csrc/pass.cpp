@@ -7,8 +7,9 @@
 namespace lorakit {
 namespace {
 
-// Enough work to be worth claiming, and a whole block, so that threads seldom share a cache line.
-constexpr Index kRowsPerTask = kBlockTokens;
+// Enough work to be worth claiming. A prompt goes by whole blocks, so that threads seldom share a cache line.
+constexpr Index kLeastTaskRows = 4;
+constexpr Index kMostTaskRows = kBlockTokens;
 
 void add_rows(std::vector<Group>& groups, Index rows, const std::vector<Term>& terms) {
   if (!groups.empty() && groups.back().terms == terms) {
@@ -84,9 +85,10 @@ void Pass::require_own(const Rows& rows) const {
 }
 
 void Pass::queue_rows(Index rows, std::function<void(Index)> run) {
-  phases_.push_back({divide_up(rows, kRowsPerTask), [rows, run = std::move(run)](Index task, float*) {
-                       const Index end = std::min(rows, (task + 1) * kRowsPerTask);
-                       for (Index row = task * kRowsPerTask; row < end; ++row) run(row);
+  const Index share = std::clamp(divide_up(rows, workspace_->threads), kLeastTaskRows, kMostTaskRows);
+  phases_.push_back({divide_up(rows, share), [rows, share, run = std::move(run)](Index task, float*) {
+                       const Index end = std::min(rows, (task + 1) * share);
+                       for (Index row = task * share; row < end; ++row) run(row);
                      }});
 }
 

@@ -6,11 +6,13 @@
 namespace lorakit {
 namespace {
 
-// A task's input should stay in the second-level cache while the weights stream past it.
-constexpr Index kTaskInputBytes = 256 * 1024;
+// A tall task fetches and widens each weight for many rows. Shorter ones are made only to occupy every thread.
+constexpr Index kMostTaskRows = 264;
+constexpr Index kFewTaskRows = 48;
+constexpr Index kTasksForThread = 8;
 // Multiples of every level's tile.
 constexpr Index kTaskRowUnit = 12;
-constexpr Index kTaskColumnUnit = 4 * kPanelWidth;
+constexpr Index kTaskColumnUnit = kWidestTile;
 // Costs count multiply-adds. A task aims at kTaskCost, so that the last one of a phase is a short wait.
 constexpr double kTaskCost = 8e6;
 constexpr double kLeastSharedCost = 1e5;
@@ -39,9 +41,10 @@ void split_columns(const Product& whole, Index threads, std::vector<Product>& ta
 }
 
 void split(const Product& whole, Index threads, std::vector<Product>& tasks) {
-  const Index most_rows = std::max(kTaskInputBytes / (whole.depth * Index{sizeof(float)}), 2 * kTaskRowUnit);
   if (whole.rows == 0) return;
-  const Index height = round_up(divide_up(whole.rows, divide_up(whole.rows, most_rows)), kTaskRowUnit);
+  const Index wanted = divide_up(kTasksForThread * threads, divide_up(whole.columns, kTaskColumnUnit));
+  const Index bands = std::max(divide_up(whole.rows, kMostTaskRows), std::min(wanted, whole.rows / kFewTaskRows));
+  const Index height = round_up(divide_up(whole.rows, bands), kTaskRowUnit);
   for (Index row = 0; row < whole.rows; row += height) {
     Product band = whole;
     band.input += row * whole.input_stride;
@@ -57,7 +60,7 @@ void Pass::queue_products(const std::vector<Product>& products) {
   std::vector<Product> tasks;
   for (const Product& product : products) split(product, workspace_->threads, tasks);
   if (tasks.empty()) return;
-  for (const Product& task : tasks) scratch_floats_ = std::max(scratch_floats_, task.rows * (task.depth + 1));
+  for (const Product& task : tasks) scratch_floats_ = std::max(scratch_floats_, task.rows * (task.depth + kWidestTile));
   const Index count = std::ssize(tasks);
   phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
                        kernels.multiply(tasks[task], scratch);

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "rowwise.h"
-#include "tile.h"
+#include "tiling.h"
 
 namespace lorakit {
 namespace {
@@ -46,29 +46,34 @@ void store_as(const HeadCache& cache, const CacheEntry& entry) {
   }
 }
 
+// How many vectors of scores go side by side. A row is padded to a multiple of them.
+constexpr int kSoftenedTogether = 4;
+
 // Turns the scores from `first` to `end` into unnormalised weights, zeroes the rest, and gives their sum.
 float soften(float* scores, Index first, Index end, Index padded) {
   const float lowest = -__builtin_inff();
+  const auto higher = [](auto a, auto b) { return a > b ? a : b; };
   for (Index i = 0; i < first; ++i) scores[i] = lowest;
   for (Index i = end; i < padded; ++i) scores[i] = lowest;
-  Floats highs[kPanelVectors];
-  for (Floats& high : highs) high = splat(lowest);
-  for (Index i = 0; i < padded; i += kPanelWidth) {
+  Floats high = splat(lowest), sum{};
+  for (Index i = 0; i < padded; i += kSoftenedTogether * kLanes) {
+    Floats own = load(scores + i);
     LORAKIT_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector) {
-      const Floats value = load(scores + i + vector * kLanes);
-      highs[vector] = value > highs[vector] ? value : highs[vector];
+    for (int vector = 1; vector < kSoftenedTogether; ++vector) own = higher(own, load(scores + i + vector * kLanes));
+    high = higher(high, own);
+  }
+  const float highest = fold(high, higher);
+  for (Index i = 0; i < padded; i += kSoftenedTogether * kLanes) {
+    Floats weights[kSoftenedTogether];
+    LORAKIT_UNROLL
+    for (int vector = 0; vector < kSoftenedTogether; ++vector)
+      weights[vector] = load(scores + i + vector * kLanes) - highest;
+    exponentiate(weights);
+    LORAKIT_UNROLL
+    for (int vector = 0; vector < kSoftenedTogether; ++vector) {
+      save(scores + i + vector * kLanes, weights[vector]);
+      sum += weights[vector];
     }
-  }
-  float highest = lowest;
-  for (const Floats& high : highs) {
-    for (int lane = 0; lane < kLanes; ++lane) highest = high[lane] > highest ? high[lane] : highest;
-  }
-  Floats sum{};
-  for (Index i = 0; i < padded; i += kLanes) {
-    const Floats weight = exponential(load(scores + i) - highest);
-    save(scores + i, weight);
-    sum += weight;
   }
   return lane_sum(sum);
 }
@@ -123,8 +128,9 @@ void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
   const Index skipped = window_start(queries.first_position + 1) / kBlockTokens;
   const Index first_position = queries.first_position - skipped * kBlockTokens;
   const Index length = first_position + 1 + (queries.tokens - 1) * queries.advance, blocks = panels_for(length);
+  const Index padded = parts_of(blocks * kBlockTokens, kSoftenedTogether * kLanes) * kSoftenedTogether * kLanes;
   // An odd number of lines between rows keeps them out of each other's cache sets.
-  const Index head_stride = panels_for(size) * kPanelWidth, score_stride = (blocks | 1) * kBlockTokens;
+  const Index head_stride = panels_for(size) * kPanelWidth, score_stride = padded | kBlockTokens;
   const AttentionRows rows{queries.blocks + skipped,      length,      scratch, head_stride,
                            scratch + count * head_stride, score_stride};
   float* totals = rows.scores + count * score_stride;
@@ -136,18 +142,17 @@ void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
     rotate(queries.input + token * queries.input_stride + head * size, rotation, size,
            [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
   }
-  for_each_tile(count, blocks, [&]<int Rows, int Panels>(Index row, Index block) {
+  cover(count, blocks, [&]<int Rows, int Panels>(Index row, Index block) {
     score_tile<Rows, Panels, format>(cache, rows, row, block);
   });
   for (Index row = 0; row < count; ++row) {
     const Index end = first_position + 1 + row / queries.group * queries.advance;
     float* scores = rows.scores + row * score_stride;
     if (queries.cap != 0) rescale(scores, 1, queries.cap, blocks * kBlockTokens);
-    totals[row] = soften(scores, window_start(end), end, blocks * kBlockTokens);
+    totals[row] = soften(scores, window_start(end), end, padded);
   }
-  for_each_tile(count, panels_for(size), [&]<int Rows, int Panels>(Index row, Index panel) {
-    mix_tile<Rows, Panels, format>(cache, rows, row, panel);
-  });
+  cover(count, panels_for(size),
+        [&]<int Rows, int Panels>(Index row, Index panel) { mix_tile<Rows, Panels, format>(cache, rows, row, panel); });
   for (Index row = 0; row < count; ++row) {
     float* output = queries.output + row / queries.group * queries.output_stride + row % queries.group * size;
     const float share = 1 / totals[row];

@@ -1,85 +1,121 @@
 // Matrix products on packed weights.
 #pragma once
 
-#include "tile.h"
+#include "slabs.h"
 
 namespace lorakit {
 namespace {
 
-// Applies the bias or the scaled accumulation to a tile's sums, which `sums` holds row after row.
-LORAKIT_INLINE void write_sums(const Product& product, const float* sums, Index rows, Index width, Index first_row,
-                               Index first_column) {
-  const Index columns = smaller(width, product.columns - first_column), stride = product.output_stride;
-  const Floats scale = splat(product.scale);
-  const bool accumulate = product.accumulate;
-  const float* bias = product.bias;
-  float* output = product.output + first_row * stride + first_column;
-  for (Index column = 0; column < columns; column += kLanes) {
-    const Index count = columns - column;
-    for (Index row = 0; row < rows; ++row) {
-      float* target = output + row * stride + column;
-      Floats value = load(sums + row * width + column);
-      if (bias) value += load_part(bias + first_column + column, count);
-      if (accumulate) value = multiply_add(scale, value, load_part(target, count));
-      save_part(target, value, count);
+// The most of one panel that a slab holds. A longer one, fetched ahead, would not last in the cache until its turn.
+constexpr Index kSlabBytes = 24 * 1024;
+
+// With 512-bit vectors, widening takes slots from the multiplier. From some number of tiles on, it pays to do it
+// once for all of them, into two thirds of the first-level cache.
+constexpr bool kWidensAhead = kLanes == 16 && !kHasPairProduct;
+constexpr Index kTilesWorthWidening = 7;
+constexpr Index kWidenedBytes = 32 * 1024;
+
+template <int Panels>
+LORAKIT_INLINE void widen(const Slab<Panels>& slab, float* widened) {
+  constexpr int kWidth = Panels * kPanelWidth;
+  for (Index line = 0; line < parts_of(slab.inputs, 2); ++line, widened += 2 * kWidth) {
+    LORAKIT_UNROLL
+    for (int column = 0; column < kWidth; column += kLanes) {
+      const Words pairs = load<Words>(slab.panels[column / kPanelWidth] + line * kLineBytes + column % kPanelWidth * 4);
+      save(widened + column, first_of_pairs(pairs));
+      save(widened + kWidth + column, second_of_pairs(pairs));
     }
   }
 }
 
-// Each tile of rows asks for its share of the next panels, so that memory stays busy for all of them. Long
-// panels would not last in the cache until their turn, so there a tile looks only a little way down its own.
-LORAKIT_INLINE IntoSecondCache lookahead(const Product& product, Index rows, Index panels, Index first_row) {
-  constexpr Index kLongPanelBytes = 32 * 1024, kLittleWayBytes = 2048;
-  if (product.panel_bytes > kLongPanelBytes) return {kLittleWayBytes};
-  return {(panels * product.rows + first_row) * product.panel_bytes / product.rows,
-          (kLineBytes * rows + product.rows - 1) / product.rows};
+template <int Rows, int Panels>
+LORAKIT_INLINE void put_away(const Tile<Rows, Panels>& tile, const Product& product, const Band& band) {
+  if (!band.output) return tile.save_to(band.sums, Panels * kPanelWidth);
+  if (product.accumulate) return tile.add_to(band.output, product.output_stride, splat(product.scale));
+  tile.save_to(band.output, product.output_stride);
 }
 
-// `pairs` is the input rounded to bfloat16, and is used only if `paired`.
-template <int Rows, int Panels, Format format, bool paired>
-__attribute__((noinline)) void multiply_tile(const Product& product, const char* pairs, Index row, Index panel) {
-  const char* panels[Panels];
-  LORAKIT_UNROLL
-  for (int index = 0; index < Panels; ++index) {
-    panels[index] = product.panels + (panel + index) * product.panel_bytes;
-  }
-  const IntoSecondCache ahead = lookahead(product, Rows, Panels, row);
-  const float* input = product.input + row * product.input_stride;
-  alignas(kLineBytes) float sums[Rows * Panels * kPanelWidth];
+template <int Rows, int Panels>
+__attribute__((noinline)) void widened_tile(const Product& product, const Band& band, const Slab<Panels>& slab,
+                                            const float* widened, const char* wanted) {
+  Tile<Rows, Panels> tile;
+  if (slab.first_input) tile.load_from(band.sums, Panels * kPanelWidth);
+  tile.accumulate_widened(band.input, product.input_stride, widened, slab.inputs, wanted);
+  put_away(tile, product, band);
+}
+
+template <int Rows, Format format, int Panels>
+__attribute__((noinline)) void packed_tile(const Product& product, const Band& band, const Slab<Panels>& slab,
+                                           IntoSecondCache ahead) {
+  const Index stride = product.input_stride;
   Tile<Rows, Panels> tile;
   if constexpr (format == Format::int8) {
-    tile.accumulate_groups(input, product.input_stride, panels, product.depth, ahead, sums);
-  } else if constexpr (paired) {
-    const Index lines = (product.depth + 1) / 2;
-    tile.accumulate_pairs(pairs + 4 * row * lines, panels, lines, ahead);
+    tile.accumulate_groups(band.input, stride, slab.panels, slab.inputs, ahead, band.sums, slab.first_input);
   } else {
-    tile.template accumulate<format>(input, product.input_stride, panels, product.depth, ahead);
+    if (slab.first_input) tile.load_from(band.sums, Panels * kPanelWidth);
+    if constexpr (format == Format::bfloat16 && kHasPairProduct) {
+      tile.accumulate_pairs(band.input, stride, slab.panels, slab.inputs, ahead);
+    } else {
+      tile.template accumulate<format>(band.input, stride, slab.panels, slab.inputs, ahead);
+    }
+    put_away(tile, product, band);
   }
-  if constexpr (format != Format::int8) tile.save_to(sums, Panels * kPanelWidth);
-  write_sums(product, sums, Rows, Panels * kPanelWidth, row, panel * kPanelWidth);
 }
 
-template <Format format, bool paired>
-void multiply_tiles(const Product& product, const char* pairs) {
-  for_each_tile(product.rows, panels_for(product.columns), [&]<int Rows, int Panels>(Index row, Index panel) {
-    multiply_tile<Rows, Panels, format, paired>(product, pairs, row, panel);
+template <int Panels, Format format>
+void multiply_packed(const Product& product, const RowSplit& split, Index first, Index end, float* sums) {
+  const DepthSplit step(product, kSlabBytes);
+  // Each tile asks for its share of the next slab, so that memory stays busy for all of them.
+  const Index pace = parts_of(kLineBytes, split.tiles), share = step.bytes * pace / kLineBytes;
+  for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
+    for_each_band<format>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
+      packed_tile<Rows, format>(product, band, slab, {slab.next + tile * share, pace});
+    });
   });
 }
 
-void round_to_pairs(const Product& product, std::uint16_t* target) {
+template <int Panels>
+void multiply_widened(const Product& product, const RowSplit& split, Index first, Index end, float* sums) {
+  alignas(kLineBytes) float widened[kWidenedBytes / sizeof(float)];
+  const DepthSplit step(product, kWidenedBytes / 2 / Panels);
+  for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
+    widen(slab, widened);
+    for_each_band<Format::bfloat16>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
+      widened_tile<Rows>(product, band, slab, widened, slab.panels[tile % Panels] + slab.next);
+    });
+  });
+}
+
+template <Format format>
+void multiply_as(const Product& product, float* sums) {
+  const RowSplit split(product.rows);
+  for_each_width(split, panels_for(product.columns), [&]<int Panels>(Index first, Index end) {
+    if constexpr (format == Format::bfloat16 && kWidensAhead && Panels > 1) {
+      if (split.tiles >= kTilesWorthWidening) return multiply_widened<Panels>(product, split, first, end, sums);
+    }
+    multiply_packed<Panels, format>(product, split, first, end, sums);
+  });
+}
+
+// The same product, with its input rounded to bfloat16 in `buffer`.
+Product with_paired_input(Product product, float* buffer) {
   const Index depth = product.depth;
+  auto* target = reinterpret_cast<std::uint16_t*>(buffer);
   for (Index row = 0; row < product.rows; ++row, target += depth + depth % 2) {
     const float* source = product.input + row * product.input_stride;
     for (Index k = 0; k < depth; ++k) target[k] = to_bfloat16(source[k]);
     if (depth % 2) target[depth] = 0;
   }
+  product.input = buffer;
+  product.input_stride = parts_of(depth, 2);
+  return product;
 }
 
 void multiply(const Product& product, float* scratch) {
-  if (product.format == Format::float32) return multiply_tiles<Format::float32, false>(product, nullptr);
-  if (product.format == Format::int8) return multiply_tiles<Format::int8, false>(product, nullptr);
-  if (kHasPairProduct) round_to_pairs(product, reinterpret_cast<std::uint16_t*>(scratch));
-  multiply_tiles<Format::bfloat16, kHasPairProduct>(product, reinterpret_cast<const char*>(scratch));
+  if (product.format == Format::float32) return multiply_as<Format::float32>(product, scratch);
+  if (product.format == Format::int8) return multiply_as<Format::int8>(product, scratch);
+  float* after_sums = scratch + product.rows * kWidestTile;
+  multiply_as<Format::bfloat16>(kHasPairProduct ? with_paired_input(product, after_sums) : product, scratch);
 }
 
 }  // namespace

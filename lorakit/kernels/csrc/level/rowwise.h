@@ -11,14 +11,18 @@ void add(float* row, const float* update, float scale, Index width) {
 }
 
 // The sigmoid and tanh are built on this, which cannot overflow.
-LORAKIT_INLINE Floats exponential_of_minus_size(Floats x) { return exponential((Floats)((Words)x | 0x80000000u)); }
+LORAKIT_INLINE Floats exponential_of_minus_size(Floats x) {
+  Floats values[] = {(Floats)((Words)x | 0x80000000u)};
+  exponentiate(values);
+  return values[0];
+}
 
 void rescale(float* row, float scale, float cap, Index width) {
   for (Index i = 0; i < width; i += kLanes) {
     Floats x = load_part(row + i, width - i) * scale;
     if (cap != 0) {
       const Floats decay = exponential_of_minus_size(x * (2 / cap));
-      x = choose(x < Floats{}, decay - 1, 1 - decay) / (1 + decay) * cap;
+      x = (x < Floats{} ? decay - 1 : 1 - decay) / (1 + decay) * cap;
     }
     save_part(row + i, x, width - i);
   }
@@ -40,7 +44,7 @@ void activate(Activation activation, const float* gate, const float* up, float* 
     const Floats x = load_part(gate + i, width - i);
     const Floats argument = activation == Activation::silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
     const Floats decay = exponential_of_minus_size(argument);
-    const Floats sigmoid = choose(x < Floats{}, decay, splat(1)) / (decay + 1);
+    const Floats sigmoid = (x < Floats{} ? decay : splat(1)) / (decay + 1);
     save_part(output + i, x * sigmoid * load_part(up + i, width - i), width - i);
   }
 }

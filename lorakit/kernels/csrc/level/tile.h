@@ -42,28 +42,49 @@ struct Tile {
     }
   }
 
+  // Takes up the chains that `save_to` left.
+  LORAKIT_INLINE void load_from(const float* saved, Index stride) {
+    each([&](int row, int vector) { sums[row][vector] = load(saved + row * stride + vector * kLanes); });
+  }
+
+  // For weights that were widened, input after input. Meanwhile it asks for one bfloat16 panel of that depth.
+  LORAKIT_INLINE void accumulate_widened(const float* input, Index stride, const float* widened, Index depth,
+                                         const char* wanted) {
+#pragma GCC unroll 2
+    for (Index k = 0; k < depth; ++k) {
+      __builtin_prefetch(wanted + k * kLineBytes / 2, 0, 2);
+      each([&](int row, int vector) {
+        const Floats weight = load(widened + (k * kVectors + vector) * kLanes);
+        sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride + k]), weight);
+      });
+    }
+  }
+
   template <Format format>
   LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
     if constexpr (format == Format::float32) {
       for (Index k = 0; k < depth; ++k) {
         if (kPrefetches) prefetch(panels, k, ahead);
-        add_input(input + k, stride, panels, k, [](Words words) { return (Floats)words; });
+        add_input(input + k, stride, panels, k * kLineBytes, [](Words words) { return (Floats)words; });
       }
     } else {
       const auto first = [](Words words) { return first_of_pairs(words); };
       const auto second = [](Words words) { return second_of_pairs(words); };
-      for (Index line = 0; line < depth / 2; ++line) {
+      Index offset = 0;
+      for (Index line = 0; line < depth / 2; ++line, offset += kLineBytes) {
         if (kPrefetches) prefetch(panels, line, ahead);
-        add_input(input + 2 * line, stride, panels, line, first);
-        add_input(input + 2 * line + 1, stride, panels, line, second);
+        add_input(input + 2 * line, stride, panels, offset, first);
+        // Hides that the line is the same, or GCC would hold it in registers and spill the sums.
+        asm volatile("" : "+r"(offset));
+        add_input(input + 2 * line + 1, stride, panels, offset, second);
       }
-      if (depth % 2) add_input(input + depth - 1, stride, panels, depth / 2, first);
+      if (depth % 2) add_input(input + depth - 1, stride, panels, offset, first);
     }
   }
 
   // Sums each group of int8 weights apart, and adds that times its scale to `totals`, which holds row after row.
   static LORAKIT_INLINE void accumulate_groups(const float* input, Index stride, const Lines& panels, Index depth,
-                                               auto ahead, float* totals) {
+                                               auto ahead, float* totals, bool resumes) {
     constexpr Index kInputsInLine = kLineBytes / kPanelWidth;
     for (Index first = 0; first < depth; first += kGroupInputs) {
       const Index group = first / kGroupInputs, section = group / 2 * kSectionBytes;
@@ -79,21 +100,21 @@ struct Tile {
       }
       for (; k < count; ++k) part.add_bytes(input + first + k, stride, panels, start + k * kPanelWidth);
       each([&](int row, int vector) {
-        const Words scales = weights(panels, section / kLineBytes, vector);
+        const Words scales = weights(panels, section, vector);
         const Floats scale = group % 2 ? second_of_pairs(scales) : first_of_pairs(scales);
         float* total = totals + (row * kVectors + vector) * kLanes;
-        save(total, multiply_add(scale, part.sums[row][vector], group ? load(total) : Floats{}));
+        save(total, multiply_add(scale, part.sums[row][vector], group || resumes ? load(total) : Floats{}));
       });
     }
   }
 
-  // For inputs that were rounded to pairs of bfloat16, `lines` pairs to a row.
-  LORAKIT_INLINE void accumulate_pairs(const char* input, const Lines& panels, Index lines, auto ahead) {
-    for (Index line = 0; line < lines; ++line) {
+  // For inputs that were rounded to bfloat16, so that a pair of them lies in the place of one float.
+  LORAKIT_INLINE void accumulate_pairs(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
+    for (Index line = 0; line < parts_of(depth, 2); ++line) {
       if (kPrefetches) prefetch(panels, line, ahead);
       each([&](int row, int vector) {
-        const Words pair = Words{} + load<std::uint32_t>(input + 4 * (row * lines + line));
-        sums[row][vector] = multiply_add_pairs(pair, weights(panels, line, vector), sums[row][vector]);
+        const Words pair = Words{} + load<std::uint32_t>(input + row * stride + line);
+        sums[row][vector] = multiply_add_pairs(pair, weights(panels, line * kLineBytes, vector), sums[row][vector]);
       });
     }
   }
@@ -102,10 +123,16 @@ struct Tile {
     each([&](int row, int vector) { save(output + row * stride + vector * kLanes, sums[row][vector]); });
   }
 
+  LORAKIT_INLINE void add_to(float* output, Index stride, Floats scale) const {
+    each([&](int row, int vector) {
+      float* target = output + row * stride + vector * kLanes;
+      save(target, multiply_add(scale, sums[row][vector], load(target)));
+    });
+  }
+
  private:
-  static LORAKIT_INLINE Words weights(const Lines& panels, Index line, int vector) {
-    const char* start = panels[vector / kPanelVectors] + line * kLineBytes;
-    return load<Words>(start + vector % kPanelVectors * sizeof(Words));
+  static LORAKIT_INLINE Words weights(const Lines& panels, Index offset, int vector) {
+    return load<Words>(panels[vector / kPanelVectors] + offset + vector % kPanelVectors * sizeof(Words));
   }
 
   template <int Locality>
@@ -120,44 +147,16 @@ struct Tile {
       const Floats weight = widen_bytes(panels[vector / kPanelVectors] + offset + vector % kPanelVectors * kLanes);
       sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride]), weight);
     });
-    asm volatile("" ::: "memory");  // as below
   }
 
   template <class Widen>
-  LORAKIT_INLINE void add_input(const float* input, Index stride, const Lines& panels, Index line, Widen widen) {
+  LORAKIT_INLINE void add_input(const float* input, Index stride, const Lines& panels, Index offset, Widen widen) {
     each([&](int row, int vector) {
-      const Floats weight = widen(weights(panels, line, vector));
+      const Floats weight = widen(weights(panels, offset, vector));
       sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride]), weight);
     });
-    // Without this fence GCC hoists the next input's loads, runs out of registers and spills the sums.
-    asm volatile("" ::: "memory");
   }
 };
-
-constexpr Index tiles_for(Index rows) { return (rows + kTileRows - 1) / kTileRows; }
-
-template <int Panels, int Rows = kTileRows, class Body>
-LORAKIT_INLINE void visit_tile(Index rows, Index row, Index panel, Body& body) {
-  if constexpr (Panels <= kTilePanels[Rows]) {
-    if (rows == Rows) return body.template operator()<Rows, Panels>(row, panel);
-  }
-  if constexpr (Rows > 1) visit_tile<Panels, Rows - 1>(rows, row, panel, body);
-}
-
-// Covers rows x panels with tiles, calling body<Rows, Panels>(first row, first panel) for each. Rows
-// are the inner loop, so a panel is fetched once, and are split evenly, since a short tile is slow.
-template <int Panels = kTilePanels[1], class Body>
-void for_each_tile(Index rows, Index panels, Body body, Index panel = 0) {
-  const Index tiles = tiles_for(rows), height = rows / tiles, taller = rows % tiles;
-  if (Panels <= kTilePanels[height + (taller > 0)]) {
-    for (; panel + Panels <= panels; panel += Panels) {
-      for (Index tile = 0, row = 0; tile < tiles; row += height + (tile++ < taller)) {
-        visit_tile<Panels>(height + (tile < taller), row, panel, body);
-      }
-    }
-  }
-  if constexpr (Panels > 1) for_each_tile<Panels / 2>(rows, panels, body, panel);
-}
 
 }  // namespace
 }  // namespace lorakit

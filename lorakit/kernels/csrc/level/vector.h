@@ -43,7 +43,8 @@ typedef std::int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
-constexpr Index panels_for(Index columns) { return (columns + kPanelWidth - 1) / kPanelWidth; }
+constexpr Index parts_of(Index whole, Index part) { return (whole + part - 1) / part; }
+constexpr Index panels_for(Index columns) { return parts_of(columns, kPanelWidth); }
 
 template <class Value = Floats>
 LORAKIT_INLINE Value load(const void* source) {
@@ -85,10 +86,10 @@ LORAKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 }
 
 // The same, for a tile's sums. A tile needs nearly every register, and left to choose the form of the
-// instruction, GCC moves the sums between registers and spills some of them.
+// instruction or its place, GCC hoists loads, runs out of registers and spills the sums.
 LORAKIT_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 #if defined(LORAKIT_LEVEL_avx2) || defined(LORAKIT_AVX512)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return multiply_add(a, b, sum);
@@ -137,32 +138,46 @@ LORAKIT_INLINE Floats multiply_add_pairs(Words a, Words b, Floats sum) {
 #endif
 }
 
-LORAKIT_INLINE Floats choose(decltype(Floats{} < Floats{}) mask, Floats chosen, Floats otherwise) {
-  return (Floats)(((Words)mask & (Words)chosen) | (~(Words)mask & (Words)otherwise));
+// Combines the lanes by halves, in one fixed order.
+LORAKIT_INLINE float fold(Floats value, auto combine) {
+  float lanes[kLanes];
+  save(lanes, value);
+  LORAKIT_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    LORAKIT_UNROLL
+    for (int lane = 0; lane < half; ++lane) lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
 }
 
 LORAKIT_INLINE float lane_sum(Floats value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-  return sum;
+  return fold(value, [](float a, float b) { return a + b; });
 }
 
-// e^x for x <= 0, within two units in the last place. It is zero below -60, which is far under
-// float32's resolution next to e^0 and keeps slow subnormal numbers out of later products.
-LORAKIT_INLINE Floats exponential(Floats x) {
-  // Adding 1.5 * 2^23 rounds to a whole number and leaves that number in the low bits.
-  const Floats rounder = splat(12582912.0f);
-  const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
-  const Floats power = shifted - rounder;
-  // ln 2 in two parts, the first short enough for its product with `power` to be exact.
-  Floats rest = multiply_add(power, splat(-0.693145752f), x);
-  rest = multiply_add(power, splat(-1.42860677e-6f), rest);
-  constexpr float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  Floats series = splat(1.0f / 5040);
+// e^x for x <= 0, as precise as x itself. It is zero below -60, which is far under float32's
+// resolution next to e^0 and keeps slow subnormal numbers out of later products.
+// Each is one long chain of operations, so several side by side keep the processor busier.
+template <int Count>
+LORAKIT_INLINE void exponentiate(Floats (&x)[Count]) {
+  // Adding 1.5 * 2^23 rounds to a whole number and leaves that in the low bits, here with the exponent's bias.
+  const Floats rounder = splat(12582912.0f + 127);
+  Floats shifted[Count], rest[Count], series[Count];
   LORAKIT_UNROLL
-  for (float coefficient : taylor) series = multiply_add(series, rest, splat(coefficient));
-  const Floats two_to_power = (Floats)(((Words)shifted + 127) << 23);
-  return choose(x < splat(-60.0f), Floats{}, series * two_to_power);
+  for (int i = 0; i < Count; ++i) {
+    shifted[i] = multiply_add(x[i], splat(1.44269504f), rounder);
+    rest[i] = multiply_add(shifted[i] - rounder, splat(-0.693147181f), x[i]);
+    series[i] = splat(0.00138146128f);
+  }
+  // Fitted for the least relative error, 3e-9, where `rest` is within ln(2) / 2 of zero.
+  constexpr float coefficients[] = {0.00836871006f, 0.041668389f, 0.166665211f, 0.49999994f, 1, 1};
+  LORAKIT_UNROLL
+  for (float coefficient : coefficients) {
+    LORAKIT_UNROLL
+    for (int i = 0; i < Count; ++i) series[i] = multiply_add(series[i], rest[i], splat(coefficient));
+  }
+  LORAKIT_UNROLL
+  for (int i = 0; i < Count; ++i)
+    x[i] = x[i] < splat(-60.0f) ? Floats{} : series[i] * (Floats)((Words)shifted[i] << 23);
 }
 
 }  // namespace
