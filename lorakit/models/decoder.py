@@ -61,20 +61,28 @@ class Decoder:
                 update = layer.forward(ops, batch, hidden, update, self._activation)
                 continue
             rows = ops.add_norm(hidden, update, spec.residual_scale, *layer.attention_norm)
-            update = self._attention(ops, rows, layer)
+            rows = self._attend(ops, rows, layer)
+            if layer is self._layers[-1]:  # nothing reads the other rows now that their keys and values are stored
+                hidden, rows = ops.select(hidden, batch.logit_rows), ops.select(rows, batch.logit_rows)
+            update = self._attention_output(ops, rows, layer)
             rows = ops.add_norm(hidden, update, spec.residual_scale, *layer.mlp_norm)
             update = self._mlp(ops, rows, layer)
         rows = ops.add_norm(hidden, update, spec.residual_scale, *self._final_norm)
-        logits = ops.linear(ops.select(rows, batch.logit_rows), *self._head)
+        if isinstance(self._layers[-1], CrossLayer):
+            rows = ops.select(rows, batch.logit_rows)
+        logits = ops.linear(rows, *self._head)
         ops.rescale(logits, spec.logit_scale, spec.logit_cap)
         return logits
 
-    def _attention(self, ops: Pass, rows: Rows, layer: Layer) -> Rows:
+    def _attend(self, ops: Pass, rows: Rows, layer: Layer) -> Rows:
         rows = ops.linear(rows, *layer.query_key_value)
         if layer.head_norms:
             ops.normalize(rows, *layer.head_norms[0], 0, self.spec.heads)
             ops.normalize(rows, *layer.head_norms[1], self.spec.heads, self.spec.kv_heads)
-        rows = ops.linear(ops.attention(rows, layer.cache_layer, layer.style), *layer.attention_output)
+        return ops.attention(rows, layer.cache_layer, layer.style)
+
+    def _attention_output(self, ops: Pass, rows: Rows, layer: Layer) -> Rows:
+        rows = ops.linear(rows, *layer.attention_output)
         if layer.output_norms:
             ops.normalize(rows, *layer.output_norms[0], 0, 1)
         return rows
