@@ -5,7 +5,6 @@ neighbours in the batch, and not on how often the position has been computed.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lorakit.engine.sequence import Choice, Sequence
 from lorakit.errors import GenerationError
@@ -14,6 +13,8 @@ from lorakit.request import Sampling
 
 # Lower temperatures would be zero in float32.
 LEAST_TEMPERATURE = 1e-30
+_LEAST_NOISE = 1e-300
+_RUN_TOKENS = 256
 NO_TOKEN_FITS = "The answer cannot go on within its schema: the model has no token that fits."
 NOT_FINITE = (
     "The model's scores became NaN or infinite. Check the adapter's weights and lora_alpha, or try dtype='float32'."
@@ -68,27 +69,37 @@ def _adjust(logits: Floats, sequence: Sequence, drafts: tuple[int, ...]) -> Floa
 
 
 def _draw(scores: Floats, sampling: Sampling, seed: int, position: int) -> int:
-    """A race in which each token's time is exponential noise over its weight: the winner is a fair draw."""
+    """First a run of neighbouring tokens, and then one of them: noise for every token would cost far more."""
+    weights = scores - scores.max()
     with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((scores - scores.max()) / max(sampling.temperature, LEAST_TEMPERATURE))
-    kept = _keep(weights, sampling)
-    noise = np.random.default_rng([position, seed]).standard_exponential(len(weights), dtype=np.float32)
-    with np.errstate(over="ignore"):
-        return int(kept[np.argmin(noise[kept] / weights[kept])])
+        weights /= max(sampling.temperature, LEAST_TEMPERATURE)
+        np.exp(weights, out=weights)
+    if least := _least_weight(weights, sampling):
+        weights *= weights >= least
+    generator = np.random.default_rng([position, seed])
+    first = _RUN_TOKENS * _race(np.add.reduceat(weights, np.arange(0, len(weights), _RUN_TOKENS)), generator)
+    return first + _race(weights[first : first + _RUN_TOKENS], generator)
 
 
-def _keep(weights: Floats, sampling: Sampling) -> NDArray[np.intp]:
+def _race(weights: Floats, generator: np.random.Generator) -> int:
+    """The highest weight over exponential noise is a fair draw, and one that rounding errors seldom change."""
+    noise = np.maximum(generator.standard_exponential(len(weights)), _LEAST_NOISE)
+    return int(np.argmax(weights / noise))
+
+
+def _least_weight(weights: Floats, sampling: Sampling) -> float:
     """top_k, top_p and min_p in transformers' order. The highest weight is 1, and ties stay together."""
-    least = max(sampling.min_p, float(np.finfo(np.float32).tiny))
-    leaders = weights
+    least, leaders = sampling.min_p, weights
     if 0 < sampling.top_k < len(weights):
         leaders = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
         least = max(least, float(leaders[0]))
     if sampling.top_p < 1:
-        ordered = np.sort(leaders)[::-1]
-        mass = np.cumsum(ordered, dtype=np.float64)
-        least = max(least, float(ordered[np.searchsorted(mass, sampling.top_p * mass[-1])]))
-    return np.flatnonzero(weights >= least)
+        total = leaders.sum(dtype=np.float64)
+        # All the lighter ones together weigh less than what top_p drops, so they need no sorting.
+        ordered = np.sort(leaders[leaders >= float((1 - sampling.top_p) * total / len(leaders))])[::-1]
+        last = np.searchsorted(np.cumsum(ordered, dtype=np.float64)[:-1], sampling.top_p * total)
+        least = max(least, float(ordered[last]))
+    return least
 
 
 def _most_likely(logprobs: Floats, count: int) -> dict[int, float]:

@@ -68,7 +68,7 @@ def test_draws_follow_the_hosts_distribution(settings):
     rows = [Row(request(seed=seed, temperature=1.5, **settings)) for seed in range(draws)]
     counts = Counter(choice.token for choice in sample(logits.expand(draws, -1), rows))
     weights = ((logits[0] - logits.max()) / 1.5).exp().cpu().numpy()
-    expected = np.where(np.isin(np.arange(WIDTH), sampler._keep(weights, rows[0].sequence.sampling)), weights, 0.0)
+    expected = np.where(weights >= sampler._least_weight(weights, rows[0].sequence.sampling), weights, 0.0)
     expected /= expected.sum()
     shares = np.array([counts[token] for token in range(WIDTH)]) / draws
     assert (np.abs(shares - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / draws)).all()

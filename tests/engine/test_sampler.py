@@ -27,12 +27,22 @@ FREE = {"max_tokens": 24, "ignore_eos": True}
     ],
 )
 def test_draws_follow_transformers_distribution(settings, warpers):
-    logits, draws = np.random.default_rng(0).normal(0, 1.5, 20).astype(np.float32), 6000
+    generator, logits, draws = np.random.default_rng(0), np.full(700, -np.inf, np.float32), 6000
+    logits[[0, 255, 256, 699, *generator.integers(700, size=16)]] = generator.normal(0, 1.5, 20)
     scores = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None] / settings["temperature"])
     expected = scores.softmax(-1)[0].numpy()
     counts = Counter(sampler._draw(logits, Sampling.parse(settings), 7, position) for position in range(draws))
-    shares = np.array([counts[token] for token in range(20)]) / draws
+    shares = np.array([counts[token] for token in range(700)]) / draws
     assert (np.abs(shares - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / draws)).all()
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 5])
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 0.999])
+def test_top_p_keeps_what_transformers_keeps_of_a_large_vocabulary(spread, top_p):
+    logits = np.random.default_rng(1).normal(0, spread, 5000).astype(np.float32)
+    weights = np.exp(logits - logits.max())
+    expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(weights).double().log()[None])[0].isfinite()
+    assert (weights >= sampler._least_weight(weights, Sampling(top_p=top_p))).tolist() == expected.tolist()
 
 
 def test_a_seed_repeats_and_no_seed_does_not(engine):
