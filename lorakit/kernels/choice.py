@@ -6,7 +6,7 @@ import os
 import torch
 
 from lorakit.config import EngineOptions
-from lorakit.errors import OptionError, first_line, warn
+from lorakit.errors import OptionError, first_line, install_command, warn
 from lorakit.kernels import self_check
 from lorakit.kernels.backend import Backend
 from lorakit.kernels.reference import ReferenceBackend
@@ -87,7 +87,7 @@ def _obstacle_to_cuda(device: torch.device, dtype: torch.dtype) -> str | None:
             f"the CUDA kernels need an Ampere card or a later one, and this is a {torch.cuda.get_device_name(device)}"
         )
     if missing := [name for name in ("flashinfer", "triton") if importlib.util.find_spec(name) is None]:
-        return f"{missing[0]} is not installed. Install lorakit with its cuda extra"
+        return f"{missing[0]} is not installed. Run `{install_command('cuda')}`"
     return None
 
 

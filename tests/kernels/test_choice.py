@@ -103,7 +103,7 @@ def test_an_old_card_gives_way(pretend_card, monkeypatch):
 def test_a_missing_or_broken_flashinfer_gives_way(pretend_card, monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    assert_gives_way("flashinfer is not installed.*cuda extra")
+    assert_gives_way(r"flashinfer is not installed.*pip install 'lorakit\[cuda\]'")
     monkeypatch.delitem(sys.modules, "flashinfer")
     (tmp_path / "flashinfer.py").write_text("raise OSError('libcudart is missing')")
     monkeypatch.syspath_prepend(tmp_path)
