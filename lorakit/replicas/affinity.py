@@ -22,6 +22,9 @@ class Route:
     answers: int = 1
 
 
+ANYWHERE = Route(None, [], answers=0)
+
+
 def route_of(job: Job, base: str) -> Route:
     """From the prompt as it was sent, since only a replica can tokenise it. A wrong guess costs a hit, no more."""
     model = None if job.model in ("", base) else job.model
@@ -43,6 +46,8 @@ class Placement:
         self._load: Counter[str] = Counter()
 
     def choose(self, route: Route, replicas: Sequence[str]) -> str:
+        if route is ANYWHERE:  # not the idlest, which may be idle because it is frozen
+            return random.choice(replicas)
         limit = min(self._load[each] for each in replicas) * (1 + _SPILL_SHARE) + _SPILL_ANSWERS
         free = [each for each in replicas if self._load[each] < limit]
         holders = [each for each in self._adapters.of(route.adapter) if each in free]

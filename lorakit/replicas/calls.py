@@ -18,6 +18,7 @@ from lorakit.replicas.changes import Behind, Record, Update
 _MOST_ATTEMPTS = 3
 # Long enough for a replica to restart, or to download an adapter.
 _PATIENCE_SECONDS = 300
+_ASK_AGAIN_SECONDS = 0.5
 
 
 class Replicas:
@@ -41,6 +42,18 @@ class Replicas:
 
         async with patiently(seconds):
             return await self.until_answered(attempt)
+
+    async def ask_any(self, method: str) -> Any:
+        """Asks more while none has answered, since a frozen replica holds its calls until Ray has noticed."""
+        asked: list[asyncio.Task[Any]] = []
+        try:
+            while not (answered := [each for each in asked if each.done()]):
+                asked.append(asyncio.create_task(self.ask_one(method)))
+                await asyncio.wait(asked, timeout=_ASK_AGAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            return answered[0].result()
+        finally:
+            for each in asked:
+                each.cancel()
 
     async def ask_all(self, method: str, *arguments: Any, seconds: float = _PATIENCE_SECONDS) -> list[Any]:
         """The answers of the replicas that are alive, errors among them."""

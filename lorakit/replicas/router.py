@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from lorakit.replicas.affinity import Placement, Route
+from lorakit.replicas.affinity import ANYWHERE, Placement, Route
 
 # Serve says nothing of a request that is cancelled between the choice and the sending.
 _SENDING_SECONDS = 10
@@ -48,4 +48,4 @@ class AffinityRouter(RequestRouter):  # type: ignore[misc]
 
 
 def _identify(request: PendingRequest) -> tuple[str, Route]:
-    return request.metadata.internal_request_id, request.kwargs.get("route") or Route(None, [], answers=0)
+    return request.metadata.internal_request_id, request.kwargs.get("route") or ANYWHERE

@@ -73,7 +73,7 @@ class ReplicaService:
 
     async def problem(self) -> str | None:
         async with patiently(_MONITORING_SECONDS):
-            problem: str | None = await self._replicas.ask_one("problem")
+            problem: str | None = await self._replicas.ask_any("problem")
             # Ray replaces a replica that is unwell, and meanwhile the others make progress.
             return None if problem and None in await self._replicas.ask_all("call", Update(0), "problem") else problem
 

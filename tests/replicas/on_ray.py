@@ -12,7 +12,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,10 +20,14 @@ import httpx2
 import psutil
 import pytest
 import tiny
+from docs.pages import blocks_of, commands_of
+from docs.running import run_page
+from huggingface_hub import try_to_load_from_cache
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 
 from lorakit import Engine
+from lorakit.config import DEFAULT_MODEL
 from lorakit.errors import AdapterError
 from lorakit.replicas.changes import Change, Record
 
@@ -34,6 +38,7 @@ if [name for name, card in psutil.net_if_stats().items() if card.isup] != ["lo"]
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.filterwarnings("ignore:Using extra keyword arguments on `Field`")]
 
+PAGE = "docs/scaling.md"
 LIMIT = 24
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 ENGINE = {"device": "cpu", "speculative": "off", "threads": 1, "kv_cache_tokens": 2**16}
@@ -151,6 +156,13 @@ def refusal(*flags):
     ended = subprocess.run(command("--port", 0, *flags), capture_output=True, text=True, timeout=200)
     assert ended.returncode == 1
     return (ended.stdout + ended.stderr).splitlines()
+
+
+def test_the_documented_commands_run_on_a_local_ray(tmp_path):
+    if try_to_load_from_cache(DEFAULT_MODEL, "model.safetensors") is None:
+        pytest.skip("nothing can be downloaded here: `make test` fetches the model")
+    run_page(PAGE, tmp_path, on_ray=True)
+    wait_until(lambda: not processes("engines"))
 
 
 def test_replicas_that_cannot_start_give_one_error(tmp_path):
@@ -286,6 +298,16 @@ class TestOnALocalRay:
         assert len({each["replica"] for each in events if each.get("action") == "unload"}) == 2
         assert (served.complete("mine").status_code, served.unload("mine").status_code) == (404, 404)
 
+    def test_health_stays_up_while_a_replica_is_frozen(self, served):
+        """As one on a node that has dropped off the network is, until Ray notices."""
+        served.on_each_replica("plain")
+        (frozen := processes("engines")[0]).suspend()
+        try:
+            for _ in range(8):
+                assert served.http.get("/health").status_code == 200
+        finally:
+            frozen.resume()
+
     def test_a_replica_is_killed_under_load(self, served, adapters, alone, expected):
         assert served.load("swapped", adapters["plain"]).status_code == 200
         assert served.unload("first").status_code == 200
@@ -355,12 +377,17 @@ class TestOnACluster:
         yield context.address_info["gcs_address"]
         ray.shutdown()
 
-    def test_the_command_joins_it_and_takes_its_replicas_away(self, address, long_model, adapters, expected, tmp_path):
+    def test_the_documented_command_joins_it_and_takes_its_replicas_away(
+        self, address, long_model, adapters, expected, tmp_path
+    ):
         from ray import serve
 
-        flags = ["--ray-address", address, "--model", long_model, "--adapter", adapters["wide"]]
-        with serving(tmp_path / "log", *flags) as served:
-            assert served.scores("wide") == expected["wide"]
+        (typed,) = (commands_of(block)[0] for block in blocks_of(PAGE) if "--ray-address" in block.code)
+        # Later flags win. The paths are relative to a folder that is not the replicas'.
+        flags = [*typed.split()[2:], "--replicas", 1, "--threads", 1, "--model", long_model]
+        flags += ["--adapter-dir", ".", "--adapter", "mine=wide"]
+        with chdir(adapters["wide"].parent), serving(tmp_path / "log", *flags) as served:
+            assert (served.scores("mine"), served.scores("plain")) == (expected["wide"], expected["plain"])
             assert len(serve.status().applications) == 1
         assert served.process.returncode == 0
         assert not serve.status().applications
@@ -375,8 +402,7 @@ class TestOnACluster:
         from ray.serve.context import _get_global_client
         from ray.serve.schema import ServeDeploySchema
 
-        page = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
-        config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+        (config,) = (yaml.safe_load(block.code) for block in blocks_of(PAGE) if block.language == "yaml")
         (application,) = config["applications"]
         application["args"] |= ENGINE | {"model": str(long_model), "adapter_dir": str(adapters["plain"].parent)}
         application["runtime_env"] = {"env_vars": {"LORAKIT_API_KEY": "one", "LORAKIT_ADMIN_KEY": "admin"}}
