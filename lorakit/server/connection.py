@@ -37,7 +37,10 @@ async def while_connected(receive: Receive, work: Awaitable[_Result]) -> _Result
             await asyncio.wait([working])
     if working.cancelled():
         raise HungUp
-    return working.result()
+    try:
+        return working.result()
+    finally:
+        del working  # its error's traceback has this frame, and that cycle would keep the request's adapter
 
 
 class EventStream(StreamingResponse):
