@@ -132,7 +132,8 @@ def served_answer(environment, flags):
         try:
             log = ""
             while not (url := re.search(r"Listening on (\S+)", log)):
-                assert (line := process.stderr.readline()), log
+                line = process.stderr.readline()
+                assert line, log
                 log += line
             reply = httpx2.post(f"{url[1]}/v1/chat/completions", json=body, trust_env=False, timeout=100)
         finally:
