@@ -1,6 +1,7 @@
 """The `Service` of an engine in this process."""
 
 import asyncio
+import re
 import weakref
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
@@ -12,7 +13,7 @@ from lorakit.checks import Checker
 from lorakit.engine.driver import BROKEN
 from lorakit.engine.engine import Engine, parts_of, prepare_call
 from lorakit.engine.streams import Call
-from lorakit.errors import ClosedError, GenerationError, RequestError
+from lorakit.errors import ClosedError, GenerationError, LorakitError, RequestError
 from lorakit.events import AdmitEvent, Event
 from lorakit.request import Request
 from lorakit.server.catalog import Catalog
@@ -25,6 +26,7 @@ from lorakit.server.service import Description, Job, Json, ModelChoice
 from lorakit.tracing.exports import row_of
 
 _EVENTS_KEPT = 20_000
+_ITEM = re.compile(r"^Item \d+ of the batch: ")
 
 _check = Checker(RequestError)
 
@@ -108,7 +110,10 @@ class EngineService:
         ]
         settings = job.settings | {"adapter": adapter}
         alone = prompts[0] or batch[0]  # by itself, an empty list would be an empty batch
-        call = prepare_call(self._engine(), batch if len(batch) > 1 else alone, settings, job.chat)
+        try:
+            call = prepare_call(self._engine(), batch if len(batch) > 1 else alone, settings, job.chat)
+        except LorakitError as error:  # to the client, the copies of one prompt are no batch
+            raise type(error)(_ITEM.sub("", str(error)) if count == 1 else str(error)) from None
         return replace(call, sequences=[each for first in range(count) for each in call.sequences[first::count]])
 
     def _tokenize(self, text: str, adapter: ModelChoice) -> list[tuple[int, int, int]]:

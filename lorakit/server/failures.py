@@ -70,10 +70,10 @@ def json_response(body: object, status: int = 200, headers: Any = None) -> Respo
 def describe(error: Exception) -> Failure:
     match error:
         case UnknownAdapterError():
-            return Failure(404, _without_folders(error), "model", "model_not_found")
+            return Failure(404, _without_folders(error), code="model_not_found")
         case AdapterError():
             log.warning("%s", error)
-            return Failure(400, _without_folders(error), "model")
+            return Failure(400, _without_folders(error))
         case GenerationError():
             return Failure(500, _without_folders(error))
         case ClosedError():

@@ -57,7 +57,7 @@ class Server(uvicorn.Server):
             super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.config.timeout_graceful_shutdown = int(self._drain_seconds) + _GRACE_SECONDS
+        self.config.timeout_graceful_shutdown = int(self._drain_seconds + _GRACE_SECONDS) + 2
         deadline = asyncio.create_task(self._give_up_in_time())
         try:
             await super().shutdown(sockets)
@@ -69,6 +69,10 @@ class Server(uvicorn.Server):
         while time.monotonic() - started < self._drain_seconds:  # which a signal's handler may shorten
             await asyncio.sleep(0.05)
         self._service.give_up()
+        await asyncio.sleep(_GRACE_SECONDS)
+        # These have stopped sending or reading. At its own deadline, uvicorn would log a traceback for each.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 class BackgroundServer:

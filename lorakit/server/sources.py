@@ -24,8 +24,8 @@ class Sources:
         # The same words whether or not it exists, so that a request cannot map the disk.
         hub = "" if self._allow_hub else " The hub is off without --allow-hub."
         raise AdapterError(
-            "That path is not in the server's adapter folders. "
-            f"Copy the adapter under --adapter-dir, or start the server with --allow-folder DIR.{hub}"
+            "That path is not in the server's adapter folders. Check its spelling, copy the adapter "
+            f"under --adapter-dir, or start the server with --allow-folder DIR.{hub}"
         )
 
     def on_demand(self, wanted: str, shadowed: Container[str]) -> tuple[str, str | None]:

@@ -49,6 +49,7 @@ def test_vllms_routes_load_replace_and_unload(serve, make_engine, shared, adapte
         assert served.load(name, path).status_code == 400
     unloads = [served.post("/v1/unload_lora_adapter", {"lora_name": "mine", "lora_int_id": 1}) for _ in range(2)]
     assert [each.status_code for each in (*unloads, served.complete(model="mine"))] == [200, 404, 404]
+    assert again.json()["error"]["param"] is unloads[1].json()["error"]["param"] is None
     assert served.engine.stats()["adapter_bytes"] == 0
 
 

@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 
 import lorax
 import openai
@@ -103,6 +103,18 @@ def test_bodies_in_memory_are_bounded_and_a_stalled_sender_is_dropped(serve, eve
     eventually(lambda: served.complete().status_code == 200)
     monkeypatch.setattr(limits, "STALL_SECONDS", 0.05)
     assert status_of(served, unfinished) == 408
+
+
+def test_closing_drops_a_stalled_sender_without_a_traceback(serve, eventually, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "MOST_BYTES_HELD", 1000)
+    monkeypatch.setattr("lorakit.server.running._GRACE_SECONDS", 0.2)
+    served = serve(drain_seconds=0)
+    with connect(served, HEAD + b"Content-Length: 2000\r\n\r\n" + b" " * 999) as client:
+        eventually(lambda: served.complete().status_code == 429)
+        served.server.close()
+        with suppress(ConnectionResetError):
+            assert client.recv(4096) == b""
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 @pytest.fixture

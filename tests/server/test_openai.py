@@ -128,6 +128,7 @@ def test_a_misspelt_model_is_404_with_the_nearest_name(client, stream):
         ('{"prompt": "a", "n": 129}', "n: .* 128"),
         ('{"prompt": ["a", "b", "c"], "n": 100}', "300 answers, and the limit is 256"),
         ('{"prompt": ["a", ""], "n": 3}', "Item 1 .* empty"),
+        ('{"prompt": "", "n": 3}', "^The prompt is empty"),
         ('{"prompt": "a", "logprobs": 21}', "logprobs: .* 20"),
         pytest.param(json.dumps({"prompt": "a", "stop": ["a"] * 257}), "at most 256 strings", id="stops"),
         ('{"prompt": "a", "suffix": "b"}', "'suffix' is not supported"),
