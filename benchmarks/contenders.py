@@ -3,19 +3,16 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
+import llama
 import torch
-from files import CACHE, Files
+from files import Files
 from servers import Server, serving
-from workloads import ADAPTER_NAMES, Call
-
-from lorakit.machine import usable_cores
-
-Run = Callable[[list[Call], int], list[str]]
+from workloads import ADAPTER_NAMES, Call, Run
 
 LORAKIT = os.environ.get("LORAKIT", str(Path(sys.executable).with_name("lorakit")))
 # The longest workload's prompt and answer fit in this many tokens.
@@ -32,30 +29,11 @@ def lorakit(files: Files) -> AbstractContextManager[Server]:
     return lorakit_with(files, [f"--adapter={name}={folder}" for name, folder in files.adapters.items()])
 
 
-def llama(files: Files, slots: int) -> AbstractContextManager[Server]:
-    """llama-server, built for this processor by install-llama, with bfloat16 weights."""
-    package = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
-    if not (package / "bin/llama-server").exists():
-        raise SystemExit(f"There is no llama-server in {package}. Run benchmarks/install-llama first.")
-    base, adapters = _gguf_files(files)
-    command = [str(package / "bin/llama-server"), "--model", str(base), "--threads", str(usable_cores())]
-    command += ["--lora", ",".join(map(str, adapters)), "--lora-init-without-apply"]
-    command += ["--parallel", str(slots), "--ctx-size", str(_SLOT_TOKENS * slots)]
-    variables = {"LD_LIBRARY_PATH": str(package / "lib")}
-    return serving(
-        command, files.work, variables, lambda name: {"lora": [{"id": ADAPTER_NAMES.index(name), "scale": 1.0}]}
-    )
-
-
-def _gguf_files(files: Files) -> tuple[Path, list[Path]]:
-    base, adapters = files.work / "base.gguf", [files.work / f"{name}.gguf" for name in ADAPTER_NAMES]
-    if not base.exists():
-        import to_gguf  # needs the gguf package, which no other contender does
-
-        for adapter in adapters:
-            to_gguf.write_adapter(files.model, files.adapters[adapter.stem], adapter)
-        to_gguf.write_base(files.model, base)
-    return base, adapters
+def llama_server(files: Files, slots: int) -> AbstractContextManager[Server]:
+    adapters = ",".join(str(llama.adapter(files, name)) for name in ADAPTER_NAMES)
+    flags = ["--lora", adapters, "--lora-init-without-apply"]
+    flags += ["--parallel", str(slots), "--ctx-size", str(_SLOT_TOKENS * slots)]
+    return llama.server(files, flags, lambda name: {"lora": [{"id": ADAPTER_NAMES.index(name), "scale": 1.0}]})
 
 
 def vllm(files: Files) -> AbstractContextManager[Server]:
@@ -100,8 +78,8 @@ def peft_runner(model: Path, adapters: dict[str, Path], dtype: torch.dtype, devi
 
 ALL = {
     "lorakit": lorakit,
-    "llama1": partial(llama, slots=1),
-    "llama16": partial(llama, slots=16),
+    "llama1": partial(llama_server, slots=1),
+    "llama16": partial(llama_server, slots=16),
     "vllm": vllm,
     "peft": peft,
 }

@@ -10,7 +10,6 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from workloads import ADAPTER_NAMES
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path.home() / ".cache" / "lorakit-race"
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 

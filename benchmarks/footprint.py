@@ -15,10 +15,11 @@ from pathlib import Path
 
 import contenders
 import workloads
-from files import DEFAULT_MODEL, Files, head_size, prepare
+from files import Files, head_size, prepare
 from measuring import MEBIBYTE, differences, interleaved, report, seconds
 
 from lorakit.batch import BLOCK_TOKENS, blocks_for
+from lorakit.config import DEFAULT_MODEL
 
 _FLOOR = """
 import sys, torch

@@ -6,11 +6,12 @@ from functools import partial
 import contenders
 import in_process
 import workloads
-from files import DEFAULT_MODEL, prepare
+from files import prepare
 from measuring import interleaved, ratios, report
-from race import time_workload
+from workloads import time_workload
 
 from lorakit import Engine
+from lorakit.config import DEFAULT_MODEL
 
 
 def main() -> None:

@@ -16,12 +16,13 @@ from pathlib import Path
 
 import in_process
 import workloads
-from files import DEFAULT_MODEL, Files, head_size, prepare
+from files import Files, head_size, prepare
 from measuring import seconds
 from servers import Server
 
 from lorakit import Engine
 from lorakit.batch import BLOCK_TOKENS, Batch
+from lorakit.config import DEFAULT_MODEL
 from lorakit.kernels import _core
 from lorakit.machine import usable_cores
 from lorakit.models.decoder import Decoder
@@ -48,7 +49,9 @@ class Meter:
         hidden, layers, size = config["hidden_size"], config["num_hidden_layers"], head_size(config)
         self._queries, self._keys = (layers * size * config[f"num_{kind}_heads"] for kind in ("attention", "key_value"))
         self._layers = hidden * (2 * self._queries + 2 * self._keys + 3 * layers * config["intermediate_size"])
-        self._head = hidden * config["vocab_size"]
+        # Only rows that need logits go through the head, and through the last layer after its attention.
+        last = hidden * (self._queries // layers + 3 * config["intermediate_size"])
+        self._layers, self._head = self._layers - last, hidden * config["vocab_size"] + last
         self.batches: list[Batch] = []
         self.kernel_seconds = 0.0
         forward, read = Decoder.forward, _core.Pass.read

@@ -12,11 +12,12 @@ from pathlib import Path
 import contenders
 import in_process
 import psutil
-from files import DEFAULT_MODEL, Files, prepare, write_adapters
-from measuring import MEBIBYTE, differences, interleaved, ratios, report, seconds
-from workloads import ADAPTER_NAMES, MIXED_NEW_TOKENS, MIXED_PROMPT_TOKENS, Call, mixed_call, random_prompt
+from files import Files, prepare, write_adapters
+from measuring import MEBIBYTE, differences, interleaved, ratios, report, seconds, token_seconds
+from workloads import ADAPTER_NAMES, MIXED_NEW_TOKENS, MIXED_PROMPT_TOKENS, Call, mixed_call, random_prompt, zipf
 
 from lorakit import Engine
+from lorakit.config import DEFAULT_MODEL
 
 _FEW = len(ADAPTER_NAMES)
 _CLIENTS = 16
@@ -32,8 +33,7 @@ def small_adapters(files: Files, count: int) -> Path:
 
 
 def zipf_names(generator: random.Random, adapters: int, exponent: float, count: int) -> list[str]:
-    weights = [rank**-exponent for rank in range(1, adapters + 1)]
-    return [f"a{index}" for index in generator.choices(range(adapters), weights, k=count)]
+    return [f"a{index}" for index in zipf(generator, adapters, exponent, count)]
 
 
 def touch(engine: Engine, names: list[str]) -> None:
@@ -99,8 +99,7 @@ def time_first_use(engine: Engine, name: str, generator: random.Random) -> tuple
     cold_seconds, warm_seconds = seconds(in_process.send, engine, cold), seconds(in_process.send, engine, warm)
     answer = in_process.send(engine, longer)
     engine.unload_adapter(name)
-    step_seconds = (answer.total_seconds - answer.first_token_seconds) / _DECODE_STEPS
-    return 1000 * cold_seconds, 1000 * warm_seconds, 1000 * step_seconds
+    return 1000 * cold_seconds, 1000 * warm_seconds, 1000 * token_seconds(answer)
 
 
 def measure_cold(files: Files, arguments: argparse.Namespace) -> None:

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable
 
+from lorakit import Completion
+
 MEBIBYTE = 2**20
 
 
@@ -11,6 +13,11 @@ def seconds(action: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     action(*arguments)
     return time.perf_counter() - started
+
+
+def token_seconds(answer: Completion) -> float:
+    """For each token after the first."""
+    return (answer.total_seconds - answer.first_token_seconds) / (len(answer.token_ids) - 1)
 
 
 def interleaved(

@@ -6,11 +6,12 @@ from itertools import pairwise
 
 import in_process
 import workloads
-from files import DEFAULT_MODEL, prepare
+from files import prepare
 from measuring import interleaved, ratios, report
-from race import time_workload
+from workloads import time_workload
 
 from lorakit import Engine, Request
+from lorakit.config import DEFAULT_MODEL
 
 
 def longest_wait(engine: Engine, seed: int) -> float:

@@ -4,16 +4,13 @@ The error is the mean KL divergence from float32 PEFT on real text. Needs the gg
 """
 
 import argparse
-import os
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
-import to_gguf
+import llama
 import torch
-from files import CACHE, Files, prepare
-from measuring import MEBIBYTE, interleaved, ratios, report, seconds
+from files import Files, prepare
+from measuring import MEBIBYTE, interleaved, ratios, report, seconds, token_seconds
 from peft import PeftModel
 from speculation_prompts import EDITS
 from transformers import AutoModelForCausalLM
@@ -21,38 +18,32 @@ from transformers import AutoModelForCausalLM
 from lorakit import Engine
 from lorakit.machine import usable_cores
 
-LLAMA = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
 ADAPTER, TOKENS, TEXT_TOKENS = "a0", 32, 384
 
 
 def open_llama(files: Files):
-    base, adapter, rounded = (files.work / f"{name}.gguf" for name in ("base", ADAPTER, "base-q8"))
-    if not rounded.exists():
-        to_gguf.write_adapter(files.model, files.adapters[ADAPTER], adapter)
-        if not base.exists():
-            to_gguf.write_base(files.model, base)
-        command, variables = (
-            [LLAMA / "bin/llama-quantize", base, rounded, "Q8_0"],
-            {"LD_LIBRARY_PATH": str(LLAMA / "lib")},
-        )
-        subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
-    sys.path.append(str(LLAMA))
+    sys.path.append(str(llama.PACKAGE))
     from llama_cpp import Llama
 
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), usable_cores())
-    return Llama(str(rounded), lora_path=str(adapter), logits_all=True, verbose=False, **threads)
+    return Llama(
+        str(llama.rounded_base(files)),
+        lora_path=str(llama.adapter(files, ADAPTER)),
+        logits_all=True,
+        verbose=False,
+        **threads,
+    )
 
 
 def our_token_seconds(engine: Engine, prompt: list[int], pair: int) -> float:
-    done = engine.generate(prompt, adapter=ADAPTER, max_tokens=TOKENS + 1, ignore_eos=True)
-    return (done.total_seconds - done.first_token_seconds) / TOKENS
+    return token_seconds(engine.generate(prompt, adapter=ADAPTER, max_tokens=TOKENS + 1, ignore_eos=True))
 
 
-def llama_token_seconds(llama, prompt: list[int], pair: int) -> float:
+def llama_token_seconds(peer, prompt: list[int], pair: int) -> float:
     """Without sampling or text, which ours includes."""
-    llama.reset()
-    llama.eval(prompt)
-    return sum(seconds(llama.eval, [prompt[-1]]) for _ in range(TOKENS)) / TOKENS
+    peer.reset()
+    peer.eval(prompt)
+    return sum(seconds(peer.eval, [prompt[-1]]) for _ in range(TOKENS)) / TOKENS
 
 
 def our_logprobs(engine: Engine, text: list[int], width: int) -> torch.Tensor:
@@ -67,13 +58,13 @@ def main() -> None:
     arguments = parser.parse_args()
     files = prepare(arguments.model)
     opened = partial(Engine, files.model, adapters={ADAPTER: files.adapters[ADAPTER]}, speculative="off")
-    llama = open_llama(files)
+    peer = open_llama(files)
     with opened() as plain, opened(quantize="int8") as rounded:
         text = plain.tokenizer.encode("\n\n".join(EDITS))[:TEXT_TOKENS]
         ours = partial(our_token_seconds, rounded, text[:8])
         for label, other in (
             ("bfloat16", partial(our_token_seconds, plain)),
-            ("Q8_0", partial(llama_token_seconds, llama)),
+            ("Q8_0", partial(llama_token_seconds, peer)),
         ):
             times = interleaved(partial(other, text[:8]), ours, arguments.pairs)
             report(f"a token, {label}", times[0], "s")
@@ -82,9 +73,9 @@ def main() -> None:
         for label, engine in (("bfloat16", plain), ("int8", rounded)):
             print(f"{label}: {engine.stats()['weight_bytes'] / MEBIBYTE:.0f} MiB of weights")
             logprobs[label] = our_logprobs(engine, text, files.config["vocab_size"])
-    llama.reset()
-    llama.eval(text)
-    logprobs["Q8_0"] = torch.tensor(llama.scores[: len(text) - 1]).log_softmax(-1)
+    peer.reset()
+    peer.eval(text)
+    logprobs["Q8_0"] = torch.tensor(peer.scores[: len(text) - 1]).log_softmax(-1)
     base = AutoModelForCausalLM.from_pretrained(files.model, dtype=torch.float32)
     with torch.no_grad():
         right = (

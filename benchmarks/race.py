@@ -12,20 +12,16 @@ from contextlib import ExitStack
 
 import contenders
 import workloads
-from files import DEFAULT_MODEL, Files, prepare
-from measuring import report, seconds
+from files import Files, prepare
+from measuring import report
+from workloads import time_workload
+
+from lorakit.config import DEFAULT_MODEL
 
 _FEWEST_DIFFERENT_ANSWERS = 4
 
 
-def time_workload(run: contenders.Run, name: str, seed: int) -> float:
-    workload = workloads.build(name, seed)
-    if workload.primer:
-        run([workload.primer], 1)
-    return seconds(run, workload.calls, workload.clients)
-
-
-def warm_up(run: contenders.Run) -> None:
+def warm_up(run: workloads.Run) -> None:
     """Touch every adapter, and refuse to time a contender on which they make no difference."""
     prompt = workloads.build("solo", seed=-1).calls[0].prompt
     calls = [workloads.Call(name, prompt, 8) for name in workloads.ADAPTER_NAMES]

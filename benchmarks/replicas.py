@@ -17,6 +17,7 @@ import httpx2
 import psutil
 from measuring import differences, interleaved, report
 from servers import Server, serving
+from workloads import zipf
 
 from lorakit.config import DEFAULT_MODEL
 from lorakit.replicas.cluster import deployed
@@ -52,7 +53,7 @@ def hits(replicas: int, requests: int) -> None:
 
 def make_jobs(count: int, skew: float, tokens: Callable[[int, int], list[int]], salt: str) -> list[Job]:
     chance = random.Random(0)
-    adapters = chance.choices(range(ADAPTERS), [(rank + 1) ** -skew for rank in range(ADAPTERS)], k=count)
+    adapters = zipf(chance, ADAPTERS, skew, count)
     settings = {"max_tokens": 8, "ignore_eos": True, "cache_salt": salt}
     documents = [tokens(DOCUMENT_TOKENS, adapter * DOCUMENTS + chance.randrange(DOCUMENTS)) for adapter in adapters]
     return [

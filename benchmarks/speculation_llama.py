@@ -1,38 +1,16 @@
 """llama.cpp's gain on the prompts of speculation.py, at its default settings. Needs the gguf package."""
 
 import argparse
-import os
-from contextlib import AbstractContextManager
 from functools import partial
-from pathlib import Path
 
-import to_gguf
-from files import CACHE
-from huggingface_hub import snapshot_download
+import llama
+from files import prepare
 from measuring import interleaved, ratios, report, seconds
-from servers import Server, serving
+from servers import Server
 from speculation_prompts import CHATS, EDITS
 
-from lorakit.machine import usable_cores
-
 PROMPTS = {"edit": EDITS, "chat": CHATS}
-
-
-def gguf_of(hub_id: str) -> Path:
-    path = CACHE / hub_id.replace("/", "--") / "base.gguf"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        to_gguf.write_base(
-            Path(snapshot_download(hub_id, allow_patterns=["*.json", "model.safetensors", "*.txt"])), path
-        )
-    return path
-
-
-def llama(model: Path, flags: list[str]) -> AbstractContextManager[Server]:
-    package = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
-    command = [str(package / "bin/llama-server"), "--model", str(model), "--threads", str(usable_cores())]
-    command += ["--parallel", "1", "--ctx-size", "1024", *flags]
-    return serving(command, model.parent, {"LD_LIBRARY_PATH": str(package / "lib")})
+ONE_SLOT = ["--parallel", "1", "--ctx-size", "1024"]
 
 
 def main() -> None:
@@ -42,16 +20,16 @@ def main() -> None:
     parser.add_argument("--speculative", default="ngram")
     parser.add_argument("--max-tokens", type=int, default=96)
     arguments = parser.parse_args()
-    model, flags = gguf_of(arguments.model), ["--spec-type", "ngram-simple"]
+    files, flags = prepare(arguments.model), ["--spec-type", "ngram-simple"]
     if arguments.speculative != "ngram":
-        flags = ["--spec-type", "draft-simple", "--model-draft", str(gguf_of(arguments.speculative))]
+        flags = ["--spec-type", "draft-simple", "--model-draft", str(llama.base(prepare(arguments.speculative)))]
 
     def run(server: Server, pair: int) -> float:
         messages = [{"role": "user", "content": PROMPTS[arguments.workload][pair]}]
         body = {"messages": messages, "max_tokens": arguments.max_tokens, "temperature": 0, "cache_prompt": False}
         return seconds(server.post, "/v1/chat/completions", body)
 
-    with llama(model, []) as plain, llama(model, flags) as speculating:
+    with llama.server(files, ONE_SLOT) as plain, llama.server(files, ONE_SLOT + flags) as speculating:
         times = interleaved(partial(run, plain), partial(run, speculating), 10)
     report(f"llama.cpp, {arguments.workload}", ratios(*times), "x")
     report("  seconds with speculation", times[1], "s")

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import in_process
 import workloads
-from files import DEFAULT_MODEL, prepare
+from files import prepare
 from measuring import interleaved, ratios, report, seconds
 
 from lorakit import Engine
+from lorakit.config import DEFAULT_MODEL
 
 
 def time_mixed(engine: Engine, trace_file: Path | None, seed: int) -> float:

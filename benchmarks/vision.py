@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from files import DEFAULT_MODEL
-from measuring import interleaved, ratios, report, seconds
+from measuring import interleaved, ratios, report, seconds, token_seconds
 from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from lorakit import Engine
+from lorakit.config import DEFAULT_MODEL
 
 MODEL, ADAPTER = "HuggingFaceTB/SmolVLM-256M-Instruct", Path(__file__).parents[1] / "adapters" / "shapes"
 QUESTIONS = "What is in this picture?", "Which colours does it have?"
@@ -24,9 +24,8 @@ def photo(seed: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8)).resize((2048, 1536))
 
 
-def token_seconds(engine: Engine, prompt: object, pair: int, **settings: object) -> float:
-    done = engine.chat(prompt, max_tokens=65, ignore_eos=True, **settings)
-    return (done.total_seconds - done.first_token_seconds) / 64
+def time_decoding(engine: Engine, prompt: object, pair: int, **settings: object) -> float:
+    return token_seconds(engine.chat(prompt, max_tokens=65, ignore_eos=True, **settings))
 
 
 def main() -> None:
@@ -56,8 +55,8 @@ def main() -> None:
 
     tokens = engine.chat(QUESTIONS[0], images=photo(0), max_tokens=1).prompt_tokens
     with Engine(DEFAULT_MODEL, dtype="bfloat16", speculative="off") as text:
-        with_image = partial(token_seconds, engine, QUESTIONS[0], images=photo(0))
-        times = interleaved(with_image, partial(token_seconds, text, " word" * (tokens - 30)), 10)
+        with_image = partial(time_decoding, engine, QUESTIONS[0], images=photo(0))
+        times = interleaved(with_image, partial(time_decoding, text, " word" * (tokens - 30)), 10)
     report(f"a token after {tokens}, over the text model's", ratios(*times), "x")
 
 

@@ -1,7 +1,10 @@
 """The fixed workloads of the race, as seeded token-id prompts."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from measuring import seconds
 
 NAMES = ["solo", "mixed", "same", "prefill", "document", "warm"]
 ADAPTER_NAMES = [f"a{index}" for index in range(16)]
@@ -20,6 +23,14 @@ class Workload:
     calls: list[Call]
     clients: int
     primer: Call | None = None  # sent first and not timed
+
+
+# Sends calls from so many clients, and gives the answers.
+Run = Callable[[list[Call], int], list[str]]
+
+
+def zipf(generator: random.Random, choices: int, exponent: float, count: int) -> list[int]:
+    return generator.choices(range(choices), [rank**-exponent for rank in range(1, choices + 1)], k=count)
 
 
 def random_prompt(generator: random.Random, length: int) -> list[int]:
@@ -52,3 +63,10 @@ def build(name: str, seed: int) -> Workload:
         primer = Call("a0", document + tokens(16), 1)
         return Workload([Call("a0", document + tokens(16), 1)], clients=1, primer=primer)
     raise ValueError(f"unknown workload {name!r}")
+
+
+def time_workload(run: Run, name: str, seed: int) -> float:
+    workload = build(name, seed)
+    if workload.primer:
+        run([workload.primer], 1)
+    return seconds(run, workload.calls, workload.clients)
