@@ -15,6 +15,8 @@ FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 
 # Far beyond any use, and small enough that no score overflows float32.
 _LARGEST_ADJUSTMENT = 1e9
+# Far higher, and tokens would weigh the same in float32, so that top_k and top_p kept them all.
+_HIGHEST_TEMPERATURE = 100
 # Stop strings are matched during the step, on everyone's time.
 _MOST_STOPS, _LONGEST_STOP = 256, 1024
 # Bounds on a schema, and so on the time that compiling it takes.
@@ -85,7 +87,7 @@ def _parse(name: str, value: Any) -> Any:
         case "seed":
             return _check.whole(name, value, -(2**63), 2**64 - 1) % 2**64
         case "temperature":
-            return _check.number(name, value, 0, _LARGEST_ADJUSTMENT)
+            return _check.number(name, value, 0, _HIGHEST_TEMPERATURE)
         case "top_p" | "min_p":
             return _check.number(name, value, 0, 1)
         case "repetition_penalty":

@@ -5,6 +5,7 @@ neighbours in the batch, and not on how often the position has been computed.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lorakit.engine.sequence import Choice, Sequence
 from lorakit.errors import GenerationError
@@ -76,15 +77,16 @@ def _draw(scores: Floats, sampling: Sampling, seed: int, position: int) -> int:
         np.exp(weights, out=weights)
     if least := _least_weight(weights, sampling):
         weights *= weights >= least
-    generator = np.random.default_rng([position, seed])
-    first = _RUN_TOKENS * _race(np.add.reduceat(weights, np.arange(0, len(weights), _RUN_TOKENS)), generator)
-    return first + _race(weights[first : first + _RUN_TOKENS], generator)
+    runs = np.add.reduceat(weights, np.arange(0, len(weights), _RUN_TOKENS))
+    # The runs' noise comes last, so that a draft model with another vocabulary size gets the same.
+    noise = np.random.default_rng([position, seed]).standard_exponential(_RUN_TOKENS + len(runs))
+    first = _RUN_TOKENS * _race(runs, noise[_RUN_TOKENS:])
+    return first + _race(weights[first : first + _RUN_TOKENS], noise)
 
 
-def _race(weights: Floats, generator: np.random.Generator) -> int:
-    """The highest weight over exponential noise is a fair draw, and one that rounding errors seldom change."""
-    noise = np.maximum(generator.standard_exponential(len(weights)), _LEAST_NOISE)
-    return int(np.argmax(weights / noise))
+def _race(weights: Floats, noise: NDArray[np.float64]) -> int:
+    """The highest weight over exponential noise is a fair draw, and one that a small change of them seldom alters."""
+    return int(np.argmax(weights / np.maximum(noise[: len(weights)], _LEAST_NOISE)))
 
 
 def _least_weight(weights: Floats, sampling: Sampling) -> float:

@@ -6,7 +6,7 @@ import tiny
 import torch
 import transformers
 
-from lorakit import Request
+from lorakit import LorakitError, Request
 from lorakit.engine import sampler
 from lorakit.request import Sampling
 
@@ -43,6 +43,20 @@ def test_top_p_keeps_what_transformers_keeps_of_a_large_vocabulary(spread, top_p
     weights = np.exp(logits - logits.max())
     expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(weights).double().log()[None])[0].isfinite()
     assert (weights >= sampler._least_weight(weights, Sampling(top_p=top_p))).tolist() == expected.tolist()
+
+
+def test_a_token_that_is_added_to_the_vocabulary_changes_no_other_draw():
+    logits = np.random.default_rng(2).normal(0, 1, 512).astype(np.float32)
+    wider, settings = np.append(logits, np.float32(-50)), Sampling(temperature=1.0)
+    for position in range(30):
+        assert sampler._draw(logits, settings, 7, position) == sampler._draw(wider, settings, 7, position)
+
+
+def test_the_highest_temperature_still_ranks_tokens(engine):
+    greedy = engine.generate("Hello", **FREE).token_ids
+    assert engine.generate("Hello", temperature=100, top_k=1, **FREE).token_ids == greedy
+    with pytest.raises(LorakitError, match=r"temperature.*100"):
+        engine.generate("Hello", temperature=1e8, top_k=1)
 
 
 def test_a_seed_repeats_and_no_seed_does_not(engine):
