@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(lorakit LANGUAGES NONE)
 
 option(LORAKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(LORAKIT_EMULATE_AVX512 "Build the AVX-512 level from plain instructions, for tests" OFF)
+option(LORAKIT_EMULATE_AVX512 "Build the AVX-512 levels from plain instructions, for tests" OFF)
 
 install(DIRECTORY adapters/ DESTINATION lorakit/bundled_adapters)
 
@@ -63,6 +63,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_level(avx2 -mavx2 -mfma)
   if(LORAKIT_EMULATE_AVX512)
     target_compile_definitions(_core PRIVATE LORAKIT_EMULATE_AVX512)
+    add_level(avx512)
     add_level(avx512bf16)
   else()
     set(avx512_flags -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)

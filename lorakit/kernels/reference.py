@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan
+from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, Terms
 from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape, Floats, Update
-from lorakit.kernels.reference_updates import ReferenceAdapter, Terms, adapt_linear, embed, updates_at
+from lorakit.kernels.reference_updates import ReferenceAdapter, adapt_linear, embed, updates_at
 from lorakit.kernels.transfer import send
 
 ReferenceNorm = tuple[torch.Tensor, float]

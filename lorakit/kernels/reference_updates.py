@@ -35,10 +35,10 @@ class ReferenceAdapter:
         return tensor.to(self._device, dtype)
 
 
-Terms: TypeAlias = tuple[tuple[ReferenceAdapter, float], ...]
+PlacedTerms: TypeAlias = tuple[tuple[ReferenceAdapter, float], ...]
 
 
-def updates_at(terms: Sequence[Terms], site: int) -> Iterator[tuple[slice, Update, float]]:
+def updates_at(terms: Sequence[PlacedTerms], site: int) -> Iterator[tuple[slice, Update, float]]:
     """Each run of rows with each of its updates of the site, and that update's weight."""
     stop = 0
     for shared, group in groupby(terms):
@@ -48,7 +48,7 @@ def updates_at(terms: Sequence[Terms], site: int) -> Iterator[tuple[slice, Updat
                 yield slice(start, stop), update, weight
 
 
-def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
+def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[PlacedTerms], site: int) -> torch.Tensor:
     """From the base's [rows, outputs] to each row's own, in float32."""
     outputs = outputs.float()
     for rows, update, weight in updates_at(terms, site):
@@ -59,7 +59,7 @@ def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[Te
     return outputs
 
 
-def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
+def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[PlacedTerms], site: int) -> torch.Tensor:
     outputs = table[ids.clamp(max=len(table) - 1)].float()  # an added token's row comes from its adapter
     for rows, update, weight in updates_at(terms, site):
         if new := update.replacement:

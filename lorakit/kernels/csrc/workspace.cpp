@@ -12,6 +12,7 @@ std::vector<std::pair<std::string, const Kernels*>> runnable_levels() {
 #if defined(LORAKIT_X86_LEVELS)
 #if defined(LORAKIT_EMULATE_AVX512)
   levels.emplace_back("avx512bf16", &avx512bf16_kernels);
+  levels.emplace_back("avx512", &avx512_kernels);
 #else
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     if (__builtin_cpu_supports("avx512bf16")) levels.emplace_back("avx512bf16", &avx512bf16_kernels);

@@ -6,14 +6,15 @@
 namespace lorakit {
 namespace {
 
-// The most of one panel that a slab holds. A longer one, fetched ahead, would not last in the cache until its turn.
-constexpr Index kSlabBytes = 24 * 1024;
+// At most two thirds of the first-level cache, on the processors of this level.
+constexpr Index kSlabBytes = (kLanes == 16 ? 32 : 16) * 1024;
+// How far a lone tile looks ahead, over all the runs of memory that it reads side by side.
+constexpr Index kLookaheadBytes = 4096;
 
 // With 512-bit vectors, widening takes slots from the multiplier. From some number of tiles on, it pays to do it
-// once for all of them, into two thirds of the first-level cache.
+// once for all of them.
 constexpr bool kWidensAhead = kLanes == 16 && !kHasPairProduct;
 constexpr Index kTilesWorthWidening = 7;
-constexpr Index kWidenedBytes = 32 * 1024;
 
 template <int Panels>
 LORAKIT_INLINE void widen(const Slab<Panels>& slab, float* widened) {
@@ -64,20 +65,22 @@ __attribute__((noinline)) void packed_tile(const Product& product, const Band& b
 
 template <int Panels, Format format>
 void multiply_packed(const Product& product, const RowSplit& split, Index first, Index end, float* sums) {
-  const DepthSplit step(product, kSlabBytes);
-  // Each tile asks for its share of the next slab, so that memory stays busy for all of them.
+  const DepthSplit step(product, kSlabBytes / Panels);
   const Index pace = parts_of(kLineBytes, split.tiles), share = step.bytes * pace / kLineBytes;
+  // Short panels follow one another closely enough to be one run.
+  const Index distance = product.panel_bytes > kLookaheadBytes ? kLookaheadBytes / Panels : kLookaheadBytes;
   for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
     for_each_band<format>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
-      packed_tile<Rows, format>(product, band, slab, {slab.next + tile * share, pace});
+      // Several tiles each ask for their share of the next slab, so that memory stays busy for all of them.
+      packed_tile<Rows, format>(product, band, slab, {split.tiles > 1 ? slab.next + tile * share : distance, pace});
     });
   });
 }
 
 template <int Panels>
 void multiply_widened(const Product& product, const RowSplit& split, Index first, Index end, float* sums) {
-  alignas(kLineBytes) float widened[kWidenedBytes / sizeof(float)];
-  const DepthSplit step(product, kWidenedBytes / 2 / Panels);
+  alignas(kLineBytes) float widened[kSlabBytes / sizeof(float)];
+  const DepthSplit step(product, kSlabBytes / 2 / Panels);
   for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
     widen(slab, widened);
     for_each_band<Format::bfloat16>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {

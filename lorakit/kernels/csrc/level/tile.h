@@ -22,8 +22,6 @@ using IntoSecondCache = Lookahead<2>;
 template <int Rows, int Panels>
 struct Tile {
   static constexpr int kVectors = Panels * kPanelVectors;
-  // One row of floats runs at the speed of memory, where the processor's own prefetcher measures faster.
-  static constexpr bool kPrefetches = Rows > 1;
   using Lines = const char* [Panels];
 
   Floats sums[Rows][kVectors];
@@ -64,7 +62,7 @@ struct Tile {
   LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
     if constexpr (format == Format::float32) {
       for (Index k = 0; k < depth; ++k) {
-        if (kPrefetches) prefetch(panels, k, ahead);
+        prefetch(panels, k, ahead);
         add_input(input + k, stride, panels, k * kLineBytes, [](Words words) { return (Floats)words; });
       }
     } else {
@@ -72,7 +70,7 @@ struct Tile {
       const auto second = [](Words words) { return second_of_pairs(words); };
       Index offset = 0;
       for (Index line = 0; line < depth / 2; ++line, offset += kLineBytes) {
-        if (kPrefetches) prefetch(panels, line, ahead);
+        prefetch(panels, line, ahead);
         add_input(input + 2 * line, stride, panels, offset, first);
         // Hides that the line is the same, or GCC would hold it in registers and spill the sums.
         asm volatile("" : "+r"(offset));
@@ -111,7 +109,7 @@ struct Tile {
   // For inputs that were rounded to bfloat16, so that a pair of them lies in the place of one float.
   LORAKIT_INLINE void accumulate_pairs(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
     for (Index line = 0; line < parts_of(depth, 2); ++line) {
-      if (kPrefetches) prefetch(panels, line, ahead);
+      prefetch(panels, line, ahead);
       each([&](int row, int vector) {
         const Words pair = Words{} + load<std::uint32_t>(input + row * stride + line);
         sums[row][vector] = multiply_add_pairs(pair, weights(panels, line * kLineBytes, vector), sums[row][vector]);

@@ -9,7 +9,7 @@
 #include <arm_neon.h>
 #endif
 
-// The sanitized build compiles the widest level without its instructions.
+// The sanitized build compiles the widest levels without their instructions.
 #if defined(__AVX512F__) && (defined(LORAKIT_LEVEL_avx512) || defined(LORAKIT_LEVEL_avx512bf16))
 #define LORAKIT_AVX512
 #endif
