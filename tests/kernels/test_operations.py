@@ -121,13 +121,17 @@ def test_gated_activation(cpu, reference, width, scale, name, slack):
     np.testing.assert_allclose(run(cpu), run(reference), rtol=2e-6, atol=slack * scale)
 
 
+def pack_style(backend, size, style):
+    turned, window, cap = style
+    frequencies = 1 / 100 ** torch.linspace(0, 1, int(size * turned) // 2)
+    return backend.pack_attention(AttentionStyle(frequencies * 3, frequencies, 1.1, size**-0.5, window, cap))
+
+
 def attend(backend, values, chunks, heads, kv_heads, size, style, poisoned=False):
     """Feeds one sequence in chunks, through scattered blocks of the second layer."""
     blocks = tuple(reversed(range(1, 2 * blocks_for(len(values)), 2)))
     cache = backend.allocate_cache(CacheShape(2, kv_heads, size), max(blocks) + 1)
-    turned, window, cap = style
-    frequencies = 1 / 100 ** torch.linspace(0, 1, int(size * turned) // 2)
-    packed = backend.pack_attention(AttentionStyle(frequencies * 3, frequencies, 1.1, size**-0.5, window, cap))
+    packed = pack_style(backend, size, style)
 
     def feed(part, position):
         neighbour = random(3, (heads + 2 * kv_heads) * size, seed=5)
@@ -165,6 +169,31 @@ def test_attention_has_the_same_bits_however_it_is_chunked_and_whatever_the_bloc
     whole = attend(cpu, values, [70], heads, kv_heads, size, style)
     for chunks in ([1] * 70, [15, 2, 31, 22]):
         assert np.array_equal(attend(cpu, values, chunks, heads, kv_heads, size, style, poisoned=True), whole)
+
+
+@pytest.mark.parametrize("style", [(1, 0, 0.0), (0.5, 0, 2.0), (1, 21, 0.0)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 8, 12), (9, 3, 64), (14, 2, 80)])
+def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(cpu, heads, kv_heads, size, style):
+    backend, width = type(cpu)(cpu.dtype, cpu.level, threads=1), (heads + 2 * kv_heads) * size
+    cache, packed = backend.allocate_cache(CacheShape(1, kv_heads, size), 30), pack_style(backend, size, style)
+
+    def feed(spans, values):
+        ops, rows = start(backend, values, spans, cache)
+        return ops.read(ops.attention(rows, 0, packed)).copy()
+
+    feed([BatchSpan(480, 0, tuple(range(30)))], random(480, width))
+    spans = [
+        BatchSpan(1, 80, (0, 1, 2, 3, 4, 10)),
+        BatchSpan(1, 40, (20, 21, 22)),
+        BatchSpan(2, 127, (0, 1, 2, 3, 4, 11, 12, 13, 14)),
+        BatchSpan(1, 17, (0, 15)),
+        BatchSpan(3, 50, (0, 1, 2, 16)),
+        BatchSpan(1, 33, (20, 21, 23)),
+        BatchSpan(1, 95, (0, 1, 2, 3, 4, 17)),
+    ]
+    parts = [random(span.rows, width, seed=seed) for seed, span in enumerate(spans)]
+    alone = [feed([span], part) for span, part in zip(spans, parts, strict=True)]
+    assert np.array_equal(feed(spans, torch.cat(parts)), np.concatenate(alone))
 
 
 def test_the_thread_count_changes_no_bit(cpu):

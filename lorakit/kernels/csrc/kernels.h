@@ -85,6 +85,13 @@ struct Queries {
   Index output_stride;
 };
 
+// Queries of sequences whose first `shared_blocks` blocks are the same, and lie wholly in the past of each.
+struct Company {
+  const Queries* members;
+  Index count;
+  Index shared_blocks;
+};
+
 struct Kernels {
   // `scratch` holds rows * (depth + kWidestTile) floats.
   void (*multiply)(const Product& product, float* scratch);
@@ -94,8 +101,9 @@ struct Kernels {
   void (*normalize)(const float* row, const float* weight, float epsilon, float* output, Index width);
   void (*activate)(Activation activation, const float* gate, const float* up, float* output, Index width);
   void (*store)(const HeadCache& cache, const CacheEntry& entry);
-  // `scratch` holds tokens * group * (first_position + tokens + head_size + kAttentionSlack) floats.
-  void (*attend)(const HeadCache& cache, const Queries& queries, float* scratch);
+  // For each token and query head, `scratch` holds head_size + kAttentionSlack floats, and one for each
+  // position of the longest member.
+  void (*attend)(const HeadCache& cache, const Company& company, float* scratch);
 };
 
 constexpr Index kWidestTile = 4 * kPanelWidth;

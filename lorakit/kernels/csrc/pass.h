@@ -61,9 +61,24 @@ struct GroupUpdate {
 
 std::vector<GroupUpdate> updates_at(const Rows& rows, Index site);
 
-struct AttentionTask {
-  HeadCache cache;
-  Queries queries;
+// The tasks of one attention: each is a run of `queries`.
+struct AttentionPlan {
+  struct Task {
+    HeadCache cache;
+    Index first;
+    Index count;
+    Index shared_blocks;
+  };
+
+  std::vector<Queries> queries;
+  std::vector<Task> tasks;
+};
+
+// A span, in an order that puts those with a common prefix side by side.
+struct Reader {
+  const Span* span;
+  Index first_row;
+  Index shared_blocks;  // with the one before it, in the past of both
 };
 
 class Pass {
@@ -112,14 +127,16 @@ class Pass {
   void queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output);
   void queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output);
   const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
+  const std::vector<Reader>& readers();
   void require_cache(const Rows& input, Index layer) const;
   void queue_store(const Rows& input, Index layer, Rotation rotation);
-  void queue_attention(std::vector<AttentionTask> tasks);
+  void queue_attention(AttentionPlan plan);
 
   std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<Cache> cache_;
   std::vector<Span> spans_;
   std::vector<Token> tokens_;
+  std::vector<Reader> readers_;
   std::shared_ptr<const std::vector<Group>> groups_;
   std::vector<std::pair<std::shared_ptr<const AttentionStyle>, std::shared_ptr<Memory>>> rotations_;
   std::vector<std::shared_ptr<const void>> kept_;  // what queued operations point into

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "pass.h"
@@ -11,20 +12,43 @@ namespace {
 
 // Query rows that share one read of the keys and values. More would push their scores out of the cache.
 constexpr Index kQueryRowsPerTask = 24;
+constexpr Index kTasksForThread = 3;
 
 Rotation of_row(Rotation first, Index row) { return {first.values + row * 2 * first.pairs, first.pairs}; }
 
+void check_style(const AttentionStyle& style, Index size) {
+  const Index pairs = std::ssize(style.frequencies);
+  require(2 * pairs <= size && std::ssize(style.long_frequencies) == pairs, "the RoPE does not match the head size");
+  require(std::ssize(style.axes) == pairs, "each pair needs an axis");
+  for (Index axis : style.axes) require(axis >= 0 && axis < kRotaryAxes, "an axis does not exist");
+  require(style.window >= 0, "a window cannot be negative");
+}
+
 // Cuts the queries of one span and key/value head into tasks.
-void add_tasks(const HeadCache& cache, const Queries& whole, std::vector<AttentionTask>& tasks) {
+void add_tasks(const HeadCache& cache, const Queries& whole, AttentionPlan& plan) {
   const Index most_tokens = std::max<Index>(kQueryRowsPerTask / whole.group, 1);
   for (Index done = 0; done < whole.tokens; done += most_tokens) {
-    Queries& part = tasks.emplace_back(AttentionTask{cache, whole}).queries;
+    plan.tasks.push_back({cache, std::ssize(plan.queries), 1, 0});
+    Queries& part = plan.queries.emplace_back(whole);
     part.input += done * whole.input_stride;
     part.output += done * whole.output_stride;
     part.rotation = of_row(whole.rotation, done);
     part.tokens = std::min(most_tokens, whole.tokens - done);
     part.first_position += done * whole.advance;
   }
+}
+
+// How many of the first readers go into one task, and how many blocks they all share. One that shares less than
+// half of what the others do would take more from them than it gains.
+std::pair<Index, Index> first_company(std::span<const Reader> readers, Index most_tokens) {
+  Index count = 1, tokens = readers[0].span->rows, shared = 0;
+  for (; count < std::ssize(readers); ++count) {
+    const Reader& next = readers[count];
+    tokens += next.span->rows;
+    if (tokens > most_tokens || 2 * next.shared_blocks <= shared) break;
+    shared = count == 1 ? next.shared_blocks : std::min(shared, next.shared_blocks);
+  }
+  return {count, shared};
 }
 
 Queries queries_at(const Rows& input, const Rows& output, Index row, Index tokens, Index head, const Cache& cache) {
@@ -64,6 +88,21 @@ const float* Pass::rotations(const std::shared_ptr<const AttentionStyle>& style)
   return table;
 }
 
+const std::vector<Reader>& Pass::readers() {
+  if (!readers_.empty()) return readers_;
+  Index row = 0;
+  for (const Span& span : spans_) readers_.push_back({&span, std::exchange(row, row + span.rows), 0});
+  std::stable_sort(readers_.begin(), readers_.end(),
+                   [](const Reader& a, const Reader& b) { return a.span->blocks < b.span->blocks; });
+  for (std::size_t index = 1; index < readers_.size(); ++index) {
+    const Span &before = *readers_[index - 1].span, &span = *readers_[index].span;
+    const auto first = span.blocks.begin(),
+               last = first + std::min(before.first_position, span.first_position) / kBlockTokens;
+    readers_[index].shared_blocks = std::mismatch(first, last, before.blocks.begin()).first - first;
+  }
+  return readers_;
+}
+
 void Pass::queue_store(const Rows& input, Index layer, Rotation rotation) {
   const Index size = cache_->head_size, key_width = cache_->heads * size;
   const float* keys = input.data() + input.width - 2 * key_width;
@@ -84,14 +123,19 @@ void Pass::require_cache(const Rows& input, Index layer) const {
   require(input.groups == groups_, "attention needs every row of the pass");
 }
 
-void Pass::queue_attention(std::vector<AttentionTask> tasks) {
-  for (const auto& [cache, queries] : tasks) {
-    const Index floats = queries.first_position + queries.tokens + cache.head_size + kAttentionSlack;
-    scratch_floats_ = std::max(scratch_floats_, queries.tokens * queries.group * floats);
+void Pass::queue_attention(AttentionPlan plan) {
+  for (const auto& task : plan.tasks) {
+    Index rows = 0, longest = 0;
+    for (const Queries& queries : std::span(plan.queries).subspan(task.first, task.count)) {
+      rows += queries.tokens * queries.group;
+      longest = std::max(longest, queries.first_position + queries.tokens);
+    }
+    scratch_floats_ = std::max(scratch_floats_, rows * (longest + task.cache.head_size + kAttentionSlack));
   }
-  const Index count = std::ssize(tasks);
-  phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
-                       kernels.attend(tasks[task].cache, tasks[task].queries, scratch);
+  const Index count = std::ssize(plan.tasks);
+  phases_.push_back({count, [&kernels = workspace_->kernels, plan = std::move(plan)](Index index, float* scratch) {
+                       const auto& task = plan.tasks[index];
+                       kernels.attend(task.cache, {&plan.queries[task.first], task.count, task.shared_blocks}, scratch);
                      }});
 }
 
@@ -99,33 +143,39 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Atten
   require_cache(input, layer);
   const Index size = cache_->head_size, key_width = cache_->heads * size, width = input.width - 2 * key_width;
   require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
-  const Index pairs = std::ssize(style->frequencies);
-  require(2 * pairs <= size && std::ssize(style->long_frequencies) == pairs, "the RoPE does not match the head size");
-  require(std::ssize(style->axes) == pairs, "each pair needs an axis");
-  for (Index axis : style->axes) require(axis >= 0 && axis < kRotaryAxes, "an axis does not exist");
-  require(style->window >= 0, "a window cannot be negative");
-  const Rotation rotation{rotations(style), pairs};
+  check_style(*style, size);
+  const Rotation rotation{rotations(style), std::ssize(style->frequencies)};
   const Rows output = allocate(groups_, input.count, width);
 
-  // Head by head, so that sequences which share a prefix find it in the processor's cache.
-  std::vector<AttentionTask> tasks;
+  const auto queries_of = [&](const Reader& reader, Index head) {
+    Queries queries = queries_at(input, output, reader.first_row, reader.span->rows, head, *cache_);
+    queries.rotation = of_row(rotation, reader.first_row);
+    queries.first_position = reader.span->first_position;
+    queries.advance = 1;
+    queries.blocks = reader.span->blocks.data();
+    queries.scale = style->scale;
+    queries.window = style->window;
+    queries.cap = style->cap;
+    return queries;
+  };
+  // Sharing must leave tasks for every thread. Windows begin at different blocks, and so share nothing.
+  const Index for_threads = input.count * cache_->heads / (kTasksForThread * workspace_->threads);
+  const Index most_tokens = style->window ? 0 : std::min(kQueryRowsPerTask / (width / key_width), for_threads);
+  AttentionPlan plan;
   for (Index head = 0; head < cache_->heads; ++head) {
-    Index row = 0;
-    for (const Span& span : spans_) {
-      Queries queries = queries_at(input, output, row, span.rows, head, *cache_);
-      queries.rotation = of_row(rotation, row);
-      queries.first_position = span.first_position;
-      queries.advance = 1;
-      queries.blocks = span.blocks.data();
-      queries.scale = style->scale;
-      queries.window = style->window;
-      queries.cap = style->cap;
-      add_tasks(cache_->head(layer, head), queries, tasks);
-      row += span.rows;
+    for (std::span rest(readers()); !rest.empty();) {
+      const auto [count, shared] = first_company(rest, most_tokens);
+      if (count == 1) {
+        add_tasks(cache_->head(layer, head), queries_of(rest[0], head), plan);
+      } else {
+        plan.tasks.push_back({cache_->head(layer, head), std::ssize(plan.queries), count, shared});
+        for (const Reader& reader : rest.first(count)) plan.queries.push_back(queries_of(reader, head));
+      }
+      rest = rest.subspan(count);
     }
   }
   queue_store(input, layer, rotation);
-  queue_attention(std::move(tasks));
+  queue_attention(std::move(plan));
   return output;
 }
 
@@ -139,7 +189,7 @@ Rows Pass::cross_attention(const Rows& input, Index layer, float scale) {
   require_own(input);
   require(input.groups == groups_, "attention needs every row of the pass");
   const Rows output = allocate(groups_, input.count, input.width);
-  std::vector<AttentionTask> tasks;
+  AttentionPlan plan;
   Index next_row = 0;
   for (const Span& span : spans_) {
     const Index row = std::exchange(next_row, next_row + span.rows);
@@ -157,10 +207,10 @@ Rows Pass::cross_attention(const Rows& input, Index layer, float scale) {
       queries.window = end - first;
       queries.blocks = blocks->data();
       queries.scale = scale;
-      add_tasks(cache->head(layer, head), queries, tasks);
+      add_tasks(cache->head(layer, head), queries, plan);
     }
   }
-  queue_attention(std::move(tasks));
+  queue_attention(std::move(plan));
   return output;
 }
 

@@ -5,87 +5,27 @@
 #pragma once
 
 #include "rowwise.h"
+#include "store.h"
 #include "tiling.h"
 
 namespace lorakit {
 namespace {
 
-template <Format format>
-constexpr Index kValuePanelBytes = kBlockTokens * kPanelWidth * (format == Format::float32 ? 4 : 2);
-
-template <Format format>
-LORAKIT_INLINE void put(char* panel, Index output, Index input, float value) {
-  if constexpr (format == Format::float32) {
-    reinterpret_cast<float*>(panel)[input * kPanelWidth + output] = value;
-  } else {
-    const Index place = input / 2 * 2 * kPanelWidth + 2 * output + input % 2;
-    reinterpret_cast<std::uint16_t*>(panel)[place] = to_bfloat16(value);
-  }
-}
-
-// RoPE as transformers applies it: element i turns with element i + pairs.
-template <class Write>
-LORAKIT_INLINE void rotate(const float* head, Rotation rotation, Index size, Write write) {
-  const auto [values, pairs] = rotation;
-  for (Index i = 0; i < pairs; ++i) {
-    const float cosine = values[i], sine = values[pairs + i];
-    write(i, head[i] * cosine - head[pairs + i] * sine);
-    write(pairs + i, head[pairs + i] * cosine + head[i] * sine);
-  }
-  for (Index i = 2 * pairs; i < size; ++i) write(i, head[i]);
-}
-
-template <Format format>
-void store_as(const HeadCache& cache, const CacheEntry& entry) {
-  char* keys = cache.keys + entry.block * cache.block_bytes;
-  char* values = cache.values + entry.block * cache.block_bytes;
-  const std::size_t size = cache.head_size, offset = entry.offset;
-  rotate(entry.key, entry.rotation, size, [&](std::size_t i, float key) { put<format>(keys, offset, i, key); });
-  for (std::size_t i = 0; i < size; ++i) {
-    put<format>(values + i / kPanelWidth * kValuePanelBytes<format>, i % kPanelWidth, offset, entry.value[i]);
-  }
-}
-
-// How many vectors of scores go side by side. A row is padded to a multiple of them.
-constexpr int kSoftenedTogether = 4;
-
-// Turns the scores from `first` to `end` into unnormalised weights, zeroes the rest, and gives their sum.
-float soften(float* scores, Index first, Index end, Index padded) {
-  const float lowest = -__builtin_inff();
-  const auto higher = [](auto a, auto b) { return a > b ? a : b; };
-  for (Index i = 0; i < first; ++i) scores[i] = lowest;
-  for (Index i = end; i < padded; ++i) scores[i] = lowest;
-  Floats high = splat(lowest), sum{};
-  for (Index i = 0; i < padded; i += kSoftenedTogether * kLanes) {
-    Floats own = load(scores + i);
-    LORAKIT_UNROLL
-    for (int vector = 1; vector < kSoftenedTogether; ++vector) own = higher(own, load(scores + i + vector * kLanes));
-    high = higher(high, own);
-  }
-  const float highest = fold(high, higher);
-  for (Index i = 0; i < padded; i += kSoftenedTogether * kLanes) {
-    Floats weights[kSoftenedTogether];
-    LORAKIT_UNROLL
-    for (int vector = 0; vector < kSoftenedTogether; ++vector)
-      weights[vector] = load(scores + i + vector * kLanes) - highest;
-    exponentiate(weights);
-    LORAKIT_UNROLL
-    for (int vector = 0; vector < kSoftenedTogether; ++vector) {
-      save(scores + i + vector * kLanes, weights[vector]);
-      sum += weights[vector];
-    }
-  }
-  return lane_sum(sum);
-}
-
-// One row for each token and query head. `heads` holds the queries, and later the mixed values.
+// Some query rows and a run of their past. There is a row for each token and query head.
 struct AttentionRows {
+  Index count;
   const std::int32_t* blocks;
   Index length;
-  float* heads;
+  float* heads;  // the queries, and later the mixed values
   Index head_stride;
   float* scores;
   Index score_stride;
+  bool resumes;  // whether the values of an earlier run have been mixed already
+
+  AttentionRows after(Index skipped) const {
+    const Index tokens = skipped * kBlockTokens;
+    return {count, blocks + skipped, length - tokens, heads, head_stride, scores + tokens, score_stride, skipped > 0};
+  }
 };
 
 template <int Rows, int Panels, Format format>
@@ -107,7 +47,9 @@ __attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionR
   const Index blocks = panels_for(rows.length);
   const char* start = cache.values + panel * kValuePanelBytes<format>;
   const auto values = [&](Index index) { return start + rows.blocks[index] * cache.block_bytes; };
+  float* mixed = rows.heads + row * rows.head_stride + panel * kPanelWidth;
   Tile<Rows, Panels> tile;
+  if (rows.resumes) tile.load_from(mixed, rows.head_stride);
   for (Index block = 0; block < blocks; ++block) {
     const char* panels[Panels];
     LORAKIT_UNROLL
@@ -117,57 +59,121 @@ __attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionR
     const Index tokens = smaller(kBlockTokens, rows.length - block * kBlockTokens);
     tile.template accumulate<format>(weights, rows.score_stride, panels, tokens, IntoFirstCache{ahead});
   }
-  tile.save_to(rows.heads + row * rows.head_stride + panel * kPanelWidth, rows.head_stride);
+  tile.save_to(mixed, rows.head_stride);
 }
 
 template <Format format>
-void attend_as(const HeadCache& cache, const Queries& queries, float* scratch) {
-  const Index size = cache.head_size, count = queries.tokens * queries.group;
-  const auto window_start = [&](Index end) { return queries.window ? end - smaller(end, queries.window) : 0; };
-  // Whole blocks are skipped, so that a token keeps its vector lane, and the sums their order.
-  const Index skipped = window_start(queries.first_position + 1) / kBlockTokens;
-  const Index first_position = queries.first_position - skipped * kBlockTokens;
-  const Index length = first_position + 1 + (queries.tokens - 1) * queries.advance, blocks = panels_for(length);
-  const Index padded = parts_of(blocks * kBlockTokens, kSoftenedTogether * kLanes) * kSoftenedTogether * kLanes;
-  // An odd number of lines between rows keeps them out of each other's cache sets.
-  const Index head_stride = panels_for(size) * kPanelWidth, score_stride = padded | kBlockTokens;
-  const AttentionRows rows{queries.blocks + skipped,      length,      scratch, head_stride,
-                           scratch + count * head_stride, score_stride};
-  float* totals = rows.scores + count * score_stride;
+void score(const HeadCache& cache, const AttentionRows& rows) {
+  cover(rows.count, panels_for(rows.length), [&]<int Rows, int Panels>(Index row, Index block) {
+    score_tile<Rows, Panels, format>(cache, rows, row, block);
+  });
+}
 
-  for (Index row = 0; row < count; ++row) {
+template <Format format>
+void mix(const HeadCache& cache, const AttentionRows& rows) {
+  cover(rows.count, panels_for(cache.head_size),
+        [&]<int Rows, int Panels>(Index row, Index panel) { mix_tile<Rows, Panels, format>(cache, rows, row, panel); });
+}
+
+Index window_start(const Queries& queries, Index end) {
+  return queries.window ? end - smaller(end, queries.window) : 0;
+}
+
+// Only whole blocks are skipped, so that a token keeps its vector lane, and the sums their order.
+Index skipped_blocks(const Queries& queries) {
+  return window_start(queries, queries.first_position + 1) / kBlockTokens;
+}
+
+// How many tokens after the skipped blocks a query sees.
+Index end_for(const Queries& queries, Index token) {
+  return queries.first_position + 1 + token * queries.advance - skipped_blocks(queries) * kBlockTokens;
+}
+
+// All the rows of a company, with the run that they share.
+AttentionRows shared_rows(const HeadCache& cache, const Company& company, float* scratch) {
+  Index count = 0, longest = 0;
+  for (const Queries* each = company.members; each < company.members + company.count; ++each) {
+    count += each->tokens * each->group;
+    longest = larger(longest, end_for(*each, each->tokens - 1));
+  }
+  const Index head_stride = panels_for(cache.head_size) * kPanelWidth;
+  // An odd number of lines between rows keeps them out of each other's cache sets.
+  const Index score_stride = padded(longest) | kBlockTokens;
+  return {count,
+          company.members->blocks,
+          company.shared_blocks * kBlockTokens,
+          scratch,
+          head_stride,
+          scratch + count * head_stride,
+          score_stride,
+          false};
+}
+
+// Calls body(queries, its rows with all that they see, its first row) for each member.
+LORAKIT_INLINE void for_each_member(const Company& company, const AttentionRows& all, auto body) {
+  for (Index index = 0, row = 0; index < company.count; ++index) {
+    const Queries& queries = company.members[index];
+    AttentionRows own = all;
+    own.count = queries.tokens * queries.group;
+    own.blocks = queries.blocks + skipped_blocks(queries);
+    own.length = end_for(queries, queries.tokens - 1);
+    own.heads += row * all.head_stride;
+    own.scores += row * all.score_stride;
+    body(queries, own, row);
+    row += own.count;
+  }
+}
+
+void turn_queries(const Queries& queries, const AttentionRows& rows, Index size) {
+  for (Index row = 0; row < rows.count; ++row) {
     const Index token = row / queries.group, head = row % queries.group;
-    float* query = rows.heads + row * head_stride;
+    float* query = rows.heads + row * rows.head_stride;
     const Rotation rotation{queries.rotation.values + token * 2 * queries.rotation.pairs, queries.rotation.pairs};
     rotate(queries.input + token * queries.input_stride + head * size, rotation, size,
            [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
   }
-  cover(count, blocks, [&]<int Rows, int Panels>(Index row, Index block) {
-    score_tile<Rows, Panels, format>(cache, rows, row, block);
-  });
-  for (Index row = 0; row < count; ++row) {
-    const Index end = first_position + 1 + row / queries.group * queries.advance;
-    float* scores = rows.scores + row * score_stride;
-    if (queries.cap != 0) rescale(scores, 1, queries.cap, blocks * kBlockTokens);
-    totals[row] = soften(scores, window_start(end), end, padded);
+}
+
+void soften_rows(const Queries& queries, const AttentionRows& rows, float* totals) {
+  for (Index row = 0; row < rows.count; ++row) {
+    const Index end = end_for(queries, row / queries.group);
+    float* scores = rows.scores + row * rows.score_stride;
+    if (queries.cap != 0) rescale(scores, 1, queries.cap, end);
+    totals[row] = soften(scores, window_start(queries, end), end, padded(rows.length));
   }
-  cover(count, panels_for(size),
-        [&]<int Rows, int Panels>(Index row, Index panel) { mix_tile<Rows, Panels, format>(cache, rows, row, panel); });
-  for (Index row = 0; row < count; ++row) {
+}
+
+void write_mixed(const Queries& queries, const AttentionRows& rows, const float* totals, Index size) {
+  for (Index row = 0; row < rows.count; ++row) {
     float* output = queries.output + row / queries.group * queries.output_stride + row % queries.group * size;
     const float share = 1 / totals[row];
-    for (Index i = 0; i < size; ++i) output[i] = rows.heads[row * head_stride + i] * share;
+    for (Index i = 0; i < size; ++i) output[i] = rows.heads[row * rows.head_stride + i] * share;
   }
 }
 
-void store(const HeadCache& cache, const CacheEntry& entry) {
-  if (cache.format == Format::float32) return store_as<Format::float32>(cache, entry);
-  store_as<Format::bfloat16>(cache, entry);
+// The shared blocks are read once for all members. Each sum goes on from there, so sharing changes no bit.
+template <Format format>
+void attend_as(const HeadCache& cache, const Company& company, float* scratch) {
+  const AttentionRows all = shared_rows(cache, company, scratch);
+  float* totals = all.scores + all.count * all.score_stride;
+  for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index) {
+    turn_queries(queries, own, cache.head_size);
+  });
+  if (all.length) score<format>(cache, all);
+  for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
+    score<format>(cache, own.after(company.shared_blocks));
+    soften_rows(queries, own, totals + row);
+  });
+  if (all.length) mix<format>(cache, all);
+  for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
+    mix<format>(cache, own.after(company.shared_blocks));
+    write_mixed(queries, own, totals + row, cache.head_size);
+  });
 }
 
-void attend(const HeadCache& cache, const Queries& queries, float* scratch) {
-  if (cache.format == Format::float32) return attend_as<Format::float32>(cache, queries, scratch);
-  attend_as<Format::bfloat16>(cache, queries, scratch);
+void attend(const HeadCache& cache, const Company& company, float* scratch) {
+  if (cache.format == Format::float32) return attend_as<Format::float32>(cache, company, scratch);
+  attend_as<Format::bfloat16>(cache, company, scratch);
 }
 
 }  // namespace

@@ -49,5 +49,41 @@ void activate(Activation activation, const float* gate, const float* up, float* 
   }
 }
 
+// How many vectors of scores go side by side. A row is padded to a multiple of them.
+constexpr int kSoftenedTogether = 4;
+
+constexpr Index padded(Index length) {
+  return parts_of(length, kSoftenedTogether * kLanes) * kSoftenedTogether * kLanes;
+}
+
+// Turns the scores from `first` to `end` into unnormalised weights, zeroes the rest, and gives their sum.
+float soften(float* scores, Index first, Index end, Index width) {
+  const float lowest = -__builtin_inff();
+  const auto higher = [](auto a, auto b) { return a > b ? a : b; };
+  for (Index i = 0; i < first; ++i) scores[i] = lowest;
+  for (Index i = end; i < width; ++i) scores[i] = lowest;
+  Floats high = splat(lowest), sum{};
+  for (Index i = 0; i < width; i += kSoftenedTogether * kLanes) {
+    Floats own = load(scores + i);
+    LORAKIT_UNROLL
+    for (int vector = 1; vector < kSoftenedTogether; ++vector) own = higher(own, load(scores + i + vector * kLanes));
+    high = higher(high, own);
+  }
+  const float highest = fold(high, higher);
+  for (Index i = 0; i < width; i += kSoftenedTogether * kLanes) {
+    Floats weights[kSoftenedTogether];
+    LORAKIT_UNROLL
+    for (int vector = 0; vector < kSoftenedTogether; ++vector)
+      weights[vector] = load(scores + i + vector * kLanes) - highest;
+    exponentiate(weights);
+    LORAKIT_UNROLL
+    for (int vector = 0; vector < kSoftenedTogether; ++vector) {
+      save(scores + i + vector * kLanes, weights[vector]);
+      sum += weights[vector];
+    }
+  }
+  return lane_sum(sum);
+}
+
 }  // namespace
 }  // namespace lorakit

@@ -43,6 +43,7 @@ typedef std::int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 
 constexpr Index smaller(Index a, Index b) { return a < b ? a : b; }
+constexpr Index larger(Index a, Index b) { return a > b ? a : b; }
 constexpr Index parts_of(Index whole, Index part) { return (whole + part - 1) / part; }
 constexpr Index panels_for(Index columns) { return parts_of(columns, kPanelWidth); }
 
