@@ -103,6 +103,7 @@ clean:
 # Without an NVIDIA card, torch's default Linux build is gigabytes of CUDA libraries that nothing would use.
 # So take a CPU build: one that pip is already set up to find, or else one from torch's own index.
 $(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lorakit needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
