@@ -50,15 +50,17 @@ __attribute__((noinline)) void mix_tile(const HeadCache& cache, const AttentionR
   float* mixed = rows.heads + row * rows.head_stride + panel * kPanelWidth;
   Tile<Rows, Panels> tile;
   if (rows.resumes) tile.load_from(mixed, rows.head_stride);
-  for (Index block = 0; block < blocks; ++block) {
+  const auto add_block = [&](Index block, Index tokens) __attribute__((always_inline)) {
     const char* panels[Panels];
     LORAKIT_UNROLL
     for (int index = 0; index < Panels; ++index) panels[index] = values(block) + index * kValuePanelBytes<format>;
     const Index ahead = values(smaller(block + 3, blocks - 1)) - panels[0];
     const float* weights = rows.scores + row * rows.score_stride + block * kBlockTokens;
-    const Index tokens = smaller(kBlockTokens, rows.length - block * kBlockTokens);
     tile.template accumulate<format>(weights, rows.score_stride, panels, tokens, IntoFirstCache{ahead});
-  }
+  };
+  // With the last block in this loop, GCC would keep one of the sums in memory.
+  for (Index block = 0; block < rows.length / kBlockTokens; ++block) add_block(block, kBlockTokens);
+  if (rows.length % kBlockTokens) add_block(blocks - 1, rows.length % kBlockTokens);
   tile.save_to(mixed, rows.head_stride);
 }
 

@@ -63,16 +63,24 @@ __attribute__((noinline)) void packed_tile(const Product& product, const Band& b
   }
 }
 
+// Short panels, such as a LoRA's, follow one another closely enough to be one run. Asking for it in the order of
+// its addresses lets the processor's own prefetcher join in, which keeps far more lines on their way.
+template <int Panels>
+IntoSecondCache lone_lookahead(const Product& product) {
+  if (product.panel_bytes > kLookaheadBytes) return {kLookaheadBytes / Panels};
+  return {kLookaheadBytes, Panels * kLineBytes, kLineBytes - product.panel_bytes};
+}
+
 template <int Panels, Format format>
 void multiply_packed(const Product& product, const RowSplit& split, Index first, Index end, float* sums) {
   const DepthSplit step(product, kSlabBytes / Panels);
   const Index pace = parts_of(kLineBytes, split.tiles), share = step.bytes * pace / kLineBytes;
-  // Short panels follow one another closely enough to be one run.
-  const Index distance = product.panel_bytes > kLookaheadBytes ? kLookaheadBytes / Panels : kLookaheadBytes;
+  const IntoSecondCache alone = lone_lookahead<Panels>(product);
   for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
     for_each_band<format>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
       // Several tiles each ask for their share of the next slab, so that memory stays busy for all of them.
-      packed_tile<Rows, format>(product, band, slab, {split.tiles > 1 ? slab.next + tile * share : distance, pace});
+      const IntoSecondCache in_turn{slab.next + tile * share, pace};
+      packed_tile<Rows, format>(product, band, slab, split.tiles > 1 ? in_turn : alone);
     });
   });
 }

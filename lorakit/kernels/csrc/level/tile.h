@@ -9,11 +9,12 @@
 namespace lorakit {
 namespace {
 
-// Line n of each panel asks for the memory `start + n * pace` bytes from that panel's beginning.
+// Line n of panel p asks for the memory `start + n * pace + p * skew` bytes from that panel's beginning.
 template <int Locality>
 struct Lookahead {
   Index start;
   Index pace = kLineBytes;
+  Index skew = 0;
 };
 
 using IntoFirstCache = Lookahead<3>;
@@ -137,7 +138,7 @@ struct Tile {
   static LORAKIT_INLINE void prefetch(const Lines& panels, Index line, Lookahead<Locality> ahead) {
     LORAKIT_UNROLL
     for (int panel = 0; panel < Panels; ++panel)
-      __builtin_prefetch(panels[panel] + ahead.start + line * ahead.pace, 0, Locality);
+      __builtin_prefetch(panels[panel] + ahead.start + line * ahead.pace + panel * ahead.skew, 0, Locality);
   }
 
   LORAKIT_INLINE void add_bytes(const float* input, Index stride, const Lines& panels, Index offset) {
