@@ -5,6 +5,7 @@
 
 import inspect
 import json
+import re
 import tempfile
 import urllib.request
 from dataclasses import MISSING, fields
@@ -93,10 +94,16 @@ def flags():
     yield f"variables: {' '.join(sorted(variables))}"
 
 
+def fetch(server, route):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(server.url + route) as reply:
+        return reply.read().decode()
+
+
 def routes(server):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for path, methods in json.load(opener.open(f"{server.url}/openapi.json"))["paths"].items():
+    for path, methods in json.loads(fetch(server, "/openapi.json"))["paths"].items():
         yield from (f"route {method.upper()} {path}" for method in methods)
+    metrics = re.findall(r"^# TYPE (lorakit_\w+)(?<!_created) ", fetch(server, "/metrics"), re.MULTILINE)
+    yield f"metrics: {' '.join(sorted(metrics))}"
 
 
 def present_names(model):

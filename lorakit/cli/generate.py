@@ -53,7 +53,7 @@ def generate(
                 raise typer.Exit(0 if answer_lines(engine, work, settings, raw) else 1)
         # Made first, so that a refused prompt costs no older file. Nothing runs until it is read.
         stream = (engine.generate if raw else engine.chat)(work, stream=True, **settings)
-        with stream, recording(engine, trace), printing_to(output):
+        with recording(engine, trace), printing_to(output), stream:
             if any(scoring.values()):
                 print(*(json.dumps(record_of(delta.completion)) for delta in stream if delta.completion))
             else:

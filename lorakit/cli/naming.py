@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import lorakit
+from lorakit.checks import as_path
 from lorakit.names import default_name
 from lorakit.tracing.wording import BASE
 
@@ -29,7 +30,7 @@ def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:
 def adapter_folder(given: str | Path | None) -> Path | None:
     """The folder in which a bare name is looked up."""
     if given:
-        return Path(os.path.expanduser(given))  # noqa: PTH111
+        return as_path(given)
     package = Path(lorakit.__file__).parent
     # A wheel has the adapters inside the package. An editable install has them in its checkout.
     candidates = Path("adapters"), package / "bundled_adapters", package.parent / "adapters"

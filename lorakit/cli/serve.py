@@ -1,5 +1,6 @@
 """`lorakit serve`."""
 
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -52,7 +53,7 @@ _ALIAS_HELP = {alias: (kind, f"The same as --{name.replace('_', '-')}.") for ali
 
 def _port(given: str | int) -> int:
     # Kubernetes sets LORAKIT_PORT=tcp://ADDRESS in every pod, once there is a Service named lorakit.
-    if str(given).startswith("tcp://"):
+    if str(given).startswith("tcp://") and given == os.environ.get("LORAKIT_PORT"):
         return _DEFAULT_PORT
     if not str(given).isdecimal():
         raise Checker(OptionError).refuse("--port", "a whole number", given)

@@ -34,8 +34,10 @@ class Parts:
         self.driver.flush()
 
     def unload_adapter(self, name: str) -> None:
+        entry = self.registry.entries.get(name) if isinstance(name, str) else None
         self.registry.unload(name)
-        self.partners.pair(name, None)
+        if entry and not entry.from_directory:  # the directory's are read again when next asked for
+            self.partners.pair(name, None)
         self.driver.flush()
 
     def close(self) -> None:

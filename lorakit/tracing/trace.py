@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.checks import Checker
+from lorakit.checks import Checker, as_path
 from lorakit.errors import first_line
 from lorakit.events import Event
 from lorakit.request import Completion
@@ -156,8 +156,7 @@ class Trace:
 def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise _check.refuse("A trace's path", "a file's name", path)
-    # Path.expanduser raises for an unknown user, where this leaves the name alone.
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    return as_path(path)
 
 
 def _write(destination: Path, text: str) -> None:

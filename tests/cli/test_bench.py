@@ -77,8 +77,9 @@ def test_the_tables_cover_each_adapter(run, model, adapters):
 def test_an_adapter_named_base_is_not_mistaken_for_the_base(run, engine, adapters):
     flags = "--requests", 1, "--max-tokens", 1
     engine.load_adapter("base", adapters["plain"])
+    flags += "--url", engine.serve(port=0).url, "--mix", "base"
     with engine.trace() as trace:
-        assert run("bench", *flags, "--url", engine.serve(port=0).url, "--mix", "base").code == 0
+        assert run("bench", *flags).code == run("bench", *flags, "--model", "plain").code == 0
     assert {event.adapter for event in trace.events} == {"base"}
     opened = Opened(engine, {"base": "anywhere"}, None)
     with engine.trace() as trace:

@@ -6,6 +6,7 @@ from dataclasses import fields
 
 import pytest
 
+from lorakit import Trace
 from lorakit.cli import flags
 from lorakit.config import EngineOptions
 from lorakit.request import Sampling
@@ -112,6 +113,13 @@ def test_a_refused_command_makes_no_file_and_empties_none(run, model, tmp_path, 
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert (run(*command, *mistake).code, len(before)) == (1, 2)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_trace_has_the_end_of_an_answer_that_nobody_read_on(run, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("lorakit.cli.generate._print_answer", lambda deltas, max_tokens: next(iter(deltas)))
+    assert run("generate", "Hello", "--model", model, "--max-tokens", 50, "--trace", "trace").code == 0
+    ends = [event for event in Trace.open(tmp_path / "trace").events if event.kind == "finish"]
+    assert [event.finish_reason for event in ends] == ["cancelled"]
 
 
 def test_output_may_be_standard_output_a_device_or_a_pipe(run, engine, model, tmp_path):

@@ -42,6 +42,7 @@ def test_the_port_variable_that_kubernetes_sets_is_not_taken_for_ours(run, monke
         result = run("serve")
     assert [call.args[1] for call in bind.call_args_list] == [8000, 8123]
     assert "--port must be a whole number" in result.err
+    assert "--port must be a whole number" in run("serve", "--port", "tcp://127.0.0.1:9000").err
 
 
 def test_ctrl_c_ends_a_long_answer_with_an_error_and_no_traceback(tmp_path, eventually):

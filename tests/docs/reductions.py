@@ -10,7 +10,7 @@ REDUCTIONS = {
     # Only its syntax is checked: it compiles llama.cpp.
     r"^benchmarks/install-llama": r"bash -n \g<0>",
     # pip builds only the metadata. `make test-install` does the rest.
-    r'^pip install ("?\..*)': r"pip install --dry-run --no-deps \1",
+    r'^pip install ((?:-e )?"?\..*)': r"pip install --dry-run --no-deps \1",
     # One step, unless the page gives a number, and one held-out item.
     r"python examples/train_\w+\.py": r"\g<0> --steps 1",
     r"python examples/train_\w+\.py.*": r"\g<0> --items 1",

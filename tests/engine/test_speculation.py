@@ -1,6 +1,7 @@
 """Speculation changes no bit of an answer. Each test shows that drafts were made."""
 
 import random
+import shutil
 
 import pytest
 import tiny
@@ -91,6 +92,18 @@ def test_a_paired_adapter_guesses_better(make_engine, model, adapters):
         make_engine().load_adapter("a", adapters["wide"], draft=adapters["wide"])
     with pytest.raises(LorakitError, match="Did you mean 'wide'"):
         make_engine(speculative=model, draft_adapters={"wid": adapters["wide"]})
+
+
+def test_an_adapter_of_the_directory_keeps_its_pair_when_unloaded(make_engine, model, adapters, tmp_path):
+    pairs = {"wide": shutil.copytree(adapters["wide"], tmp_path / "wide")}
+    engine = make_engine(
+        speculative=model, speculative_tokens=3, adapters={}, adapter_dir=tmp_path, draft_adapters=pairs
+    )
+    for _ in range(2):
+        engine.unload_adapter("wide")
+        engine.generate(tiny.TEXT, adapter="wide", **LONG)
+        drafts = engine.stats()["drafts"]["wide"]
+        assert drafts["accepted"] == drafts["proposed"] > 0
 
 
 def test_the_draft_model_has_a_prefix_cache_of_its_own(make_engine, draft_model, before_forward):

@@ -21,8 +21,8 @@ _PATIENCE = httpx2.Timeout(30, read=600)
 class ServerTarget:
     def __init__(self, url: str, key: str | None, flags: Flags, chat: bool, settings: dict[str, Any]) -> None:
         with closing(ServerClient(url, key, None)) as server:
-            models: list[str] = [flags["model"]] if "model" in flags else _models(server)
-        self.model = models[0]
+            models = _models(server, is_needed="model" not in flags)
+        self.model: str = flags["model"] if "model" in flags else models[0]
         self.url: str | None = server.url
         self.named: list[str] = flags.get("adapter", [])
         self._known = [*self.named, *models[1:]]
@@ -51,10 +51,12 @@ class ServerTarget:
         await self._client.aclose()
 
 
-def _models(server: ServerClient) -> list[str]:
+def _models(server: ServerClient, is_needed: bool) -> list[str]:
     try:
         return server.models()
     except LorakitError as error:
+        if not is_needed:
+            return []
         raise LorakitError(f"{error} If it lists no models, name one with --model.") from None
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from lorakit.checks import Checker
+from lorakit.checks import Checker, as_path
 from lorakit.cli.naming import BASE_NAMES, adapter_named
 from lorakit.cli.repl import settings
 from lorakit.cli.repl.attachments import read_attachment
@@ -224,7 +224,7 @@ def _last_turn(session: Session, purpose: str) -> Turn:
 
 
 def _path(argument: str) -> Path:
-    return Path(os.path.expanduser(_unquoted(argument)))  # noqa: PTH111
+    return as_path(_unquoted(argument))
 
 
 def _unquoted(argument: str) -> str:
