@@ -6,7 +6,7 @@ import torch
 from lorakit.batch import Batch, BatchSpan
 from lorakit.kernels.backend import AttentionStyle, Backend, CacheShape, Floats, LoraPair, Update
 
-# Rows enough for a product to widen its weights ahead, and inputs enough for several slabs.
+# Rows enough for a product to widen its weights ahead, and inputs enough for several such slabs.
 _ROWS, _WIDTH, _DEEP_WIDTH, _HEAD_SIZE, _RANK = 40, 144, 300, 72, 5
 
 

@@ -57,7 +57,7 @@ def test_linear(cpu, reference, inputs, outputs, with_bias):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_deep_product_has_the_same_bits_for_any_number_of_rows(cpu, quantized):
     """Deep enough for several slabs, and with rows enough for every way through them."""
-    values, weights = random(277, 1601), random(117, 1601, seed=1)
+    values, weights = random(277, 4097), random(117, 4097, seed=1)
     matrix = (cpu.pack_int8 if quantized else cpu.pack_matrix)([weights])
     whole = cpu.project(values, matrix, (), 0).numpy()
     assert_close(whole, (values.double() @ cpu.unpack_matrix(matrix, 0, 117).double().T).numpy())

@@ -6,8 +6,9 @@
 namespace lorakit {
 namespace {
 
-// At most two thirds of the first-level cache, on the processors of this level.
-constexpr Index kSlabBytes = (kLanes == 16 ? 32 : 16) * 1024;
+// With 512-bit vectors, two thirds of the first-level cache. Narrower tiles read slowly enough for the second
+// level to keep up, and gain from stopping less often.
+constexpr Index kSlabBytes = (kLanes == 16 ? 32 : 64) * 1024;
 // How far a lone tile looks ahead, over all the runs of memory that it reads side by side.
 constexpr Index kLookaheadBytes = 4096;
 
