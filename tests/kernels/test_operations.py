@@ -28,6 +28,11 @@ def assert_close(got, expected, tolerance=1e-5):
     assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
 
 
+def rounds_inputs(cpu):
+    """Whether the inputs of every product are rounded to bfloat16."""
+    return cpu.level == "avx512bf16" and cpu.dtype == torch.bfloat16
+
+
 def test_block_size_is_the_cores(compiled):
     assert compiled.BLOCK_TOKENS == BLOCK_TOKENS
 
@@ -82,10 +87,9 @@ def lora_product(backend, values, groups):
 
 def test_linear_gives_each_row_its_own_lora(cpu, reference):
     groups = [(1, 1), (3, 0), (14, 5), (2, 16), (1, 0), (7, 33)]
-    # That level rounds the narrow activation between the two halves to bfloat16.
-    rounds = cpu.level == "avx512bf16" and cpu.dtype == torch.bfloat16
     got, expected = (lora_product(backend, random(28, 45), groups) for backend in (cpu, reference))
-    assert_close(got, expected, 2**-8 if rounds else 1e-5)
+    # The narrow activation between the two halves is not exact in bfloat16.
+    assert_close(got, expected, 2**-8 if rounds_inputs(cpu) else 1e-5)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(cpu):
@@ -196,6 +200,22 @@ def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(cpu, he
     assert np.array_equal(feed(spans, torch.cat(parts)), np.concatenate(alone))
 
 
+@pytest.mark.parametrize("width", [1, 45, 64])
+def test_inexact_inputs_give_the_same_bits_in_a_large_batch_as_in_a_small_one(cpu, width):
+    """Where inputs are rounded, a large batch has that done ahead, and a small one within each task."""
+
+    def run(values):
+        pair = LoraPair(random(5, width, seed=1), random(70, 5, seed=2), 0, 0.5)
+        terms = ((cpu.pack_adapter({3: Update(pairs=[pair])}), 1.0),)
+        spans = [BatchSpan(len(values) - 3, 0, (0,) * 3), BatchSpan(3, 0, (0,), terms)]
+        ops, rows = start(cpu, values, spans)
+        ops.rescale(rows, 0.3, 0.0)
+        return ops.read(ops.linear(rows, cpu.pack_matrix([random(70, width, seed=3)]), 3))
+
+    values = random(45, width)
+    assert np.array_equal(run(values)[-7:], run(values[-7:]))
+
+
 def test_the_thread_count_changes_no_bit(cpu):
     single = type(cpu)(cpu.dtype, cpu.level, threads=1)
     values = random(200, 45)
@@ -250,9 +270,8 @@ def test_every_kind_of_update_stays_with_its_rows(cpu, reference):
         logits = ops.read(ops.linear(rows, backend.pack_matrix([random(30, 21, seed=9)], random(30)), 2))
         return ops.read(rows), logits[:, :30], logits[3:6]
 
-    rounds = cpu.level == "avx512bf16" and cpu.dtype == torch.bfloat16
     for got, expected in zip(run(cpu), run(reference), strict=True):
-        assert_close(got, expected, 2**-7 if rounds else 1e-5)
+        assert_close(got, expected, 2**-7 if rounds_inputs(cpu) else 1e-5)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (31, 17), (64, 64), (101, 215), (700, 83)])
@@ -286,19 +305,33 @@ def test_rows_are_overwritten_and_scaled(cpu):
     assert np.array_equal(ops.read(rows), (values.nan_to_num() * torch.tensor(factors)[:, None]).numpy())
 
 
-def test_cross_attention_sees_only_its_view(cpu, reference):
-    def run(backend):
-        memory = backend.pack_image_memory(CacheShape(2, 2, 12), 70, [random(70, 48, seed=layer) for layer in (1, 2)])
-        views = [
-            (19, ImageView(memory, 0, 70)),
-            (2, None),
-            (1, ImageView(memory, 37, 38)),
-            (9, ImageView(memory, 18, 51)),
-        ]
-        ops, rows = start(backend, random(31, 72), [BatchSpan(count, 0, (0, 0), image=view) for count, view in views])
-        return np.delete(ops.read(ops.cross_attention(rows, 1, 0.3)), [19, 20], axis=0)
+def cross_attend(backend, image, views):
+    """Six heads over two, in the second layer. `views` has a row count and a range of the image for each span."""
+    memory = backend.pack_image_memory(CacheShape(2, 2, 12), len(image), [random(*image.shape, seed=1), image])
+    spans = [BatchSpan(count, 0, (0, 0), image=view and ImageView(memory, *view)) for count, view in views]
+    ops, rows = start(backend, random(sum(count for count, _ in views), 72), spans)
+    return ops.read(ops.cross_attention(rows, 1, 0.25))
 
-    assert_close(run(cpu), run(reference))
+
+def test_cross_attention(cpu, reference):
+    def run(backend, image):
+        views = [(19, (0, 70)), (2, None), (1, (37, 38)), (9, (18, 51))]
+        return np.delete(cross_attend(backend, image, views), [19, 20], axis=0)
+
+    image = random(70, 48, seed=2)
+    got, expected = run(cpu, image), run(reference, image)
+    # Rounding moves each weight by at most 2^-8 of itself, and so an output by that share of its terms' sizes.
+    sizes = run(reference, torch.cat([image[:, :24], image[:, 24:].abs()], dim=1))
+    rounding = 2**-8 * sizes if rounds_inputs(cpu) else 0
+    assert (np.abs(got - expected) <= rounding + 1e-5 * np.abs(expected).max()).all()
+
+
+@pytest.mark.parametrize(("first", "end"), [(37, 38), (18, 51), (17, 50), (0, 69)])
+def test_cross_attention_sees_only_its_view(cpu, first, end):
+    image, other = random(70, 48, seed=2), random(70, 48, seed=3, scale=1000)
+    other[first:end] = image[first:end]
+    views = [(9, (first, end))]
+    assert np.array_equal(cross_attend(cpu, other, views), cross_attend(cpu, image, views))
 
 
 def test_each_section_turns_by_its_own_position(cpu, reference):

@@ -42,6 +42,7 @@ struct Product {
   Index columns;
   bool accumulate;
   float scale;
+  bool is_input_paired = false;  // by `round_to_pairs`
 };
 
 // One key/value head of one layer. Block b starts b * block_bytes into `keys` and `values`.
@@ -93,8 +94,10 @@ struct Company {
 };
 
 struct Kernels {
-  // `scratch` holds rows * (depth + kWidestTile) floats.
+  // For each row, `scratch` holds kWidestTile floats, and `depth` more, rounded up to a whole line.
   void (*multiply)(const Product& product, float* scratch);
+  // What `multiply` would do to its input for bfloat16 weights, or null if nothing. It writes whole half lines.
+  void (*round_to_pairs)(const float* row, float* target, Index width);
   void (*add)(float* row, const float* update, float scale, Index width);
   // row *= scale, and then row = cap * tanh(row / cap) unless cap is 0.
   void (*rescale)(float* row, float scale, float cap, Index width);

@@ -60,7 +60,8 @@ void Pass::queue_products(const std::vector<Product>& products) {
   std::vector<Product> tasks;
   for (const Product& product : products) split(product, workspace_->threads, tasks);
   if (tasks.empty()) return;
-  for (const Product& task : tasks) scratch_floats_ = std::max(scratch_floats_, task.rows * (task.depth + kWidestTile));
+  for (const Product& task : tasks)
+    scratch_floats_ = std::max(scratch_floats_, task.rows * (round_up(task.depth, kPanelWidth) + kWidestTile));
   const Index count = std::ssize(tasks);
   phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
                        kernels.multiply(tasks[task], scratch);

@@ -24,6 +24,7 @@ class Matrix {
   Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias = {}, bool quantize = false);
 
   Index outputs() const { return outputs_; }
+  Format format() const { return format_; }
   Index inputs() const { return inputs_; }
   Index bytes() const { return divide_up(outputs_, kPanelWidth) * panel_bytes_; }
 

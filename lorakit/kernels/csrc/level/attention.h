@@ -126,6 +126,7 @@ LORAKIT_INLINE void for_each_member(const Company& company, const AttentionRows&
   }
 }
 
+template <Format format>
 void turn_queries(const Queries& queries, const AttentionRows& rows, Index size) {
   for (Index row = 0; row < rows.count; ++row) {
     const Index token = row / queries.group, head = row % queries.group;
@@ -133,15 +134,17 @@ void turn_queries(const Queries& queries, const AttentionRows& rows, Index size)
     const Rotation rotation{queries.rotation.values + token * 2 * queries.rotation.pairs, queries.rotation.pairs};
     rotate(queries.input + token * queries.input_stride + head * size, rotation, size,
            [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
+    if (kTakesPairs<format>) round_to_pairs(query, query, size);
   }
 }
 
+template <Format format>
 void soften_rows(const Queries& queries, const AttentionRows& rows, float* totals) {
   for (Index row = 0; row < rows.count; ++row) {
     const Index end = end_for(queries, row / queries.group);
     float* scores = rows.scores + row * rows.score_stride;
     if (queries.cap != 0) rescale(scores, 1, queries.cap, end);
-    totals[row] = soften(scores, window_start(queries, end), end, padded(rows.length));
+    totals[row] = soften<format>(scores, window_start(queries, end), end, padded(rows.length));
   }
 }
 
@@ -159,12 +162,12 @@ void attend_as(const HeadCache& cache, const Company& company, float* scratch) {
   const AttentionRows all = shared_rows(cache, company, scratch);
   float* totals = all.scores + all.count * all.score_stride;
   for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index) {
-    turn_queries(queries, own, cache.head_size);
+    turn_queries<format>(queries, own, cache.head_size);
   });
   if (all.length) score<format>(cache, all);
   for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
     score<format>(cache, own.after(company.shared_blocks));
-    soften_rows(queries, own, totals + row);
+    soften_rows<format>(queries, own, totals + row);
   });
   if (all.length) mix<format>(cache, all);
   for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index row) {

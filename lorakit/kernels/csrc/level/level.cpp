@@ -5,6 +5,7 @@
 
 namespace lorakit {
 
-const Kernels LORAKIT_KERNELS = {multiply, add, rescale, normalize, activate, store, attend};
+const Kernels LORAKIT_KERNELS = {
+    multiply, kHasPairProduct ? round_to_pairs : nullptr, add, rescale, normalize, activate, store, attend};
 
 }  // namespace lorakit

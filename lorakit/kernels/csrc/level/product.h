@@ -46,20 +46,17 @@ __attribute__((noinline)) void widened_tile(const Product& product, const Band& 
   put_away(tile, product, band);
 }
 
+// `ahead` comes by reference, since copying it here would wait for all the stores of the tile before.
 template <int Rows, Format format, int Panels>
 __attribute__((noinline)) void packed_tile(const Product& product, const Band& band, const Slab<Panels>& slab,
-                                           IntoSecondCache ahead) {
+                                           const IntoSecondCache& ahead) {
   const Index stride = product.input_stride;
   Tile<Rows, Panels> tile;
   if constexpr (format == Format::int8) {
     tile.accumulate_groups(band.input, stride, slab.panels, slab.inputs, ahead, band.sums, slab.first_input);
   } else {
     if (slab.first_input) tile.load_from(band.sums, Panels * kPanelWidth);
-    if constexpr (format == Format::bfloat16 && kHasPairProduct) {
-      tile.accumulate_pairs(band.input, stride, slab.panels, slab.inputs, ahead);
-    } else {
-      tile.template accumulate<format>(band.input, stride, slab.panels, slab.inputs, ahead);
-    }
+    tile.template accumulate<format>(band.input, stride, slab.panels, slab.inputs, ahead);
     put_away(tile, product, band);
   }
 }
@@ -111,23 +108,19 @@ void multiply_as(const Product& product, float* sums) {
 
 // The same product, with its input rounded to bfloat16 in `buffer`.
 Product with_paired_input(Product product, float* buffer) {
-  const Index depth = product.depth;
-  auto* target = reinterpret_cast<std::uint16_t*>(buffer);
-  for (Index row = 0; row < product.rows; ++row, target += depth + depth % 2) {
-    const float* source = product.input + row * product.input_stride;
-    for (Index k = 0; k < depth; ++k) target[k] = to_bfloat16(source[k]);
-    if (depth % 2) target[depth] = 0;
-  }
+  const Index stride = parts_of(product.depth, kLanes) * kLanes / 2;
+  for (Index row = 0; row < product.rows; ++row)
+    round_to_pairs(product.input + row * product.input_stride, buffer + row * stride, product.depth);
   product.input = buffer;
-  product.input_stride = parts_of(depth, 2);
+  product.input_stride = stride;
   return product;
 }
 
 void multiply(const Product& product, float* scratch) {
   if (product.format == Format::float32) return multiply_as<Format::float32>(product, scratch);
   if (product.format == Format::int8) return multiply_as<Format::int8>(product, scratch);
-  float* after_sums = scratch + product.rows * kWidestTile;
-  multiply_as<Format::bfloat16>(kHasPairProduct ? with_paired_input(product, after_sums) : product, scratch);
+  if (!kHasPairProduct || product.is_input_paired) return multiply_as<Format::bfloat16>(product, scratch);
+  multiply_as<Format::bfloat16>(with_paired_input(product, scratch + product.rows * kWidestTile), scratch);
 }
 
 }  // namespace

@@ -80,7 +80,7 @@ template <Format format, int Panels>
 LORAKIT_INLINE void for_each_band(const Product& product, const RowSplit& split, const Slab<Panels>& slab, float* sums,
                                   auto body) {
   constexpr Index kWidth = Panels * kPanelWidth;
-  const float* input = product.input + slab.first_input / (format == Format::bfloat16 && kHasPairProduct ? 2 : 1);
+  const float* input = product.input + slab.first_input / (kTakesPairs<format> ? 2 : 1);
   const bool is_direct =
       slab.is_last && format != Format::int8 && !product.bias && slab.column + kWidth <= product.columns;
   for_each_tile<Panels>(split, [&]<int Rows>(Index tile, Index row) {

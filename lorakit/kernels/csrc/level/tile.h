@@ -59,9 +59,17 @@ struct Tile {
     }
   }
 
+  // Where the format takes pairs, the input must have been rounded to them.
   template <Format format>
   LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
-    if constexpr (format == Format::float32) {
+    if constexpr (kTakesPairs<format>) {
+      for (Index line = 0; line < depth / 2; ++line) {
+        prefetch(panels, line, ahead);
+        add_pair(input + line, stride, panels, line * kLineBytes, ~0u);
+      }
+      // In the cache, the other half of the last pair may hold anything.
+      if (depth % 2) add_pair(input + depth / 2, stride, panels, depth / 2 * kLineBytes, 0xffffu);
+    } else if constexpr (format == Format::float32) {
       for (Index k = 0; k < depth; ++k) {
         prefetch(panels, k, ahead);
         add_input(input + k, stride, panels, k * kLineBytes, [](Words words) { return (Floats)words; });
@@ -107,17 +115,6 @@ struct Tile {
     }
   }
 
-  // For inputs that were rounded to bfloat16, so that a pair of them lies in the place of one float.
-  LORAKIT_INLINE void accumulate_pairs(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
-    for (Index line = 0; line < parts_of(depth, 2); ++line) {
-      prefetch(panels, line, ahead);
-      each([&](int row, int vector) {
-        const Words pair = Words{} + load<std::uint32_t>(input + row * stride + line);
-        sums[row][vector] = multiply_add_pairs(pair, weights(panels, line * kLineBytes, vector), sums[row][vector]);
-      });
-    }
-  }
-
   LORAKIT_INLINE void save_to(float* output, Index stride) const {
     each([&](int row, int vector) { save(output + row * stride + vector * kLanes, sums[row][vector]); });
   }
@@ -145,6 +142,14 @@ struct Tile {
     each([&](int row, int vector) {
       const Floats weight = widen_bytes(panels[vector / kPanelVectors] + offset + vector % kPanelVectors * kLanes);
       sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride]), weight);
+    });
+  }
+
+  LORAKIT_INLINE void add_pair(const float* input, Index stride, const Lines& panels, Index offset,
+                               std::uint32_t mask) {
+    each([&](int row, int vector) {
+      const Words pair = Words{} + load<std::uint32_t>(input + row * stride);
+      sums[row][vector] = multiply_add_pairs(pair, weights(panels, offset, vector) & mask, sums[row][vector]);
     });
   }
 

@@ -129,6 +129,28 @@ constexpr bool kHasPairProduct = true;
 constexpr bool kHasPairProduct = false;
 #endif
 
+// Whether weights of this format are multiplied two at a time, by inputs that were rounded to bfloat16.
+template <Format format>
+constexpr bool kTakesPairs = kHasPairProduct && format == Format::bfloat16;
+
+// Rounds to bfloat16, so that a pair of values lies in the place of one float.
+LORAKIT_INLINE void save_pairs(float* target, Floats value) {
+#if defined(LORAKIT_LEVEL_avx512bf16) && defined(__AVX512BF16__)
+  const __m256bh rounded = _mm512_cvtneps_pbh(value);
+#else
+  std::uint16_t rounded[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) rounded[lane] = to_bfloat16(value[lane]);
+#endif
+  __builtin_memcpy(target, &rounded, sizeof rounded);
+}
+
+// Writes whole vectors, padded with zeros. The target may be the row itself.
+LORAKIT_INLINE void round_to_pairs(const float* row, float* target, Index width) {
+  Index i = 0;
+  for (; i + kLanes <= width; i += kLanes) save_pairs(target + i / 2, load(row + i));
+  if (i < width) save_pairs(target + i / 2, load_part(row + i, width - i));
+}
+
 // The plain form lets the sanitized build run the AVX-512 level's logic on any processor.
 LORAKIT_INLINE Floats multiply_add_pairs(Words a, Words b, Floats sum) {
 #if defined(LORAKIT_LEVEL_avx512bf16) && defined(__AVX512BF16__)
