@@ -1,4 +1,4 @@
-// Prints this machine's memory bandwidth in bytes a second, and its float32 multiply rate in FLOP a second.
+// Prints this machine's memory bandwidth in bytes a second, and its multiply rate in FLOP a second.
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -6,6 +6,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
@@ -16,7 +20,18 @@ constexpr int kLanes = 4;
 #endif
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 
-constexpr long kBytes = 1L << 30, kStreams = 4, kChains = 12, kRounds = 20'000'000;
+// Enough chains of sums to hide the instruction's latency, and few enough to stay in registers.
+#if defined(__AVX512BF16__)
+constexpr long kChains = 24, kProductsInLane = 2;
+inline Floats multiply_add(Floats sum, Floats factor) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)factor, (__m512bh)factor);
+}
+#else
+constexpr long kChains = 12, kProductsInLane = 1;
+inline Floats multiply_add(Floats sum, Floats factor) { return sum * factor + factor; }
+#endif
+
+constexpr long kBytes = 1L << 30, kStreams = 4, kRounds = 20'000'000;
 volatile float sink;
 
 // Several streams for each thread, with or without prefetching: whichever this processor likes best counts.
@@ -40,8 +55,8 @@ void multiply() {
   const Floats factor = Floats{} + (0.5f + sink);
   for (Floats& sum : sums) sum = Floats{} + sink;
   for (long round = 0; round < kRounds; ++round) {
-#pragma GCC unroll 12
-    for (Floats& sum : sums) sum = sum * factor + factor;
+#pragma GCC unroll 24
+    for (Floats& sum : sums) sum = multiply_add(sum, factor);
   }
   for (Floats sum : sums) {
     for (int lane = 0; lane < kLanes; ++lane) sink = 0 * sum[lane];
@@ -69,6 +84,6 @@ int main() {
   const double reading =
       std::min(best_seconds([=] { read_share<false>(memory); }), best_seconds([=] { read_share<true>(memory); }));
   sink = 0;
-  const double operations = 2.0 * kLanes * kChains * kRounds * omp_get_max_threads();
+  const double operations = 2.0 * kProductsInLane * kLanes * kChains * kRounds * omp_get_max_threads();
   std::printf("%g %g\n", kBytes / reading, operations / best_seconds(multiply));
 }
