@@ -23,6 +23,7 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: models
       - run: .ci/run
+      - run: make test-sanitized
 
   wheels:
     if: startsWith(github.ref, 'refs/tags/')
