@@ -305,18 +305,21 @@ def test_rows_are_overwritten_and_scaled(cpu):
     assert np.array_equal(ops.read(rows), (values.nan_to_num() * torch.tensor(factors)[:, None]).numpy())
 
 
-def cross_attend(backend, image, views):
+def cross_attend(backend, image, views, scale=0.3):
     """Six heads over two, in the second layer. `views` has a row count and a range of the image for each span."""
     memory = backend.pack_image_memory(CacheShape(2, 2, 12), len(image), [random(*image.shape, seed=1), image])
     spans = [BatchSpan(count, 0, (0, 0), image=view and ImageView(memory, *view)) for count, view in views]
     ops, rows = start(backend, random(sum(count for count, _ in views), 72), spans)
-    return ops.read(ops.cross_attention(rows, 1, 0.25))
+    return ops.read(ops.cross_attention(rows, 1, scale))
 
 
 def test_cross_attention(cpu, reference):
+    # A power of two keeps the queries exact in bfloat16, so that only the weights are rounded.
+    scale = 0.25 if rounds_inputs(cpu) else 0.3
+
     def run(backend, image):
         views = [(19, (0, 70)), (2, None), (1, (37, 38)), (9, (18, 51))]
-        return np.delete(cross_attend(backend, image, views), [19, 20], axis=0)
+        return np.delete(cross_attend(backend, image, views, scale), [19, 20], axis=0)
 
     image = random(70, 48, seed=2)
     got, expected = run(cpu, image), run(reference, image)
