@@ -33,7 +33,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-set(source lorakit/kernels/csrc)
+set(source lorakit/backends/cpu/csrc)
 nanobind_add_module(_core NOMINSIZE
   ${source}/adapter.cpp ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp ${source}/pass_attention.cpp
   ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/team.cpp ${source}/weights.cpp ${source}/workspace.cpp)
@@ -72,4 +72,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION lorakit/kernels)
+install(TARGETS _core LIBRARY DESTINATION lorakit/backends/cpu)

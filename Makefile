@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 EXTRAS := dev$(shell nvidia-smi >/dev/null 2>&1 && echo ,cuda)
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
-CPP := $(shell find lorakit/kernels/csrc -name '*.cpp' -o -name '*.h')
+CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format bench install clean
 .PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
@@ -27,7 +27,7 @@ test-sanitized: $(INSTALLED)
 		-Cbuild-dir=build/sanitized-objects -Ccmake.build-type=None -Cinstall.strip=false \
 		-Ccmake.define.LORAKIT_SANITIZE=ON -Ccmake.define.LORAKIT_EMULATE_AVX512=ON
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest tests/kernels --capture=sys --core build/sanitized/lorakit/kernels
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest tests/backends --capture=sys --core build/sanitized/lorakit/backends/cpu
 
 # Runs the commands and snippets of the README and the docs, on real models. ARGS='-k server' picks a page.
 test-docs: $(INSTALLED)
@@ -44,7 +44,7 @@ test-newest: build/uv/.installed
 	$(WITH_UV) tests/on_versions newest $(NEWEST_PYTHON) $(ARGS)
 
 test-aarch64: build/uv/.installed
-	$(WITH_UV) tests/on_aarch64 $(or $(ARGS),tests/kernels)
+	$(WITH_UV) tests/on_aarch64 $(or $(ARGS),tests/backends)
 
 test-lm-eval: build/lm-eval/.installed
 	HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 build/lm-eval/bin/python -m pytest tests/lm_evaluation.py

@@ -13,13 +13,12 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import contenders
-import workloads
-from files import Files, head_size, prepare
-from measuring import MEBIBYTE, differences, interleaved, report, seconds
+from harness import contenders, workloads
+from harness.files import Files, head_size, prepare
+from harness.measuring import MEBIBYTE, differences, interleaved, report, seconds
 
-from lorakit.batch import BLOCK_TOKENS, blocks_for
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.batch import BLOCK_TOKENS, blocks_for
+from lorakit.base.options import DEFAULT_MODEL
 
 _FLOOR = """
 import sys, torch

@@ -6,13 +6,13 @@ import json
 import random
 from pathlib import Path
 
-import contenders
 import torch
-from files import CACHE, PROJECTIONS, write_adapters
-from measuring import interleaved, ratios, report, seconds
+from harness import contenders
+from harness.files import CACHE, PROJECTIONS, write_adapters
+from harness.measuring import interleaved, ratios, report, seconds
+from harness.workloads import Call
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
-from workloads import Call
 
 from lorakit import Engine, Request
 

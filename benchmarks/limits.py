@@ -14,17 +14,16 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-import in_process
-import workloads
-from files import Files, head_size, prepare
-from measuring import seconds
-from servers import Server
+from harness import in_process, workloads
+from harness.files import Files, head_size, prepare
+from harness.measuring import seconds
+from harness.servers import Server
 
 from lorakit import Engine
-from lorakit.batch import BLOCK_TOKENS, Batch
-from lorakit.config import DEFAULT_MODEL
-from lorakit.kernels import _core
-from lorakit.machine import usable_cores
+from lorakit.backends.cpu import _core
+from lorakit.base.batch import BLOCK_TOKENS, Batch
+from lorakit.base.machine import usable_cores
+from lorakit.base.options import DEFAULT_MODEL
 from lorakit.models.decoder import Decoder
 
 

@@ -9,15 +9,22 @@ import random
 from functools import partial
 from pathlib import Path
 
-import contenders
-import in_process
 import psutil
-from files import Files, prepare, write_adapters
-from measuring import MEBIBYTE, differences, interleaved, ratios, report, seconds, token_seconds
-from workloads import ADAPTER_NAMES, MIXED_NEW_TOKENS, MIXED_PROMPT_TOKENS, Call, mixed_call, random_prompt, zipf
+from harness import contenders, in_process
+from harness.files import Files, prepare, write_adapters
+from harness.measuring import MEBIBYTE, differences, interleaved, ratios, report, seconds, token_seconds
+from harness.workloads import (
+    ADAPTER_NAMES,
+    MIXED_NEW_TOKENS,
+    MIXED_PROMPT_TOKENS,
+    Call,
+    mixed_call,
+    random_prompt,
+    zipf,
+)
 
 from lorakit import Engine
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.options import DEFAULT_MODEL
 
 _FEW = len(ADAPTER_NAMES)
 _CLIENTS = 16

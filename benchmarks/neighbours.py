@@ -4,14 +4,13 @@ import argparse
 from functools import partial
 from itertools import pairwise
 
-import in_process
-import workloads
-from files import prepare
-from measuring import interleaved, ratios, report
-from workloads import time_workload
+from harness import in_process, workloads
+from harness.files import prepare
+from harness.measuring import interleaved, ratios, report
+from harness.workloads import time_workload
 
 from lorakit import Engine, Request
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.options import DEFAULT_MODEL
 
 
 def longest_wait(engine: Engine, seed: int) -> float:

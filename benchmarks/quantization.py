@@ -7,16 +7,16 @@ import argparse
 import sys
 from functools import partial
 
-import llama
 import torch
-from files import Files, prepare
-from measuring import MEBIBYTE, interleaved, ratios, report, seconds, token_seconds
+from harness import llama
+from harness.files import Files, prepare
+from harness.measuring import MEBIBYTE, interleaved, ratios, report, seconds, token_seconds
+from harness.speculation_prompts import EDITS
 from peft import PeftModel
-from speculation_prompts import EDITS
 from transformers import AutoModelForCausalLM
 
 from lorakit import Engine
-from lorakit.machine import usable_cores
+from lorakit.base.machine import usable_cores
 
 ADAPTER, TOKENS, TEXT_TOKENS = "a0", 32, 384
 

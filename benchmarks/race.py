@@ -10,13 +10,12 @@ import json
 import statistics
 from contextlib import ExitStack
 
-import contenders
-import workloads
-from files import Files, prepare
-from measuring import report
-from workloads import time_workload
+from harness import contenders, workloads
+from harness.files import Files, prepare
+from harness.measuring import report
+from harness.workloads import time_workload
 
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.options import DEFAULT_MODEL
 
 _FEWEST_DIFFERENT_ANSWERS = 4
 

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from workloads import zipf
+from harness.workloads import zipf
 
 from lorakit.replicas.cluster import deployed
 from lorakit.replicas.plan import Plan
-from lorakit.server.service import Job, Service
+from lorakit.server.service.protocol import Job, Service
 
 ADAPTERS, RESIDENT, DOCUMENTS, DOCUMENT_TOKENS, QUESTION_TOKENS = 64, 20, 2, 256, 16
 POOL_TOKENS, CLIENTS = 12_288, 8

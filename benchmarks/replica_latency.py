@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx2
 import psutil
-from measuring import differences, interleaved, report
-from servers import Server, serving
+from harness.measuring import differences, interleaved, report
+from harness.servers import Server, serving
 
 NEW_TOKENS, REPEATS = 32, 5
 

@@ -7,7 +7,7 @@ import psutil
 from replica_hits import hits
 from replica_latency import latency
 
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.options import DEFAULT_MODEL
 
 
 def main() -> None:

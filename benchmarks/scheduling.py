@@ -5,19 +5,19 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from measuring import interleaved, ratios, report
+from harness.measuring import interleaved, ratios, report
 
-from lorakit.batch import BLOCK_TOKENS
-from lorakit.engine.blocks import BlockPool
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.base.hooks import Hooks
+from lorakit.base.settings import Sampling
+from lorakit.engine.cache.blocks import BlockPool
+from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.images.cache import ImageCache
 from lorakit.engine.images.encoder import ImageEncoder
-from lorakit.engine.paging import Paging
-from lorakit.engine.reporter import Reporter
+from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.scheduler import Scheduler
 from lorakit.engine.sequence import Sequence
-from lorakit.hooks import Hooks
 from lorakit.lora.memory import AdapterMemory
-from lorakit.request import Sampling
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def microseconds_a_token(size: Size, seed: int) -> float:
     """The pool starts full of cached blocks, so that every new block evicts one."""
     words, reporter = partial(random.Random(seed).choices, range(30_000)), Reporter(Hooks())
     paging, images = (
-        Paging(BlockPool(size.cached_blocks), reporter, True),
+        CacheManager(BlockPool(size.cached_blocks), reporter, True),
         ImageEncoder(None, ImageCache(0), reporter, 1),
     )
     scheduler = Scheduler(paging, AdapterMemory(0, reporter.hooks), images, reporter, 256, 256)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from measuring import interleaved, ratios, report
-from speculation_prompts import CHATS, EDITS
+from harness.measuring import interleaved, ratios, report
+from harness.speculation_prompts import CHATS, EDITS
 
 from lorakit import Engine, Request
 

@@ -3,11 +3,11 @@
 import argparse
 from functools import partial
 
-import llama
-from files import prepare
-from measuring import interleaved, ratios, report, seconds
-from servers import Server
-from speculation_prompts import CHATS, EDITS
+from harness import llama
+from harness.files import prepare
+from harness.measuring import interleaved, ratios, report, seconds
+from harness.servers import Server
+from harness.speculation_prompts import CHATS, EDITS
 
 PROMPTS = {"edit": EDITS, "chat": CHATS}
 ONE_SLOT = ["--parallel", "1", "--ctx-size", "1024"]

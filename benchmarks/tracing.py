@@ -5,13 +5,12 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import in_process
-import workloads
-from files import prepare
-from measuring import interleaved, ratios, report, seconds
+from harness import in_process, workloads
+from harness.files import prepare
+from harness.measuring import interleaved, ratios, report, seconds
 
 from lorakit import Engine
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.options import DEFAULT_MODEL
 
 
 def time_mixed(engine: Engine, trace_file: Path | None, seed: int) -> float:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import interleaved, ratios, report, seconds, token_seconds
+from harness.measuring import interleaved, ratios, report, seconds, token_seconds
 from peft import PeftModel
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from lorakit import Engine
-from lorakit.config import DEFAULT_MODEL
+from lorakit.base.options import DEFAULT_MODEL
 
 MODEL, ADAPTER = "HuggingFaceTB/SmolVLM-256M-Instruct", Path(__file__).parents[1] / "adapters" / "shapes"
 QUESTIONS = "What is in this picture?", "Which colours does it have?"

@@ -6,17 +6,18 @@ Everything that is not exported here is private.
 import importlib
 from typing import TYPE_CHECKING
 
-from lorakit.errors import LorakitError, LorakitWarning
-from lorakit.request import Completion, Delta, Request
+from lorakit.base.errors import LorakitError, LorakitWarning
+from lorakit.base.settings import Request
+from lorakit.results import Completion, Delta
 
 if TYPE_CHECKING:
-    from lorakit.engine.engine import Engine
+    from lorakit.api import Engine
     from lorakit.tracing.trace import Trace
 else:
 
     def __getattr__(name: str) -> type:
         # On first use, since Engine brings torch, which takes seconds that `lorakit --help` should not.
-        modules = {"Engine": "lorakit.engine.engine", "Trace": "lorakit.tracing.trace"}
+        modules = {"Engine": "lorakit.api", "Trace": "lorakit.tracing.trace"}
         if name not in modules:
             raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
         return getattr(importlib.import_module(modules[name]), name)

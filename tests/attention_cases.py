@@ -4,11 +4,11 @@ import random
 
 import torch
 
-from lorakit.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
-from lorakit.kernels.backend import AttentionStyle, CacheShape
-from lorakit.kernels.cuda.cache import CudaCache
-from lorakit.kernels.cuda.pages import cache_slots, cascade_of, groups_of
-from lorakit.kernels.reference import ReferencePass
+from lorakit.backends.cuda.cache import CudaCache
+from lorakit.backends.cuda.pages import cache_slots, cascade_of, groups_of
+from lorakit.backends.protocol import AttentionStyle, CacheShape
+from lorakit.backends.torch.reference import ReferencePass
+from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
 
 BLOCKS = 200
 

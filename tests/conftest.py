@@ -16,7 +16,7 @@ import torch
 import transformers
 from hypothesis import settings
 
-import lorakit.kernels
+import lorakit.backends.cpu
 from lorakit import Engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,10 +32,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if folder := config.getoption("--core"):
         (library,) = folder.glob("_core*.so")
-        spec = importlib.util.spec_from_file_location("lorakit.kernels._core", library)
-        sys.modules[spec.name] = lorakit.kernels._core = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(lorakit.kernels._core)
-    if importlib.util.find_spec("lorakit.kernels._core") is None:
+        spec = importlib.util.spec_from_file_location("lorakit.backends.cpu._core", library)
+        sys.modules[spec.name] = lorakit.backends.cpu._core = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(lorakit.backends.cpu._core)
+    if importlib.util.find_spec("lorakit.backends.cpu._core") is None:
         if config.getoption("--require-compiled"):
             raise pytest.UsageError("lorakit was installed without its compiled core")
         config.addinivalue_line("filterwarnings", "ignore:Running on the slow reference backend")
@@ -43,7 +43,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def compiled():
-    return pytest.importorskip("lorakit.kernels._core")
+    return pytest.importorskip("lorakit.backends.cpu._core")
 
 
 @pytest.fixture(params=["cpu", "reference"])

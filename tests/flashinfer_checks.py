@@ -19,11 +19,11 @@ import host_card
 import pytest
 import torch
 
-from lorakit.batch import BLOCK_TOKENS, BatchSpan
-from lorakit.kernels.cuda.attention import PagedAttention
-from lorakit.kernels.cuda.buckets import MOST_ROWS, Bucket, buckets_up_to
-from lorakit.kernels.cuda.cache import workspace_bytes
-from lorakit.kernels.cuda.card import import_flashinfer
+from lorakit.backends.cuda.attention import PagedAttention
+from lorakit.backends.cuda.buckets import MOST_ROWS, Bucket, buckets_up_to
+from lorakit.backends.cuda.cache import workspace_bytes
+from lorakit.backends.cuda.gpu import import_flashinfer
+from lorakit.base.batch import BLOCK_TOKENS, BatchSpan
 
 os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")  # in place of asking the card
 flashinfer = import_flashinfer()

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lorakit.kernels.cuda import launching, lora_kernels, row_kernels
+from lorakit.backends.cuda import launching, lora_kernels, row_kernels
 
 TABLE = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 

@@ -184,7 +184,7 @@ def assert_works(environment, model, adapters, engine):
 def test_a_wheel(environment, source, assert_works):
     modules = {f"lorakit/{name}" for name in files_in(source / "lorakit") if "/csrc/" not in name}
     bundled = {f"lorakit/bundled_adapters/{name}" for name in files_in(source / "adapters")}
-    core = f"lorakit/kernels/_core{sysconfig.get_config_var('EXT_SUFFIX')}"
+    core = f"lorakit/backends/cpu/_core{sysconfig.get_config_var('EXT_SUFFIX')}"
     wheel = build("wheel", source)
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == {*modules, *bundled, core}
@@ -194,7 +194,7 @@ def test_a_wheel(environment, source, assert_works):
 
 def test_an_sdist(environment, source, assert_works):
     tracked = files_in(source)
-    for name in (".venv/pyvenv.cfg", "build/stale.o", "lorakit/kernels/_core.stale.so"):
+    for name in (".venv/pyvenv.cfg", "build/stale.o", "lorakit/backends/cpu/_core.stale.so"):
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).touch()
     sdist = build("sdist", source)
@@ -241,7 +241,7 @@ def test_a_missing_extra_names_a_command_that_installs_it(without_core):
 
 
 def test_a_compile_error_fails_the_install(environment, source):
-    for file in source.glob("lorakit/kernels/csrc/**/*.cpp"):
+    for file in source.glob("lorakit/backends/cpu/csrc/**/*.cpp"):
         file.write_text("#error planted mistake\n")
     result = environment.install("--no-deps", source, check=False)
     assert result.returncode != 0

@@ -16,11 +16,11 @@ import tiny
 import typer
 
 import lorakit
+from lorakit.base.events import EVENT_TYPES
+from lorakit.base.options import EngineOptions
+from lorakit.base.settings import Sampling
 from lorakit.cli.main import app
-from lorakit.config import EngineOptions
-from lorakit.engine.items import SETTINGS
-from lorakit.events import EVENT_TYPES
-from lorakit.request import Sampling
+from lorakit.engine.intake.parsing import SETTINGS
 from lorakit.server.options import ServerOptions
 
 

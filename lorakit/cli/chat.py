@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from lorakit.checks import Checker
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError
 from lorakit.cli.destinations import TraceFile
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings
 from lorakit.cli.keys import AdminKey, ApiKey
@@ -15,7 +16,6 @@ from lorakit.cli.opening import note_ignored, open_engine
 from lorakit.cli.repl.conversation import Conversation
 from lorakit.cli.repl.local import LocalResponder
 from lorakit.cli.repl.responder import Responder
-from lorakit.errors import OptionError
 
 
 @sampling_flags

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
-from lorakit.errors import LorakitError, first_line
+from lorakit.base.errors import LorakitError, first_line
 from lorakit.tracing.trace import checked_path
 from lorakit.tracing.writer import refuse_other_file
 
 if TYPE_CHECKING:
-    from lorakit.engine.engine import Engine
+    from lorakit.api import Engine
 
 
 def _checked_output(path: Path | None) -> Path | None:

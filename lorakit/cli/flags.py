@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from lorakit.config import BACKENDS, DTYPES
-from lorakit.errors import RequestError, first_line
-from lorakit.request import DEFAULT_MAX_TOKENS, Sampling
+from lorakit.base.errors import RequestError, first_line
+from lorakit.base.options import BACKENDS, DTYPES
+from lorakit.base.settings import DEFAULT_MAX_TOKENS, Sampling
 
 Command: TypeAlias = Callable[..., None]
 Flags: TypeAlias = dict[str, Any]

@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from lorakit.base.errors import LorakitError
+from lorakit.base.settings import DefaultLimit
 from lorakit.cli.destinations import OutputFile, TraceFile, printing_to, recording, refuse_same_file
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings, scoring_flags
 from lorakit.cli.opening import open_engine
 from lorakit.cli.request_file import answer_lines, decode, read_lines, record_of
 from lorakit.cli.terminal import note_cut, plain_answer
-from lorakit.errors import LorakitError
-from lorakit.request import DefaultLimit, Delta
+from lorakit.results import Delta
 
 
 @scoring_flags

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from lorakit.base.errors import LorakitError
 from lorakit.cli.adapters import commands as adapters
 from lorakit.cli.bench.command import bench
 from lorakit.cli.chat import chat
@@ -15,7 +16,6 @@ from lorakit.cli.generate import generate
 from lorakit.cli.serve import serve
 from lorakit.cli.terminal import note, report
 from lorakit.cli.trace import trace
-from lorakit.errors import LorakitError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, generate, trace, bench):

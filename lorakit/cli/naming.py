@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 import lorakit
-from lorakit.checks import as_path
-from lorakit.names import default_name
+from lorakit.base.checks import as_path
+from lorakit.base.names import default_name
 from lorakit.tracing.wording import BASE
 
 BASE_NAMES = (BASE, "none")

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lorakit
+from lorakit.base.errors import OptionError
+from lorakit.base.options import EngineOptions
 from lorakit.cli.flags import Flags
 from lorakit.cli.naming import adapter_folder, parse_adapter
 from lorakit.cli.terminal import note
-from lorakit.config import EngineOptions
-from lorakit.errors import OptionError
 
 if TYPE_CHECKING:
-    from lorakit.engine.engine import Engine
+    from lorakit.api import Engine
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lorakit.base.errors import LorakitError, RequestError, first_line
+from lorakit.base.settings import DefaultLimit, Request
 from lorakit.cli.terminal import note, progress_bar
-from lorakit.errors import LorakitError, RequestError, first_line
-from lorakit.request import Completion, DefaultLimit, Request
+from lorakit.results import Completion
 
 if TYPE_CHECKING:
-    from lorakit.engine.engine import Engine
+    from lorakit.api import Engine
 
 Record = dict[str, Any]
 

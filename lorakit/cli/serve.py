@@ -3,25 +3,30 @@
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from itertools import islice
+from pathlib import Path
 from socket import socket
 from types import FrameType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lorakit.checks import Checker
-from lorakit.cli.destinations import TraceFile, recording
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError
+from lorakit.base.options import EngineOptions
+from lorakit.cli.destinations import TraceFile
 from lorakit.cli.flags import Flags, engine_flags, flag_group
-from lorakit.cli.opening import Opened, engine_arguments, open_engine
+from lorakit.cli.opening import engine_arguments
 from lorakit.cli.terminal import note
-from lorakit.errors import OptionError
 from lorakit.replicas.cluster import deployed
 from lorakit.replicas.plan import Plan
-from lorakit.server.listening import bind, listen, url_of
+from lorakit.server.http.listening import bind, listen, url_of
 from lorakit.server.options import ServerOptions
-from lorakit.server.service import Service
+from lorakit.server.service.protocol import Service
+
+if TYPE_CHECKING:
+    from lorakit.engine.core import EngineCore
 
 _DEFAULT_PORT = 8000
 _MOST_ADAPTERS_LISTED = 20
@@ -89,11 +94,21 @@ def serve(
             with deployed(plan, cluster.get("ray_address")) as service:
                 _run(nullcontext(service), listener, server_options, about)
             return
-        opened = open_engine(options)
-        with opened.engine as engine, recording(engine, trace, trace_text):
-            from lorakit.server.engine_service import EngineService
+        _serve_one_engine(options, listener, server_options, trace)
 
-            _run(closing(EngineService(engine, server_options)), listener, server_options, _describe(opened))
+
+def _serve_one_engine(flags: Flags, listener: socket, server_options: ServerOptions, trace: Path | None) -> None:
+    model, arguments = engine_arguments(flags)
+    options = EngineOptions.parse(arguments)
+    # Only now, so that a mistyped flag does not wait for torch.
+    from lorakit.engine.assembly import assemble
+    from lorakit.server.service.engine_service import EngineService
+
+    with ExitStack() as held:
+        core = held.enter_context(closing(assemble(model, options)))
+        if trace:  # only the file will be read, so memory holds as little as it can
+            held.enter_context(core.trace(trace, text=server_options.trace_text, max_events=1))
+        _run(closing(EngineService(core, server_options)), listener, server_options, _describe(core))
 
 
 def _plan(cluster: Flags, flags: Flags, server_options: ServerOptions) -> Plan:
@@ -104,7 +119,7 @@ def _plan(cluster: Flags, flags: Flags, server_options: ServerOptions) -> Plan:
 
 
 def _run(service: AbstractContextManager[Service], listener: socket, options: ServerOptions, about: str) -> None:
-    from lorakit.server.request_log import show_log
+    from lorakit.server.monitoring.request_log import show_log
     from lorakit.server.running import Server
 
     server = Server(service, listener, options)
@@ -126,14 +141,14 @@ def _handling(number: int, handler: Callable[[int, FrameType | None], None]) -> 
         signal.signal(number, before)
 
 
-def _describe(opened: Opened) -> str:
-    stats, folder = opened.engine.stats(), opened.adapter_dir
+def _describe(core: "EngineCore") -> str:
+    stats, folder = core.stats(), core.registry.served_folder
     level = f" ({stats['cpu_level']}, {stats['threads']} threads)" if stats["cpu_level"] else ""
     # Listing reads each adapter's header, and start-up must not grow with their number.
     if folder and any(islice(folder.iterdir(), _MOST_ADAPTERS_LISTED, None)):
-        names = [*opened.sources, f"those in {folder}"]
+        names = [*core.registry.entries, f"those in {folder}"]
     else:
-        names = opened.engine.adapters
+        names = core.registry.names()
     return (
         f"Model: {stats['model']}, {stats['dtype']}, on the {stats['backend']} backend{level}\n"
         f"Adapters: {', '.join(names) or 'none'}"

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx2
 
-from lorakit.errors import LorakitError, first_line
-from lorakit.server.listening import is_loopback
+from lorakit.base.errors import LorakitError, first_line
+from lorakit.server.http.listening import is_loopback
 from lorakit.server.options import ServerOptions
 
 _SHORT_WAIT = httpx2.Timeout(10)

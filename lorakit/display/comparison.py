@@ -5,10 +5,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from lorakit.checks import Checker
+from lorakit.base.checks import Checker
+from lorakit.base.errors import RequestError
+from lorakit.base.settings import DEFAULT_MAX_TOKENS, DefaultLimit, Request
 from lorakit.display.side_by_side import SideBySide
-from lorakit.errors import RequestError
-from lorakit.request import DEFAULT_MAX_TOKENS, Completion, DefaultLimit, Request
+from lorakit.results import Completion
 
 _check = Checker(RequestError)
 

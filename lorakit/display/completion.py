@@ -11,7 +11,7 @@ from rich.text import Text
 from lorakit.display.colors import ALARM
 from lorakit.display.markup import FAINT, Html, aside, join, tag, verbatim, view
 from lorakit.display.printable import plain
-from lorakit.request import Completion, thumbnails_of
+from lorakit.results import Completion, thumbnails_of
 from lorakit.tracing.wording import adapter_label, counted, duration
 
 _SHADING = "The stronger the shade, the less likely the token."

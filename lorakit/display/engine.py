@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from lorakit.batch import BLOCK_TOKENS
+from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.display.colors import POOL, colors_of
 from lorakit.display.markup import FAINT, Html, aside, chip, join, table, tag, view
 from lorakit.display.printable import plain

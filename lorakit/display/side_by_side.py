@@ -8,7 +8,7 @@ from lorakit.display.colors import colors_of
 from lorakit.display.completion import answer_html, answer_rich, facts_of, shading_notes, thumbnails_html
 from lorakit.display.markup import aside, chip, tag, view
 from lorakit.display.printable import plain
-from lorakit.request import Completion
+from lorakit.results import Completion
 from lorakit.tracing.wording import adapter_label
 
 _MOST_TERMINAL_COLUMNS = 4

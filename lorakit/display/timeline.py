@@ -4,9 +4,9 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from lorakit.base.events import DecodeEvent, Event, EvictEvent, PrefillEvent
 from lorakit.display.colors import colors_of
-from lorakit.events import DecodeEvent, Event, EvictEvent, PrefillEvent
-from lorakit.tracing.stories import Story
+from lorakit.tracing.request_history import RequestHistory
 from lorakit.tracing.wording import adapter_label, duration, short_id
 
 MOST_LANES = 40
@@ -17,7 +17,7 @@ _PRECEDENCE = ("queue", "decode", "adapter load", "preemption", "prefill", "imag
 class Clock:
     """Counts only the time in which some request was alive: a notebook or a server is idle for most of a trace."""
 
-    def __init__(self, stories: list[Story]) -> None:
+    def __init__(self, stories: list[RequestHistory]) -> None:
         self._starts: list[float] = []
         self._stops: list[float] = []
         self._busy_before: list[float] = []
@@ -51,7 +51,7 @@ class Lane:
 class Timeline:
     """Needs at least one story. With more than MOST_LANES, the slowest get the lanes."""
 
-    def __init__(self, events: list[Event], stories: list[Story], columns: int) -> None:
+    def __init__(self, events: list[Event], stories: list[RequestHistory], columns: int) -> None:
         self.columns = columns
         self.clock = Clock(stories)
         slowest = sorted(stories, key=lambda story: story.seconds, reverse=True)[:MOST_LANES]
@@ -67,7 +67,7 @@ class Timeline:
         if self.clock.idle_seconds > self.clock.busy_seconds / 20:
             self.notes.append(f"The axis leaves out {duration(self.clock.idle_seconds)} in which no request ran.")
 
-    def _lane(self, story: Story) -> Lane:
+    def _lane(self, story: RequestHistory) -> Lane:
         phases: list[str | None] = [None] * self.columns
         for stretch in sorted(story.stretches, key=lambda stretch: _PRECEDENCE.index(stretch.phase)):
             if stretch.phase == "adapter load" and stretch.seconds * self.columns < self.clock.busy_seconds / 2:

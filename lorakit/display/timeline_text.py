@@ -7,11 +7,11 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from lorakit.base.events import Event
 from lorakit.display.colors import ALARM, HIT, POOL
 from lorakit.display.printable import plain
 from lorakit.display.timeline import Lane, Timeline
-from lorakit.events import Event
-from lorakit.tracing.stories import Story
+from lorakit.tracing.request_history import RequestHistory
 from lorakit.tracing.wording import adapter_label, clipped, duration
 
 _CELLS = {"queue": "·", "adapter load": "~", "image": "▒", "prefill": "█", "decode": "━", "preemption": "┄"}
@@ -25,7 +25,7 @@ _FEWEST_COLUMNS = 10
 @dataclass(frozen=True)
 class TimelineText:
     events: list[Event]
-    stories: list[Story]
+    stories: list[RequestHistory]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         names = max(cell_len(clipped(adapter_label(story.adapter), _NAME_CHARACTERS)) for story in self.stories)

@@ -5,14 +5,14 @@ from statistics import median
 
 from rich.console import Group
 
+from lorakit.base.events import DraftEvent
 from lorakit.display.markup import Html, aside, page, tag, verbatim, view
 from lorakit.display.printable import plain
 from lorakit.display.timeline import Timeline
 from lorakit.display.timeline_svg import COLUMNS, legend, timeline_svg
 from lorakit.display.timeline_text import TimelineText
-from lorakit.events import DraftEvent
 from lorakit.tracing.explanation import acceptance
-from lorakit.tracing.stories import Story, gather_stories, phases_of
+from lorakit.tracing.request_history import RequestHistory, gather_histories, phases_of
 from lorakit.tracing.trace import Trace
 from lorakit.tracing.wording import adapter_label, counted, duration, short_id
 
@@ -24,7 +24,7 @@ class TraceView:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._events = trace.events.copy()  # the engine may be adding to them
-        self._stories = gather_stories(self._events)
+        self._stories = gather_histories(self._events)
 
     def html(self) -> str:
         return view(*self._overview())
@@ -48,7 +48,7 @@ class TraceView:
             parts += [timeline_svg(timeline), aside(legend()), *map(aside, timeline.notes)]
         return [*parts, *(tag("div", tag("b", note)) for note in self._trace.notes)]
 
-    def _explanation(self, story: Story) -> Html:
+    def _explanation(self, story: RequestHistory) -> Html:
         summary = f"{short_id(story.request_id)} on {adapter_label(story.adapter)}, {duration(story.seconds)}"
         return tag("details", tag("summary", summary), verbatim(self._trace.explain(story.request_id)))
 

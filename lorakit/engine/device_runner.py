@@ -7,17 +7,19 @@ from functools import partial
 
 import torch
 
-from lorakit.batch import Batch
-from lorakit.config import EngineOptions
+from lorakit.backends.choice import give_way
+from lorakit.backends.gpu_memory import advice
+from lorakit.backends.protocol import Cache
+from lorakit.backends.torch.batched import BatchedBackend
+from lorakit.base.batch import Batch, blocks_for
+from lorakit.base.errors import OptionError, first_line, log
+from lorakit.base.options import EngineOptions
+from lorakit.engine import sizes
 from lorakit.engine.device_sampler import Row, sample
 from lorakit.engine.runner import Outcome, Runner, adapter_of, build_batch, ends_verification
 from lorakit.engine.sequence import Choice, Span
-from lorakit.errors import OptionError, first_line, log
-from lorakit.kernels.backend import Cache
-from lorakit.kernels.card_memory import advice
-from lorakit.kernels.choice import give_way
-from lorakit.kernels.reference_batched import BatchedBackend
 from lorakit.models.decoder import Decoder
+from lorakit.models.loading import AnyDecoder
 
 _CURE = "Free some, or make the engine with lower kv_cache_tokens, max_batch_tokens or adapter_memory."
 
@@ -88,9 +90,9 @@ def start_runner(decoder: Decoder, blocks: int, most_rows: int, options: EngineO
 
 
 def _warmed_up(decoder: Decoder, blocks: int, most_rows: int) -> DeviceRunner:
-    from lorakit.kernels.cuda.backend import CudaBackend
-    from lorakit.kernels.cuda.cache import CudaCache
-    from lorakit.kernels.cuda.warm_up import warm_up
+    from lorakit.backends.cuda.backend import CudaBackend
+    from lorakit.backends.cuda.cache import CudaCache
+    from lorakit.backends.cuda.warm_up import warm_up
 
     backend, cache = decoder.backend, _allocate(decoder, blocks)
     assert isinstance(backend, CudaBackend)
@@ -121,3 +123,11 @@ def _require_sound(device: torch.device, obstacle: str) -> None:
 def _logits(decoder: Decoder, cache: Cache, batch: Batch) -> torch.Tensor:
     values: torch.Tensor = decoder.logits(decoder.backend.begin(batch, cache), batch).values
     return values
+
+
+def make_runner(decoder: AnyDecoder, pool_tokens: int, options: EngineOptions) -> Runner:
+    sizes.require_room(decoder, pool_tokens)
+    backend, blocks = decoder.backend, blocks_for(pool_tokens)
+    if isinstance(decoder, Decoder) and "cuda" in (backend.name, backend.device.type):
+        return start_runner(decoder, blocks, sizes.batch_tokens(decoder, options), options)
+    return Runner(decoder, backend.allocate_cache(decoder.cache_shape, blocks))

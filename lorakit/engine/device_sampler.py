@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lorakit.backends.transfer import send
+from lorakit.base.errors import GenerationError
 from lorakit.engine.sampler import LEAST_TEMPERATURE, NO_TOKEN_FITS, NOT_FINITE
 from lorakit.engine.sequence import Choice, Sequence
-from lorakit.errors import GenerationError
-from lorakit.kernels.transfer import send
 
 
 class Row(NamedTuple):

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from lorakit.config import DEFAULT_MODEL, EngineOptions, Source
-from lorakit.errors import ModelError, OptionError, warn
-from lorakit.hub import Repository
+from lorakit.base.errors import ModelError, OptionError, warn
+from lorakit.base.hub import Repository
+from lorakit.base.names import default_name
+from lorakit.base.options import DEFAULT_MODEL, EngineOptions, Source
 from lorakit.lora.source import CONFIG_FILE, holds_adapter, open_source
-from lorakit.names import default_name
 
 
 def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source, EngineOptions, str | None]:

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from lorakit.batch import Batch, BatchSpan
+from lorakit.backends.protocol import Cache, Floats
+from lorakit.base.batch import Batch, BatchSpan
+from lorakit.base.errors import GenerationError
 from lorakit.engine import sampler
 from lorakit.engine.sequence import Choice, Span
-from lorakit.errors import GenerationError
-from lorakit.kernels.backend import Cache, Floats
 from lorakit.models.loading import AnyDecoder
 
 

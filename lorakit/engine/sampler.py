@@ -7,10 +7,10 @@ neighbours in the batch, and not on how often the position has been computed.
 import numpy as np
 from numpy.typing import NDArray
 
+from lorakit.backends.protocol import Floats
+from lorakit.base.errors import GenerationError
+from lorakit.base.settings import Sampling
 from lorakit.engine.sequence import Choice, Sequence
-from lorakit.errors import GenerationError
-from lorakit.kernels.backend import Floats
-from lorakit.request import Sampling
 
 # Lower temperatures would be zero in float32.
 LEAST_TEMPERATURE = 1e-30

@@ -7,10 +7,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from lorakit.batch import BLOCK_TOKENS
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.images.encoder import ImageEncoder
-from lorakit.engine.paging import Paging
-from lorakit.engine.reporter import Reporter
+from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Scheduler:
 
     def __init__(
         self,
-        paging: Paging,
+        paging: CacheManager,
         adapters: AdapterMemory,
         images: ImageEncoder,
         reporter: Reporter,

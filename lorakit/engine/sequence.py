@@ -7,16 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from lorakit.request import Completion, Delta, FinishReason, Sampling
+from lorakit.base.events import FinishReason
+from lorakit.base.settings import Sampling
+from lorakit.results import Completion, Delta
 from lorakit.tracing.wording import adapter_label
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from lorakit.engine.images.prompt import PromptImages
-    from lorakit.engine.structure.grammar import Grammar
-    from lorakit.engine.text import TextStream
     from lorakit.lora.memory import Lease
+    from lorakit.text.grammars.grammar import Grammar
+    from lorakit.text.stream import TextStream
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from lorakit.batch import BLOCK_TOKENS, blocks_for
-from lorakit.config import EngineOptions
-from lorakit.errors import OptionError
-from lorakit.kernels import card_memory
-from lorakit.kernels.cuda.pages import padded_head_size
-from lorakit.machine import available_memory
+from lorakit.backends import gpu_memory
+from lorakit.backends.cuda.pages import padded_head_size
+from lorakit.base.batch import BLOCK_TOKENS, blocks_for
+from lorakit.base.errors import OptionError
+from lorakit.base.machine import available_memory
+from lorakit.base.options import EngineOptions
 from lorakit.models.loading import AnyDecoder, Model
 
 # The pool fills with cached prefixes over time, so it must leave room for a notebook's other work.
@@ -77,4 +77,4 @@ def _is_on_a_card(decoder: AnyDecoder) -> bool:
 
 
 def _free_memory(decoder: AnyDecoder) -> int:
-    return card_memory.free_bytes(decoder.backend.device) if _is_on_a_card(decoder) else available_memory()
+    return gpu_memory.free_bytes(decoder.backend.device) if _is_on_a_card(decoder) else available_memory()

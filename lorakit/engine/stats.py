@@ -3,27 +3,30 @@
 from dataclasses import asdict
 from typing import Any
 
-from lorakit.batch import BLOCK_TOKENS
-from lorakit.engine.parts import Parts
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.engine.intake.limits import LengthLimits
+from lorakit.engine.loop.stepper import Stepper
 from lorakit.engine.sizes import token_bytes
+from lorakit.lora.registry import AdapterRegistry
+from lorakit.models.loading import Model
 
 
-def gather_stats(parts: Parts) -> dict[str, Any]:
+def gather_stats(model: Model, registry: AdapterRegistry, limits: LengthLimits, stepper: Stepper) -> dict[str, Any]:
     """Takes no turn, so it answers at once, but figures read during a step may be a step apart."""
-    decoder, stepper = parts.model.decoder, parts.driver.stepper
+    decoder = model.decoder
     backend, scheduler, pool = decoder.backend, stepper.scheduler, stepper.scheduler.pool
     block_bytes = BLOCK_TOKENS * token_bytes(decoder)
-    resident = parts.registry.resident()
+    resident = registry.resident()
     leases = [sequence.lease for sequence in stepper.sequences()]
-    speculator, images, vision = stepper.speculator, scheduler.images, parts.model.vision
+    speculator, images, vision = stepper.speculator, scheduler.images, model.vision
     return {
-        "model": parts.model.name,
+        "model": model.name,
         "backend": backend.name,
         "cpu_level": getattr(backend, "level", None),
         "threads": getattr(backend, "threads", None),
         "device": str(backend.device),
         "dtype": str(backend.dtype).removeprefix("torch."),
-        "max_model_len": parts.intake.room.lengths.context,
+        "max_model_len": limits.lengths.context,
         "requests_running": len(scheduler.running),
         "requests_waiting": len(scheduler.waiting),
         "steps": stepper.hooks.step,
@@ -32,7 +35,7 @@ def gather_stats(parts: Parts) -> dict[str, Any]:
         "speculative": speculator.drafter.name if speculator else "off",
         "drafts": {name: dict(totals) for name, totals in list(speculator.totals.items())} if speculator else {},
         "weight_bytes": decoder.weight_bytes + (vision.weight_bytes if vision else 0),
-        "kv_cache_tokens": parts.intake.room.pool_tokens,
+        "kv_cache_tokens": limits.pool_tokens,
         "kv_blocks_in_use": pool.in_use,
         "kv_blocks_cached": pool.idle,
         "kv_blocks_evicted": pool.evictions,

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from lorakit.hub import hub_id_of
+from lorakit.base.hub import hub_id_of
 
 _QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|fp16|bf16)\b.*$")
 # transformers has moved the parts of vision models about. These undo every layout that it has had.

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import regex
 
-from lorakit.checks import Checker
-from lorakit.errors import AdapterError, first_line
+from lorakit.base.checks import Checker
+from lorakit.base.errors import AdapterError, first_line
 
 MAX_RANK = 4096
 _PATTERN_SECONDS = 1.0

@@ -8,11 +8,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from lorakit.errors import AdapterError, first_line
+from lorakit.base.errors import AdapterError, first_line
 from lorakit.lora.keys import Role, SavedModule, sort_keys
-from lorakit.lora.language import LANGUAGE_FILES
 from lorakit.lora.source import CONFIG_FILE, WEIGHTS_FILE, AdapterSource, blaming
 from lorakit.lora.updates import checked_bits
+from lorakit.text.loading import TEXT_FILES
 
 _ENDINGS: dict[Role, str] = {
     "down": "lora_A.weight",
@@ -54,7 +54,7 @@ def _write(source: AdapterSource, folder: Path, allow_unknown_fields: bool) -> N
     if not fields.get("target_modules"):
         fields["target_modules"] = sorted(module.name for module in modules if module.has_lora)
     (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
-    for name in LANGUAGE_FILES:
+    for name in TEXT_FILES:
         if path := source.repository and source.repository.file(name):
             shutil.copyfile(path, folder / name)
 

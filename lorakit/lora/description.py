@@ -5,15 +5,15 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from lorakit.errors import AdapterError
-from lorakit.hub import hub_id_of
+from lorakit.base.errors import AdapterError
+from lorakit.base.hub import hub_id_of
 from lorakit.lora.base import is_another_model
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors
 from lorakit.lora.keys import SavedModule, kinds_of, sort_keys
-from lorakit.lora.language import LANGUAGE_FILES
 from lorakit.lora.source import AdapterSource, blaming
 from lorakit.lora.updates import checked_bits
+from lorakit.text.loading import TEXT_FILES
 
 Description = dict[str, Any]
 
@@ -57,7 +57,7 @@ def describe(source: AdapterSource, model: str | None, allow_unknown_fields: boo
         description["suspicious"].append(f"The update is all zero in {where}, as it is before lora_B is trained.")
     if not config.base_name:
         description["suspicious"].append("It names no base model.")
-    own_files = [name for name in LANGUAGE_FILES if source.repository and source.repository.file(name)]
+    own_files = [name for name in TEXT_FILES if source.repository and source.repository.file(name)]
     scales = sorted({config.scale_of(name) for name in sizes})
     return description | {"scales": scales, "own_files": own_files, "update_norms": dict(by_layer)}
 

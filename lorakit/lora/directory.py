@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from lorakit.checks import as_path
-from lorakit.config import Source
-from lorakit.errors import AdapterError, OptionError, UnknownAdapterError
+from lorakit.base.checks import as_path
+from lorakit.base.errors import AdapterError, OptionError, UnknownAdapterError
+from lorakit.base.options import Source
 from lorakit.lora.base import Base, is_another_model
 from lorakit.lora.fit import fit_to_base
 from lorakit.lora.source import AdapterSource, holds_adapter, open_source

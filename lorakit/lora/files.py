@@ -1,6 +1,5 @@
 """Reads an adapter's files, within limits that are far above any real use."""
 
-import json
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -11,32 +10,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from lorakit.errors import AdapterError, describe_damage, first_line
+from lorakit.base.errors import AdapterError, describe_damage
+from lorakit.base.files import check_size
 
 MAX_WEIGHTS_BYTES = 32 * 2**30
 MAX_HEADER_BYTES = 16 * 2**20
-MAX_JSON_BYTES = 16 * 2**20
 
 Tensors = dict[str, torch.Tensor]
 Shapes = dict[str, list[int]]
-
-
-def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
-    try:
-        _check_size(path, limit)
-        return path.read_bytes()
-    except OSError as error:
-        raise AdapterError(f"{path} cannot be read: {first_line(error)}.") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(read_bytes(path))  # from bytes, so that a byte-order mark and UTF-16 read too
-    except (ValueError, RecursionError) as error:
-        raise AdapterError(f"{path} cannot be read as JSON ({first_line(error)}). Save it again.") from None
-    if not isinstance(fields, dict):
-        raise AdapterError(f"{path} holds no JSON object. Save it again.")
-    return fields
 
 
 def read_shapes(path: Path) -> Shapes:
@@ -72,15 +53,10 @@ def stamp(path: Path) -> tuple[int, ...] | None:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _check_size(path: Path, limit: int) -> None:
-    if (size := path.stat().st_size) > limit:
-        raise AdapterError(f"{path} has {size} bytes, over the limit of {limit // 2**20} MiB. Is it the right file?")
-
-
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        _check_size(path, MAX_WEIGHTS_BYTES)
+        check_size(path, MAX_WEIGHTS_BYTES)
         with path.open("rb") as raw:
             header_bytes = int.from_bytes(raw.read(8), "little")
         if MAX_HEADER_BYTES < header_bytes < path.stat().st_size:  # beyond the file, it is damage instead
@@ -96,7 +72,7 @@ def _open(path: Path) -> Iterator[Any]:
 
 def _read_pickle(path: Path) -> Tensors:
     try:
-        _check_size(path, MAX_WEIGHTS_BYTES)
+        check_size(path, MAX_WEIGHTS_BYTES)
         with warnings.catch_warnings(action="ignore"):  # about pickle protocols
             content = torch.load(path, map_location="cpu", weights_only=True)
     except AdapterError:

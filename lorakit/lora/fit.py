@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorakit.errors import AdapterError
+from lorakit.base.errors import AdapterError
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Shapes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
-from lorakit.errors import AdapterError
+from lorakit.base.errors import AdapterError
 from lorakit.lora.config import AdapterConfig
 
 Role: TypeAlias = Literal["down", "up", "table_down", "table_up", "up_bias", "magnitude", "tokens", "weight", "bias"]

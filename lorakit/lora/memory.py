@@ -12,11 +12,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lorakit.batch import Terms
-from lorakit.errors import AdapterError, LorakitError, log
-from lorakit.events import AdapterEvent, EvictEvent, short
-from lorakit.hooks import Hooks
-from lorakit.kernels.backend import PackedAdapter
+from lorakit.backends.protocol import PackedAdapter
+from lorakit.base.batch import Terms
+from lorakit.base.errors import AdapterError, LorakitError, log
+from lorakit.base.events import AdapterEvent, EvictEvent, short
+from lorakit.base.hooks import Hooks
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorakit.errors import AdapterError
+from lorakit.base.errors import AdapterError
 from lorakit.lora.files import Tensors
 
 WEIGHTS_FILE = "adapters.safetensors"

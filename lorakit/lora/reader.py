@@ -11,21 +11,22 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from lorakit.errors import AdapterError, first_line, warn
-from lorakit.kernels.backend import Backend, PackedAdapter
+from lorakit.backends.protocol import Backend, PackedAdapter
+from lorakit.base.errors import AdapterError, first_line, warn
 from lorakit.lora.base import Base, is_another_model
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, read_tensors
-from lorakit.lora.language import Language, LanguageReader
 from lorakit.lora.memory import AdapterMemory, Weights
 from lorakit.lora.source import AdapterSource, blaming
 from lorakit.lora.updates import AdapterContent, build_content
+from lorakit.text.loading import TokenizerReader
+from lorakit.text.tokenizer import ChatTokenizer
 
 
 @dataclass(frozen=True, eq=False)
 class AdapterVersion:
     weights: Weights
-    language: Language
+    chat_tokenizer: ChatTokenizer
     vocabulary_size: int
     invocation: tuple[int, ...]  # of an activated LoRA
     kinds: tuple[str, ...]  # beyond plain LoRA
@@ -35,7 +36,7 @@ class AdapterVersion:
 class VersionReader:
     backend: Backend
     base: Base
-    languages: LanguageReader
+    chat_tokenizers: TokenizerReader
     memory: AdapterMemory
     evicts_named: bool  # those loaded by name count towards the bound only if the user set one
     allow_unknown_fields: bool
@@ -45,7 +46,7 @@ class VersionReader:
         config, tensors = source.config(self.allow_unknown_fields), source.tensors()
         with blaming(source.weights_path or source.label):
             content = build_content(tensors, config, self.base)
-        language = self.languages.read(source.repository, content.vocabulary_size)
+        chat_tokenizer = self.chat_tokenizers.read(source.repository, content.vocabulary_size)
         if is_another_model(self.base.hub_id, config.base_name):
             warn(f"{source.label} names the base {config.base_name}. Its shapes fit {self.base.name}, so it is loaded.")
         packed, digest = _pack_and_hash(self.backend, content)
@@ -58,7 +59,7 @@ class VersionReader:
             self.memory.require_room({weights})
             weights = self.known.setdefault(key, weights)
         self.memory.offer(weights, packed, request_id)
-        return AdapterVersion(weights, language, content.vocabulary_size, config.invocation, content.kinds)
+        return AdapterVersion(weights, chat_tokenizer, content.vocabulary_size, config.invocation, content.kinds)
 
 
 def _repack(

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from lorakit.checks import Checker, as_path
-from lorakit.errors import AdapterError, LorakitError, UnknownAdapterError, log, suggestion, warn
-from lorakit.events import AdapterEvent, short
-from lorakit.hooks import Hooks
+from lorakit.base.checks import Checker, as_path
+from lorakit.base.errors import AdapterError, LorakitError, UnknownAdapterError, log, suggestion, warn
+from lorakit.base.events import AdapterEvent, short
+from lorakit.base.hooks import Hooks
 from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.memory import Weights
 from lorakit.lora.reader import AdapterVersion, VersionReader
@@ -64,7 +64,14 @@ class AdapterRegistry:
         everything = (reference() for reference in self._reader.known.valuerefs())
         return [weights for weights in everything if weights and weights.packed]
 
-    def load(self, name: str, source: object, revision: str | None = None, subfolder: str | None = None) -> None:
+    def load(
+        self,
+        name: str,
+        source: object,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        tokenizer: object = None,
+    ) -> None:
         if not _check.text("An adapter's name", name).strip():
             raise AdapterError("An adapter's name cannot be empty.")
         if name == self._reader.base.name:

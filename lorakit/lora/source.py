@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorakit.checks import as_path
-from lorakit.errors import AdapterError, first_line
-from lorakit.hub import Repository, is_path
+from lorakit.base.checks import as_path
+from lorakit.base.errors import AdapterError, first_line
+from lorakit.base.files import read_json
+from lorakit.base.hub import Repository, is_path
 from lorakit.lora import files, mlx
 from lorakit.lora.config import AdapterConfig, parse_config
 from lorakit.lora.files import Shapes, Tensors
@@ -81,7 +82,7 @@ def open_source(
     config_path = repository.file(CONFIG_FILE)
     if config_path is None:
         raise AdapterError(f"{repository.location} has no {CONFIG_FILE}. Give the folder that save_pretrained wrote.")
-    fields = files.read_json(config_path)
+    fields = read_json(config_path)
     from_mlx = mlx.is_mlx(fields)
     with blaming(config_path):
         fields = mlx.peft_fields(fields) if from_mlx else fields
@@ -125,7 +126,7 @@ def _choose_checkpoint(folder: Path) -> tuple[Path, str | None]:
     # The newest state knows best. The very newest checkpoint may not have its own yet.
     for holder in (folder, *reversed(checkpoints)):
         with suppress(AdapterError):
-            stated = files.read_json(holder / "trainer_state.json").get("best_model_checkpoint")
+            stated = read_json(holder / "trainer_state.json").get("best_model_checkpoint")
             best = re.split(r"[/\\]", str(stated))[-1]  # the path is from the machine that trained it
             if folder / best in checkpoints:
                 return folder / best, f"{folder} is a training folder: using {best}, its best_model_checkpoint."

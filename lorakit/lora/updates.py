@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lorakit.errors import AdapterError
-from lorakit.kernels.backend import LoraPair, Replacement, Update
+from lorakit.backends.protocol import LoraPair, Replacement, Update
+from lorakit.base.errors import AdapterError
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, shapes_of

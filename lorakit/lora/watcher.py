@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from lorakit.errors import LorakitError, log
+from lorakit.base.errors import LorakitError, log
 from lorakit.lora.registry import AdapterRegistry, Entry
 
 POLL_SECONDS = 1.0

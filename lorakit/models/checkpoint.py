@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from lorakit.errors import ModelError, describe_damage, first_line
-from lorakit.hub import Repository
+from lorakit.base.errors import ModelError, describe_damage, first_line
+from lorakit.base.hub import Repository
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

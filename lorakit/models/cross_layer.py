@@ -1,7 +1,7 @@
 """Mllama's layers that attend to a request's images instead of its past."""
 
-from lorakit.batch import Batch
-from lorakit.kernels.backend import Activation, Pass, Rows
+from lorakit.backends.protocol import Activation, Pass, Rows
+from lorakit.base.batch import Batch
 from lorakit.models.packing import Packer
 from lorakit.models.spec import ModelSpec
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from lorakit.batch import Batch
-from lorakit.kernels.backend import Attention, Backend, Cache, Floats, Pass, Rows
+from lorakit.backends.protocol import Attention, Backend, Cache, Floats, Pass, Rows
+from lorakit.base.batch import Batch
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.cross_layer import CrossLayer
 from lorakit.models.packing import Packer, Placed

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lorakit.kernels.backend import ActivationName, AttentionStyle
+from lorakit.backends.protocol import ActivationName, AttentionStyle
 from lorakit.models import rope
 from lorakit.models.spec import ModelSpec
 

@@ -13,11 +13,11 @@ from torch import nn
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
-from lorakit.batch import Batch, BatchSpan, Terms
-from lorakit.errors import ModelError, first_line
-from lorakit.kernels.backend import AttentionStyle, CacheShape, Floats
-from lorakit.kernels.reference import ReferenceBackend, ReferenceCache, ReferencePass
-from lorakit.kernels.reference_updates import adapt_linear, embed, updates_at
+from lorakit.backends.protocol import AttentionStyle, CacheShape, Floats
+from lorakit.backends.torch.reference import ReferenceBackend, ReferenceCache, ReferencePass
+from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
+from lorakit.base.batch import Batch, BatchSpan, Terms
+from lorakit.base.errors import ModelError, first_line
 from lorakit.lora.base import Modules, Target
 from lorakit.models.families import FULL, SLIDING, layer_types
 

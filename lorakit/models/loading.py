@@ -1,24 +1,23 @@
 """Opens a base model: its config, its tokenizer, its end tokens and its weights."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig
 
-from lorakit.batch import Batch
-from lorakit.config import EngineOptions, Source
-from lorakit.errors import AdapterError, ModelError, OptionError, first_line, warn
-from lorakit.hub import Repository
-from lorakit.kernels.backend import Backend, CacheShape, Floats, Quantizing
-from lorakit.kernels.choice import choose_backend, reference_backend
+from lorakit.backends.choice import choose_backend, reference_backend
+from lorakit.backends.protocol import Backend, CacheShape, Floats, Quantizing
+from lorakit.base.batch import Batch
+from lorakit.base.errors import ModelError, OptionError, first_line, warn
+from lorakit.base.hub import Repository
+from lorakit.base.options import EngineOptions, Source
 from lorakit.lora.base import Modules, plain_name
-from lorakit.lora.files import read_json
-from lorakit.lora.language import Language, saved_template, token_set
 from lorakit.models import families, rope
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.decoder import Decoder
 from lorakit.models.spec import ModelSpec
+from lorakit.text.loading import load_chat_tokenizer
+from lorakit.text.tokenizer import ChatTokenizer
 
 if TYPE_CHECKING:
     from lorakit.models.vision.vision import Vision
@@ -42,7 +41,7 @@ class Model:
     name: str
     config: Any
     decoder: AnyDecoder
-    language: Language
+    chat_tokenizer: ChatTokenizer
     lengths: rope.Lengths
     vision: "Vision | None" = None
 
@@ -62,10 +61,9 @@ def load_model(source: Source, options: EngineOptions) -> Model:
     if obstacle and options.quantize:
         raise OptionError(f"quantize cannot be used: {obstacle}.")
     lengths = _lengths(config, options.max_model_len, is_foreign=obstacle is not None)
-    tokenizer = _read_tokenizer(repository, whole)
-    language = Language(tokenizer, None, _end_tokens(repository, config, tokenizer))
+    chat_tokenizer = load_chat_tokenizer(repository, whole)
     if whole is not config:
-        return _load_with_vision(repository, whole, language, lengths, options)
+        return _load_with_vision(repository, whole, chat_tokenizer, lengths, options)
     checkpoint = Checkpoint(repository)
     decoder: AnyDecoder
     if obstacle:
@@ -73,7 +71,7 @@ def load_model(source: Source, options: EngineOptions) -> Model:
         warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
     else:
         decoder = _load_decoder(families.spec_from_config(config), checkpoint, options)
-    return Model(repository.name, config, decoder, language, lengths)
+    return Model(repository.name, config, decoder, chat_tokenizer, lengths)
 
 
 def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
@@ -93,29 +91,18 @@ def _load_decoder(spec: ModelSpec, checkpoint: Checkpoint, options: EngineOption
 
 
 def _load_with_vision(
-    repository: Repository, config: Any, language: Language, lengths: rope.Lengths, options: EngineOptions
+    repository: Repository, config: Any, chat_tokenizer: ChatTokenizer, lengths: rope.Lengths, options: EngineOptions
 ) -> Model:
     # transformers' model code takes seconds to import, which a text model should not pay.
     from lorakit.models.vision.vision import Vision, read_family
 
-    family = read_family(repository, config, language.tokenizer, options.max_image_tiles)
-    # The processor's template is the one that knows images. The tokenizer's may be another, or missing.
-    language = replace(language, has_images=True, unused_template=language.tokenizer.chat_template)
-    language.tokenizer.chat_template = _processor_template(repository) or language.tokenizer.chat_template
+    family = read_family(repository, config, chat_tokenizer.tokenizer, options.max_image_tiles)
     checkpoint, text = Checkpoint(repository, plain_name), config.get_text_config()
     text.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
     # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
     spec = replace(families.spec_from_config(text), logit_scale=1.0, logit_cap=0.0)
     decoder = _load_decoder(spec, checkpoint, options)
-    return Model(repository.name, config, decoder, language, lengths, Vision(family, config, checkpoint, decoder))
-
-
-def _processor_template(repository: Repository) -> str | None:
-    try:
-        path = repository.file("processor_config.json")
-        return (read_json(path).get("chat_template") if path else None) or saved_template(repository, {})
-    except AdapterError as error:
-        raise ModelError(str(error)) from None
+    return Model(repository.name, config, decoder, chat_tokenizer, lengths, Vision(family, config, checkpoint, decoder))
 
 
 def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:
@@ -166,24 +153,3 @@ def _reason_to_refuse(config: Any) -> str | None:
     if config.num_attention_heads % (getattr(config, "num_key_value_heads", None) or 1):
         return "num_attention_heads is not a multiple of num_key_value_heads"
     return None
-
-
-def _read_tokenizer(repository: Repository, config: Any) -> PreTrainedTokenizerBase:
-    try:
-        tokenizer: PreTrainedTokenizerBase = repository.open_as(AutoTokenizer, config=config)
-    except Exception as error:
-        raise ModelError(f"The tokenizer of {repository.name} cannot be loaded: {first_line(error)}.") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes when the files are missing
-        raise ModelError(f"{repository.name} has no tokenizer. Save one there with save_pretrained.")
-    return tokenizer
-
-
-def _end_tokens(repository: Repository, config: Any, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    stated = None
-    if path := repository.file("generation_config.json"):
-        try:
-            stated = json.loads(path.read_bytes()).get("eos_token_id")
-        except (OSError, ValueError, AttributeError) as error:
-            raise ModelError(f"{path} cannot be read as a JSON object ({first_line(error)}).") from None
-    candidates = stated, getattr(config, "eos_token_id", None), tokenizer.eos_token_id
-    return next(filter(None, map(token_set, candidates)), frozenset())

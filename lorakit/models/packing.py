@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lorakit.kernels.backend import Backend, Matrix, Quantizing
+from lorakit.backends.protocol import Backend, Matrix, Quantizing
 from lorakit.lora.base import Modules, Target
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.spec import ModelSpec

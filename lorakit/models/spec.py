@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorakit.kernels.backend import ActivationName, AttentionStyle, CacheShape
+from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lorakit.server.service import Job
+from lorakit.server.service.protocol import Job
 
 # In bytes. Each is a quarter longer than the last, so a few dozen keys find any shared prefix to within a fifth.
 _PREFIX_LENGTHS = [round(64 * 1.25**power) for power in range(40)]

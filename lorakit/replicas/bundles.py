@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 
-from lorakit.server.service import Piece
+from lorakit.server.service.protocol import Piece
 
 # Of all streams together. A message takes a millisecond or two of the gateway's CPU.
 _MESSAGES_A_SECOND = 400

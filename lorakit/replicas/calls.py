@@ -10,7 +10,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from lorakit.errors import GenerationError, LorakitError, log
+from lorakit.base.errors import GenerationError, LorakitError, log
 from lorakit.replicas.affinity import Route
 from lorakit.replicas.changes import Behind, Record, Update
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from lorakit.checks import Checker
-from lorakit.errors import OptionError, first_line
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError, first_line
 from lorakit.replicas.plan import Plan, require_ray
 
 if TYPE_CHECKING:

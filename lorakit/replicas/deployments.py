@@ -13,8 +13,8 @@ from lorakit.replicas.plan import Plan
 from lorakit.replicas.replica import Replica
 from lorakit.replicas.service import ReplicaService
 from lorakit.server.app import open_app
+from lorakit.server.monitoring.request_log import show_log
 from lorakit.server.options import ServerOptions
-from lorakit.server.request_log import show_log
 
 # Serve's own limit would hold back /health and the 429s, so it stays above the gateway's.
 _SPARE_CALLS = 256

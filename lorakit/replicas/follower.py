@@ -3,20 +3,20 @@
 import asyncio
 from contextlib import suppress
 
-from lorakit.engine.engine import Engine
-from lorakit.errors import AdapterError, UnknownAdapterError
+from lorakit.base.errors import AdapterError, UnknownAdapterError
+from lorakit.engine.core import EngineCore
 from lorakit.replicas.changes import Behind, Change, Record, Update
-from lorakit.server.catalog import already_loaded
-from lorakit.server.engine_service import EngineService
 from lorakit.server.options import ServerOptions
-from lorakit.server.service import ModelChoice
+from lorakit.server.service.catalog import already_loaded
+from lorakit.server.service.engine_service import EngineService
+from lorakit.server.service.protocol import ModelChoice
 
 
 class Follower(EngineService):
     """Reads a recorded adapter when it is first needed, so a new replica's start does not grow with the record."""
 
-    def __init__(self, engine: Engine, options: ServerOptions, watches: bool = False) -> None:
-        super().__init__(engine, options)
+    def __init__(self, core: EngineCore, options: ServerOptions, watches: bool = False) -> None:
+        super().__init__(core, options)
         self.record = Record()
         self._watches = watches  # then adapters are meant to follow their files
         self._unapplied: set[str] = set()

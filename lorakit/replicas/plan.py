@@ -7,9 +7,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from lorakit.checks import Checker
-from lorakit.config import EngineOptions
-from lorakit.errors import OptionError, install_command
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError, install_command
+from lorakit.base.options import EngineOptions
 from lorakit.server.options import ServerOptions
 
 _OLDEST_RAY = (2, 61)

@@ -8,24 +8,25 @@ import ray
 from prometheus_client import Metric
 from ray import serve
 
-import lorakit
-from lorakit.errors import GenerationError, LorakitError
+from lorakit.base.errors import GenerationError, LorakitError
+from lorakit.base.options import EngineOptions
 from lorakit.replicas.affinity import Route
 from lorakit.replicas.bundles import in_bundles
 from lorakit.replicas.changes import Update
 from lorakit.replicas.plan import Plan
-from lorakit.server.service import Job
+from lorakit.server.service.protocol import Job
 
 
 class Replica:
     def __init__(self, plan: Plan) -> None:
         # Here, so that the gateway can name this class without importing the engine.
+        from lorakit.engine.assembly import assemble
         from lorakit.replicas.follower import Follower
 
         threads = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
         self._name: str = serve.get_replica_context().replica_id.unique_id
-        self._engine = lorakit.Engine(plan.model, **{"threads": threads} | plan.engine)
-        self._service = Follower(self._engine, plan.server, plan.engine.get("watch", False))
+        self._core = assemble(plan.model, EngineOptions.parse({"threads": threads} | plan.engine))
+        self._service = Follower(self._core, plan.server, plan.engine.get("watch", False))
 
     async def call(self, update: Update, method: str, *arguments: Any, route: Route | None = None) -> Any:
         """A method of the service. `route` is for the router."""

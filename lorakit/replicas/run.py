@@ -7,12 +7,12 @@ from functools import partial
 
 from ray.exceptions import RayActorError
 
-from lorakit.errors import ClosedError, GenerationError
+from lorakit.base.errors import ClosedError, GenerationError
 from lorakit.replicas.affinity import Route
 from lorakit.replicas.bundles import pause_among
 from lorakit.replicas.calls import Replicas, patiently, unwrap
 from lorakit.replicas.changes import Update
-from lorakit.server.service import Job, Piece
+from lorakit.server.service.protocol import Job, Piece
 
 
 class ReplicaRun:

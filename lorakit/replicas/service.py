@@ -11,12 +11,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from lorakit.errors import AdapterError, ClosedError, first_line, log
+from lorakit.base.errors import AdapterError, ClosedError, first_line, log
 from lorakit.replicas.affinity import Route, route_of
 from lorakit.replicas.calls import Replicas, patiently
 from lorakit.replicas.changes import Change, Update
 from lorakit.replicas.run import ReplicaRun
-from lorakit.server.service import Description, Job, Json, ModelChoice
+from lorakit.server.service.protocol import Description, Job, Json, ModelChoice
 from lorakit.tracing.header import TraceError
 
 _MONITORING_SECONDS = 10

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from lorakit.errors import LorakitError
+from lorakit.base.errors import LorakitError
 
 _OUR_ERROR = re.compile(r"^lorakit\.[\w.]+Error: (.+)", re.MULTILINE)
 # Its warnings stay, since they say why a start is slow: that a cluster has no room, for one.

@@ -7,19 +7,19 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from lorakit.errors import warn
-from lorakit.server.access import Access
-from lorakit.server.admin import admin_routes
-from lorakit.server.failures import install_handlers
-from lorakit.server.gate import Gate, Observer
-from lorakit.server.images import ImageFetcher
-from lorakit.server.limits import Capacity
-from lorakit.server.monitoring import HttpMetrics, monitoring_routes
-from lorakit.server.openai import openai_routes
+from lorakit.base.errors import warn
+from lorakit.server.http.access import Access
+from lorakit.server.http.failures import install_handlers
+from lorakit.server.http.gate import Gate, Observer
+from lorakit.server.http.images import ImageFetcher
+from lorakit.server.http.limits import Capacity
+from lorakit.server.monitoring.request_log import log_request
+from lorakit.server.monitoring.routes import HttpMetrics, monitoring_routes
 from lorakit.server.options import ServerOptions
-from lorakit.server.request_log import log_request
-from lorakit.server.service import Service
-from lorakit.server.tgi import tgi_routes
+from lorakit.server.protocols.admin import admin_routes
+from lorakit.server.protocols.openai.routes import openai_routes
+from lorakit.server.protocols.tgi.routes import tgi_routes
+from lorakit.server.service.protocol import Service
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def open_app(service: Service, options: ServerOptions, on_loopback: bool) -> Ite
     if not options.otlp_endpoint:
         yield create_app(service, options, on_loopback)
         return
-    from lorakit.server.spans import Spans  # an optional extra
+    from lorakit.server.monitoring.spans import Spans  # an optional extra
 
     with closing(Spans(options.otlp_endpoint)) as spans:
         yield create_app(service, options, on_loopback, [spans.record])

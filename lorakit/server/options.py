@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from lorakit.checks import Checker
-from lorakit.errors import OptionError, install_command
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError, install_command
 
 _NAME = r"(?:[\w.-]+|\[[0-9a-f:]+\])"
 _PORT = r"(?::\d{1,5})?"

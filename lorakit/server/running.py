@@ -5,21 +5,20 @@ import signal
 import socket
 import threading
 import time
-import weakref
 from contextlib import AbstractContextManager, ExitStack, closing
 from types import FrameType
 from typing import Any, Self
 
 import uvicorn
 
-from lorakit.engine.engine import Engine
-from lorakit.errors import LorakitError
+from lorakit.base.errors import LorakitError
+from lorakit.engine.core import EngineCore
 from lorakit.server.app import open_app
-from lorakit.server.engine_service import EngineService
-from lorakit.server.listening import bind, is_loopback, url_of
+from lorakit.server.http.listening import bind, is_loopback, url_of
+from lorakit.server.http.stalls import ImpatientProtocol
 from lorakit.server.options import ServerOptions
-from lorakit.server.service import Service
-from lorakit.server.stalls import ImpatientProtocol
+from lorakit.server.service.engine_service import EngineService
+from lorakit.server.service.protocol import Service
 
 # How long answers get after Ctrl-C or close(), and then how long their errors get to reach the clients.
 _GRACE_SECONDS = 4
@@ -78,10 +77,10 @@ class Server(uvicorn.Server):
 class BackgroundServer:
     """Has a thread and an event loop of its own, so it runs beside a notebook's."""
 
-    def __init__(self, engine: Engine, host: str, port: int, **options: Any) -> None:
+    def __init__(self, core: EngineCore, host: str, port: int, **options: Any) -> None:
         parsed, listener = ServerOptions.parse(options), bind(host, port)
         try:
-            server = Server(closing(EngineService(engine, parsed)), listener, parsed)
+            server = Server(closing(EngineService(core, parsed)), listener, parsed)
         except BaseException:
             listener.close()
             raise
@@ -89,7 +88,7 @@ class BackgroundServer:
         self.port: int = listener.getsockname()[1]
         self._thread = threading.Thread(target=server.serve_until_stopped, name="lorakit-http", daemon=True)
         self._thread.start()
-        self._stop = weakref.finalize(engine, _stop, server, self._thread)
+        self._server = server
         while not server.started:
             if not self._thread.is_alive():
                 listener.close()
@@ -97,7 +96,9 @@ class BackgroundServer:
             time.sleep(0.01)
 
     def close(self) -> None:
-        self._stop()
+        self._server.should_exit = True
+        if self._thread is not threading.current_thread():
+            self._thread.join(3 * _GRACE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -107,9 +108,3 @@ class BackgroundServer:
 
     def __repr__(self) -> str:
         return f"<lorakit server at {self.url}>"
-
-
-def _stop(server: uvicorn.Server, thread: threading.Thread) -> None:
-    server.should_exit = True
-    if thread is not threading.current_thread():
-        thread.join(3 * _GRACE_SECONDS)

@@ -3,18 +3,18 @@
 from collections import Counter
 from itertools import takewhile
 
-from lorakit.events import DecodeEvent, DraftEvent, Event, EvictEvent, PreemptEvent, PrefillEvent
+from lorakit.base.events import DecodeEvent, DraftEvent, Event, EvictEvent, PreemptEvent, PrefillEvent
 from lorakit.tracing.header import Header
 from lorakit.tracing.misses import Miss
-from lorakit.tracing.spelling import Vocabulary
-from lorakit.tracing.stories import Story, phases_of
+from lorakit.tracing.request_history import RequestHistory, phases_of
+from lorakit.tracing.vocabulary import Vocabulary
 from lorakit.tracing.wording import adapter_phrase, counted, duration, short_id
 
 _MOST_PREEMPTIONS_NAMED = 3
 _TILE_SOURCES = {"encoded": "encoded", "image_cache": "from the image cache", "prefix_cache": "within the prefix hit"}
 
 
-def explain(story: Story, events: list[Event], header: Header, vocabulary: Vocabulary, dropped: int) -> str:
+def explain(story: RequestHistory, events: list[Event], header: Header, vocabulary: Vocabulary, dropped: int) -> str:
     before = list(takewhile(lambda event: event is not story.admit, events))
     drafts = [event for event in events if isinstance(event, DraftEvent) and event.request_id == story.request_id]
     lines = [*_outcome(story), "", "Where the time went:", *_time_table(story, before, drafts), ""]
@@ -39,7 +39,7 @@ def acceptance(drafts: list[DraftEvent]) -> str:
     return f"{accepted:,} of {counted(proposed, 'drafted token')} accepted"
 
 
-def _images(story: Story, events: list[Event]) -> list[str]:
+def _images(story: RequestHistory, events: list[Event]) -> list[str]:
     sources: Counter[str] = Counter(tile.source for tile in story.tiles if tile.image is not None)
     parts = [f"{counted(sources[source], 'tile')} {said}" for source, said in _TILE_SOURCES.items() if sources[source]]
     parts += [
@@ -61,11 +61,11 @@ def _images(story: Story, events: list[Event]) -> list[str]:
     return lines
 
 
-def _ran(story: Story) -> bool:
+def _ran(story: RequestHistory) -> bool:
     return bool(story.generated_tokens or story.cached_tokens)
 
 
-def _outcome(story: Story) -> list[str]:
+def _outcome(story: RequestHistory) -> list[str]:
     subject = f"Request {short_id(story.request_id)} on {adapter_phrase(story.adapter)}"
     if (finish := story.finish) is None:
         return [f"{subject} had not finished after {duration(story.seconds)}, where its events end."]
@@ -75,7 +75,7 @@ def _outcome(story: Story) -> list[str]:
     return [outcome, finish.error] if finish.error else [outcome]
 
 
-def _time_table(story: Story, before: list[Event], drafts: list[DraftEvent]) -> list[str]:
+def _time_table(story: RequestHistory, before: list[Event], drafts: list[DraftEvent]) -> list[str]:
     details = {
         "adapter load": _reload(story, before),
         "prefill": _steps(story, "prefill"),
@@ -91,7 +91,7 @@ def _time_table(story: Story, before: list[Event], drafts: list[DraftEvent]) -> 
     ]
 
 
-def _spans(story: Story, phase: str) -> list[PrefillEvent | DecodeEvent]:
+def _spans(story: RequestHistory, phase: str) -> list[PrefillEvent | DecodeEvent]:
     events = (stretch.event for stretch in story.stretches if stretch.phase == phase)
     return [event for event in events if isinstance(event, PrefillEvent | DecodeEvent)]
 
@@ -102,7 +102,7 @@ def _tokens_in(spans: list[PrefillEvent | DecodeEvent], guessed: int = 0) -> str
     )
 
 
-def _steps(story: Story, phase: str, guessed: int = 0) -> str:
+def _steps(story: RequestHistory, phase: str, guessed: int = 0) -> str:
     if not (spans := _spans(story, phase)):
         return ""
     neighbours = max(span.batch_requests for span in spans) - 1
@@ -110,7 +110,7 @@ def _steps(story: Story, phase: str, guessed: int = 0) -> str:
     return f"{_tokens_in(spans, guessed)} in {counted(len(spans), 'step')}{shared}"
 
 
-def _preemptions(story: Story) -> str:
+def _preemptions(story: RequestHistory) -> str:
     if not story.preemptions:
         return ""
     named = [f"at step {event.step} for {_needy(event)}" for event in story.preemptions[:_MOST_PREEMPTIONS_NAMED]]
@@ -124,7 +124,7 @@ def _needy(event: PreemptEvent) -> str:
     return "want of a block" if is_itself else f"request {short_id(event.for_request_id)}"
 
 
-def _reload(story: Story, before: list[Event]) -> str:
+def _reload(story: RequestHistory, before: list[Event]) -> str:
     """Names an eviction of the request's adapter, unless another request has used the adapter since."""
     for event in reversed(before if story.admit and story.adapter else []):
         if event.adapter != story.adapter:

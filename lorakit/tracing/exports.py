@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lorakit.events import DecodeEvent, Event, PrefillEvent
+from lorakit.base.events import DecodeEvent, Event, PrefillEvent
 from lorakit.tracing.redaction import values_of
-from lorakit.tracing.stories import Story, gather_stories
+from lorakit.tracing.request_history import RequestHistory, gather_histories
 from lorakit.tracing.wording import adapter_label, short_id
 
 _ENGINE_THREAD = 0
@@ -16,7 +16,7 @@ def row_of(event: Event) -> dict[str, Any]:
 
 def chrome_trace(events: list[Event], model: str) -> dict[str, Any]:
     """A thread for each request, one for the engine, and a counter for the pool. It holds no token ids."""
-    stories = gather_stories(events)
+    stories = gather_histories(events)
     origin = min([story.start for story in stories] + [event.time for event in events], default=0.0)
     threads = {story.request_id: thread for thread, story in enumerate(stories, start=_ENGINE_THREAD + 1)}
     records = [_name("process_name", _ENGINE_THREAD, model), _name("thread_name", _ENGINE_THREAD, "engine")]
@@ -35,7 +35,7 @@ def chrome_trace(events: list[Event], model: str) -> dict[str, Any]:
     return {"traceEvents": records, "displayTimeUnit": "ms"}
 
 
-def _slices(story: Story, thread: int, origin: float) -> list[dict[str, Any]]:
+def _slices(story: RequestHistory, thread: int, origin: float) -> list[dict[str, Any]]:
     records = [_name("thread_name", thread, f"{short_id(story.request_id)} {adapter_label(story.adapter)}")]
     for stretch in story.stretches:
         # Both ends are rounded, since a viewer drops slices that overlap by a microsecond.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorakit.errors import LorakitError
+from lorakit.base.errors import LorakitError
 
 FORMAT = "lorakit-trace"
 VERSION = 1

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from lorakit.events import AdmitEvent, Event, EvictEvent, FinishEvent
+from lorakit.base.events import AdmitEvent, Event, EvictEvent, FinishEvent
 from lorakit.tracing.header import Header
-from lorakit.tracing.likeness import Likeness, Prompt, Units
-from lorakit.tracing.spelling import Vocabulary
+from lorakit.tracing.prefix_match import Likeness, Prompt, Units
+from lorakit.tracing.vocabulary import Vocabulary
 from lorakit.tracing.wording import adapter_phrase, counted, short_id
 
 _TOKENS_BEFORE, _TOKENS_AFTER = 6, 10

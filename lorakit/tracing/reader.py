@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from lorakit.errors import first_line
-from lorakit.events import EVENT_TYPES, Event
+from lorakit.base.errors import first_line
+from lorakit.base.events import EVENT_TYPES, Event
 from lorakit.tracing.header import MARK, VERSION, Header, TraceError
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
-from lorakit.tracing.spelling import Vocabulary
+from lorakit.tracing.vocabulary import Vocabulary
 from lorakit.tracing.wording import counted
 
 _LONGEST_HEADER = 65536

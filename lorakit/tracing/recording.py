@@ -3,15 +3,15 @@
 import threading
 from typing import Self
 
-from lorakit.batch import BLOCK_TOKENS
-from lorakit.checks import Checker
-from lorakit.errors import log
-from lorakit.events import Event
-from lorakit.hooks import Hooks
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.base.checks import Checker
+from lorakit.base.errors import log
+from lorakit.base.events import Event
+from lorakit.base.hooks import Hooks
 from lorakit.tracing.header import Header, TraceError
 from lorakit.tracing.redaction import Redactor
-from lorakit.tracing.spelling import Vocabulary
 from lorakit.tracing.trace import Trace, checked_path
+from lorakit.tracing.vocabulary import Vocabulary
 from lorakit.tracing.writer import TraceWriter
 
 _check = Checker(TraceError)

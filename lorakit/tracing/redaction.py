@@ -6,8 +6,8 @@ from array import array
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from lorakit.batch import BLOCK_TOKENS
-from lorakit.events import AdmitEvent, Event, EvictEvent, FinishEvent, ImageEvent
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.base.events import AdmitEvent, Event, EvictEvent, FinishEvent, ImageEvent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,15 +8,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.checks import Checker, as_path
-from lorakit.errors import first_line
-from lorakit.events import Event
-from lorakit.request import Completion
+from lorakit.base.checks import Checker, as_path
+from lorakit.base.errors import first_line
+from lorakit.base.events import Event
+from lorakit.results import Completion
 from lorakit.tracing.explanation import explain
 from lorakit.tracing.exports import chrome_trace, row_of
 from lorakit.tracing.header import Header, TraceError
-from lorakit.tracing.spelling import Vocabulary
-from lorakit.tracing.stories import Story, gather_stories
+from lorakit.tracing.request_history import RequestHistory, gather_histories
+from lorakit.tracing.vocabulary import Vocabulary
 from lorakit.tracing.wording import counted
 from lorakit.tracing.writer import TraceWriter, cannot_write
 
@@ -85,7 +85,7 @@ class Trace:
         `request` is a Completion, its id or the start of that. Left out, it is the one that ended last.
         """
         events = self.events.copy()  # the engine may be adding to them
-        story = self._find(gather_stories(events), request)
+        story = self._find(gather_histories(events), request)
         return explain(story, events, self._header, self._vocabulary, self.dropped)
 
     def rows(self) -> list[dict[str, Any]]:
@@ -136,7 +136,7 @@ class Trace:
             self.dropped += count
             del self.events[:count]
 
-    def _find(self, stories: list[Story], request: object) -> Story:
+    def _find(self, stories: list[RequestHistory], request: object) -> RequestHistory:
         if request is None and stories:
             return max(stories, key=lambda story: (story.finish is not None, story.stop))
         if not isinstance(request, Completion | str | None):

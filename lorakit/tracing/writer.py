@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lorakit.errors import first_line
-from lorakit.events import Event
+from lorakit.base.errors import first_line
+from lorakit.base.events import Event
 from lorakit.tracing.exports import row_of
 from lorakit.tracing.header import FORMAT, MARK, VERSION, Header, TraceError
-from lorakit.tracing.spelling import Vocabulary
+from lorakit.tracing.vocabulary import Vocabulary
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 

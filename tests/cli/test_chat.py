@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from lorakit.engine.intake import Intake
+from lorakit.engine.intake.intake import Intake
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "chat-version-1.json"
 LETTER = tiny.make_tokenizer().convert_tokens_to_ids("Z")

@@ -11,7 +11,7 @@ import pyte
 import pytest
 import tiny
 
-from lorakit.engine.text import TextStream
+from lorakit.text.stream import TextStream
 
 ROWS, COLUMNS = 24, 100
 UP, ALT_ENTER, CTRL_R = "\x1b[A", "\x1b\r", "\x12"

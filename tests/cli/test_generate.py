@@ -7,9 +7,9 @@ from dataclasses import fields
 import pytest
 
 from lorakit import Trace
+from lorakit.base.options import EngineOptions
+from lorakit.base.settings import Sampling
 from lorakit.cli import flags
-from lorakit.config import EngineOptions
-from lorakit.request import Sampling
 
 
 def test_every_option_and_setting_is_a_flag():

@@ -11,8 +11,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lorakit.kernels.cuda import lora_kernels, row_kernels
-from lorakit.kernels.cuda.tiles import Term, Tile
+from lorakit.backends.cuda import lora_kernels, row_kernels
+from lorakit.backends.cuda.tiles import Term, Tile
 
 
 class AbsentCard:

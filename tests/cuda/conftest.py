@@ -16,10 +16,10 @@ def make_card():
     from host_card import HostCard
     from triton.runtime.interpreter import interpreter_builder
 
-    from lorakit.kernels.cuda.card import Card
+    from lorakit.backends.cuda.gpu import Gpu
 
     if torch.cuda.is_available() and importlib.util.find_spec("flashinfer"):
-        return lambda: Card(torch.device("cuda", torch.cuda.current_device()))
+        return lambda: Gpu(torch.device("cuda", torch.cuda.current_device()))
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("a card needs lorakit's cuda extra, and the stand-in for one needs TRITON_INTERPRET=1")
     # Checking every integer operation for overflow takes most of the interpreter's time.

@@ -6,12 +6,12 @@ import tiny_vision
 import torch
 
 from lorakit import Engine, LorakitError, LorakitWarning, Request
-from lorakit.batch import Batch, BatchSpan
+from lorakit.backends.cuda import attention, lora_kernels, row_kernels, stage, warm_up
+from lorakit.backends.cuda.backend import CudaBackend
+from lorakit.backends.cuda.buckets import Bucket
+from lorakit.backends.cuda.graphs import Graphs
+from lorakit.base.batch import Batch, BatchSpan
 from lorakit.engine import device_runner
-from lorakit.kernels.cuda import attention, lora_kernels, row_kernels, stage, warm_up
-from lorakit.kernels.cuda.backend import CudaBackend
-from lorakit.kernels.cuda.buckets import Bucket
-from lorakit.kernels.cuda.graphs import Graphs
 from lorakit.models import loading
 
 SHORT = tiny.SCORED | {"max_tokens": 3}
@@ -106,7 +106,7 @@ def test_requests_on_one_document_cascade(shared, model, adapters, variants):
 
 
 def test_padding_counts_towards_a_graphs_cascade(shared):
-    graphs = shared._parts.driver.stepper._runner._forward.__self__
+    graphs = shared._core.driver.stepper._runner._forward.__self__
 
     def cascades(*prefixes):
         spans = tuple(BatchSpan(1, 16, (prefix, 20 + index)) for index, prefix in enumerate(prefixes))

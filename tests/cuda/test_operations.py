@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from lorakit.batch import Batch, BatchSpan, blocks_for
-from lorakit.kernels.backend import AttentionStyle, CacheShape, LoraPair, Replacement, Update
-from lorakit.kernels.cuda.backend import CudaBackend
-from lorakit.kernels.reference import ReferenceBackend
+from lorakit.backends.cuda.backend import CudaBackend
+from lorakit.backends.protocol import AttentionStyle, CacheShape, LoraPair, Replacement, Update
+from lorakit.backends.torch.reference import ReferenceBackend
+from lorakit.base.batch import Batch, BatchSpan, blocks_for
 
 SITE = 3
 

@@ -6,13 +6,13 @@ import attention_cases as cases
 import pytest
 
 from lorakit import LorakitError
-from lorakit.batch import Batch, BatchSpan
-from lorakit.kernels.cuda import warm_up
-from lorakit.kernels.cuda.attention import PagedAttention
-from lorakit.kernels.cuda.buckets import Bucket, buckets_up_to
-from lorakit.kernels.cuda.graphs import Graphs
-from lorakit.kernels.cuda.pages import Reader, cascade_of, groups_of, padded_head_size
-from lorakit.kernels.cuda.tiles import Term, Tiling, tiling_of
+from lorakit.backends.cuda import warm_up
+from lorakit.backends.cuda.attention import PagedAttention
+from lorakit.backends.cuda.buckets import Bucket, buckets_up_to
+from lorakit.backends.cuda.graphs import Graphs
+from lorakit.backends.cuda.pages import Reader, cascade_of, groups_of, padded_head_size
+from lorakit.backends.cuda.tiles import Term, Tiling, tiling_of
+from lorakit.base.batch import Batch, BatchSpan
 
 SCRATCH = 99
 

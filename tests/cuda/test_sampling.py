@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from lorakit.base.errors import GenerationError
+from lorakit.base.settings import Sampling
 from lorakit.engine import sampler
 from lorakit.engine.device_sampler import Row, sample
 from lorakit.engine.sampler import NO_TOKEN_FITS, NOT_FINITE
-from lorakit.errors import GenerationError
-from lorakit.request import Sampling
 
 WIDTH = 40
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

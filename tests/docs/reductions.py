@@ -4,7 +4,7 @@ import re
 
 REDUCTIONS = {
     # One file of the suite.
-    r"^make test$": r"\g<0> ARGS=tests/test_machine.py",
+    r"^make test$": r"\g<0> ARGS=tests/base/test_machine.py",
     # make only prints what it would run.
     r"^make (bench\b.*)": r"make -n \1",
     # Only its syntax is checked: it compiles llama.cpp.

@@ -8,7 +8,8 @@ import threading
 import pytest
 import tiny
 
-from lorakit import LorakitError, events
+from lorakit import LorakitError
+from lorakit.base import events
 
 SHORT = {"max_tokens": 3, "ignore_eos": True}
 

@@ -33,7 +33,7 @@ def test_a_lone_caller_steps_on_its_own_thread(engine, before_forward):
 @pytest.mark.parametrize("callers", ["threads", "tasks"])
 def test_concurrent_calls_share_batches(engine, before_forward, eventually, callers):
     expected = [engine.generate("Hello", adapter=name, **SHORT).token_ids for name in NAMES]
-    driver, widths = engine._parts.driver, []
+    driver, widths = engine._core.driver, []
 
     def hold_the_first_step(batch):
         if not widths:
@@ -162,7 +162,7 @@ def test_a_timeout_raised_by_a_signal_handler_reaches_its_program(engine, before
 
 
 def test_closing_cancels_what_runs_and_frees_the_model(engine, before_forward, eventually):
-    decoder = weakref.ref(engine._parts.model.decoder)
+    decoder = weakref.ref(engine._core.model.decoder)
     before_forward(lambda batch: threading.Event().wait(0.005))
     paused = engine.generate("One", stream=True, **ENDLESS)
     with ThreadPoolExecutor(1) as pool:
@@ -178,7 +178,7 @@ def test_closing_cancels_what_runs_and_frees_the_model(engine, before_forward, e
 
 def test_a_dropped_engine_is_freed_at_once(model, adapters, eventually):
     engine = Engine(model, adapters=adapters, device="cpu")
-    decoder, registry = weakref.ref(engine._parts.model.decoder), weakref.ref(engine._parts.registry)
+    decoder, registry = weakref.ref(engine._core.model.decoder), weakref.ref(engine._core.registry)
     gc.disable()
     try:
         engine.generate("Hello", adapter="plain", **SHORT)

@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 import tiny
 
-from lorakit.batch import blocks_for
+from lorakit.base.batch import blocks_for
 
 DOCUMENTS = [tiny.tokens(70, seed) for seed in range(3)]
 
 
 def check_books(engine):
-    stepper = engine._parts.driver.stepper
+    stepper = engine._core.driver.stepper
     scheduler, pool = stepper.scheduler, stepper.scheduler.pool
     assert pool._users == Counter(block for sequence in scheduler.running for block in sequence.blocks)
     assert sorted([*pool._users, *pool._idle, *pool._free]) == list(range(pool._touched))
@@ -24,7 +24,7 @@ def check_books(engine):
     assert not set(pool._free) & set(pool._labels)
     assert all(not sequence.blocks for sequence in scheduler.waiting)
     assert all(len(sequence.blocks) <= blocks_for(len(sequence.tokens)) for sequence in scheduler.running)
-    registry = engine._parts.registry
+    registry = engine._core.registry
     held = {weights for sequence in stepper.sequences() if sequence.lease for weights, _ in sequence.lease.terms}
     assert set(registry.resident()) == held | {registry.resolve(name).weights for name in engine.adapters}
 
@@ -98,4 +98,4 @@ def test_every_answer_is_cold_and_every_block_and_pin_is_accounted_for(
         proposed, accepted = (sum(each[name] for each in stats["drafts"].values()) for name in ("proposed", "accepted"))
         assert 0 < accepted < proposed
     if drafter == "model":
-        assert engine._parts.driver.stepper.speculator.drafter.paging.pool.in_use == 0
+        assert engine._core.driver.stepper.speculator.drafter.paging.pool.in_use == 0

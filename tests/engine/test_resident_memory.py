@@ -1,7 +1,7 @@
 import psutil
 import tiny
 
-from lorakit.batch import BLOCK_TOKENS
+from lorakit.base.batch import BLOCK_TOKENS
 
 POOL_TOKENS = 2**20
 

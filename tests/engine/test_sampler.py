@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from lorakit import LorakitError, Request
+from lorakit.base.settings import Sampling
 from lorakit.engine import sampler
-from lorakit.request import Sampling
 
 FREE = {"max_tokens": 24, "ignore_eos": True}
 

@@ -63,7 +63,7 @@ def test_the_model_as_its_own_draft_is_always_right_even_when_sampling(make_engi
 
 def test_a_draft_model_that_doubts_its_guess_makes_no_more(make_engine, model):
     engine, drafts = make_engine(speculative=model), []
-    engine._parts.driver.stepper.speculator._costs.best_lengths = lambda rows, room, offers: dict.fromkeys(offers, 5)
+    engine._core.driver.stepper.speculator._costs.best_lengths = lambda rows, room, offers: dict.fromkeys(offers, 5)
     engine.on("draft", drafts.append)
     completion = engine.generate(tiny.TEXT, **LONG)
     doubted = [event for event in drafts if completion.logprobs[event.position - completion.prompt_tokens] < -1.3]
@@ -143,7 +143,7 @@ def test_a_guess_that_overflows_harms_nothing(make_engine, tmp_path):
 
     tiny.edit_tensors(model / "model.safetensors", poison)
     engine = make_engine(model, speculative="ngram", speculative_tokens=2)
-    engine._parts.driver.stepper.speculator.drafter.propose = lambda lengths, may_stop_early: dict.fromkeys(
+    engine._core.driver.stepper.speculator.drafter.propose = lambda lengths, may_stop_early: dict.fromkeys(
         lengths, (9,)
     )
     assert tiny.essence(engine.generate([5, 5], **settings)) == tiny.essence(expected)

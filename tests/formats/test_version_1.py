@@ -12,10 +12,10 @@ import pytest
 from PIL import Image
 
 from lorakit import Engine, Trace
+from lorakit.base.events import EVENT_TYPES
 from lorakit.cli.repl.chat_file import read_chat, save_chat
 from lorakit.cli.repl.settings import DEFAULTS
 from lorakit.cli.request_file import answer_lines, read_lines
-from lorakit.events import EVENT_TYPES
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 
 KEPT = Path(__file__).with_name("version-1")

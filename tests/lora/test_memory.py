@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 from lorakit import LorakitError, Request
-from lorakit.config import EngineOptions
+from lorakit.base.options import EngineOptions
 from lorakit.lora import files, watcher
 
 WEIGHTS = "adapter_model.safetensors"
@@ -119,7 +119,7 @@ def test_watching_takes_each_whole_save_and_no_half_one(make_engine, folder, exp
 
     def serves(polls):
         for _ in range(polls):
-            engine._parts.watcher.poll()
+            engine._core.watcher.poll()
         return engine.generate(tiny.TEXT, adapter="a", **SHORT).token_ids
 
     assert serves(0) == expected["a"]
@@ -134,15 +134,15 @@ def test_watching_takes_each_whole_save_and_no_half_one(make_engine, folder, exp
 def test_watching_a_relative_path_outlasts_the_folder_and_never_asks_the_hub(
     make_engine, folder, expected, monkeypatch
 ):
-    monkeypatch.setattr("lorakit.hub.Repository._download", lambda *arguments: pytest.fail("the hub was asked"))
+    monkeypatch.setattr("lorakit.base.hub.Repository._download", lambda *arguments: pytest.fail("the hub was asked"))
     monkeypatch.chdir(folder)
     engine = make_engine(adapters={"a": "a"})
     shutil.rmtree("a")
-    engine._parts.watcher.poll()
+    engine._core.watcher.poll()
     monkeypatch.chdir(folder.parent)
     shutil.copytree(folder / "b", folder / "a")
     for _ in range(2):
-        engine._parts.watcher.poll()
+        engine._core.watcher.poll()
     assert engine.generate(tiny.TEXT, adapter="a", **SHORT).token_ids == expected["b"]
 
 
@@ -152,7 +152,7 @@ def test_watching_outlasts_a_lack_of_memory(make_engine, folder, expected, monke
     def save_and_serve(name):
         shutil.copy(folder / name / WEIGHTS, folder / "a")
         for _ in range(2):
-            engine._parts.watcher.poll()
+            engine._core.watcher.poll()
         return engine.generate(tiny.TEXT, adapter="a", **SHORT).token_ids
 
     with monkeypatch.context() as patch:

@@ -27,8 +27,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 
 from lorakit import Engine
-from lorakit.config import DEFAULT_MODEL
-from lorakit.errors import AdapterError
+from lorakit.base.errors import AdapterError
+from lorakit.base.options import DEFAULT_MODEL
 from lorakit.replicas.changes import Change, Record
 
 if [name for name, card in psutil.net_if_stats().items() if card.isup] != ["lo"] or not (

@@ -4,7 +4,7 @@ import pytest
 
 from lorakit.replicas import affinity
 from lorakit.replicas.affinity import Placement, route_of
-from lorakit.server.service import Job
+from lorakit.server.service.protocol import Job
 
 REPLICAS = ["a", "b", "c", "d"]
 DOCUMENT = "All work and no play makes a dull day. " * 20

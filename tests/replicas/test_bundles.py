@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from lorakit.errors import GenerationError
+from lorakit.base.errors import GenerationError
 from lorakit.replicas.bundles import in_bundles
 
 

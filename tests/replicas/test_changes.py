@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorakit.errors import AdapterError, UnknownAdapterError
+from lorakit.base.errors import AdapterError, UnknownAdapterError
 from lorakit.replicas.changes import Behind, Change, Record, Update
 from lorakit.replicas.follower import Follower
 from lorakit.server.options import ServerOptions
-from lorakit.server.service import Job
+from lorakit.server.service.protocol import Job
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([None, b"1", b"2"]), st.integers(0, 20))))
@@ -31,7 +31,9 @@ def test_a_copy_ends_equal_whatever_old_updates_it_gets(steps):
 def follower(make_engine, adapters, tmp_path):
     options = ServerOptions(allow_folder=(adapters["plain"].parent, tmp_path))
     with ExitStack() as stack:
-        yield lambda **given: stack.enter_context(closing(Follower(make_engine(**{"adapters": {}} | given), options)))
+        yield lambda **given: stack.enter_context(
+            closing(Follower(make_engine(**{"adapters": {}} | given)._core, options))
+        )
 
 
 async def commit(leader, leading):
@@ -141,7 +143,7 @@ def test_a_new_template_on_the_same_weights_reaches_every_replica(follower, scra
 def test_a_late_replica_refuses_a_newer_upload_of_an_adapter_from_the_hub(follower, adapters, monkeypatch):
     def started_with(folder):
         files = {path.name: path for path in folder.iterdir()}
-        monkeypatch.setattr("lorakit.hub.Repository._download", lambda repository, name: files.get(name))
+        monkeypatch.setattr("lorakit.base.hub.Repository._download", lambda repository, name: files.get(name))
         return follower(adapters={"mine": "team/mine"})
 
     async def scenario():

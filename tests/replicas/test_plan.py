@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
+from lorakit.base.errors import OptionError
 from lorakit.cli.main import app
-from lorakit.errors import OptionError
 from lorakit.replicas import application
 from lorakit.replicas.cluster import deployed
 from lorakit.replicas.plan import Plan

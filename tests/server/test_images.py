@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import tiny_vision
 
-from lorakit.engine.intake import Intake
+from lorakit.engine.intake.intake import Intake
 from lorakit.models.vision import pictures
-from lorakit.server import limits
+from lorakit.server.http import limits
 
 PICTURE = tiny_vision.picture(1, (8, 8))
 PICTURE.save(_file := io.BytesIO(), "PNG")
@@ -58,7 +58,7 @@ def given(monkeypatch):
     urls, prepare = [], Intake.prepare
 
     def record(self, messages, *more):
-        urls.extend(part["image_url"]["url"] for part in messages[0]["content"])
+        urls.extend(part["image_url"]["url"] for part in messages[0].prompt[0]["content"])
         return prepare(self, "Hello", *more)
 
     monkeypatch.setattr(Intake, "prepare", record)

@@ -14,9 +14,9 @@ import pytest
 import tiny
 
 from lorakit import Engine, LorakitError
-from lorakit.engine.stepper import Stepper
-from lorakit.server.engine_run import EngineRun
-from lorakit.server.engine_service import EngineService
+from lorakit.engine.loop.stepper import Stepper
+from lorakit.server.service.engine_run import EngineRun
+from lorakit.server.service.engine_service import EngineService
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEIGHTS = "adapter_model.safetensors"
@@ -92,7 +92,7 @@ def test_a_client_that_hangs_up_is_cancelled_in_that_step(
     def hang_up_in_the_third_step(batch):
         if engine.stats()["steps"] == 2:
             inside.set()
-            eventually(lambda: engine._parts.driver._changes)
+            eventually(lambda: engine._core.driver._changes)
 
     before_forward(hang_up_in_the_third_step)
     connection = served.begin(path, body)
@@ -146,7 +146,7 @@ def test_health_tells_of_a_step_that_does_not_end(serve, brake, eventually, monk
     connection = served.begin("/v1/completions", LONG)
     eventually(lambda: served.engine.stats()["requests_running"])
     assert served.http.get("/health").status_code == 200
-    monkeypatch.setattr("lorakit.server.health._STUCK_SECONDS", 0)
+    monkeypatch.setattr("lorakit.server.monitoring.health._STUCK_SECONDS", 0)
     assert "in one step" in served.http.get("/health").text
     brake.set()
     assert connection.getresponse().status == 200
@@ -172,13 +172,13 @@ def test_closing_drains_and_leaves_the_engines_other_work_alone(serve, brake, ev
     own = engine.generate("Hello", max_tokens=3, stream=True)
     with ThreadPoolExecutor() as pool:
         closed = pool.submit(served.server.close)
-        eventually(lambda: len(engine._parts.driver._changes) == (2 if status == 503 else 1))
+        eventually(lambda: len(engine._core.driver._changes) == (2 if status == 503 else 1))
         eventually(lambda: not is_open(served))
         brake.set()
         assert connection.getresponse().status == status
         closed.result()
     assert list(own)[-1].completion.finish_reason == "length"
-    assert not any(engine._parts.driver.stepper.hooks._listeners.values())
+    assert not any(engine._core.driver.stepper.hooks._listeners.values())
 
 
 def test_a_port_in_use_is_refused_and_closing_frees_it(serve, make_engine):
@@ -192,7 +192,7 @@ def test_a_port_in_use_is_refused_and_closing_frees_it(serve, make_engine):
 
 def test_a_server_that_has_been_used_does_not_keep_its_engine(shared, model):
     engine = Engine(model, device="cpu")
-    url, weights = engine.serve(port=0).url, weakref.ref(engine._parts.model.decoder)
+    url, weights = engine.serve(port=0).url, weakref.ref(engine._core.model.decoder)
     for body in (
         {"prompt": "a", "logprobs": 1},
         {"prompt": "a", "stream": True},

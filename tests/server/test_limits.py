@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
-from lorakit.engine.intake import Intake
-from lorakit.server import limits, listening
+from lorakit.engine.intake.intake import Intake
+from lorakit.server.http import limits, listening
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
 

@@ -53,7 +53,7 @@ def test_metrics_agree_with_what_happened(serve, make_engine):
 
 
 def test_labels_are_bounded(serve, monkeypatch):
-    monkeypatch.setattr("lorakit.server.engine_metrics.MOST_ADAPTER_LABELS", 1)
+    monkeypatch.setattr("lorakit.server.monitoring.engine_metrics.MOST_ADAPTER_LABELS", 1)
     served = serve()
     for number, name in enumerate(["plain", "wide", "narrow"]):
         served.complete(model=name, max_tokens=1)

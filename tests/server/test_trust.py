@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 
 from lorakit import LorakitError, LorakitWarning
 from lorakit.server.app import create_app
-from lorakit.server.engine_service import EngineService
 from lorakit.server.options import ServerOptions
+from lorakit.server.service.engine_service import EngineService
 
 WEIGHTS = "adapter_model.safetensors"
 ADMIN_ROUTES = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/trace", "/trace/{request_id}"}
@@ -106,7 +106,7 @@ def test_under_a_prefix_health_is_open_and_errors_keep_their_protocol(shared):
         return [(reply.status_code, reply.json().get("error_type")) for reply in replies]
 
     options = ServerOptions(api_key=("key",))
-    with closing(EngineService(shared.engine, options)) as service:
+    with closing(EngineService(shared.engine._core, options)) as service:
         found = asyncio.run(statuses(create_app(service, options, on_loopback=True)))
     assert found == [(200, None), (401, "unauthorized"), (422, "validation"), (422, "validation")]
 
@@ -209,7 +209,7 @@ def test_the_hub_is_asked_only_when_allowed(serve, make_engine, adapters, monkey
         asked.append(repository.location)
         return path if (path := adapters["wide"] / name).exists() else None
 
-    monkeypatch.setattr("lorakit.hub.Repository._download", download)
+    monkeypatch.setattr("lorakit.base.hub.Repository._download", download)
     closed = serve(make_engine())
     assert "--allow-hub" in closed.load("new", "team/wide").text
     assert (closed.complete(model="team/wide").status_code, asked) == (404, [])
@@ -235,7 +235,9 @@ def test_errors_show_no_path_and_no_traceback(serve, make_engine, adapters, tmp_
     assert "no adapter named '.../plain'" in served.complete(model="/elsewhere/plain").text
     before_forward(lambda batch: (tmp_path / "missing").read_text())
     failed = served.complete()
-    monkeypatch.setattr("lorakit.server.openai_bodies.CompletionBody.job", lambda self: (tmp_path / "gone").read_text())
+    monkeypatch.setattr(
+        "lorakit.server.protocols.openai.bodies.CompletionBody.job", lambda self: (tmp_path / "gone").read_text()
+    )
     for response in (failed, served.complete()):
         assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
         assert tmp_path.name not in response.text

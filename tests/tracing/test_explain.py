@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from lorakit import LorakitError, Request, Trace
-from lorakit.events import EvictEvent
+from lorakit.base.events import EvictEvent
 
 ONE = {"max_tokens": 1}
 PROMPT = tiny.tokens(70)

@@ -27,7 +27,7 @@ def test_a_trace_outlives_its_engine_and_does_not_hold_it(model):
     engine = Engine(model, device="cpu")
     with engine.trace() as trace:
         engine.generate([tiny.TEXT + " one" * 9, tiny.TEXT + " two" * 9], **SHORT)
-    decoder = weakref.ref(engine._parts.model.decoder)
+    decoder = weakref.ref(engine._core.model.decoder)
     del engine
     gc.collect()
     assert decoder() is None
@@ -81,7 +81,7 @@ def test_without_text_nothing_names_a_token_or_confirms_a_guess(make_engine, tmp
 def test_bad_arguments_are_refused_and_leave_no_listener(engine, arguments):
     with pytest.raises(LorakitError, match="must be"):
         engine.trace(**arguments)
-    assert not any(engine._parts.driver.stepper.hooks._listeners.values())
+    assert not any(engine._core.driver.stepper.hooks._listeners.values())
 
 
 @pytest.fixture

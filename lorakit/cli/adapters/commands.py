@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lorakit.base.errors import AdapterError, LorakitError
 from lorakit.cli.adapters import tables
 from lorakit.cli.keys import AdminKey, ApiKey
 from lorakit.cli.naming import adapter_folder, parse_adapter
 from lorakit.cli.terminal import note
-from lorakit.errors import AdapterError, LorakitError
 
 if TYPE_CHECKING:
     from lorakit.lora.source import AdapterSource

@@ -9,12 +9,12 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import disable_progress_bar
 
+from lorakit.base.errors import AdapterError, first_line
+from lorakit.base.hub import Repository
 from lorakit.cli.adapters.probe_image import ProbeImage
-from lorakit.errors import AdapterError, first_line
-from lorakit.hub import Repository
 from lorakit.lora.conversion import convert
 from lorakit.lora.source import PICKLE_FILE, WEIGHTS_FILE, AdapterSource
-from lorakit.request import Completion
+from lorakit.results import Completion
 
 
 def peft_scores(

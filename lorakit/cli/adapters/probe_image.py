@@ -1,11 +1,9 @@
 """A picture for `verify`, without which an adapter's part on a vision tower would go untested."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
-
-from lorakit.engine.engine import Engine, parts_of
 
 if TYPE_CHECKING:
     from lorakit.models.vision.vision import Vision
@@ -27,11 +25,6 @@ class ProbeImage:
         self.token = vision.token
         self.unsaid = [vision.token] if vision.token < vision.modules.vocabulary_size else []  # in the answer
         _, (self._pixels,) = vision.family.cut(self.image)
-
-    @classmethod
-    def for_engine(cls, engine: Engine) -> Self | None:
-        vision = parts_of(engine).model.vision
-        return cls(vision) if vision else None
 
     def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
         """What transformers' model takes beside these ids."""

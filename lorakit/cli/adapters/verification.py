@@ -1,19 +1,23 @@
 """Runs an adapter in lorakit and in PEFT on the same tokens, and compares their log-probabilities."""
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
 
+from lorakit.base.errors import AdapterError
+from lorakit.base.options import EngineOptions
+from lorakit.base.settings import DefaultLimit, Request
 from lorakit.cli.adapters.peft_oracle import peft_scores
 from lorakit.cli.adapters.probe_image import TILES, ProbeImage
-from lorakit.config import EngineOptions
-from lorakit.engine.engine import Engine
-from lorakit.errors import AdapterError
+from lorakit.engine.assembly import assemble
+from lorakit.engine.core import EngineCore
+from lorakit.engine.loop.streams import complete
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.source import AdapterSource
-from lorakit.request import Completion, DefaultLimit, Request
+from lorakit.results import Completion
 
 # A tuned model is so sure of its own answers that a wrong scale hides there. It shows on unfamiliar text.
 _PROMPTS = [
@@ -39,11 +43,11 @@ def compare_with_peft(
         raise AdapterError(f"{source.label} names no base model. Give one with --model.")
     EngineOptions.parse({"quantize": quantize})  # so that a slip is refused before the long part
     options = {"dtype": "float32", "max_image_tiles": TILES, "allow_unknown_fields": allow_unknown_fields}
-    opened = partial(Engine, model, adapters={"adapter": source.weights_path}, **options)
+    opened = partial(_open_core, model, adapters={"adapter": source.weights_path}, **options)
     # Each engine is closed before the next model loads, so that only one float32 copy is in memory.
-    with opened() as engine:
-        probe = ProbeImage.for_engine(engine)
-        backend, completions = engine.stats()["backend"], _run(engine, prompts or _PROMPTS, config, probe)
+    with opened() as core:
+        probe = ProbeImage(core.model.vision) if core.model.vision else None
+        backend, completions = core.stats()["backend"], _run(core, prompts or _PROMPTS, config, probe)
     ours = torch.cat([_our_scores(completion) for completion in completions])
     base, theirs = peft_scores(source, model, completions, probe, allow_unknown_fields)
     scored = ~ours.isnan()  # Mllama's image token has no score
@@ -62,6 +66,16 @@ def compare_with_peft(
     } | ({"quantized": _rounding(opened, quantize, completions, probe, distances.mean())} if quantize else {})
 
 
+def _open_core(model: str, **options: Any) -> closing[EngineCore]:
+    return closing(assemble(model, EngineOptions.parse(options)))
+
+
+def _generate(core: EngineCore, requests: list[Request], **settings: Any) -> list[Completion]:
+    completions = complete(core.prepare(requests, {"adapter": "adapter", **settings}, chat=False))
+    assert isinstance(completions, list)
+    return completions
+
+
 def _verdict(matches: bool, has_effect: bool) -> str:
     if not matches:
         return "It does not match PEFT. If PEFT warned of missing keys, it is PEFT that left part of the adapter out."
@@ -69,7 +83,7 @@ def _verdict(matches: bool, has_effect: bool) -> str:
 
 
 def _rounding(
-    opened: Callable[..., Engine],
+    opened: Callable[..., closing[EngineCore]],
     quantize: str,
     completions: list[Completion],
     probe: ProbeImage | None,
@@ -78,8 +92,8 @@ def _rounding(
     """The same tokens on the quantised base. `effect` is the adapter's own mean change."""
     sequences = (each.prompt_token_ids + each.token_ids for each in completions)
     requests = [Request(ids, images=probe.image if probe and probe.token in ids else None) for ids in sequences]
-    with opened(quantize=quantize) as engine:
-        rounded = engine.generate(requests, adapter="adapter", max_tokens=0, prompt_logprobs=True, top_logprobs=1)
+    with opened(quantize=quantize) as core:
+        rounded = _generate(core, requests, max_tokens=0, prompt_logprobs=True, top_logprobs=1)
     pairs = list(zip(completions, rounded, strict=True))
     changes = torch.cat([(_our_scores(one) - _our_scores(other)).abs() for one, other in pairs])
     alike = [a == b for one, other in pairs for a, b in zip(_likeliest(one), _likeliest(other), strict=True)]
@@ -97,11 +111,11 @@ def _likeliest(completion: Completion) -> list[int]:
     return [next(iter(each)) for each in ranked if each]
 
 
-def _run(engine: Engine, prompts: list[str], config: AdapterConfig, probe: ProbeImage | None) -> list[Completion]:
+def _run(core: EngineCore, prompts: list[str], config: AdapterConfig, probe: ProbeImage | None) -> list[Completion]:
     """Each prompt also gets the tokens without which some kinds of adapter do nothing."""
     trained = sorted({token for tokens in config.trainable_tokens.values() for token in tokens})[:_MOST_TRAINED_TOKENS]
     requests = [*map(Request, prompts), *([Request(probe.prompt, images=probe.image)] if probe else [])]
-    encoded = [done.prompt_token_ids for done in engine.generate(requests, adapter="adapter", max_tokens=1)]
+    encoded = [done.prompt_token_ids for done in _generate(core, requests, max_tokens=1)]
     inputs = [
         Request([*ids[:4], *config.invocation, *trained, *ids[4:]], **request.settings)
         for ids, request in zip(encoded, requests, strict=True)
@@ -109,7 +123,7 @@ def _run(engine: Engine, prompts: list[str], config: AdapterConfig, probe: Probe
     # PEFT would start an activated LoRA again at an invocation in the answer, and look for a second image.
     bias = dict.fromkeys([*config.invocation[:1], *(probe.unsaid if probe else ())], -1e9)
     scores = {"top_logprobs": 1, "prompt_logprobs": True, "ignore_eos": True, "logit_bias": bias}
-    completions: list[Completion] = engine.generate(inputs, adapter="adapter", max_tokens=_NEW_TOKENS, **scores)
+    completions: list[Completion] = _generate(core, inputs, max_tokens=_NEW_TOKENS, **scores)
     if error := next(filter(None, (completion.error for completion in completions)), None):
         raise AdapterError(error)
     return completions

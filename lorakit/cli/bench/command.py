@@ -9,7 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from lorakit.checks import Checker
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError
+from lorakit.base.settings import Sampling
 from lorakit.cli.bench.load import Sample, Target, apply_load, warm_up
 from lorakit.cli.bench.local import EngineTarget
 from lorakit.cli.bench.summary import draw, summarise
@@ -18,8 +20,6 @@ from lorakit.cli.flags import Flags, engine_flags
 from lorakit.cli.keys import ApiKey
 from lorakit.cli.opening import note_ignored, open_engine
 from lorakit.cli.terminal import console, note, progress_bar
-from lorakit.errors import OptionError
-from lorakit.request import Sampling
 from lorakit.tracing.wording import BASE
 
 _DEFAULT_CONCURRENCY = 16

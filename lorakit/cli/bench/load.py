@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from lorakit.base.errors import LorakitError
 from lorakit.cli.bench.workload import Call
-from lorakit.errors import LorakitError
 
 
 @dataclass(frozen=True)

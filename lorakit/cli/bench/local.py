@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from lorakit.base.errors import ClosedError
 from lorakit.cli.bench.load import Usage
 from lorakit.cli.bench.workload import Call
 from lorakit.cli.naming import adapter_named
 from lorakit.cli.opening import Opened
-from lorakit.errors import ClosedError
 
 
 class EngineTarget:

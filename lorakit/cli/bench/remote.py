@@ -7,12 +7,12 @@ from typing import Any
 
 import httpx2
 
+from lorakit.base.errors import LorakitError, first_line
 from lorakit.cli.bench.load import Usage
 from lorakit.cli.bench.workload import Call
 from lorakit.cli.flags import Flags
 from lorakit.cli.naming import adapter_named
 from lorakit.cli.server_client import ServerClient, error_message
-from lorakit.errors import LorakitError, first_line
 
 # An answer may wait long in a busy server's queue, but a run must end even if the server hangs.
 _PATIENCE = httpx2.Timeout(30, read=600)

@@ -4,8 +4,8 @@ import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lorakit.checks import Checker
-from lorakit.errors import OptionError
+from lorakit.base.checks import Checker
+from lorakit.base.errors import OptionError
 
 # Text suits any server, where token ids would not. Each of these is one token in the common vocabularies.
 _WORDS = (  # noqa: SIM905

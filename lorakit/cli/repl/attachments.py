@@ -5,8 +5,8 @@ import io
 from pathlib import Path
 from typing import Any
 
-from lorakit.checks import Checker
-from lorakit.errors import LorakitError
+from lorakit.base.checks import Checker
+from lorakit.base.errors import LorakitError
 
 _check = Checker(LorakitError)
 

@@ -7,11 +7,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from lorakit.checks import Checker
+from lorakit.base.checks import Checker
+from lorakit.base.errors import LorakitError, first_line
 from lorakit.cli.repl.attachments import content_of, split_content
 from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
-from lorakit.errors import LorakitError, first_line
 
 _FORMAT = "lorakit-chat"
 _VERSION = 1

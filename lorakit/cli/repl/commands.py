@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from lorakit.checks import Checker, as_path
+from lorakit.base.checks import Checker, as_path
+from lorakit.base.errors import LorakitError, suggestion
 from lorakit.cli.naming import BASE_NAMES, adapter_named
 from lorakit.cli.repl import settings
 from lorakit.cli.repl.attachments import read_attachment
@@ -17,7 +18,6 @@ from lorakit.cli.repl.chat_file import read_chat, save_chat
 from lorakit.cli.repl.conversation import Turn
 from lorakit.cli.repl.session import Session, excerpt
 from lorakit.cli.terminal import note
-from lorakit.errors import LorakitError, suggestion
 from lorakit.tracing.wording import BASE, adapter_label, counted
 
 _DEFAULT_COLUMNS = 4

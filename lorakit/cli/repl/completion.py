@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 
+from lorakit.base.errors import LorakitError
 from lorakit.cli.repl.commands import COMMANDS
 from lorakit.cli.repl.settings import DEFAULTS
-from lorakit.errors import LorakitError
 from lorakit.tracing.wording import BASE
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
+from lorakit.base.settings import DEFAULT_MAX_TOKENS
 from lorakit.cli.repl.attachments import content_of
-from lorakit.request import DEFAULT_MAX_TOKENS
 
 Messages: TypeAlias = list[dict[str, Any]]
 Settings: TypeAlias = dict[str, Any]

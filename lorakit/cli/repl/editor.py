@@ -11,10 +11,10 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from lorakit.base.errors import first_line
 from lorakit.cli.repl.completion import CommandCompleter
 from lorakit.cli.repl.session import Session
 from lorakit.cli.terminal import harmless, note
-from lorakit.errors import first_line
 from lorakit.tracing.wording import adapter_label
 
 

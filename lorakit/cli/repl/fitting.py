@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from lorakit.base.errors import LorakitError
 from lorakit.cli.repl.conversation import Conversation, Messages, Settings
-from lorakit.errors import LorakitError
 
 _Result = TypeVar("_Result")
 

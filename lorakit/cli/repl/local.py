@@ -12,7 +12,7 @@ from lorakit.cli.naming import parse_adapter
 from lorakit.cli.opening import Opened
 from lorakit.cli.repl.conversation import Messages, Settings
 from lorakit.cli.repl.responder import Outcome, Pieces
-from lorakit.request import Delta
+from lorakit.results import Delta
 
 if TYPE_CHECKING:
     from lorakit.tracing.trace import Trace

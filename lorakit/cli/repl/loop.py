@@ -2,11 +2,11 @@
 
 import sys
 
+from lorakit.base.errors import LorakitError
 from lorakit.cli.repl.commands import handle
 from lorakit.cli.repl.editor import line_editor
 from lorakit.cli.repl.session import Session
 from lorakit.cli.terminal import note, report
-from lorakit.errors import LorakitError
 
 
 def run(session: Session, keep_history: bool) -> int:

@@ -10,12 +10,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from lorakit.base.errors import LorakitError, suggestion
 from lorakit.cli.naming import parse_adapter
 from lorakit.cli.repl.conversation import Messages, Settings
 from lorakit.cli.repl.responder import Outcome, Pieces
 from lorakit.cli.server_client import ServerClient
 from lorakit.cli.terminal import harmless
-from lorakit.errors import LorakitError, suggestion
 from lorakit.tracing.wording import adapter_label
 
 

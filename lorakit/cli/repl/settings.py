@@ -5,10 +5,10 @@ import re
 from contextlib import suppress
 from dataclasses import asdict
 
-from lorakit.checks import Checker
+from lorakit.base.checks import Checker
+from lorakit.base.errors import RequestError
+from lorakit.base.settings import DEFAULT_MAX_TOKENS, Sampling
 from lorakit.cli.repl.conversation import Settings
-from lorakit.errors import RequestError
-from lorakit.request import DEFAULT_MAX_TOKENS, Sampling
 
 # A chat has nowhere to show log-probabilities.
 DEFAULTS: Settings = {

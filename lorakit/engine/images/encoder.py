@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from lorakit.base.errors import GenerationError, first_line, log
 from lorakit.engine.images.cache import Entry, ImageCache
 from lorakit.engine.images.prompt import PromptImages, Tile
-from lorakit.engine.reporter import Reporter
+from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence
-from lorakit.errors import GenerationError, first_line, log
 
 if TYPE_CHECKING:
     from lorakit.models.vision.vision import Vision

@@ -7,8 +7,8 @@ from collections import OrderedDict
 from itertools import islice
 from typing import TYPE_CHECKING
 
+from lorakit.base.errors import RequestError, first_line
 from lorakit.engine.images.prompt import EVERY_POSITION, PromptImage, PromptImages, Sight, Tile
-from lorakit.errors import RequestError, first_line
 from lorakit.lora.memory import Lease
 from lorakit.models.vision.pictures import MOST_IMAGES, read_picture
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lorakit.batch import ImageView
+from lorakit.base.batch import ImageView
 
 if TYPE_CHECKING:
     from lorakit.engine.images.cache import Entry

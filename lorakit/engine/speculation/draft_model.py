@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from lorakit.engine.paging import Paging
+from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.runner import Runner
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.engine.speculation.drafter import Prospect
@@ -29,7 +29,7 @@ class ModelDrafter:
         self,
         name: str,
         runner: Runner,
-        paging: Paging,
+        paging: CacheManager,
         vocabulary_size: int,
         context: int,
         chunk: int,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lorakit.errors import AdapterError
+from lorakit.base.errors import AdapterError
 from lorakit.lora.reader import AdapterVersion, VersionReader
 from lorakit.lora.source import open_source
 

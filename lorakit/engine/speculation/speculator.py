@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import takewhile
 
-from lorakit.engine.paging import Paging
-from lorakit.engine.reporter import Reporter
+from lorakit.engine.cache.manager import CacheManager
+from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.engine.speculation.costs import StepCosts
 from lorakit.engine.speculation.drafter import Drafter, Prospect
@@ -34,7 +34,7 @@ class Speculator:
     def __init__(
         self,
         drafter: Drafter,
-        paging: Paging,
+        paging: CacheManager,
         reporter: Reporter,
         max_batch_tokens: int,
         fixed_length: int | None,

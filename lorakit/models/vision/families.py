@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from PIL import Image
 
-from lorakit.errors import ModelError, OptionError
+from lorakit.base.errors import ModelError, OptionError
 
 TilePixels: TypeAlias = dict[str, torch.Tensor]
 

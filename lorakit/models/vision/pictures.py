@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from lorakit.checks import as_path
-from lorakit.errors import RequestError, first_line
+from lorakit.base.checks import as_path
+from lorakit.base.errors import RequestError, first_line
 
 MOST_IMAGES = 16
 MOST_BYTES = 20 * 2**20

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
-from lorakit.batch import Terms
-from lorakit.kernels.backend import Backend
+from lorakit.backends.protocol import Backend
+from lorakit.base.batch import Terms
 from lorakit.lora.base import plain_name
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.packing import Packer, Placed

@@ -7,10 +7,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from lorakit.batch import Terms
-from lorakit.errors import ModelError, OptionError, first_line, warn
-from lorakit.hub import Repository
-from lorakit.kernels.backend import ImageMemory
+from lorakit.backends.protocol import ImageMemory
+from lorakit.base.batch import Terms
+from lorakit.base.errors import ModelError, OptionError, first_line, warn
+from lorakit.base.hub import Repository
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.decoder import Decoder
 from lorakit.models.packing import Packer

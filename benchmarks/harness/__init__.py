@@ -1,0 +1,1 @@
+"""What the benchmarks share: workloads, model files, servers, peers and the method of measuring."""

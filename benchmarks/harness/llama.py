@@ -1,0 +1,55 @@
+"""llama.cpp as install-llama built it, and its files. They are written once, which needs the gguf package."""
+
+import os
+import subprocess
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from harness.files import CACHE, Files
+from harness.servers import Server, serving
+from lorakit.base.machine import usable_cores
+
+PACKAGE = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
+_VARIABLES = {"LD_LIBRARY_PATH": str(PACKAGE / "lib")}
+
+
+def server(files: Files, flags: list[str], *selector: Callable[[str], dict]) -> AbstractContextManager[Server]:
+    """With bfloat16 weights."""
+    command = [_program("llama-server"), "--model", str(base(files)), "--threads", str(usable_cores()), *flags]
+    return serving(command, files.work, _VARIABLES, *selector)
+
+
+def base(files: Files) -> Path:
+    return _written(files, "base", lambda path: _writer().write_base(files.model, path))
+
+
+def adapter(files: Files, name: str) -> Path:
+    return _written(files, name, lambda path: _writer().write_adapter(files.model, files.adapters[name], path))
+
+
+def rounded_base(files: Files) -> Path:
+    def write(path: Path) -> None:
+        command = [_program("llama-quantize"), base(files), path, "Q8_0"]
+        subprocess.run(command, env=os.environ | _VARIABLES, check=True, capture_output=True)
+
+    return _written(files, "base-q8", write)
+
+
+def _written(files: Files, name: str, write: Callable[[Path], None]) -> Path:
+    if not (path := files.work / f"{name}.gguf").exists():
+        write(unfinished := path.with_suffix(".unfinished"))
+        unfinished.rename(path)
+    return path
+
+
+def _writer():
+    from harness import to_gguf  # which the other contenders can do without
+
+    return to_gguf
+
+
+def _program(name: str) -> str:
+    if not (path := PACKAGE / "bin" / name).exists():
+        raise SystemExit(f"There is no {name} in {PACKAGE}. Run benchmarks/install-llama first.")
+    return str(path)

@@ -1,0 +1,224 @@
+"""The public face of the engine."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
+
+from lorakit.base.errors import ClosedError
+from lorakit.base.hooks import Hook
+from lorakit.base.options import EngineOptions, Source
+from lorakit.base.settings import Request
+from lorakit.engine.assembly import assemble
+from lorakit.engine.core import EngineCore
+from lorakit.engine.loop.streams import AsyncStream, Call, Stream, acomplete, complete
+from lorakit.results import Completion
+from lorakit.tracing.recording import Recording
+from lorakit.tracing.trace import MAX_EVENTS
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from transformers import PreTrainedTokenizerBase
+
+    from lorakit.display.comparison import Comparison
+    from lorakit.server.running import BackgroundServer
+
+Prompt: TypeAlias = str | list[int] | Request
+Prompts: TypeAlias = list[str] | list[list[int]] | list[Request] | list[Prompt]
+Conversation: TypeAlias = str | Sequence[Mapping[str, Any]] | Request
+Awaited: TypeAlias = Coroutine[Any, Any, Completion]
+AwaitedBatch: TypeAlias = Coroutine[Any, Any, list[Completion]]
+
+
+class Engine:
+    """One base model and its adapters. Calls from any number of threads and tasks share batches.
+
+    `model` is a hub id or a folder. Left out, it is the base that the `adapters` name, or
+    SmolLM2-135M-Instruct if there are none. docs/reference.md lists the options and the settings.
+    """
+
+    def __init__(self, model: Source | None = None, **options: Any) -> None:
+        self._open_core: EngineCore | None = assemble(model, EngineOptions.parse(options))
+        self._servers: list[BackgroundServer] = []
+        # Also runs at exit, where a thread that is still inside the compiled core must not be cut off.
+        self._shut_down = weakref.finalize(self, _shut_down, self._core, self._servers)
+
+    @overload
+    def generate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    @overload
+    def generate(self, prompt: Prompt, **settings: Any) -> Completion: ...
+    @overload
+    def generate(self, prompt: Prompts, **settings: Any) -> list[Completion]: ...
+    def generate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """Continue text or token ids, with no template. A list of prompts or `Request`s runs as one batch.
+
+        `adapter=` is a name, or a dict of names and weights to blend. `images=` takes Pillow images, paths and bytes.
+        With `stream=True` the result is an iterator of deltas.
+        """
+        call = self._prepare(prompt, settings, chat=False)
+        return Stream(call) if stream else complete(call)
+
+    @overload
+    def chat(self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any) -> Stream: ...
+    @overload
+    def chat(self, messages: list[Request], **settings: Any) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Conversation, **settings: Any) -> Completion: ...
+    def chat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """`generate` through the chat template, with `system=` as the system message and `tools=` as at OpenAI.
+
+        A string or a list of messages is one conversation, and a list of `Request`s is a batch.
+        """
+        call = self._prepare(messages, settings, chat=True)
+        return Stream(call) if stream else complete(call)
+
+    @overload
+    def agenerate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> AsyncStream: ...
+    @overload
+    def agenerate(self, prompt: Prompt, **settings: Any) -> Awaited: ...
+    @overload
+    def agenerate(self, prompt: Prompts, **settings: Any) -> AwaitedBatch: ...
+    def agenerate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """`generate` for `await`, or with `stream=True` for `async for`."""
+        prepare = partial(self._prepare, prompt, settings, chat=False)
+        return AsyncStream(prepare) if stream else acomplete(prepare)
+
+    @overload
+    def achat(
+        self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any
+    ) -> AsyncStream: ...
+    @overload
+    def achat(self, messages: list[Request], **settings: Any) -> AwaitedBatch: ...
+    @overload
+    def achat(self, messages: Conversation, **settings: Any) -> Awaited: ...
+    def achat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
+        """`chat` for `await`, or with `stream=True` for `async for`."""
+        prepare = partial(self._prepare, messages, settings, chat=True)
+        return AsyncStream(prepare) if stream else acomplete(prepare)
+
+    def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Any) -> Comparison:
+        """Chat with each of `adapters` in one batch, None being the base. The answers draw themselves side by side.
+
+        Without `max_tokens` they stop at 512 new tokens.
+        """
+        from lorakit.display.comparison import Comparison, requests_to_compare
+
+        requests = requests_to_compare(prompt, adapters, settings)
+        return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
+
+    def render(self, messages: Conversation, **settings: Any) -> str:
+        """The text that `chat` would send for one conversation with these settings."""
+        return self._core.intake.render(messages, settings)
+
+    def load_adapter(
+        self,
+        name: str,
+        source: Any,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        draft: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        """Load from a path, a hub id or a live PeftModel (which is copied), replacing any adapter of that name.
+
+        Running requests finish on the version that they began with. If loading fails, nothing changes.
+        `draft` is an adapter of the draft model, to guess for this one.
+        """
+        self._core.load_adapter(name, source, revision=revision, subfolder=subfolder, draft=draft, tokenizer=tokenizer)
+
+    def unload_adapter(self, name: str) -> None:
+        """Its memory is freed when its last request ends. One from `adapter_dir` is read again on next use."""
+        self._core.unload_adapter(name)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that requests can use: those loaded, and those in `adapter_dir` that fit the model."""
+        return self._core.registry.names()
+
+    @property
+    def model(self) -> str:
+        """The base model's hub id or folder."""
+        return self._core.model.name
+
+    @property
+    def default_adapter(self) -> str | None:
+        """The adapter of calls that name none: one that was given in the model's place, while it is loaded."""
+        return self._core.intake.default_adapter
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._core.model.chat_tokenizer.tokenizer
+
+    def on(self, kind: str, callback: Callable[[Any], object]) -> Hook:
+        """Call `callback` with each event of this kind, or of every kind for "*", until the handle is removed.
+
+        Callbacks run between steps, on the thread that steps. That is the caller's for a lone blocking call.
+        """
+        return self._core.hooks.add(kind, callback)
+
+    def trace(self, path: Source | None = None, *, text: bool = True, max_events: int = MAX_EVENTS) -> Recording:
+        """Record events from now until the result is closed, and write them to `path` as they come.
+
+        `text=False` leaves out prompts and answers, token ids included. Memory holds the newest `max_events`.
+        """
+        return self._core.trace(path, text=text, max_events=max_events)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters and memory."""
+        return self._core.stats()
+
+    def clear_cache(self) -> None:
+        """Forget every cached prefix and image."""
+        self._core.clear_cache()
+
+    def serve(self, port: int = 8000, *, host: str = "127.0.0.1", **options: Any) -> BackgroundServer:
+        """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one.
+
+        docs/server.md lists the options, such as `api_key=`.
+        """
+        from lorakit.server.running import BackgroundServer
+
+        self._servers.append(BackgroundServer(self._core, host, port, **options))
+        return self._servers[-1]
+
+    def close(self) -> None:
+        """Cancel what is running, stop serving, and free everything. Closing twice is harmless."""
+        self._open_core = None  # which holds the weights
+        self._shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Engine({self.model!r})" if self._open_core else "Engine(closed)"
+
+    def _repr_html_(self) -> str | None:
+        from lorakit.display.engine import EngineView
+
+        return EngineView(self.stats(), self.adapters).html() if self._open_core else None
+
+    def __rich__(self) -> RenderableType:
+        from lorakit.display.engine import EngineView
+
+        return EngineView(self.stats(), self.adapters).rich() if self._open_core else repr(self)
+
+    @property
+    def _core(self) -> EngineCore:
+        if self._open_core is None:
+            raise ClosedError("This engine has been closed. Make a new one.")
+        return self._open_core
+
+    def _prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
+        return self._core.prepare(prompt, settings, chat=chat, owner=self)
+
+
+def _shut_down(core: EngineCore, servers: list[BackgroundServer]) -> None:
+    core.close()
+    while servers:
+        servers.pop().close()

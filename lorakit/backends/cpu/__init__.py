@@ -1,0 +1,1 @@
+"""The backend for CPUs, on the compiled core in `csrc/`."""

@@ -1,0 +1,130 @@
+"""Paged attention on FlashInfer, planned once a step for each kind of layer.
+
+One wrapper serves prompts, decoding and verification. FlashInfer's own decode wrapper runs the same kernel for any
+query group size, but cannot take the ragged rows of drafts.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lorakit.backends.cuda.buckets import Bucket
+from lorakit.backends.cuda.cache import CudaCache
+from lorakit.backends.cuda.pages import Cascade, Reader, page_table, readers_of
+from lorakit.backends.protocol import AttentionStyle
+from lorakit.backends.transfer import send
+from lorakit.base.batch import BLOCK_TOKENS, BatchSpan
+
+# FlashInfer merges two levels with one program for each row, whose 1024 threads take 8 elements each.
+_MOST_MERGED_ELEMENTS = 8192
+
+
+class _Kind(NamedTuple):
+    """What a plan fixes."""
+
+    query_heads: int
+    scale: float
+    window: int
+    cap: float
+
+
+class PagedAttention:
+    """For a bucket, every step's plan goes into the same buffers, which is what a graph needs."""
+
+    def __init__(self, cache: CudaCache, bucket: Bucket | None) -> None:
+        self._cache = cache
+        self._bucket = bucket
+        self._own: dict[_Kind, _Level] = {}
+        self._shared: dict[_Kind, _Level] = {}
+        self._spans: Sequence[BatchSpan] = ()
+        self._cascade: Cascade | None = None
+
+    @property
+    def gains_by_cascade(self) -> bool:
+        return any(map(self._can_cascade, self._own))
+
+    def plan(self, spans: Sequence[BatchSpan], cascade: Cascade | None) -> None:
+        """A kind of layer that has not run yet is planned when it does."""
+        self._spans, self._cascade = [BatchSpan(each.rows, each.first_position, each.blocks) for each in spans], cascade
+        for kind in list(self._own):
+            self._plan(kind)
+
+    def run(self, queries: torch.Tensor, layer: int, style: AttentionStyle, is_shared: torch.Tensor) -> torch.Tensor:
+        """[rows, heads, padded head size] to the same. The rows' own keys and values are in the cache already."""
+        kind, pages = _Kind(queries.shape[1], style.scale, style.window, style.cap), self._cache.pages[layer]
+        if kind not in self._own:
+            self._plan(kind)
+        arguments = {"q": queries, "paged_kv_cache": (pages[0], pages[1])}
+        out = torch.empty_like(queries)
+        if not (self._cascade and self._can_cascade(kind)):
+            self._own[kind].wrapper.run(**arguments, out=out)
+            return out
+        _, sums = self._own[kind].wrapper.run(**arguments, out=out, return_lse=True)
+        shared, shared_sums = self._shared[kind].wrapper.run(**arguments, out=torch.empty_like(out), return_lse=True)
+        merge = self._cache.card.flashinfer.merge_state_in_place
+        merge(v=out, s=sums, v_other=shared, s_other=shared_sums, mask=is_shared)
+        return out
+
+    def _can_cascade(self, kind: _Kind) -> bool:
+        # A window's edge lies elsewhere for each row, and the shared level has no mask.
+        return not kind.window and kind.query_heads * self._cache.pages.shape[-1] <= _MOST_MERGED_ELEMENTS
+
+    def _plan(self, kind: _Kind) -> None:
+        bucket, cascade = self._bucket, self._cascade if self._can_cascade(kind) else None
+        if kind not in self._own:
+            self._own[kind] = _Level(self._cache, kind, bucket, is_own=True)
+        self._own[kind].plan(cascade.own if cascade else readers_of(self._spans))
+        if cascade:
+            if kind not in self._shared:
+                self._shared[kind] = _Level(self._cache, kind, bucket, is_own=False)
+            self._shared[kind].plan(cascade.shared)
+
+
+class _Level:
+    """One FlashInfer wrapper. Its cascade wrapper is two of these, but cannot be held to the offline `fa2` kernels."""
+
+    def __init__(self, cache: CudaCache, kind: _Kind, bucket: Bucket | None, is_own: bool) -> None:
+        self._cache = cache
+        self._kind = kind
+        self._is_own = is_own
+        self._readers = 0
+        fixed: dict[str, Any] = {}
+        if bucket:
+            self._readers = bucket.rows if is_own else bucket.shared_readers
+            sizes = {
+                "qo_indptr_buf": self._readers + 1,
+                "paged_kv_indptr_buf": self._readers + 1,
+                "paged_kv_indices_buf": bucket.pages,
+                "paged_kv_last_page_len_buf": self._readers,
+            }
+            fixed = {name: cache.pages.new_zeros(size, dtype=torch.int32) for name, size in sizes.items()}
+        self.wrapper = cache.card.flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+            float_workspace_buffer=cache.workspace(kind.query_heads),
+            kv_layout="NHD",
+            backend="fa2",
+            use_cuda_graph=bucket is not None,
+            **fixed,
+        )
+
+    def plan(self, readers: Sequence[Reader]) -> None:
+        kind, pages = self._kind, self._cache.pages
+        table = page_table(readers, self._cache.scratch_block, self._readers)
+        # The planner reads three of these on the host, and would wait for a copy of the fourth from there.
+        self.wrapper.plan(
+            qo_indptr=torch.from_numpy(table.row_starts),
+            paged_kv_indptr=torch.from_numpy(table.page_starts),
+            paged_kv_indices=send(table.pages, pages.device),
+            paged_kv_last_page_len=torch.from_numpy(table.last_page_tokens),
+            max_token_per_sequence=max(reader.rows for reader in readers),
+            num_qo_heads=kind.query_heads,
+            num_kv_heads=pages.shape[-2],
+            head_dim_qk=pages.shape[-1],
+            page_size=BLOCK_TOKENS,
+            causal=self._is_own,
+            sm_scale=kind.scale,
+            window_left=kind.window - 1,
+            logits_soft_cap=kind.cap,
+            q_data_type=pages.dtype,
+            kv_data_type=pages.dtype,
+        )

@@ -1,0 +1,51 @@
+"""The paged keys and values in FlashInfer's layout, and the workspace of the attention that reads them."""
+
+import torch
+
+from lorakit.backends.cuda.buckets import MOST_ROWS, Bucket
+from lorakit.backends.cuda.gpu import Gpu
+from lorakit.backends.cuda.pages import HEAD_SIZES, padded_head_size
+from lorakit.backends.protocol import CacheShape
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.base.errors import ModelError
+
+LEAST_BLOCKS = 56  # which the self-check uses
+
+
+class CudaCache:
+    def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, card: Gpu) -> None:
+        if shape.head_size > HEAD_SIZES[-1]:
+            raise ModelError(f"they take heads of {HEAD_SIZES[-1]} elements at most, and these have {shape.head_size}")
+        self.shape = shape
+        self.card = card
+        self.scratch_block = max(blocks, LEAST_BLOCKS)  # the pool does not know of it: it is for rows that only pad
+        size = (shape.layers, 2, self.scratch_block + 1, BLOCK_TOKENS, shape.heads, padded_head_size(shape.head_size))
+        self.pages = torch.zeros(size, dtype=dtype, device=card.device)
+        self.slots = self.pages.flatten(2, 3)[..., : shape.head_size]  # as the reference backend sees them
+        self._workspace: torch.Tensor | None = None
+
+    def discard(self) -> None:
+        """Graphs hold the pages' addresses, so the memory stays."""
+
+    def workspace(self, query_heads: int) -> torch.Tensor:
+        """For the partial results of long pasts that are split among programs. All of a model's plans share it."""
+        if self._workspace is None:
+            nbytes = workspace_bytes(query_heads, self.shape.heads, self.pages.shape[-1], self.card.multiprocessors)
+            self._workspace = torch.zeros(nbytes, dtype=torch.uint8, device=self.card.device)
+        return self._workspace
+
+
+def workspace_bytes(query_heads: int, kv_heads: int, head_size: int, multiprocessors: int) -> int:
+    """The most that FlashInfer's planner takes: a float32 result and its log-sum for each row of each tile.
+
+    It splits into as many tiles as fill the card twice, and for a graph keeps room for the most that the rows can make.
+    """
+    group = query_heads // kv_heads
+    queries, filling = MOST_ROWS * group, 2 * multiprocessors // kv_heads
+    own_tile = 16 if group <= 16 else 64 if group <= 64 else 128
+    tile_rows = max(
+        filling * 128,
+        queries + MOST_ROWS * own_tile,
+        queries + Bucket(MOST_ROWS).shared_readers * 128,
+    )
+    return query_heads * tile_rows * (head_size + 1) * 4 + 2**20

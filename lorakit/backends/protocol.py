@@ -1,0 +1,166 @@
+"""What a decoder needs of a backend. Each backend keeps weights and activations in a form of its own."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lorakit.base.batch import Batch, Terms
+
+Matrix: TypeAlias = Any
+Norm: TypeAlias = Any
+Attention: TypeAlias = Any
+Activation: TypeAlias = Any
+ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
+ImageMemory: TypeAlias = Any
+Rows: TypeAlias = Any  # an activation, [rows, width]
+Floats: TypeAlias = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class LoraPair:
+    """Adds scale * x @ down.T @ up.T to a projection's outputs, from `first_output` on."""
+
+    down: torch.Tensor  # [rank, inputs], or for an embedding [tokens, rank]
+    up: torch.Tensor  # [outputs, rank]
+    first_output: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """Rows that stand in for the base's, or that extend them: outputs of a projection, or tokens."""
+
+    indices: torch.Tensor  # ascending
+    rows: torch.Tensor  # [indices, inputs]
+    bias: torch.Tensor | None = None
+
+
+@dataclass
+class Update:
+    """What an adapter does at one site, in this order. A batch pays only for the parts that it has."""
+
+    replacement: Replacement | None = None
+    pairs: list[LoraPair] = field(default_factory=list)  # in the order of their outputs
+    gain_and_shift: tuple[torch.Tensor, torch.Tensor] | None = None  # output * gain + shift
+    norm: torch.Tensor | None = None  # at a norm, the weight to use instead
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionStyle:
+    """What a kind of layer does in attention."""
+
+    frequencies: torch.Tensor  # one for each pair of a head's elements that RoPE turns
+    long_frequencies: torch.Tensor  # for spans with `long_rope`
+    amplitude: float
+    scale: float
+    window: int = 0  # how many tokens a query sees, its own included, or 0 for all
+    cap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
+    sections: tuple[int, ...] = ()  # with M-RoPE, the lengths of the runs of pairs that each position turns in turn
+
+    @property
+    def axes(self) -> list[int]:
+        """For each pair, which of a span's three `rotary` positions turns it."""
+        runs = self.sections or (len(self.frequencies),)
+        return [index % 3 for index, length in enumerate(runs) for _ in range(length)]
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    heads: int
+    head_size: int
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        return 2 * self.layers * self.heads * self.head_size * dtype.itemsize
+
+
+class PackedAdapter(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class Cache(Protocol):
+    def discard(self) -> None:
+        """Give the memory back where that is possible. No block may be in use."""
+
+
+class Pass(Protocol):
+    """The operations of one forward pass over one batch. A backend may put the work off until `read`."""
+
+    def embed(self, table: Matrix, token_ids: Sequence[int], site: int) -> Rows: ...
+
+    def overwrite(self, rows: Rows, first_row: int, values: torch.Tensor) -> None:
+        """Put contiguous float32 values in the place of some rows."""
+
+    def linear(self, rows: Rows, matrix: Matrix, site: int) -> Rows:
+        """The projection, with each row's updates of `site`. Columns that only another row's adapter adds are junk."""
+
+    def add_norm(self, hidden: Rows, update: Rows | None, scale: float, norm: Norm, site: int) -> Rows:
+        """Add scale * update to `hidden` in place, and give the RMS norm of the sum."""
+
+    def normalize(self, rows: Rows, norm: Norm, site: int, first_head: int, heads: int) -> None:
+        """RMS norm in place, on each of these runs of the norm's width."""
+
+    def rescale(self, rows: Rows, scale: float, cap: float) -> None:
+        """Multiply in place, and then apply the soft cap unless it is 0."""
+
+    def scale_rows(self, rows: Rows, factors: Sequence[float]) -> None:
+        """Multiply each row in place. A factor of 0 clears its row, whatever that holds."""
+
+    def attention(self, rows: Rows, layer: int, style: Attention) -> Rows:
+        """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size]. Writes to the cache."""
+
+    def cross_attention(self, rows: Rows, layer: int, scale: float) -> Rows:
+        """Queries attend to their span's `image`. The rows of a span without one are junk."""
+
+    def gated_activation(self, rows: Rows, activation: Activation) -> Rows:
+        """The activation of the first half of each row, times the second half."""
+
+    def select(self, rows: Rows, indices: Sequence[int]) -> Rows: ...
+
+    def read(self, rows: Rows) -> Floats: ...
+
+
+@runtime_checkable
+class Quantizing(Protocol):
+    """A backend that can also hold a matrix in 8 bits."""
+
+    def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        """As `pack_matrix`, with a scale for each 32 inputs of an output. The result has `nbytes`."""
+
+
+class Backend(Protocol):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        """Stack [outputs, inputs] parts along their outputs."""
+
+    def unpack_matrix(self, matrix: Matrix, first: int, count: int) -> torch.Tensor:
+        """Some of its rows, in float32 on the CPU."""
+
+    def pack_norm(self, weight: torch.Tensor, epsilon: float) -> Norm: ...
+
+    def pack_attention(self, style: AttentionStyle) -> Attention: ...
+
+    def pack_activation(self, name: ActivationName) -> Activation: ...
+
+    def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
+
+    def allocate_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
+
+    def begin(self, batch: Batch, cache: Any) -> Pass: ...
+
+    def project(self, inputs: torch.Tensor, matrix: Matrix, terms: Terms, site: int) -> torch.Tensor:
+        """One projection of [rows, inputs] outside a pass, for a vision tower. Gives float32."""
+
+    def vectors_at(self, adapter: Any, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """An adapter's norm weight and its shift at a site, for a tower's modules that stay in torch."""
+
+    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> ImageMemory:
+        """For cross-attention, from each layer's float32 [tokens, keys and then values]."""

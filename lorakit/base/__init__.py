@@ -1,0 +1,1 @@
+"""Plain data, settings, errors and checks, which every other package may import."""

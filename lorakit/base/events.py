@@ -1,0 +1,155 @@
+"""What happens inside an engine, as immutable records."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    kind: ClassVar[str]
+    step: int  # how many steps the engine had finished before it
+    time: float  # seconds since the epoch, at its end
+    request_id: str | None = None  # the `id` of the request's Completion
+    adapter: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AdmitEvent(Event):
+    """A request got its blocks and starts to run, or runs again after a preemption."""
+
+    kind: ClassVar[str] = "admit"
+    resumed: bool
+    prompt_token_ids: tuple[int, ...]
+    cached_tokens: int
+    reusable_tokens: int  # the most that could have been cached: whole blocks, before the first needed logit
+    missed_key: str | None  # of the first block that could have been cached and was not
+    prefix_caching: bool
+    scores_prompt: bool  # prompt_logprobs needs the whole prompt computed
+    adapter_version: str | None  # names the adapter's content
+    salt: str | None  # a digest of cache_salt
+    queue_seconds: float  # since it was submitted or preempted, less adapter_load_seconds spent waiting
+    adapter_load_seconds: float  # reading its adapter: before it was submitted, or while it waited
+    image_positions: tuple[int, ...] = ()  # the first token that depends on each image
+    image_digests: tuple[str, ...] = ()  # of their pixels
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _SpanEvent(Event):
+    seconds: float  # of the whole step, which it shared
+    batch_requests: int
+    batch_tokens: int
+    kv_blocks_in_use: int
+    kv_blocks_cached: int
+    kv_blocks_total: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PrefillEvent(_SpanEvent):
+    """The tokens from `start` to `stop` were computed: of the prompt, or again after a preemption."""
+
+    kind: ClassVar[str] = "prefill"
+    start: int
+    stop: int
+    reused_tokens: int  # from the cache, when it was last admitted
+    computed_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecodeEvent(_SpanEvent):
+    """The answer's newest token, at `position`, was computed to get the next."""
+
+    kind: ClassVar[str] = "decode"
+    position: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DraftEvent(Event):
+    """Tokens were guessed from `position` on, and checked in the step of the decode event before this."""
+
+    kind: ClassVar[str] = "draft"
+    drafter: str
+    position: int
+    proposed: int
+    accepted: int
+    seconds: float  # of guessing for the whole batch, which is part of the step's
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PreemptEvent(Event):
+    """A request gave up its blocks and went back to the queue."""
+
+    kind: ClassVar[str] = "preempt"
+    tokens: int
+    for_request_id: str  # which needed a block. It may be the same request
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EvictEvent(Event):
+    """Something cached went. `request_id` needed the room; `adapter` and `owner_request_id` had it."""
+
+    kind: ClassVar[str] = "evict"
+    cache: Literal["kv", "image", "adapter"]
+    reason: Literal["full", "cleared"]
+    owner_request_id: str | None = None
+    block_keys: tuple[str, ...] = ()
+    start: int = 0  # the K/V that went lay between these positions of its owner's tokens
+    stop: int = 0
+    adapter_bytes: int = 0
+    image_key: str | None = None  # the `key` of the image event that made it
+    image_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ImageEvent(Event):
+    """A request needed a tile of an image, which was encoded, found encoded, or covered by its prefix hit."""
+
+    kind: ClassVar[str] = "image"
+    source: Literal["encoded", "image_cache", "prefix_cache"]
+    image: int | None  # its index in the request, or None for cross-attention's keys and values of them all
+    tile: int
+    tiles: int
+    key: str
+    seconds: float  # of encoding, which is part of the step's
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AdapterEvent(Event):
+    kind: ClassVar[str] = "adapter"
+    action: Literal["load", "replace", "unload"]
+    version: str
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FinishEvent(Event):
+    kind: ClassVar[str] = "finish"
+    finish_reason: FinishReason
+    error: str | None
+    token_ids: tuple[int, ...]
+    prompt_tokens: int
+    cached_tokens: int
+    first_token_seconds: float | None
+    total_seconds: float
+
+
+EVENT_TYPES: dict[str, type[Event]] = {
+    event.kind: event
+    for event in (
+        AdmitEvent,
+        PrefillEvent,
+        DecodeEvent,
+        DraftEvent,
+        PreemptEvent,
+        EvictEvent,
+        ImageEvent,
+        AdapterEvent,
+        FinishEvent,
+    )
+}
+
+
+def short(digest: bytes) -> str:
+    """How events spell a key, a version or a salt."""
+    return digest[:8].hex()

@@ -1,0 +1,87 @@
+"""From a request's `adapter=` to the versions that it will run on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorakit.base.checks import Checker
+from lorakit.base.errors import RequestError
+from lorakit.lora.memory import Lease
+from lorakit.lora.reader import AdapterVersion
+from lorakit.lora.registry import AdapterRegistry
+from lorakit.text.tokenizer import ChatTokenizer
+
+_MOST_IN_A_BLEND = 64
+
+_check = Checker(RequestError)
+
+
+@dataclass(frozen=True)
+class AdapterSelection:
+    adapter: str | dict[str, float] | None
+    lease: Lease | None
+    chat_tokenizer: ChatTokenizer
+    vocabulary_size: int
+    invocation: tuple[int, ...] = ()
+
+    def start_in(self, prompt: list[int]) -> int | None:
+        """The position from which the adapter acts, or None if it never does."""
+        size, wanted = len(self.invocation), list(self.invocation)
+        if self.lease is None or size == 0:
+            return 0 if self.lease else None
+        return next(
+            (start for start in range(len(prompt) - size, -1, -1) if prompt[start : start + size] == wanted), None
+        )
+
+
+class AdapterSelector:
+    """Lasts for one call, so that a swap cannot fall between two of its items."""
+
+    def __init__(self, registry: AdapterRegistry, base: AdapterSelection) -> None:
+        self._registry = registry
+        self._base = base
+        self._versions: dict[str, AdapterVersion] = {}
+
+    def select(self, adapter: object, request_id: str | None) -> AdapterSelection:
+        if adapter is None:
+            return self._base
+        if isinstance(adapter, Mapping):
+            return self._blend(adapter, request_id)
+        if not isinstance(adapter, str):
+            raise _check.refuse("adapter", "a name, or a dict from names to weights", adapter)
+        version = self._resolve(adapter, request_id)
+        lease = self._registry.memory.lease([(version.weights, 1.0)], request_id)
+        return AdapterSelection(adapter, lease, version.chat_tokenizer, version.vocabulary_size, version.invocation)
+
+    def _blend(self, given: Mapping[object, object], request_id: str | None) -> AdapterSelection:
+        _check.whole("The number of adapters in a blend", len(given), 1, _MOST_IN_A_BLEND)
+        blend = {
+            _check.text("A name in a blend", name): _check.number(f"The weight of {name!r}", weight, -1e6, 1e6)
+            for name, weight in given.items()
+        }
+        versions = {name: self._resolve(name, request_id) for name in blend}
+        for name, version in versions.items():
+            if version.kinds:
+                raise RequestError(
+                    f"A blend takes plain LoRA and rsLoRA, and {name!r} has {version.kinds[0]}. Use it alone."
+                )
+        chat_tokenizers = [version.chat_tokenizer for version in versions.values()]
+        if any(_outline(chat_tokenizer) != _outline(chat_tokenizers[0]) for chat_tokenizer in chat_tokenizers):
+            raise RequestError(
+                f"{' and '.join(map(repr, blend))} differ in chat template or end tokens, so cannot be blended."
+            )
+        terms = [(versions[name].weights, weight) for name, weight in blend.items() if weight]
+        lease = self._registry.memory.lease(terms, request_id) if terms else None
+        return AdapterSelection(blend, lease, chat_tokenizers[0], self._base.vocabulary_size)
+
+    def _resolve(self, name: str, request_id: str | None) -> AdapterVersion:
+        if name not in self._versions:
+            self._versions[name] = self._registry.resolve(_check.text("adapter", name), request_id)
+        return self._versions[name]
+
+
+def _outline(chat_tokenizer: ChatTokenizer) -> object:
+    return (
+        id(chat_tokenizer.tokenizer),
+        chat_tokenizer.template or chat_tokenizer.tokenizer.chat_template,
+        chat_tokenizer.end_tokens,
+    )

@@ -1,0 +1,131 @@
+"""From the arguments of a call to checked sequences. Runs on the caller's thread, never during a step."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lorakit.base.checks import Checker
+from lorakit.base.errors import LorakitError, RequestError
+from lorakit.engine.images.placing import ImagePlacer
+from lorakit.engine.intake.adapter_selection import AdapterSelection, AdapterSelector
+from lorakit.engine.intake.limits import LengthLimits
+from lorakit.engine.intake.parsing import Item, parse_item, split_batch
+from lorakit.engine.intake.tokenizing import PromptEncoder
+from lorakit.engine.sequence import Sequence
+from lorakit.lora.registry import AdapterRegistry
+from lorakit.text.grammars.grammar import Lexicons
+from lorakit.text.grammars.shaping import shape_answer
+from lorakit.text.messages import Conversation
+from lorakit.text.templates import render_chat
+from lorakit.text.tokenizer import ChatTokenizer
+
+_check = Checker(RequestError)
+
+
+@dataclass(frozen=True)
+class Intake:
+    registry: AdapterRegistry
+    base: AdapterSelection
+    given_as_model: str | None  # the name of an adapter that was given in the model's place
+    limits: LengthLimits
+    placer: ImagePlacer | None
+    lexicons: Lexicons = field(default_factory=Lexicons)
+
+    @property
+    def default_adapter(self) -> str | None:
+        return self.given_as_model if self.given_as_model in self.registry.entries else None
+
+    def chat_tokenizer_of(self, adapter: object) -> ChatTokenizer:
+        """Reads the adapter if need be."""
+        return AdapterSelector(self.registry, self.base).select(adapter, None).chat_tokenizer
+
+    def render(self, messages: object, settings: Mapping[str, Any]) -> str:
+        item = self._parse(messages, settings, chat=True)
+        assert isinstance(item.prompt, Conversation)
+        return render_chat(self.chat_tokenizer_of(item.adapter), item.prompt, item.tool_set)
+
+    def prepare(
+        self, prompt: object, settings: Mapping[str, Any], chat: bool, copies: int, cancelled: threading.Event
+    ) -> tuple[list[Sequence], bool]:
+        """`copies` sequences for each prompt, and whether the prompts are a batch. One bad item refuses them all."""
+        batch = split_batch(prompt, chat)
+        selector = AdapterSelector(self.registry, self.base)
+        sequences: list[Sequence] = []
+        for index, each in enumerate([prompt] if batch is None else batch):
+            try:
+                item = self._parse(each, settings, chat)
+                sequences += self._sequences(item, selector, copies, cancelled)
+            except LorakitError as error:
+                error.item = None if batch is None else index
+                raise
+        return sequences, batch is not None
+
+    def _parse(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
+        item = parse_item(prompt, {"adapter": self.default_adapter, **settings}, chat)
+        if item.images and self.placer is None:
+            raise RequestError("This model takes only text. For images, load one such as SmolVLM-256M-Instruct.")
+        return item
+
+    def _sequences(
+        self, item: Item, selector: AdapterSelector, copies: int, cancelled: threading.Event
+    ) -> Iterator[Sequence]:
+        """The template, the tokens, the images and the grammar are made once, however many copies there are."""
+        sampling = item.sampling
+        request_ids = [secrets.token_hex(12) for _ in range(copies)]
+
+        _stop_if(cancelled)
+        started = time.perf_counter()
+        selection = selector.select(item.adapter, request_ids[0])
+        load_seconds = time.perf_counter() - started if selection.lease else 0.0
+        chat_tokenizer = selection.chat_tokenizer
+
+        _stop_if(cancelled)
+        tokens, pictures = PromptEncoder(self.limits.lengths.context, self.placer).encode(item, chat_tokenizer)
+        max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens)
+        self._check_vocabulary(tokens, sampling.logit_bias, selection.vocabulary_size)
+        adapter_start = selection.start_in(tokens)
+
+        _stop_if(cancelled)
+        continued = [] if isinstance(item.prompt, Conversation) else tokens
+        shape = shape_answer(self.lexicons, chat_tokenizer, sampling, item.tool_set, continued)
+
+        for copy, request_id in enumerate(request_ids):
+            _stop_if(cancelled)
+            if copy > 0:  # each has its own lease
+                selection = selector.select(item.adapter, request_id)
+            images = self.placer.place(tokens, pictures, selection.lease, sampling.cache_salt) if self.placer else None
+            yield Sequence(
+                id=request_id,
+                tokens=list(tokens),
+                prompt_length=len(tokens),
+                max_tokens=max_tokens,
+                end_tokens=frozenset() if sampling.ignore_eos else chat_tokenizer.end_tokens,
+                sampling=sampling,
+                seed=secrets.randbits(64) if sampling.seed is None else (sampling.seed + copy) % 2**64,
+                adapter=selection.adapter,
+                lease=None if adapter_start is None else selection.lease,
+                adapter_start=adapter_start or 0,
+                adapter_load_seconds=load_seconds,
+                vocabulary_size=selection.vocabulary_size,
+                long_rope=long_rope,
+                text=shape.new_text(),
+                grammar=shape.new_grammar(),
+                tokenizer=chat_tokenizer.tokenizer,
+                images=images,
+            )
+
+    def _check_vocabulary(self, tokens: list[int], biases: Mapping[int, float], size: int) -> None:
+        words = [token for token in tokens if token != self.placer.token] if self.placer else tokens
+        for name, ids in (("The prompt", words), ("logit_bias", list(biases))):
+            for token in (min(ids), max(ids)) if ids else ():
+                if not 0 <= token < size:
+                    expected = f"in the model's vocabulary, from 0 to {size - 1}"
+                    raise _check.refuse(f"{name}'s token ids", expected, token)
+
+
+def _stop_if(cancelled: threading.Event) -> None:
+    if cancelled.is_set():
+        raise RequestError("The request was cancelled before it was submitted.")

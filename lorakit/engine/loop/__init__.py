@@ -1,0 +1,1 @@
+"""The steps of an engine: which thread runs them, what each does, and how its results go out."""

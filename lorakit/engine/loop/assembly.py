@@ -1,0 +1,38 @@
+"""Builds a stepper, with its cache, scheduler and runner."""
+
+from lorakit.base.batch import blocks_for
+from lorakit.base.options import EngineOptions
+from lorakit.engine import sizes
+from lorakit.engine.cache.blocks import BlockPool
+from lorakit.engine.cache.manager import CacheManager
+from lorakit.engine.device_runner import make_runner
+from lorakit.engine.images.cache import ImageCache
+from lorakit.engine.images.encoder import ImageEncoder
+from lorakit.engine.loop.reporter import Reporter
+from lorakit.engine.loop.stepper import Stepper
+from lorakit.engine.scheduler import Scheduler
+from lorakit.engine.speculation.drafter import Drafter
+from lorakit.engine.speculation.speculator import Speculator
+from lorakit.lora.memory import AdapterMemory
+from lorakit.models.loading import Model
+
+
+def make_stepper(
+    model: Model,
+    options: EngineOptions,
+    pool_tokens: int,
+    adapters: AdapterMemory,
+    drafter: Drafter | None,
+    reporter: Reporter,
+) -> Stepper:
+    decoder, vision = model.decoder, model.vision
+    paging = CacheManager(BlockPool(blocks_for(pool_tokens)), reporter, options.prefix_caching)
+    images = ImageCache(options.image_cache_memory or sizes.default_image_bytes(model))
+    encoder = ImageEncoder(vision, images, reporter, sizes.tiles_per_step(decoder))
+    batch_tokens = sizes.batch_tokens(decoder, options)
+    scheduler = Scheduler(paging, adapters, encoder, reporter, batch_tokens, sizes.scored_tokens(decoder))
+    speculator = None
+    if drafter:
+        image_token = vision.token if vision else None
+        speculator = Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens, image_token)
+    return Stepper(scheduler, make_runner(decoder, pool_tokens, options), speculator, reporter)

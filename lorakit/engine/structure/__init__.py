@@ -1,1 +1,0 @@
-"""Answers with a shape: JSON that fits a schema, and calls of tools."""

@@ -1,0 +1,1 @@
+"""What every request passes, whatever its protocol: keys, limits and the connection."""

@@ -1,0 +1,1 @@
+"""Health, metrics, the request log and OpenTelemetry spans."""

@@ -1,0 +1,41 @@
+"""Whether an engine can make progress."""
+
+import asyncio
+from functools import partial
+
+from lorakit.base.errors import GenerationError
+from lorakit.base.events import DecodeEvent, Event, FinishEvent, PrefillEvent
+from lorakit.engine.core import EngineCore
+from lorakit.engine.loop.driver import BROKEN
+from lorakit.engine.loop.streams import acomplete
+
+_PROBE_SECONDS = 2
+_STUCK_SECONDS = 120
+
+
+class Health:
+    def __init__(self) -> None:
+        self._is_suspect = False  # an answer has failed, and no step has worked since
+
+    def observe(self, event: Event) -> None:
+        match event:
+            case DecodeEvent() | PrefillEvent():
+                self._is_suspect = False
+            case FinishEvent(finish_reason="error"):
+                self._is_suspect = True
+
+    async def problem(self, core: EngineCore) -> str | None:
+        driver = core.driver
+        if driver.is_broken:
+            return BROKEN
+        if driver.turn_seconds > _STUCK_SECONDS:
+            return f"The engine has been in one step for {driver.turn_seconds:.0f} seconds."
+        if self._is_suspect:  # only another request can tell whether the fault was the engine's
+            try:
+                probe = partial(core.prepare, [0], {"adapter": None, "max_tokens": 1}, chat=False)
+                await asyncio.wait_for(acomplete(probe), _PROBE_SECONDS)
+            except GenerationError:
+                return "The engine's steps are failing. The server's log says why."
+            except TimeoutError:  # it is busy
+                pass
+        return None

@@ -1,0 +1,1 @@
+"""The API of LoRAX and TGI."""

@@ -1,0 +1,1 @@
+"""What the routes need from whatever runs the model, and an engine in this process that gives it."""

@@ -1,0 +1,72 @@
+"""Keeps the adapters that requests name inside the adapter folders, and to safetensors."""
+
+import os
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from lorakit.base.errors import AdapterError
+from lorakit.base.hub import is_path
+from lorakit.lora.source import open_source
+
+
+class Sources:
+    def __init__(self, adapter_dir: Path | None, more_folders: Iterable[Path], allow_hub: bool) -> None:
+        self._served = [_real(adapter_dir)] if adapter_dir else []
+        self._folders = [*self._served, *map(_real, more_folders)]
+        self._allow_hub = allow_hub
+
+    def to_load(self, source: str) -> str:
+        """What the engine may be given for an admin's `source`."""
+        if path := _find(source, self._folders):
+            return _weights_in(path, self._folders)
+        if self._is_hub_id(source):
+            return source
+        # The same words whether or not it exists, so that a request cannot map the disk.
+        hub = "" if self._allow_hub else " The hub is off without --allow-hub."
+        raise AdapterError(
+            "That path is not in the server's adapter folders. Check its spelling, copy the adapter "
+            f"under --adapter-dir, or start the server with --allow-folder DIR.{hub}"
+        )
+
+    def on_demand(self, wanted: str, shadowed: Container[str]) -> tuple[str, str | None]:
+        """For a path or a hub id in place of a name, as LoRAX takes: the name, and its source if it needs loading.
+
+        A subfolder of the served folder goes by its own name, unless that is `shadowed` by an adapter from elsewhere.
+        """
+        if (path := _find(wanted, self._served)) and path.is_dir():
+            parts = path.relative_to(self._served[0]).parts
+            if len(parts) == 1 and parts[0] not in shadowed:
+                return parts[0], None
+            if parts and not any(part.startswith(".") for part in parts):
+                return "/".join([".", *parts]), _weights_in(path, self._served)
+        return wanted, wanted if self._is_hub_id(wanted) else None
+
+    def _is_hub_id(self, source: str) -> bool:
+        return self._allow_hub and "/" in source and ".." not in source and not is_path(source)
+
+
+def _find(source: str, folders: list[Path]) -> Path | None:
+    """A relative path may start from the working folder or from an adapter folder."""
+    if not source.isprintable():
+        return None
+    candidates = (_real(start / source) for start in (Path(), *folders))
+    return next((path for path in candidates if _is_inside(path, folders) and os.path.lexists(path)), None)
+
+
+def _weights_in(path: Path, folders: list[Path]) -> str:
+    """The file itself, so that no pickle can take its place between this check and the reading."""
+    weights = open_source(path).weights_path
+    assert weights is not None
+    if weights.suffix != ".safetensors":
+        raise AdapterError(f"{weights} is not safetensors. Run `lorakit adapters convert` on it.")
+    if not all(_is_inside(_real(entry), folders) for entry in weights.parent.iterdir()):
+        raise AdapterError(f"{weights.parent} has a link that leads out of the adapter folders. Copy the file in.")
+    return str(weights)
+
+
+def _is_inside(path: Path, folders: list[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))

@@ -1,0 +1,1 @@
+"""Between text and tokens: tokenizers, chat templates, grammars, and parsers of answers."""

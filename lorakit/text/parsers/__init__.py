@@ -1,0 +1,1 @@
+"""How each model writes calls of tools, and how they are read from an answer."""

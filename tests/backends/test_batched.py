@@ -1,0 +1,93 @@
+"""The reference pass for cards against the plain one."""
+
+import attention_cases as cases
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lorakit import LorakitError
+from lorakit.backends.protocol import CacheShape, LoraPair, Replacement, Update
+from lorakit.backends.torch import batched
+from lorakit.backends.torch.batched import BatchedBackend, BatchedPass
+from lorakit.backends.torch.reference import ReferencePass, ReferenceRows, slots_of
+from lorakit.base.batch import Batch, BatchSpan
+
+BACKEND = BatchedBackend(torch.device("cpu"), torch.float32)
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def batch_of(spans):
+    return Batch((0,) * sum(span.rows for span in spans), tuple(spans), ())
+
+
+@pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (17, 0.0), (16, 2.0)])
+def test_attention(monkeypatch, window, cap):
+    monkeypatch.setattr(batched, "_MOST_GATHERED_TOKENS", 256)
+    for seed in range(8):
+        batch, slots = batch_of(cases.random_spans(seed, 60)), torch.full((1, 2, 16 * cases.BLOCKS, 2, 8), torch.nan)
+        for span in batch.spans:  # what was never written is NaN
+            slots[:, :, slots_of(span)[: span.first_position]] = random(2, span.first_position, 2, 8, seed=seed)
+        tensors = [random(len(batch.token_ids), heads, 8, seed=index) for index, heads in enumerate((6, 2, 2))]
+        got, expected = (
+            kind(batch, slots.clone()).attend(*tensors, 0, cases.style_of(8, window, cap))
+            for kind in (BatchedPass, ReferencePass)
+        )
+        torch.testing.assert_close(got, expected)
+
+
+def adapter(*ranks, seed=0, **others):
+    pairs = [
+        LoraPair(random(rank, 12, seed=seed), random(9, rank, seed=seed + 1), 10 * index, 0.1 * (seed + 1))
+        for index, rank in enumerate(ranks)
+    ]
+    return BACKEND.pack_adapter({0: Update(pairs=pairs, **others)})
+
+
+def project(kind, batch):
+    ops = kind(batch, torch.empty(0))
+    rows = ReferenceRows(random(len(batch.token_ids), 12), ops.terms)
+    return ops.linear(rows, BACKEND.pack_matrix([random(20, 12, seed=5)], random(20)), 0).values
+
+
+@pytest.mark.parametrize("replacement", [None, Replacement(torch.tensor([3]), random(1, 12))])
+def test_projections(replacement):
+    first, second = adapter(4, 4, seed=1), adapter(4, 2, seed=2)
+    gained = adapter(4, seed=3, gain_and_shift=(random(9), random(9, seed=1)), replacement=replacement)
+    blends = [((first, 1.0),), (), ((second, 1.0),), ((first, 0.5), (second, -2.0)), ((gained, 1.0),), ((first, 1.0),)]
+    batch = batch_of([BatchSpan(rows, 0, (), terms) for rows, terms in zip((3, 2, 4, 3, 1, 1), blends, strict=True)])
+    torch.testing.assert_close(project(BatchedPass, batch), project(ReferencePass, batch))
+
+
+def test_more_requests_on_more_adapters_start_no_more_operations():
+    class Counter(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            self.count += 1
+            return operation(*arguments, **options or {})
+
+    def operations(requests):
+        spans = [BatchSpan(1, 8 + index % 8, (index,), ((adapter(4, 4), 1.0),)) for index in range(requests)]
+        batch, cache = batch_of(spans), BACKEND.allocate_cache(CacheShape(1, 1, 4), requests)
+        with Counter() as counter:
+            heads = project(BatchedPass, batch).view(requests, 5, 4).split([3, 1, 1], dim=1)
+            BACKEND.begin(batch, cache).attend(*heads, 0, cases.style_of(4))
+        return counter.count
+
+    assert operations(32) == operations(4)
+
+
+def test_weights_and_adapters_that_do_not_fit_give_advice(monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**29, 24 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * 2**30)
+    monkeypatch.setattr(torch.Tensor, "to", run_out)
+    with pytest.raises(LorakitError, match=r"the model's weights\. Of its 24\.0 GiB.*0\.5 GiB is free.*smaller model"):
+        BACKEND.pack_matrix([random(2, 2)])
+    with pytest.raises(LorakitError, match=r"the adapter\. .*adapter_memory"):
+        adapter(1)
