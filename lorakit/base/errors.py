@@ -115,15 +115,16 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".")[:300] if lines else type(error).__name__
 
 
-def describe_damage(path: Path, error: BaseException) -> str:
+def describe_damage(path: Path, error: BaseException) -> LorakitError:
     """Why a weights file would not open, in terms of what probably happened to it."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as unreadable:
-        return f"{path} cannot be read: {first_line(unreadable)}."
+        return LorakitError(path, f" cannot be read: {first_line(unreadable)}.")
     if not start:
-        return f"{path} is empty. If it is still being saved, try again when that has ended."
+        return LorakitError(path, " is empty. If it is still being saved, try again when that has ended.")
     if start.startswith(b"version https://git-lfs"):
-        return f"{path} is a Git LFS pointer and not the weights. Run `git lfs pull` in its repository."
-    return f"{path} is half-written or damaged ({first_line(error)}). Save or download it again."
+        return LorakitError(path, " is a Git LFS pointer and not the weights. Run `git lfs pull` in its repository.")
+    cause = Detail(f" ({first_line(error)})", public="")
+    return LorakitError(path, " is half-written or damaged", cause, ". Save or download it again.")

@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from lorakit.base.checks import as_path
-from lorakit.base.errors import LorakitError, first_line, suggestion
+from lorakit.base.errors import Detail, LorakitError, first_line, suggestion
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(@\w[\w./-]*)?")
 
@@ -30,6 +30,12 @@ def hub_id_of(source: str | os.PathLike[str]) -> str | None:
     return cached[1].replace("--", "/") if cached else None
 
 
+def label_of(source: str | os.PathLike[str]) -> Detail:
+    """A source as a part of a message. Of a path, a server's clients see only the last part."""
+    text = os.fspath(source)
+    return Detail(text, public=f".../{Path(text).name}" if is_path(source) else text)
+
+
 class Repository:
     """A folder, or "owner/name[/subfolder][@revision]". Failures are raised as `error`."""
 
@@ -41,6 +47,7 @@ class Repository:
         if not os.fspath(source):
             raise error("Expected a folder or a hub id, not an empty string.")
         self.name: str = os.fspath(source)
+        self.label = label_of(source)
         self.revision = revision
         self._error = error
         self._pinned = False
@@ -70,16 +77,16 @@ class Repository:
     def _find_folder(self) -> Path:
         folder = as_path(self.name)
         if self.revision is not None:
-            raise self._error(f"revision applies to a hub id, but {self.name} is a path.")
+            raise self._error("revision applies to a hub id, but ", self.label, " is a path.")
         try:
             if folder.is_dir():
                 return folder
             if folder.exists():
-                raise self._error(f"{self.name} is a file. Give the folder that holds it.")
+                raise self._error(self.label, " is a file. Give the folder that holds it.")
             siblings = [entry.name for entry in folder.parent.iterdir()] if folder.parent.is_dir() else []
         except OSError as error:
-            raise self._error(f"{self.name} cannot be opened: {first_line(error)}.") from None
-        raise self._error(f"The folder {self.name} does not exist.{suggestion(folder.name, siblings)}")
+            raise self._error(self.label, f" cannot be opened: {first_line(error)}.") from None
+        raise self._error("The folder ", self.label, " does not exist.", Detail(suggestion(folder.name, siblings), public=""))
 
     def _download(self, name: str) -> Path | None:
         if self._pinned and self._known_to_lack(name):
@@ -92,7 +99,7 @@ class Repository:
             if self._pinned and _means_absent(error):
                 return None
             raise self._error(
-                f"{self.name!r} is not a folder here, and as a hub id it failed: {_explain(error)}."
+                f"{self.name!r} is not a folder here, and as a hub id it failed: ", _explain(error), "."
             ) from error
         # Later files must be from the same commit, even if the branch moves meanwhile.
         self.revision, self._pinned = path.parents[name.count("/")].name, True
@@ -110,7 +117,7 @@ def _means_absent(error: Exception) -> bool:
     return isinstance(error, hub_errors.LocalEntryNotFoundError) and (status == 404 or is_offline)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> str | Detail:
     if isinstance(error, hub_errors.GatedRepoError):
         return "the repository is gated. Accept its terms on the hub, then run `hf auth login`"
     if isinstance(error, hub_errors.RepositoryNotFoundError):
@@ -118,5 +125,6 @@ def _explain(error: Exception) -> str:
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return "it has no such revision"
     if isinstance(error, hub_errors.LocalEntryNotFoundError):
-        return f"it is not in the local cache, and the hub did not give it ({first_line(error.__cause__ or error)})"
-    return first_line(error)
+        what = "it is not in the local cache, and the hub did not give it"
+        return Detail(f"{what} ({first_line(error.__cause__ or error)})", public=what)
+    return Detail(first_line(error))

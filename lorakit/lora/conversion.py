@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from lorakit.base.errors import AdapterError, first_line
+from lorakit.base.errors import AdapterError, Detail, first_line
 from lorakit.lora.keys import Role, SavedModule, sort_keys
 from lorakit.lora.source import CONFIG_FILE, WEIGHTS_FILE, AdapterSource, blaming
 from lorakit.lora.updates import checked_bits
@@ -31,12 +31,12 @@ def convert(source: AdapterSource, output: Path, allow_unknown_fields: bool = Fa
     partial = output.parent / f".{output.name}.{secrets.token_hex(4)}.partial"
     try:
         if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise AdapterError(f"{output} already exists, and is not overwritten. Give a new folder.")
+            raise AdapterError(output, " already exists, and is not overwritten. Give a new folder.")
         partial.mkdir(parents=True)
         _write(source, partial, allow_unknown_fields)
         partial.rename(output)
     except (OSError, SafetensorError) as error:
-        raise AdapterError(f"Cannot write {output}: {first_line(error)}.") from None
+        raise AdapterError("Cannot write ", output, ": ", Detail(first_line(error)), ".") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lorakit.base.checks import as_path
 from lorakit.base.errors import AdapterError, OptionError, UnknownAdapterError
+from lorakit.base.hub import label_of
 from lorakit.base.options import Source
 from lorakit.lora.base import Base, is_another_model
 from lorakit.lora.fit import fit_to_base
@@ -34,8 +35,8 @@ class AdapterDirectory:
         claimed = source.fields.get("base_model_name_or_path")
         if isinstance(claimed, str) and is_another_model(base.hub_id, claimed):
             raise UnknownAdapterError(
-                f"The adapter {name!r} is not offered: it was trained on {claimed}, not on {base.name}. "
-                "Load it by its path to use it all the same."
+                f"The adapter {name!r} is not offered: it was trained on ", label_of(claimed), ", not on ", label_of(base.name),
+                ". Load it by its path to use it all the same."
             )
         return source
 

@@ -40,7 +40,7 @@ def read_tensors(path: Path) -> Tensors:
     else:
         tensors = _read_pickle(path)
     if stamp(path) != before:
-        raise AdapterError(f"{path} changed while it was read, so it may be half-written. Try again.")
+        raise AdapterError(path, " changed while it was read, so it may be half-written. Try again.")
     return tensors
 
 
@@ -61,7 +61,7 @@ def _open(path: Path) -> Iterator[Any]:
             header_bytes = int.from_bytes(raw.read(8), "little")
         if MAX_HEADER_BYTES < header_bytes < path.stat().st_size:  # beyond the file, it is damage instead
             raise AdapterError(
-                f"{path} has a header over the limit of {MAX_HEADER_BYTES // 2**20} MiB. Is it an adapter?"
+                path, f" has a header over the limit of {MAX_HEADER_BYTES // 2**20} MiB. Is it an adapter?"
             )
         # Not mapped: a trainer that rewrites a mapped file would kill this process with SIGBUS.
         with safe_open(path, "pt", backend="pread") as file:
@@ -80,15 +80,15 @@ def _read_pickle(path: Path) -> Tensors:
     except Exception as error:  # a damaged pickle can raise anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise AdapterError(
-                f"{path} holds code or objects beside tensors, and is not loaded. Save it as safetensors."
+                path, " holds code or objects beside tensors, and is not loaded. Save it as safetensors."
             ) from None
         raise AdapterError(describe_damage(path, error)) from None
     if not isinstance(content, dict) or not all(
         isinstance(key, str) and isinstance(value, torch.Tensor) and value.layout == torch.strided
         for key, value in content.items()
     ):
-        raise AdapterError(f"{path} is not a dict of tensors, so it is not an adapter's weights.")
+        raise AdapterError(path, " is not a dict of tensors, so it is not an adapter's weights.")
     # A view can claim far more elements than the file holds.
     if sum(tensor.nbytes for tensor in content.values()) > MAX_WEIGHTS_BYTES:
-        raise AdapterError(f"{path} unpacks to more than the limit of {MAX_WEIGHTS_BYTES // 2**20} MiB.")
+        raise AdapterError(path, f" unpacks to more than the limit of {MAX_WEIGHTS_BYTES // 2**20} MiB.")
     return {key: tensor.detach().contiguous() for key, tensor in content.items()}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lorakit.base.errors import AdapterError
+from lorakit.base.hub import label_of
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Shapes
@@ -21,7 +22,7 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
         name = base.modules.find(module.name)
         if name is None:
             raise AdapterError(
-                f"the tensor {module.first_key} matches no module of {base.name}. Is it for another base model?"
+                f"the tensor {module.first_key} matches no module of ", label_of(base.name), ". Is it for another base model?"
             )
         if found.setdefault(name, module) is not module:
             raise AdapterError(

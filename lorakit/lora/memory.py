@@ -141,9 +141,11 @@ class AdapterMemory:
         try:
             packed = weights.reload()
         except Exception as failure:  # whatever it is, the requests that wait must hear of it
-            if not isinstance(failure, LorakitError):
-                log.exception("Reading an adapter again failed")
-            error = f"The adapter {weights.name!r} was evicted, and cannot be read again. {failure}"
+            is_ours = isinstance(failure, LorakitError)
+            log.warning("The adapter %r cannot be read again. %s", weights.name, failure, exc_info=not is_ours)
+            # This becomes a completion's error, which a server's clients read.
+            cause = failure.public_message if isinstance(failure, LorakitError) else "The log says why."
+            error = f"The adapter {weights.name!r} was evicted, and cannot be read again. {cause}"
         seconds = time.perf_counter() - started
         with self._changed:
             weights.packed, weights.error = weights.packed or packed, None if weights.packed else error

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from lorakit.backends.protocol import Backend, PackedAdapter
-from lorakit.base.errors import AdapterError, first_line, warn
+from lorakit.base.errors import AdapterError, Detail, first_line, warn
 from lorakit.lora.base import Base, is_another_model
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, read_tensors
@@ -89,7 +89,7 @@ class _PrivateCopy:
             save_file({key: tensor.clone() for key, tensor in tensors.items()}, self._path)  # tied ones apart
         except (OSError, SafetensorError) as error:
             raise AdapterError(
-                f"adapter_memory needs room in TMPDIR for a copy of the adapter: {first_line(error)}."
+                "adapter_memory needs room in TMPDIR for a copy of the adapter: ", Detail(first_line(error)), "."
             ) from None
 
     def __call__(self) -> Tensors:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.base.checks import as_path
-from lorakit.base.errors import AdapterError, first_line
+from lorakit.base.errors import AdapterError, Detail, first_line
 from lorakit.base.files import read_json
 from lorakit.base.hub import Repository, is_path
 from lorakit.lora import files, mlx
@@ -26,7 +26,7 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 @dataclass(frozen=True)
 class AdapterSource:
-    label: str
+    label: Detail | str  # as messages name it
     fields: dict[str, Any]  # of the config
     repository: Repository | None = None  # where its tokenizer and template would be
     config_path: Path | None = None
@@ -61,7 +61,7 @@ def blaming(culprit: object) -> Iterator[None]:
     try:
         yield
     except AdapterError as error:
-        raise AdapterError(f"{culprit}: {error}") from None
+        raise AdapterError(culprit, ": ", error) from None
 
 
 def open_source(
@@ -81,7 +81,7 @@ def open_source(
         repository = Repository(folder, AdapterError)
     config_path = repository.file(CONFIG_FILE)
     if config_path is None:
-        raise AdapterError(f"{repository.location} has no {CONFIG_FILE}. Give the folder that save_pretrained wrote.")
+        raise AdapterError(repository.label, f" has no {CONFIG_FILE}. Give the folder that save_pretrained wrote.")
     fields = read_json(config_path)
     from_mlx = mlx.is_mlx(fields)
     with blaming(config_path):
@@ -89,9 +89,9 @@ def open_source(
     weights_path = named_file or _find_weights(repository, from_mlx)
     if weights_path.suffix != ".safetensors" and not allow_pickle:
         raise AdapterError(
-            f"{weights_path} is a pickle, which is read only when named. Run `lorakit adapters convert` on it."
+            weights_path, " is a pickle, which is read only when named. Run `lorakit adapters convert` on it."
         )
-    return AdapterSource(repository.name, fields, repository, config_path, weights_path, None, from_mlx, choice)
+    return AdapterSource(repository.label, fields, repository, config_path, weights_path, None, from_mlx, choice)
 
 
 def holds_adapter(folder: Path) -> bool:
@@ -105,7 +105,7 @@ def _find_weights(repository: Repository, from_mlx: bool) -> Path:
     cure = "If it is still being saved, try again when that has ended."
     if not repository.folder:
         cure = f"Pickles are not read from the hub: download {PICKLE_FILE} with its config, and give that folder."
-    raise AdapterError(f"{repository.location} has no {name}. {cure}")
+    raise AdapterError(repository.label, f" has no {name}. {cure}")
 
 
 def _checkpoints(folder: Path) -> list[Path]:

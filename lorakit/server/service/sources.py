@@ -58,9 +58,9 @@ def _weights_in(path: Path, folders: list[Path]) -> str:
     weights = open_source(path).weights_path
     assert weights is not None
     if weights.suffix != ".safetensors":
-        raise AdapterError(f"{weights} is not safetensors. Run `lorakit adapters convert` on it.")
+        raise AdapterError(weights, " is not safetensors. Run `lorakit adapters convert` on it.")
     if not all(_is_inside(_real(entry), folders) for entry in weights.parent.iterdir()):
-        raise AdapterError(f"{weights.parent} has a link that leads out of the adapter folders. Copy the file in.")
+        raise AdapterError(weights.parent, " has a link that leads out of the adapter folders. Copy the file in.")
     return str(weights)
 
 
