@@ -80,6 +80,15 @@ class RequestError(LorakitError, ValueError):
     """A request that is refused before it runs."""
 
 
+class ContextOverflowError(RequestError):
+    """A prompt and its answer that cannot fit. The numbers let a chat work out how many turns to drop."""
+
+    def __init__(self, *parts: object, prompt_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(*parts, code=CONTEXT_OVERFLOW)
+        self.prompt_tokens = prompt_tokens  # an estimate, for a text that is too long to tokenise
+        self.limit = limit  # on the prompt and the answer together
+
+
 class GenerationError(LorakitError):
     """A request that failed while it ran."""
 
