@@ -9,8 +9,8 @@ PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
+.PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-types
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -28,6 +28,10 @@ test-sanitized: $(INSTALLED)
 		-Ccmake.define.LORAKIT_SANITIZE=ON -Ccmake.define.LORAKIT_EMULATE_AVX512=ON
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest tests/backends --capture=sys --core build/sanitized/lorakit/backends/cpu
+
+# What mypy tells a user about their own program.
+test-types: $(INSTALLED)
+	$(BIN)/mypy tests/typed_program.py
 
 # Runs the commands and snippets of the README and the docs, on real models. ARGS='-k server' picks a page.
 test-docs: $(INSTALLED)
@@ -79,6 +83,11 @@ test-flashinfer: $(INSTALLED)
 		PYTHONPATH=$$folder PATH="$$folder/bin:$$PATH" FLASHINFER_WORKSPACE_BASE=$$folder \
 			$(BIN)/pytest tests/flashinfer_checks.py $(ARGS); \
 	done
+
+# What is written from the declarations of the settings and from the help text.
+generated: $(INSTALLED)
+	$(BIN)/python docs/make_settings.py
+	$(BIN)/python docs/make_cli_reference.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import typer
 from lorakit.cli.main import app
 
 PAGE = Path(__file__).with_name("cli.md")
-HEADING = "# Command line\n\n`python docs/make_cli_reference.py` writes this page from the help text."
+HEADING = "# Command line\n\nThis page lists every command and flag. `make generated` writes it from the help text."
 
 
 def reference(application: typer.Typer) -> str:

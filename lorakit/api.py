@@ -5,16 +5,19 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, Unpack, overload
 
 from lorakit.base.errors import ClosedError
 from lorakit.base.hooks import Hook
+from lorakit.base.keywords import ChatKeywords, EngineKeywords, GenerateKeywords, ServerKeywords
 from lorakit.base.options import EngineOptions, Source
-from lorakit.base.settings import Request
+from lorakit.base.settings import CHAT_SETTINGS, GENERATE_SETTINGS, Request
+from lorakit.base.signatures import with_keywords
 from lorakit.engine.assembly import assemble
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.results import Completion
+from lorakit.server.options import ServerOptions
 from lorakit.tracing.recording import Recording
 from lorakit.tracing.trace import MAX_EVENTS
 
@@ -33,53 +36,84 @@ AwaitedBatch: TypeAlias = Coroutine[Any, Any, list[Completion]]
 
 
 class Engine:
-    """One base model and its adapters. Calls from any number of threads and tasks share batches.
+    """One base model and its adapters. Calls from any number of threads and tasks share batches."""
 
-    `model` is a hub id or a folder. Left out, it is the base that the `adapters` name, or
-    SmolLM2-135M-Instruct if there are none. docs/reference.md lists the options and the settings.
-    """
+    @with_keywords(EngineOptions.declared())
+    def __init__(self, model: Source | None = None, **options: Unpack[EngineKeywords]) -> None:
+        """Load `model`, which is a hub id or a folder.
 
-    def __init__(self, model: Source | None = None, **options: Any) -> None:
+        Left out, it is the base that the `adapters` name, or SmolLM2-135M-Instruct if there are none.
+        """
         self._open_core: EngineCore | None = assemble(model, EngineOptions.parse(options))
         self._servers: list[BackgroundServer] = []
         # Also runs at exit, where a thread that is still inside the compiled core must not be cut off.
         self._shut_down = weakref.finalize(self, _shut_down, self._core, self._servers)
 
     @overload
-    def generate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> Stream: ...
+    def generate(
+        self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Unpack[GenerateKeywords]
+    ) -> Completion: ...
     @overload
-    def generate(self, prompt: Prompt, **settings: Any) -> Completion: ...
+    def generate(
+        self, prompt: Prompts, *, stream: Literal[False] = False, **settings: Unpack[GenerateKeywords]
+    ) -> list[Completion]: ...
     @overload
-    def generate(self, prompt: Prompts, **settings: Any) -> list[Completion]: ...
+    def generate(
+        self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Unpack[GenerateKeywords]
+    ) -> Stream: ...
+    @overload
+    def generate(self, prompt: Prompt | Prompts, *, stream: bool, **settings: Unpack[GenerateKeywords]) -> Any: ...
+    @with_keywords(GENERATE_SETTINGS)
     def generate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
-        """Continue text or token ids, with no template. A list of prompts or `Request`s runs as one batch.
+        """Continue text or token ids, with no chat template, and give a `Completion`.
 
-        `adapter=` is a name, or a dict of names and weights to blend. `images=` takes Pillow images, paths and bytes.
-        With `stream=True` the result is an iterator of deltas.
+        A list of prompts or `Request`s runs as one batch, and gives a list.
+        With `stream=True` the result is an iterator of `Delta`s.
         """
         call = self._prepare(prompt, settings, chat=False)
         return Stream(call) if stream else complete(call)
 
     @overload
-    def chat(self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any) -> Stream: ...
+    def chat(
+        self, messages: Conversation, *, stream: Literal[False] = False, **settings: Unpack[ChatKeywords]
+    ) -> Completion: ...
     @overload
-    def chat(self, messages: list[Request], **settings: Any) -> list[Completion]: ...
+    def chat(
+        self, messages: list[Request], *, stream: Literal[False] = False, **settings: Unpack[ChatKeywords]
+    ) -> list[Completion]: ...
     @overload
-    def chat(self, messages: Conversation, **settings: Any) -> Completion: ...
+    def chat(
+        self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Unpack[ChatKeywords]
+    ) -> Stream: ...
+    @overload
+    def chat(
+        self, messages: Conversation | list[Request], *, stream: bool, **settings: Unpack[ChatKeywords]
+    ) -> Any: ...
+    @with_keywords(CHAT_SETTINGS)
     def chat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
-        """`generate` through the chat template, with `system=` as the system message and `tools=` as at OpenAI.
+        """Answer a string or a list of messages through the chat template, and give a `Completion`.
 
-        A string or a list of messages is one conversation, and a list of `Request`s is a batch.
+        A list of `Request`s runs as one batch, and gives a list.
+        With `stream=True` the result is an iterator of `Delta`s.
         """
         call = self._prepare(messages, settings, chat=True)
         return Stream(call) if stream else complete(call)
 
     @overload
-    def agenerate(self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Any) -> AsyncStream: ...
+    def agenerate(
+        self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Unpack[GenerateKeywords]
+    ) -> Awaited: ...
     @overload
-    def agenerate(self, prompt: Prompt, **settings: Any) -> Awaited: ...
+    def agenerate(
+        self, prompt: Prompts, *, stream: Literal[False] = False, **settings: Unpack[GenerateKeywords]
+    ) -> AwaitedBatch: ...
     @overload
-    def agenerate(self, prompt: Prompts, **settings: Any) -> AwaitedBatch: ...
+    def agenerate(
+        self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Unpack[GenerateKeywords]
+    ) -> AsyncStream: ...
+    @overload
+    def agenerate(self, prompt: Prompt | Prompts, *, stream: bool, **settings: Unpack[GenerateKeywords]) -> Any: ...
+    @with_keywords(GENERATE_SETTINGS)
     def agenerate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`generate` for `await`, or with `stream=True` for `async for`."""
         prepare = partial(self._prepare, prompt, settings, chat=False)
@@ -87,18 +121,28 @@ class Engine:
 
     @overload
     def achat(
-        self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Any
+        self, messages: Conversation, *, stream: Literal[False] = False, **settings: Unpack[ChatKeywords]
+    ) -> Awaited: ...
+    @overload
+    def achat(
+        self, messages: list[Request], *, stream: Literal[False] = False, **settings: Unpack[ChatKeywords]
+    ) -> AwaitedBatch: ...
+    @overload
+    def achat(
+        self, messages: Conversation | list[Request], *, stream: Literal[True], **settings: Unpack[ChatKeywords]
     ) -> AsyncStream: ...
     @overload
-    def achat(self, messages: list[Request], **settings: Any) -> AwaitedBatch: ...
-    @overload
-    def achat(self, messages: Conversation, **settings: Any) -> Awaited: ...
+    def achat(
+        self, messages: Conversation | list[Request], *, stream: bool, **settings: Unpack[ChatKeywords]
+    ) -> Any: ...
+    @with_keywords(CHAT_SETTINGS)
     def achat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`chat` for `await`, or with `stream=True` for `async for`."""
         prepare = partial(self._prepare, messages, settings, chat=True)
         return AsyncStream(prepare) if stream else acomplete(prepare)
 
-    def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Any) -> Comparison:
+    @with_keywords(CHAT_SETTINGS)
+    def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Unpack[ChatKeywords]) -> Comparison:
         """Chat with each of `adapters` in one batch, None being the base. The answers draw themselves side by side.
 
         Without `max_tokens` they stop at 512 new tokens.
@@ -108,7 +152,8 @@ class Engine:
         requests = requests_to_compare(prompt, adapters, settings)
         return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
 
-    def render(self, messages: Conversation, **settings: Any) -> str:
+    @with_keywords(CHAT_SETTINGS)
+    def render(self, messages: Conversation, **settings: Unpack[ChatKeywords]) -> str:
         """The text that `chat` would send for one conversation with these settings."""
         return self._core.intake.render(messages, settings)
 
@@ -174,11 +219,11 @@ class Engine:
         """Forget every cached prefix and image."""
         self._core.clear_cache()
 
-    def serve(self, port: int = 8000, *, host: str = "127.0.0.1", **options: Any) -> BackgroundServer:
-        """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one.
-
-        docs/server.md lists the options, such as `api_key=`.
-        """
+    @with_keywords(ServerOptions.declared())
+    def serve(
+        self, port: int = 8000, *, host: str = "127.0.0.1", **options: Unpack[ServerKeywords]
+    ) -> BackgroundServer:
+        """Serve HTTP in the background, until the result or the engine is closed. Port 0 takes a free one."""
         from lorakit.server.running import BackgroundServer
 
         self._servers.append(BackgroundServer(self._core, host, port, **options))

@@ -94,6 +94,12 @@ class Kernel:
         assert reply["status"] == "ok", "\n".join(reply.get("traceback", []))
         return values[-1] and ast.literal_eval(values[-1])
 
+    def tab(self, code):
+        return self.client.complete(code, reply=True, timeout=100)["content"]["matches"]
+
+    def help(self, code):
+        return self.client.inspect(code, reply=True, timeout=100)["content"]["data"]["text/plain"]
+
 
 @pytest.fixture
 def kernel():
@@ -115,6 +121,15 @@ def test_await_and_blocking_calls_work_at_the_top_of_a_cell(kernel, model, engin
     assert kernel.run(f"[answer.text for answer in {gather}]") == expected
     stream = "[delta.text async for delta in engine.achat('One', max_tokens=8, stream=True)]"
     assert kernel.run(f"[''.join({stream}), engine.chat('Two', max_tokens=8).text]") == expected
+
+
+def test_tab_completes_settings_and_results_and_help_explains_them(kernel, model):
+    kernel.run(f"from lorakit import Request\n{engine_cell(model)}")
+    assert kernel.tab("Engine(kv_") == ["kv_cache_tokens="]
+    assert kernel.tab('engine.chat("a", max_') == ["max_tokens="]
+    assert kernel.tab('Request("a", temp') == ["temperature="]
+    assert {"text", "finish_reason"} <= set(kernel.tab('engine.chat("a").'))
+    assert "top_k: Sample only from this many of the likeliest tokens." in kernel.help("engine.chat")
 
 
 def test_an_interrupted_cell_cancels_its_request_and_the_next_is_unharmed(kernel, tmp_path, make_engine, eventually):

@@ -18,15 +18,17 @@ import typer
 import lorakit
 from lorakit.base.events import EVENT_TYPES
 from lorakit.base.options import EngineOptions
-from lorakit.base.settings import Sampling
+from lorakit.base.settings import CHAT_SETTINGS, Sampling
 from lorakit.cli.main import app
-from lorakit.engine.intake.parsing import SETTINGS
 from lorakit.server.options import ServerOptions
 
 
 def signature(function):
-    """With defaults, and with the marks for what is keyword-only."""
+    """With defaults, and with the marks for what is keyword-only. Settings and options have lines of their own."""
+    declared = {*CHAT_SETTINGS, *EngineOptions.declared(), *ServerOptions.declared()}
     parameters = inspect.signature(function).parameters.values()
+    if len(parameters) > 10:
+        parameters = [each for each in parameters if each.kind != each.KEYWORD_ONLY or each.name not in declared]
     return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
 
 
@@ -74,7 +76,7 @@ def records(engine):
     for label, record in {"option": EngineOptions, "sampling": Sampling, "server option": ServerOptions}.items():
         named = (each.name if each.default is MISSING else f"{each.name}={each.default!r}" for each in fields(record))
         yield f"{label}: {' '.join(named)}"
-    yield f"setting: {' '.join(SETTINGS)}"
+    yield f"setting: {' '.join(CHAT_SETTINGS)}"
     yield f"stats: {' '.join(engine.stats())}"
     for kind, event in EVENT_TYPES.items():
         yield f"event {kind}: {' '.join(field.name for field in fields(event))}"

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from lorakit.base.errors import LorakitError, suggestion
 
+LARGEST_COUNT = 2**31 - 1  # the kernels count in int32
+
 
 @dataclass(frozen=True)
 class Checker:
@@ -18,16 +20,19 @@ class Checker:
     error: type[LorakitError]
 
     def refuse(self, name: str, expected: str, value: object) -> LorakitError:
-        huge = isinstance(value, int) and value.bit_length() > 128  # too long for repr(), perhaps
-        return self.error(f"{name} must be {expected}, not {'so large' if huge else reprlib.repr(value)}.")
+        is_huge = isinstance(value, int) and value.bit_length() > 128  # repr() refuses thousands of digits
+        given = "so large" if is_huge else reprlib.repr(value)
+        return self.error(f"{name} must be {expected}, not {given}.")
 
-    def whole(self, name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    def whole(self, name: str, value: object, least: int, most: int = LARGEST_COUNT) -> int:
         if isinstance(value, float) and value.is_integer():  # as pandas writes a column with gaps
             value = int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise self.refuse(name, "a whole number", value)
-        if not least <= int(value) <= most:
-            raise self.refuse(name, f"at least {least}" if int(value) < least else f"at most {most}", value)
+        if int(value) < least:
+            raise self.refuse(name, f"at least {least}", value)
+        if int(value) > most:
+            raise self.refuse(name, f"at most {most}", value)
         return int(value)
 
     def number(self, name: str, value: object, least: float, most: float) -> float:

@@ -1,91 +1,165 @@
 """The options of an engine."""
 
 import os
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from lorakit.base.checks import Checker
+from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import OptionError
+from lorakit.base.value_types import BOOLEAN, SIZE, TEXT, TOKEN_COUNT, choice, path_like, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-BACKENDS = ("auto", "cpu", "cuda", "reference")
 
 Source: TypeAlias = str | os.PathLike[str]
 
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
-
-_check = Checker(OptionError)
-
-
-@dataclass(frozen=True)
-class EngineOptions:
-    """An option that is None is fitted to the model and the machine."""
-
-    adapters: Mapping[str, Any] = field(default_factory=dict)
-    adapter_dir: Source | None = None
-    adapter_memory: int | None = None
-    watch: bool = False
-    allow_unknown_fields: bool = False
-    revision: str | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    backend: str = "auto"
-    threads: int | None = None
-    quantize: str | None = None
-    prefix_caching: bool = True
-    kv_cache_tokens: int | None = None
-    max_batch_tokens: int | None = None
-    max_model_len: int | None = None
-    image_cache_memory: int | None = None
-    max_image_tiles: int | None = None
-    speculative: Source = "ngram"
-    speculative_tokens: int | None = None
-    draft_adapters: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        _check.names("option", options, [option.name for option in fields(cls)])
-        return cls(**{name: _parse(name, value) for name, value in options.items() if value is not None})
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # as in torch and vLLM
 
 
-def _parse(name: str, value: Any) -> Any:
-    match name:
-        case "adapters" | "draft_adapters" if not isinstance(value, Mapping):
-            raise _check.refuse(name, "a dict from names to sources", value)
-        case "adapter_dir" if not isinstance(value, str | os.PathLike):
-            raise _check.refuse(name, "a path", value)
-        case "speculative" if not isinstance(value, str | os.PathLike):
-            raise _check.refuse(name, '"off", "ngram", or a draft model', value)
-        case "speculative_tokens":
-            return _check.whole(name, value, 0, 64)
-        case "revision":
-            return _check.text(name, value)
-        case "device":
-            return str(value)
-        case "dtype":
-            return _check.choice(name, str(value).removeprefix("torch."), DTYPES)
-        case "quantize":
-            return _check.choice(name, value, ("int8",))
-        case "backend":
-            return _check.choice(name, value, BACKENDS)
-        case "adapter_memory" | "image_cache_memory":
-            return _parse_size(name, value)
-        case "prefix_caching" | "watch" | "allow_unknown_fields":
-            return _check.flag(name, value)
-        case "threads":
-            return _check.whole(name, value, 1, 1024)
-        case "kv_cache_tokens" | "max_batch_tokens" | "max_model_len" | "max_image_tiles":
-            return _check.whole(name, value, 1)
+def _parse_dtype(check: Checker, name: str, value: object) -> str:
+    dtype = str(value).removeprefix("torch.")
+    return check.choice(name, _DTYPE_ALIASES.get(dtype, dtype), _DTYPES)
+
+
+def _parse_named_sources(check: Checker, name: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise check.refuse(name, "a dict from names to sources", value)
     return value
 
 
-def _parse_size(name: str, value: object) -> int:
-    if isinstance(value, str):
-        if not (match := _SIZE.fullmatch(value.strip())):
-            raise _check.refuse(name, 'a number of bytes, or a size such as "512MiB" or "2GB"', value)
-        number, prefix, binary = match.groups()
-        value = int(float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
-    return _check.whole(name, value, 1, 2**63)
+_DEVICE = ValueType(lambda check, name, value: str(value), "str | torch.device")
+_DTYPE = ValueType(_parse_dtype, "str | torch.dtype")
+_NAMED_SOURCES = ValueType(_parse_named_sources, "Mapping[str, Any]")
+
+
+@dataclass(frozen=True)
+class EngineOptions(Settings):
+    """An option that is None is fitted to the model and the machine."""
+
+    error = OptionError
+    noun = "option"
+
+    adapters: Mapping[str, Any] = setting(
+        {},
+        _NAMED_SOURCES,
+        "The adapters to load at the start, as a dict from names to sources.",
+        page="adapters.md",
+    )
+    adapter_dir: Source | None = setting(
+        None,
+        path_like("a path"),
+        "A folder of adapters. Each subfolder is loaded when a request first names it.",
+        page="adapters.md",
+    )
+    adapter_memory: int | None = setting(
+        None,
+        SIZE,
+        "The most memory that loaded adapters may take. The least recently used make way.",
+        page="adapters.md",
+    )
+    watch: bool = setting(
+        False,
+        BOOLEAN,
+        "Reload an adapter when its files are saved again.",
+        page="adapters.md",
+    )
+    allow_unknown_fields: bool = setting(
+        False,
+        BOOLEAN,
+        "Load an adapter even if its config has fields that lorakit does not know.",
+        page="adapters.md",
+    )
+    revision: str | None = setting(
+        None,
+        TEXT,
+        "The model's branch, tag or commit on the hub.",
+    )
+    device: str = setting(
+        "auto",
+        _DEVICE,
+        "A torch device, such as cpu or cuda:1. auto takes a CUDA GPU if there is one, and otherwise the CPU.",
+    )
+    dtype: str = setting(
+        "auto",
+        _DTYPE,
+        "The type of the weights: float32, bfloat16 or, on a GPU, float16 (also called half). "
+        "auto follows the model's files, but on a CPU it widens float16 to float32.",
+    )
+    backend: str = setting(
+        "auto",
+        choice("auto", "cpu", "cuda", "reference"),
+        "Which kernels compute: cpu (compiled), cuda, or reference (plain torch, and slow). "
+        "auto warns if it must take reference.",
+    )
+    threads: int | None = setting(
+        None,
+        whole(1, 1024),
+        "CPU threads. On the reference backend this sets torch's own count.",
+        shown="the cores that this process may use, within a container's limit",
+    )
+    quantize: str | None = setting(
+        None,
+        choice("int8"),
+        "int8 holds the base model in 8 bits, on a CPU. It changes answers slightly.",
+        shown="off",
+        page="models.md",
+    )
+    prefix_caching: bool = setting(
+        True,
+        BOOLEAN,
+        "When a prompt starts like an earlier one, reuse the work on that start, in blocks of 16 tokens.",
+    )
+    kv_cache_tokens: int | None = setting(
+        None,
+        TOKEN_COUNT,
+        "How many tokens the KV cache holds. That is the memory for the attention keys and values of all requests. "
+        "On a CPU, only the part that has been used takes memory.",
+        shown="a quarter of the free memory (half on a GPU), and at most 64 full contexts",
+    )
+    max_batch_tokens: int | None = setting(
+        None,
+        TOKEN_COUNT,
+        "The most tokens that one step computes. A longer prompt takes several steps, while other answers go on.",
+        shown="256, or 2,048 on a GPU",
+    )
+    max_model_len: int | None = setting(
+        None,
+        TOKEN_COUNT,
+        "The most tokens in a prompt and its answer together.",
+        shown="the model's context length",
+    )
+    image_cache_memory: int | None = setting(
+        None,
+        SIZE,
+        "The most memory for encoded images that are kept for reuse.",
+        shown="256MiB",
+        page="vision.md",
+    )
+    max_image_tiles: int | None = setting(
+        None,
+        whole(1),
+        "The most tiles that one image is cut into. Fewer are faster, and show the model less.",
+        shown="the model's own",
+        page="vision.md",
+    )
+    speculative: Source = setting(
+        "ngram",
+        path_like('"off", "ngram", or a draft model'),
+        "How to guess tokens ahead, which saves steps and never changes an answer: off, ngram, or a draft model.",
+        page="speculation.md",
+    )
+    speculative_tokens: int | None = setting(
+        None,
+        whole(0, 64),
+        "How many tokens to guess at a time.",
+        shown="as many as are measured to save time",
+        page="speculation.md",
+    )
+    draft_adapters: Mapping[str, Any] = setting(
+        {},
+        _NAMED_SOURCES,
+        "Adapters of the draft model, as a dict from the name of the adapter that each guesses for to its source.",
+        page="speculation.md",
+    )

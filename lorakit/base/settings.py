@@ -2,34 +2,26 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self, Unpack
 
 from lorakit.base.checks import Checker
+from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import RequestError, first_line
+from lorakit.base.keywords import ChatKeywords
+from lorakit.base.signatures import with_keywords
+from lorakit.base.value_types import BOOLEAN, TEXT, checked_later, number, whole
 
 # Far beyond any use, and small enough that no score overflows float32.
 _LARGEST_ADJUSTMENT = 1e9
 # Far higher, and tokens would weigh the same in float32, so that top_k and top_p kept them all.
 _HIGHEST_TEMPERATURE = 100
 # Stop strings are matched during the step, on everyone's time.
-_MOST_STOPS, _LONGEST_STOP = 256, 1024
+_MOST_STOPS = 256
+_LONGEST_STOP = 1024
 # Bounds on a schema, and so on the time that compiling it takes.
-_LONGEST_SCHEMA, _DEEPEST_JSON = 100_000, 64
-
-_check = Checker(RequestError)
-
-
-class Request:
-    """One item of a batch. The settings given here, `adapter=None` too, win over the call's."""
-
-    def __init__(self, prompt: Any, **settings: Any) -> None:
-        self.prompt = prompt
-        self.settings = settings
-
-    def __repr__(self) -> str:
-        settings = "".join(f", {name}={value!r}" for name, value in self.settings.items())
-        return f"Request({self.prompt!r}{settings})"
+_LONGEST_SCHEMA = 100_000
+_DEEPEST_JSON = 64
 
 
 class DefaultLimit(int):
@@ -39,72 +31,23 @@ class DefaultLimit(int):
 DEFAULT_MAX_TOKENS = DefaultLimit(512)  # of the command line and of `compare`
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int | None = None
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    logprobs: bool = False
-    prompt_logprobs: bool = False
-    top_logprobs: int = 0
-    cache_salt: str | None = None
-    json_schema: str | None = None  # as JSON text
-
-    @classmethod
-    def parse(cls, settings: Mapping[str, Any]) -> Self:
-        """Check the settings. One that is None keeps its default."""
-        _check.names("setting", settings, [setting.name for setting in fields(cls)])
-        parsed = {name: _parse(name, value) for name, value in settings.items() if value is not None}
-        if parsed.get("top_logprobs"):
-            parsed["logprobs"] = True
-        if parsed.get("max_tokens") == 0 and not parsed.get("prompt_logprobs"):
-            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs asks only for scores.")
-        return cls(**parsed)
+def _parse_max_tokens(check: Checker, name: str, value: object) -> int:
+    return value if isinstance(value, DefaultLimit) else check.whole(name, value, 0)
 
 
-def _parse(name: str, value: Any) -> Any:
-    match name:
-        case "max_tokens" if isinstance(value, DefaultLimit):
-            return value
-        case "max_tokens" | "top_logprobs":
-            return _check.whole(name, value, 0)
-        case "top_k":  # other engines spell "no limit" as -1
-            return max(_check.whole(name, value, -1), 0)
-        case "seed":
-            return _check.whole(name, value, -(2**63), 2**64 - 1) % 2**64
-        case "temperature":
-            return _check.number(name, value, 0, _HIGHEST_TEMPERATURE)
-        case "top_p" | "min_p":
-            return _check.number(name, value, 0, 1)
-        case "repetition_penalty":
-            return _check.number(name, value, 1 / _LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
-        case "presence_penalty" | "frequency_penalty":
-            return _check.number(name, value, -_LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
-        case "stop":
-            return _parse_stop(value)
-        case "logit_bias":
-            return _parse_logit_bias(value)
-        case "cache_salt":
-            return _check.text(name, value)
-        case "json_schema":
-            return json_object_text(name, value)
-    return _check.flag(name, value)
+def _parse_top_k(check: Checker, name: str, value: object) -> int:
+    return max(check.whole(name, value, -1), 0)  # other engines spell "no limit" as -1
 
 
-def _parse_stop(value: object) -> tuple[str, ...]:
+def _parse_seed(check: Checker, name: str, value: object) -> int:
+    return check.whole(name, value, -(2**63), 2**64 - 1) % 2**64
+
+
+def _parse_stop(check: Checker, name: str, value: object) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, Collection) or isinstance(strings, Mapping):
-        raise _check.refuse("stop", "a string or a list of strings", value)
-    stops = tuple(_check.text("A stop string", string) for string in strings)
+        raise check.refuse(name, "a string or a list of strings", value)
+    stops = tuple(check.text("A stop string", string) for string in strings)
     if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
         raise RequestError(f"stop takes at most {_MOST_STOPS} strings, of at most {_LONGEST_STOP} characters each.")
     if "" in stops:
@@ -112,15 +55,211 @@ def _parse_stop(value: object) -> tuple[str, ...]:
     return stops
 
 
-def _parse_logit_bias(value: object) -> dict[int, float]:
+def _parse_logit_bias(check: Checker, name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise _check.refuse("logit_bias", "a dict from token ids to numbers", value)
+        raise check.refuse(name, "a dict from token ids to numbers", value)
     biases = {}
     for key, bias in value.items():
         from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # its keys are always strings
-        token = _check.whole("A token id in logit_bias", int(key) if from_json else key, 0)
-        biases[token] = _check.number(f"logit_bias[{token}]", bias, -_LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
+        token = check.whole("A token id in logit_bias", int(key) if from_json else key, 0)
+        biases[token] = check.number(f"logit_bias[{token}]", bias, -_LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
     return biases
+
+
+def _parse_schema(check: Checker, name: str, value: object) -> str:
+    return json_object_text(name, value)
+
+
+_MAX_TOKENS = replace(whole(0), parse=_parse_max_tokens)
+_TOP_K = replace(whole(0), parse=_parse_top_k)
+_SEED = replace(whole(0), parse=_parse_seed)
+_PENALTY = number(-_LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
+_STOP = ValueType(
+    _parse_stop,
+    "str | Collection[str]",
+    in_flag=list[str],
+    in_json=str | list[str],
+    bounds=f"Up to {_MOST_STOPS} strings, of up to {_LONGEST_STOP:,} characters each.",
+)
+_LOGIT_BIAS = ValueType(_parse_logit_bias, "Mapping[int, float] | Mapping[str, float]", in_json=dict[str, Any])
+_SCHEMA = ValueType(_parse_schema, "Mapping[str, Any] | str", in_json=dict[str, Any] | str)
+
+
+@dataclass(frozen=True)
+class RequestSettings(Settings):
+    error = RequestError
+    noun = "setting"
+
+
+@dataclass(frozen=True)
+class Inputs(RequestSettings):
+    """What any request can bring beside its prompt."""
+
+    adapter: object = setting(
+        None,
+        checked_later("str | Mapping[str, float]"),
+        "The name of the adapter that answers, or a dict of names and weights to blend. None is the base model.",
+        shown="the base model",
+        page="adapters.md",
+    )
+    images: object = setting(
+        None,
+        checked_later("Any"),
+        "Pillow images, paths or bytes, for a model that can see.",
+        page="vision.md",
+    )
+
+
+@dataclass(frozen=True)
+class ChatInputs(RequestSettings):
+    """What only the chat template can use."""
+
+    system: object = setting(
+        None,
+        checked_later("str"),
+        "The system message.",
+    )
+    tools: object = setting(
+        None,
+        checked_later("Sequence[Mapping[str, Any]]"),
+        "Functions that the model may call, in OpenAI's format.",
+        page="structured.md",
+    )
+    tool_choice: object = setting(
+        None,
+        checked_later("str | Mapping[str, Any]"),
+        "Whether the model must call a tool: auto, none, required, or one function in OpenAI's format.",
+        shown="auto",
+        page="structured.md",
+    )
+    parallel_tool_calls: object = setting(
+        None,
+        checked_later("bool"),
+        "Whether one answer may hold several calls.",
+        shown="on",
+        page="structured.md",
+    )
+
+
+@dataclass(frozen=True)
+class Sampling(RequestSettings):
+    """How an answer's tokens are chosen, when it ends, and what is reported about it."""
+
+    max_tokens: int | None = setting(
+        None,
+        _MAX_TOKENS,
+        "The most new tokens. A number that cannot fit is refused. With prompt_logprobs, 0 only scores the prompt.",
+        shown="as many as fit the context and the KV cache",
+    )
+    temperature: float = setting(
+        0.0,
+        number(0, _HIGHEST_TEMPERATURE),
+        "How freely tokens are sampled. 0 always takes the likeliest one.",
+    )
+    top_p: float = setting(
+        1.0,
+        number(0, 1),
+        "Sample only from the likeliest tokens that add up to this probability.",
+    )
+    top_k: int = setting(
+        0,
+        _TOP_K,
+        "Sample only from this many of the likeliest tokens.",
+        shown="all",
+    )
+    min_p: float = setting(
+        0.0,
+        number(0, 1),
+        "Drop each token whose probability is below this share of the likeliest one's.",
+    )
+    seed: int | None = setting(
+        None,
+        _SEED,
+        "Makes sampling repeatable, whatever else is in the batch.",
+        shown="random",
+    )
+    stop: tuple[str, ...] = setting(
+        (),
+        _STOP,
+        "End the answer at any of these strings, which is left out of its text.",
+    )
+    ignore_eos: bool = setting(
+        False,
+        BOOLEAN,
+        "Go on past the model's end tokens.",
+    )
+    repetition_penalty: float = setting(
+        1.0,
+        number(1 / _LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT),
+        "Above 1, discourages tokens that are already in the prompt or the answer, as in transformers.",
+    )
+    presence_penalty: float = setting(
+        0.0,
+        _PENALTY,
+        "Subtracted from the score of each token that is already in the answer, as at OpenAI.",
+    )
+    frequency_penalty: float = setting(
+        0.0,
+        _PENALTY,
+        "Subtracted from a token's score once for each time that it is already in the answer, as at OpenAI.",
+    )
+    logit_bias: Mapping[int, float] = setting(
+        {},
+        _LOGIT_BIAS,
+        "Maps token ids to amounts that are added to their scores.",
+    )
+    logprobs: bool = setting(
+        False,
+        BOOLEAN,
+        "Report each new token's log-probability, from before temperature, penalties and biases.",
+    )
+    prompt_logprobs: bool = setting(
+        False,
+        BOOLEAN,
+        "Report each prompt token's log-probability. The whole prompt is then computed, even if it is cached.",
+    )
+    top_logprobs: int = setting(
+        0,
+        whole(0),
+        "Also report this many of the likeliest tokens at each position.",
+    )
+    cache_salt: str | None = setting(
+        None,
+        TEXT,
+        "Share cached prefixes only with requests that have the same salt.",
+    )
+    json_schema: str | None = setting(  # as JSON text, once parsed
+        None,
+        _SCHEMA,
+        "Answer in JSON that fits this JSON Schema.",
+        page="structured.md",
+    )
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        sampling = super().parse(given)
+        if sampling.max_tokens == 0 and not sampling.prompt_logprobs:
+            message = "max_tokens must be at least 1, unless prompt_logprobs asks only for scores."
+            raise RequestError(message, field="max_tokens")
+        return replace(sampling, logprobs=True) if sampling.top_logprobs else sampling
+
+
+GENERATE_SETTINGS = {**Inputs.declared(), **Sampling.declared()}
+CHAT_SETTINGS = {**Inputs.declared(), **ChatInputs.declared(), **Sampling.declared()}
+
+
+class Request:
+    """One item of a batch: a prompt or a conversation, with settings of its own."""
+
+    @with_keywords(CHAT_SETTINGS)
+    def __init__(self, prompt: Any, **settings: Unpack[ChatKeywords]) -> None:
+        """A setting given here overrides the call's. None means "not given", but `adapter=None` is the base model."""
+        self.prompt = prompt
+        self.settings: dict[str, Any] = dict(settings)
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={value!r}" for name, value in self.settings.items())
+        return f"Request({self.prompt!r}{settings})"
 
 
 def json_object_text(name: str, value: object, longest: int | None = _LONGEST_SCHEMA) -> str:
@@ -134,10 +273,16 @@ def json_object_text(name: str, value: object, longest: int | None = _LONGEST_SC
         raise RequestError(f"{name} must be a JSON object, as a dict or as text: {first_line(error)}.") from None
     if longest and len(text) > longest:
         raise RequestError(f"{name} has {len(text)} characters, and may have {longest}. Shorten it.")
-    level: list[Any] = [parsed]
-    for _ in range(_DEEPEST_JSON):
-        parts = (part for each in level for part in (each.values() if isinstance(each, dict) else each))
-        level = [part for part in parts if isinstance(part, dict | list | tuple)]
-    if level:
+    if _is_too_deep(parsed):
         raise RequestError(f"{name} is nested more than {_DEEPEST_JSON} levels deep. Flatten it.")
-    return _check.text(name, text)
+    return Checker(RequestError).text(name, text)
+
+
+def _is_too_deep(document: object) -> bool:
+    containers: list[Any] = [document]
+    for _ in range(_DEEPEST_JSON):
+        children: list[object] = []
+        for container in containers:
+            children += container.values() if isinstance(container, dict) else container
+        containers = [child for child in children if isinstance(child, dict | list | tuple)]
+    return bool(containers)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import lorakit
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
-from lorakit.cli.flags import Flags
+from lorakit.cli.flags import Flags, flag_name
 from lorakit.cli.naming import adapter_folder, parse_adapter
 from lorakit.cli.terminal import note
 
@@ -62,5 +62,6 @@ def _sources(flag: str, arguments: list[str], folder: Path | None) -> dict[str, 
 
 def note_ignored(flags: Flags, used: tuple[str, ...]) -> None:
     """With --url. Not an error, since they may come from LORAKIT_* variables that are meant for the server."""
-    if ignored := [f"--{name.replace('_', '-')}" for name in flags if name not in used]:
+    ignored = [flag_name(name) for name in flags if name not in used]
+    if ignored:
         note(f"Ignoring {', '.join(ignored)}: with --url, the server's own options hold.", style="yellow")

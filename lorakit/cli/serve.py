@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from socket import socket
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,7 +16,7 @@ from lorakit.base.checks import Checker
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
 from lorakit.cli.destinations import TraceFile
-from lorakit.cli.flags import Flags, engine_flags, flag_group
+from lorakit.cli.flags import Flag, Flags, engine_flags, flag_group, flag_name, flag_of
 from lorakit.cli.opening import engine_arguments
 from lorakit.cli.terminal import note
 from lorakit.replicas.cluster import deployed
@@ -31,29 +31,19 @@ if TYPE_CHECKING:
 _DEFAULT_PORT = 8000
 _MOST_ADAPTERS_LISTED = 20
 
-_SERVER: dict[str, tuple[Any, str]] = {
-    "api_key": (list[str], "A key that clients must send. Each has its own part of the prefix cache. Repeats."),
-    "admin_key": (list[str], "A key for loading and unloading adapters, and for /trace. Repeats."),
-    "allow_host": (list[str], "A name under which the server is reached, as through a proxy. Repeats."),
-    "allow_origin": (list[str], "A web origin whose pages may call the server. Repeats."),
-    "allow_image_host": (list[str], "HOST or HOST:PORT from which image URLs are fetched. Repeats."),
-    "allow_folder": (list[str], "A folder from which admins may load adapters, beside --adapter-dir. Repeats."),
-    "allow_hub": (bool, "Let requests load adapters from the hub. Off by default."),
-    "max_concurrent_requests": (int, "Answers that may run or wait at once. More get a 429. Default: 512."),
-    "drain_seconds": (float, "How long answers get to finish after SIGTERM. Default: 25."),
-    "otlp_endpoint": (str, "Send OpenTelemetry spans to this OTLP/HTTP collector."),
+# --trace-text stands beside --trace instead.
+_SERVER = {name: flag_of(option) for name, option in ServerOptions.declared().items() if name != "trace_text"}
+_CLUSTER = {
+    "replicas": Flag(int, "Run this many engines on Ray Serve. Needs the ray extra."),
+    "ray_address": Flag(str, "HOST:PORT of the Ray cluster to run them on, or auto. Default: start a local Ray."),
 }
-_CLUSTER: dict[str, tuple[Any, str]] = {
-    "replicas": (int, "Run this many engines on Ray Serve. Needs the ray extra."),
-    "ray_address": (str, "HOST:PORT of the Ray cluster to run them on, or auto. Default: start a local Ray."),
+_ALIASES = {
+    "model_id": "model",
+    "hostname": "host",
+    "max_total_tokens": "max_model_len",
+    "max_batch_prefill_tokens": "max_batch_tokens",
 }
-_ALIASES: dict[str, tuple[Any, str]] = {
-    "model_id": (str, "model"),
-    "hostname": (str, "host"),
-    "max_total_tokens": (int, "max_model_len"),
-    "max_batch_prefill_tokens": (int, "max_batch_tokens"),
-}
-_ALIAS_HELP = {alias: (kind, f"The same as --{name.replace('_', '-')}.") for alias, (kind, name) in _ALIASES.items()}
+_ALIAS_FLAGS = {alias: Flag(str, f"The same as {flag_name(name)}.") for alias, name in _ALIASES.items()}
 
 
 def _port(given: str | int) -> int:
@@ -65,7 +55,7 @@ def _port(given: str | int) -> int:
     return int(given)
 
 
-@flag_group("aliases", "LoRAX's and TGI's names", _ALIAS_HELP)
+@flag_group("aliases", "LoRAX's and TGI's names", _ALIAS_FLAGS)
 @engine_flags
 @flag_group("cluster", "Replicas", _CLUSTER, with_variables=True)
 @flag_group("serving", "Server", _SERVER, with_variables=True)
@@ -83,7 +73,7 @@ def serve(
     aliases: Flags,
 ) -> None:
     """Serve the model and its adapters to clients of OpenAI, vLLM, LoRAX and TGI."""
-    options |= {_ALIASES[alias][1]: value for alias, value in aliases.items()}
+    options |= {_ALIASES[alias]: value for alias, value in aliases.items()}
     server_options = ServerOptions.parse(serving | {"trace_text": trace_text})
     if cluster and trace:
         raise OptionError("--trace records one engine. With replicas, read the /trace route.")

@@ -3,95 +3,122 @@
 import importlib
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from lorakit.base.checks import Checker
+from lorakit.base.checks import Checker, as_path
+from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import OptionError, install_command
+from lorakit.base.value_types import BOOLEAN, number, whole
 
-_NAME = r"(?:[\w.-]+|\[[0-9a-f:]+\])"
+_HOST = r"(?:[\w.-]+|\[[0-9a-f:]+\])"
 _PORT = r"(?::\d{1,5})?"
 
-_check = Checker(OptionError)
+
+def _one_or_more(parse_one: Callable[[Checker, str, Any], object], annotation: str = "str") -> ValueType:
+    def parse(check: Checker, name: str, value: object) -> tuple[object, ...]:
+        values = value if isinstance(value, list | tuple | set) else [value]
+        return tuple(parse_one(check, name, each) for each in values)
+
+    return ValueType(parse, f"{annotation} | Collection[{annotation}]", in_flag=list[str])
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    admin_key: tuple[str, ...] = field(default=(), repr=False)
-    allow_host: tuple[str, ...] = ()
-    allow_origin: tuple[str, ...] = ()
-    allow_image_host: tuple[str, ...] = ()
-    allow_folder: tuple[Path, ...] = ()
-    allow_hub: bool = False
-    max_concurrent_requests: int = 512
-    # Kubernetes kills a process 30 seconds after its SIGTERM.
-    drain_seconds: float = 25.0
-    otlp_endpoint: str | None = None
-    trace_text: bool = False
+def _addresses(pattern: str, expected: str) -> ValueType:
+    def parse_one(check: Checker, name: str, value: object) -> str:
+        address = check.text(name, value).lower().removesuffix("/")
+        if not re.fullmatch(pattern, address):
+            raise check.refuse(name, expected, value)
+        return address
 
-    @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
-        _check.names("server option", options, [option.name for option in fields(cls)])
-        return cls(**{name: _parse(name, value) for name, value in options.items() if value is not None})
+    return _one_or_more(parse_one)
 
 
-def _parse(name: str, value: Any) -> Any:
-    match name:
-        case "api_key" | "admin_key":
-            return _each(name, value, _key)
-        case "allow_host":
-            return _each(name, value, _matching(_NAME, "a host name without a port, such as llm.example.com"))
-        case "allow_image_host":
-            return _each(name, value, _matching(_NAME + _PORT, "HOST or HOST:PORT, such as images.example.com"))
-        case "allow_origin":
-            return _each(name, value, _matching(rf"[a-z-]+://{_NAME}{_PORT}", "such as http://localhost:3000"))
-        case "allow_folder":
-            return _each(name, value, _folder)
-        case "max_concurrent_requests":
-            return _check.whole(name, value, 1)
-        case "drain_seconds":
-            return _check.number(name, value, 0, 86_400)
-        case "otlp_endpoint":
-            return _collector(name, value)
-    return _check.flag(name, value)
-
-
-def _each(name: str, value: object, parse: Callable[[str, Any], object]) -> tuple[object, ...]:
-    return tuple(parse(name, item) for item in (value if isinstance(value, list | tuple | set) else [value]))
-
-
-def _key(name: str, value: object) -> str:
+def _parse_key(check: Checker, name: str, value: object) -> str:
     # The message must not quote it.
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
         raise OptionError(f"{name} must be printable ASCII without spaces, and cannot be empty.")
     return value
 
 
-def _matching(pattern: str, expected: str) -> Callable[[str, object], str]:
-    def parse(name: str, value: object) -> str:
-        text = _check.text(name, value).lower().removesuffix("/")
-        if not re.fullmatch(pattern, text):
-            raise _check.refuse(name, expected, value)
-        return text
-
-    return parse
+def _parse_folder(check: Checker, name: str, value: Any) -> Path:
+    is_path = isinstance(value, str | os.PathLike) and value != ""
+    if not is_path or not os.path.isdir(as_path(value)):  # noqa: PTH112, since Path's raises for a long name
+        raise check.refuse(name, "a folder that exists", value)
+    return as_path(value).absolute()
 
 
-def _folder(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not value or not os.path.isdir(os.path.expanduser(value)):  # noqa: PTH111, PTH112
-        raise _check.refuse(name, "a folder that exists", value)
-    return Path(value).expanduser().absolute()
-
-
-def _collector(name: str, value: object) -> str:
-    url = _check.text(name, value)
+def _parse_collector(check: Checker, name: str, value: object) -> str:
+    url = check.text(name, value)
     if not re.match(r"https?://[^/]", url):
-        raise _check.refuse(name, "the URL of an OTLP/HTTP collector, such as http://127.0.0.1:4318", value)
+        raise check.refuse(name, "the URL of an OTLP/HTTP collector, such as http://127.0.0.1:4318", value)
     try:
         importlib.import_module("opentelemetry.exporter.otlp.proto.http")
     except ImportError:
         raise OptionError(f"{name} needs OpenTelemetry. Run `{install_command('otel')}`.") from None
     return url
+
+
+@dataclass(frozen=True)
+class ServerOptions(Settings):
+    error = OptionError
+    noun = "server option"
+
+    api_key: tuple[str, ...] = setting(
+        (),
+        _one_or_more(_parse_key),
+        "A key that clients must send. Each key has its own part of the prefix cache.",
+        secret=True,
+    )
+    admin_key: tuple[str, ...] = setting(
+        (),
+        _one_or_more(_parse_key),
+        "A key for loading and unloading adapters, and for /trace.",
+        secret=True,
+    )
+    allow_host: tuple[str, ...] = setting(
+        (),
+        _addresses(_HOST, "a host name without a port, such as llm.example.com"),
+        "A name under which the server is reached, as through a proxy.",
+    )
+    allow_origin: tuple[str, ...] = setting(
+        (),
+        _addresses(rf"[a-z-]+://{_HOST}{_PORT}", "such as http://localhost:3000"),
+        "A web origin whose pages may call the server.",
+    )
+    allow_image_host: tuple[str, ...] = setting(
+        (),
+        _addresses(_HOST + _PORT, "HOST or HOST:PORT, such as images.example.com"),
+        "A HOST or HOST:PORT from which image URLs may be fetched.",
+    )
+    allow_folder: tuple[Path, ...] = setting(
+        (),
+        _one_or_more(_parse_folder, "str | PathLike[str]"),
+        "A folder from which admins may load adapters, beside the adapter folder.",
+    )
+    allow_hub: bool = setting(
+        False,
+        BOOLEAN,
+        "Let requests load adapters from the hub.",
+    )
+    max_concurrent_requests: int = setting(
+        512,
+        whole(1),
+        "How many answers may run or wait at once. A request beyond that gets status 429.",
+    )
+    drain_seconds: float = setting(
+        25.0,  # Kubernetes kills a process 30 seconds after its SIGTERM
+        number(0, 86_400),
+        "How long answers get to finish once the server is told to stop.",
+    )
+    otlp_endpoint: str | None = setting(
+        None,
+        ValueType(_parse_collector, "str"),
+        "Send OpenTelemetry spans to the OTLP/HTTP collector at this URL.",
+    )
+    trace_text: bool = setting(
+        False,
+        BOOLEAN,
+        "Keep prompts and answers in the trace.",
+    )

@@ -11,7 +11,7 @@ reference = runpy.run_path(str(DOCS / "make_cli_reference.py"))["reference"]
 
 
 def test_the_page_is_current():
-    assert (DOCS / "cli.md").read_text("utf-8") == reference(app), "Run `python docs/make_cli_reference.py`."
+    assert (DOCS / "cli.md").read_text("utf-8") == reference(app), "Run `make generated`."
 
 
 def test_sub_commands_are_walked_and_hidden_options_left_out():

@@ -22,7 +22,7 @@ class EngineTarget:
 
     async def send(self, call: Call, on_tokens: Callable[[], None]) -> Usage:
         adapter = None if call.adapter == self.model else adapter_named(call.adapter, self._known)
-        settings = self._settings | {"adapter": adapter, "max_tokens": call.max_tokens}
+        settings: dict[str, Any] = self._settings | {"adapter": adapter, "max_tokens": call.max_tokens}
         async with self._ask(call.prompt, stream=True, **settings) as stream:
             async for delta in stream:
                 on_tokens()

@@ -1,19 +1,14 @@
 """From the arguments of `generate` or `chat` to items, checked as far as that needs no model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError
-from lorakit.base.settings import Request, Sampling
+from lorakit.base.settings import CHAT_SETTINGS, ChatInputs, Inputs, Request, Sampling
 from lorakit.text.messages import Conversation, image_list, parse_conversation
 from lorakit.text.tools import ToolSet, parse_tool_set
-
-_TOOL_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls")
-_CHAT_SETTINGS = ("system", *_TOOL_SETTINGS)
-_SAMPLING_SETTINGS = tuple(setting.name for setting in fields(Sampling))
-SETTINGS = ("adapter", "images", *_CHAT_SETTINGS, *_SAMPLING_SETTINGS)
 
 _check = Checker(RequestError)
 
@@ -32,32 +27,48 @@ def split_batch(prompt: Any, chat: bool) -> list[object] | None:
     prompts = _as_list(prompt)
     if not isinstance(prompts, list):
         return None
-    if not chat:
-        return prompts if not prompts or isinstance(_as_list(prompts[0]), str | Request | list) else None
-    if any(isinstance(each, str) for each in prompts):
+    is_batch = _is_batch_of_chats(prompts) if chat else _is_batch_of_prompts(prompts)
+    return prompts if is_batch else None
+
+
+def _is_batch_of_prompts(values: list[object]) -> bool:
+    """If not, they are the token ids of one prompt."""
+    return not values or isinstance(_as_list(values[0]), str | Request | list)
+
+
+def _is_batch_of_chats(values: list[object]) -> bool:
+    """If not, they are the messages of one conversation."""
+    if any(isinstance(each, str) for each in values):
         raise RequestError(
             "A list of strings is ambiguous: it could be a batch or one conversation. For a batch, wrap "
             "each in Request(...). For a conversation, give messages with a role and a content."
         )
-    return prompts if prompts and not isinstance(prompts[0], Mapping) else None
+    return bool(values) and not isinstance(values[0], Mapping)
 
 
 def parse_item(prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
     if isinstance(prompt, Request):
-        # None means "not given", except that adapter=None is the base.
-        own = {name: value for name, value in prompt.settings.items() if value is not None or name == "adapter"}
-        prompt, settings = prompt.prompt, {**settings, **own}
-    _check.names("setting", settings, SETTINGS)
-    sampling = Sampling.parse({name: value for name, value in settings.items() if name in _SAMPLING_SETTINGS})
-    images, adapter = image_list(settings.get("images")), settings.get("adapter")
+        settings = {**settings, **_overrides(prompt)}
+        prompt = prompt.prompt
+    _check.names("setting", settings, CHAT_SETTINGS)
+    sampling = Sampling.pick(settings)
+    inputs = Inputs.pick(settings)
+    images = image_list(inputs.images)
     if chat:
-        conversation = parse_conversation(prompt, settings.get("system"), images)
-        tool_set = parse_tool_set(*map(settings.get, _TOOL_SETTINGS))
-        return Item(conversation, conversation.images, tool_set, adapter, sampling)
-    for name in _CHAT_SETTINGS:
+        chat_inputs = ChatInputs.pick(settings)
+        conversation = parse_conversation(prompt, chat_inputs.system, images)
+        tool_set = parse_tool_set(chat_inputs.tools, chat_inputs.tool_choice, chat_inputs.parallel_tool_calls)
+        return Item(conversation, conversation.images, tool_set, inputs.adapter, sampling)
+    for name in ChatInputs.declared():
         if settings.get(name) is not None:
             raise RequestError(f"The setting {name!r} is not supported without the chat template. Use chat.")
-    return Item(prompt if isinstance(prompt, str) else _token_ids(prompt), images, None, adapter, sampling)
+    text_or_ids = prompt if isinstance(prompt, str) else _token_ids(prompt)
+    return Item(text_or_ids, images, None, inputs.adapter, sampling)
+
+
+def _overrides(request: Request) -> dict[str, Any]:
+    """None means "not given", except that adapter=None is the base model."""
+    return {name: value for name, value in request.settings.items() if value is not None or name == "adapter"}
 
 
 def _token_ids(prompt: object) -> list[int]:
