@@ -87,7 +87,7 @@ struct Queries {
 };
 
 // Queries of sequences whose first `shared_blocks` blocks are the same, and lie wholly in the past of each.
-struct Company {
+struct SharedPrefixGroup {
   const Queries* members;
   Index count;
   Index shared_blocks;
@@ -106,7 +106,7 @@ struct Kernels {
   void (*store)(const HeadCache& cache, const CacheEntry& entry);
   // For each token and query head, `scratch` holds head_size + kAttentionSlack floats, and one for each
   // position of the longest member.
-  void (*attend)(const HeadCache& cache, const Company& company, float* scratch);
+  void (*attend)(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch);
 };
 
 constexpr Index kWidestTile = 4 * kPanelWidth;

@@ -40,7 +40,7 @@ void add_tasks(const HeadCache& cache, const Queries& whole, AttentionPlan& plan
 
 // How many of the first readers go into one task, and how many blocks they all share. One that shares less than
 // half of what the others do would take more from them than it gains.
-std::pair<Index, Index> first_company(std::span<const Reader> readers, Index most_tokens) {
+std::pair<Index, Index> first_prefix_group(std::span<const Reader> readers, Index most_tokens) {
   Index count = 1, tokens = readers[0].span->rows, shared = 0;
   for (; count < std::ssize(readers); ++count) {
     const Reader& next = readers[count];
@@ -164,7 +164,7 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Atten
   AttentionPlan plan;
   for (Index head = 0; head < cache_->heads; ++head) {
     for (std::span rest(readers()); !rest.empty();) {
-      const auto [count, shared] = first_company(rest, most_tokens);
+      const auto [count, shared] = first_prefix_group(rest, most_tokens);
       if (count == 1) {
         add_tasks(cache_->head(layer, head), queries_of(rest[0], head), plan);
       } else {

@@ -91,10 +91,10 @@ Index end_for(const Queries& queries, Index token) {
   return queries.first_position + 1 + token * queries.advance - skipped_blocks(queries) * kBlockTokens;
 }
 
-// All the rows of a company, with the run that they share.
-AttentionRows shared_rows(const HeadCache& cache, const Company& company, float* scratch) {
+// All the rows of a group, with the run that they share.
+AttentionRows shared_rows(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch) {
   Index count = 0, longest = 0;
-  for (const Queries* each = company.members; each < company.members + company.count; ++each) {
+  for (const Queries* each = prefix_group.members; each < prefix_group.members + prefix_group.count; ++each) {
     count += each->tokens * each->group;
     longest = larger(longest, end_for(*each, each->tokens - 1));
   }
@@ -102,8 +102,8 @@ AttentionRows shared_rows(const HeadCache& cache, const Company& company, float*
   // An odd number of lines between rows keeps them out of each other's cache sets.
   const Index score_stride = padded(longest) | kBlockTokens;
   return {count,
-          company.members->blocks,
-          company.shared_blocks * kBlockTokens,
+          prefix_group.members->blocks,
+          prefix_group.shared_blocks * kBlockTokens,
           scratch,
           head_stride,
           scratch + count * head_stride,
@@ -112,9 +112,9 @@ AttentionRows shared_rows(const HeadCache& cache, const Company& company, float*
 }
 
 // Calls body(queries, its rows with all that they see, its first row) for each member.
-LORAKIT_INLINE void for_each_member(const Company& company, const AttentionRows& all, auto body) {
-  for (Index index = 0, row = 0; index < company.count; ++index) {
-    const Queries& queries = company.members[index];
+LORAKIT_INLINE void for_each_member(const SharedPrefixGroup& prefix_group, const AttentionRows& all, auto body) {
+  for (Index index = 0, row = 0; index < prefix_group.count; ++index) {
+    const Queries& queries = prefix_group.members[index];
     AttentionRows own = all;
     own.count = queries.tokens * queries.group;
     own.blocks = queries.blocks + skipped_blocks(queries);
@@ -158,27 +158,27 @@ void write_mixed(const Queries& queries, const AttentionRows& rows, const float*
 
 // The shared blocks are read once for all members. Each sum goes on from there, so sharing changes no bit.
 template <Format format>
-void attend_as(const HeadCache& cache, const Company& company, float* scratch) {
-  const AttentionRows all = shared_rows(cache, company, scratch);
+void attend_as(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch) {
+  const AttentionRows all = shared_rows(cache, prefix_group, scratch);
   float* totals = all.scores + all.count * all.score_stride;
-  for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index) {
+  for_each_member(prefix_group, all, [&](const Queries& queries, const AttentionRows& own, Index) {
     turn_queries<format>(queries, own, cache.head_size);
   });
   if (all.length) score<format>(cache, all);
-  for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
-    score<format>(cache, own.after(company.shared_blocks));
+  for_each_member(prefix_group, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
+    score<format>(cache, own.after(prefix_group.shared_blocks));
     soften_rows<format>(queries, own, totals + row);
   });
   if (all.length) mix<format>(cache, all);
-  for_each_member(company, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
-    mix<format>(cache, own.after(company.shared_blocks));
+  for_each_member(prefix_group, all, [&](const Queries& queries, const AttentionRows& own, Index row) {
+    mix<format>(cache, own.after(prefix_group.shared_blocks));
     write_mixed(queries, own, totals + row, cache.head_size);
   });
 }
 
-void attend(const HeadCache& cache, const Company& company, float* scratch) {
-  if (cache.format == Format::float32) return attend_as<Format::float32>(cache, company, scratch);
-  attend_as<Format::bfloat16>(cache, company, scratch);
+void attend(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch) {
+  if (cache.format == Format::float32) return attend_as<Format::float32>(cache, prefix_group, scratch);
+  attend_as<Format::bfloat16>(cache, prefix_group, scratch);
 }
 
 }  // namespace
