@@ -66,9 +66,9 @@ def _prompt_settings(system: str | None, raw: bool, images: list[Path]) -> dict[
         raise LorakitError("--system needs the chat template, which --raw leaves out.")
     settings: dict[str, Any] = {} if system is None else {"system": system}
     if images:  # read now, so that a bad one fails before the model loads
-        from lorakit.models.vision.pictures import read_picture
+        from lorakit.models.vision.decoding import check_file
 
-        settings["images"] = [read_picture(f"--image {path.name}", path)[0].source for path in images]
+        settings["images"] = [check_file(f"--image {path.name}", path).data for path in images]
     return settings
 
 

@@ -65,9 +65,7 @@ def build_batch(spans: list[Span]) -> Batch:
 def _batch_spans(span: Span) -> Iterator[BatchSpan]:
     """One, and another from each place where an activated LoRA begins, or cross-attention turns to an image."""
     sequence, blocks, images = span.sequence, tuple(span.sequence.blocks), span.sequence.images
-    changes = (
-        {sequence.adapter_start, *(sight.position for sight in images.sights)} if images else {sequence.adapter_start}
-    )
+    changes = {sequence.adapter_start, *images.span_breaks} if images else {sequence.adapter_start}
     inside = sorted(position for position in changes if span.start < position < span.stop)
     for start, stop in pairwise([span.start, *inside, span.stop]):
         terms = sequence.lease.packed if sequence.lease and start >= sequence.adapter_start else ()

@@ -147,7 +147,7 @@ class Sequence:
                 for index, (name, arguments) in enumerate(self.text.calls())
             ],
             error=error,
-            _thumbnails=[image.picture.thumbnail for image in images.images] if images else [],
+            _thumbnails=images.thumbnails if images else [],
         )
 
 

@@ -54,7 +54,7 @@ def default_image_bytes(model: Model) -> int:
         return 0
     affordable = int(_IMAGE_SHARE * _free_memory(model.decoder))
     # Cross-attention holds its images for a whole answer, so there the limit also decides how many run.
-    return affordable if model.vision.memory_bytes else min(affordable, _IMAGE_CACHE_BYTES)
+    return affordable if model.vision.pins_whole_answer else min(affordable, _IMAGE_CACHE_BYTES)
 
 
 def batch_tokens(decoder: AnyDecoder, options: EngineOptions) -> int:

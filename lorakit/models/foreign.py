@@ -19,7 +19,9 @@ from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
 from lorakit.base.batch import Batch, BatchSpan, Terms
 from lorakit.base.errors import ModelError, first_line
 from lorakit.lora.base import Modules, Target
-from lorakit.models.families import FULL, SLIDING, layer_types
+from lorakit.models.families import layer_types
+from lorakit.models.families.base import SLIDING_ATTENTION
+from lorakit.models.rope import FULL_ATTENTION
 
 _ATTENTION = "lorakit_paged"
 _PROBE_TOKENS = 13
@@ -47,9 +49,9 @@ class ForeignDecoder:
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
         self._model = model.requires_grad_(False).eval().to(backend.device)
         kinds = layer_types(model.config)
-        if others := set(kinds) - {FULL, SLIDING}:
+        if others := set(kinds) - {FULL_ATTENTION, SLIDING_ATTENTION}:
             raise ModelError(f"it has {min(others)} layers, which a paged K/V cache cannot serve.")
-        self._step = _Step([model.config.sliding_window if kind == SLIDING else 0 for kind in kinds])
+        self._step = _Step([model.config.sliding_window if kind == SLIDING_ATTENTION else 0 for kind in kinds])
         try:
             self._probe()
         except ModelError:

@@ -1,93 +1,150 @@
-"""Packs a checkpoint's modules for a backend, and records where an adapter can reach each one."""
+"""What layers pack themselves with. It records the adapter sites and the caches that they declare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 
-from lorakit.backends.protocol import Backend, Matrix, Quantizing
+from lorakit.backends.protocol import (
+    Activation,
+    ActivationName,
+    Attention,
+    AttentionStyle,
+    Backend,
+    CacheShape,
+    Matrix,
+    Quantizing,
+)
 from lorakit.lora.base import Modules, Target
 from lorakit.models.checkpoint import Checkpoint
-from lorakit.models.spec import ModelSpec
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
 
 
-class Placed(NamedTuple):
-    weights: Any  # a backend's matrix or norm
+class Packed(NamedTuple):
+    """Weights in a backend's own form, and the site at which an adapter can change them."""
+
+    weights: Any  # a matrix or a norm
     site: int
 
 
+class CacheLayers:
+    """The layers that keep their keys and values in one cache. They all have the same heads."""
+
+    def __init__(self) -> None:
+        self.shape: CacheShape | None = None
+
+    def add(self, heads: int, head_size: int) -> int:
+        """Gives the new layer's index in the cache."""
+        index = self.shape.layers if self.shape else 0
+        assert self.shape in (None, CacheShape(index, heads, head_size))
+        self.shape = CacheShape(index + 1, heads, head_size)
+        return index
+
+
 class Packer:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, backend: Backend, first_site: int = 0) -> None:
-        self.bytes = 0
-        self._spec = spec
-        self._checkpoint = checkpoint
-        self._backend = backend
+    """Modules go by their names in the checkpoint. Each one that is packed becomes an adapter site."""
+
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, *, int8: bool = False, first_site: int = 0) -> None:
+        self.checkpoint = checkpoint
+        self.backend = backend
+        self.weight_bytes = 0
+        self.targets: dict[str, Target] = {}
+        self.kv_cache = CacheLayers()  # of a sequence's own tokens
+        self.image_memory = CacheLayers()  # of its images, for cross-attention
+        self._int8 = int8
         self._sites = count(first_site)
-        self._targets: dict[str, Target] = {}
-        self._tied = False
+        self._is_tied = False
+        self._styles: dict[AttentionStyle, Attention] = {}
+        self._activations: dict[ActivationName, Activation] = {}
 
     def modules(self) -> Modules:
-        return Modules(self._targets, EMBEDDING, HEAD, self._tied)
+        return Modules(self.targets, EMBEDDING, HEAD, self._is_tied)
 
-    def embedding_and_head(self) -> tuple[Placed, Placed]:
-        shape = self._spec.vocabulary_size, self._spec.hidden_size
-        table = self._checkpoint.read(f"{EMBEDDING}.weight", shape[0] + self._spec.input_only_tokens, shape[1])
-        embedding = head = self._matrix([table])
-        self._tied = self._spec.tied_head
-        if f"{HEAD}.weight" in self._checkpoint or not self._tied:
-            # Like transformers, trust a stored head that differs over a config that says it is tied.
-            stored = self._checkpoint.read(f"{HEAD}.weight", *shape)
-            if not torch.equal(stored, table):
-                head, self._tied = self._matrix([stored]), False
-        placed = Placed(embedding, next(self._sites)), Placed(head, next(self._sites))
-        read_embedding = self._reader(placed[0], EMBEDDING)
-        read_head = self._reader(placed[1], EMBEDDING if head is embedding else HEAD)
-        self._targets[EMBEDDING] = Target("embedding", placed[0].site, len(table), shape[1], read_embedding)
-        self._targets[HEAD] = Target("linear", placed[1].site, *shape, read_head)
-        return placed
+    def embedding_and_head(
+        self, input_tokens: int, output_tokens: int, hidden_size: int, tied: bool
+    ) -> tuple[Packed, Packed]:
+        table = self.checkpoint.read(f"{EMBEDDING}.weight", input_tokens, hidden_size)
+        embedding = Packed(self._pack_matrix([table]), next(self._sites))
+        stored_head = table
+        if f"{HEAD}.weight" in self.checkpoint or not tied:
+            stored_head = self.checkpoint.read(f"{HEAD}.weight", output_tokens, hidden_size)
 
-    def linear(self, parent: str, modules: dict[str, int], inputs: int, has_bias: bool) -> Placed:
-        read, sizes = self._checkpoint.read, {f"{parent}.{name}": size for name, size in modules.items()}
-        parts = [read(f"{module}.weight", size, inputs) for module, size in sizes.items()]
-        biases = {module: read(f"{module}.bias", size) for module, size in sizes.items() if has_bias}
-        placed = Placed(self._matrix(parts, torch.cat([*biases.values()]) if biases else None), next(self._sites))
-        first = 0
-        for module, size in sizes.items():
-            unpack = self._reader(placed, module, first)
-            self._targets[module] = Target("linear", placed.site, size, inputs, unpack, biases.get(module), first)
-            first += size
-        return placed
+        # Like transformers, trust a stored head that differs over a config that says it is tied.
+        shares_table = stored_head is table or torch.equal(stored_head, table)
+        self._is_tied = tied and shares_table
+        matrix = embedding.weights if shares_table else self._pack_matrix([stored_head])
+        head = Packed(matrix, next(self._sites))
 
-    def norm(self, module: str, size: int) -> Placed:
-        weight, site = self._checkpoint.read(f"{module}.weight", size), next(self._sites)
-        self._targets[module] = Target("norm", site, size, 0, None, norm_offset=self._spec.norm_offset)
-        return Placed(self._backend.pack_norm(weight.float() + self._spec.norm_offset, self._spec.norm_epsilon), site)
+        read_table = self._row_reader(embedding, EMBEDDING)
+        read_head = read_table if shares_table else self._row_reader(head, HEAD)
+        self.targets[EMBEDDING] = Target("embedding", embedding.site, input_tokens, hidden_size, read_table)
+        self.targets[HEAD] = Target("linear", head.site, output_tokens, hidden_size, read_head)
+        return embedding, head
 
-    def gate(self, name: str) -> float:
-        return float(self._checkpoint.read(name, 1).float().tanh())
+    def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Packed:
+        """Modules that read the same input, each with its number of outputs, as one product."""
+        weights = []
+        biases = {}
+        for module, size in outputs.items():
+            weights.append(self.checkpoint.read(f"{module}.weight", size, inputs))
+            if has_bias:
+                biases[module] = self.checkpoint.read(f"{module}.bias", size)
+        bias = torch.cat(list(biases.values())) if has_bias else None
+        packed = Packed(self._pack_matrix(weights, bias), next(self._sites))
 
-    def in_torch(self, module: str, weight: torch.Tensor, bias: torch.Tensor | None) -> int:
-        """A site for a module of a tower that is not packed."""
+        first_row = 0
+        for module, size in outputs.items():
+            read_rows = self._row_reader(packed, module, first_row)
+            self.targets[module] = Target("linear", packed.site, size, inputs, read_rows, biases.get(module), first_row)
+            first_row += size
+        return packed
+
+    def norm(self, module: str, size: int, epsilon: float, offset: float = 0.0) -> Packed:
+        """An RMS norm. `offset` is added to each stored weight."""
+        weight = self.checkpoint.read(f"{module}.weight", size).float() + offset
         site = next(self._sites)
-        self._targets[module] = Target("norm" if weight.ndim == 1 else "fixed", site, len(weight), 0, None, bias)
+        self.targets[module] = Target("norm", site, size, 0, None, norm_offset=offset)
+        return Packed(self.backend.pack_norm(weight, epsilon), site)
+
+    def attention(self, style: AttentionStyle) -> Attention:
+        """Layers of one style share its packed form, so that a pass plans for it once."""
+        if style not in self._styles:
+            self._styles[style] = self.backend.pack_attention(style)
+        return self._styles[style]
+
+    def activation(self, name: ActivationName) -> Activation:
+        if name not in self._activations:
+            self._activations[name] = self.backend.pack_activation(name)
+        return self._activations[name]
+
+    def unpacked_site(self, module: str, weight: torch.Tensor, bias: torch.Tensor | None) -> int:
+        """A site for a module that stays in torch, such as a tower's norm or convolution."""
+        site = next(self._sites)
+        self.targets[module] = Target("norm" if weight.ndim == 1 else "fixed", site, len(weight), 0, None, bias)
         return site
 
-    def _reader(self, placed: Placed, module: str, first_row: int = 0) -> Callable[[int, int], torch.Tensor]:
-        """Adapters were trained on the weights as they are in the files, so those are what they are set against."""
-        if not self._spec.quantized:
-            return partial(self._backend.unpack_matrix, placed.weights)
-        checkpoint, dtype = self._checkpoint, self._backend.dtype
-        return lambda first, count: checkpoint.read_rows(f"{module}.weight", first - first_row, count).to(dtype).float()
+    def _row_reader(self, packed: Packed, module: str, first_row: int = 0) -> Callable[[int, int], torch.Tensor]:
+        """Adapters were trained on the unrounded weights, so those are what they are set against."""
+        if not self._int8:
+            return partial(self.backend.unpack_matrix, packed.weights)
+        checkpoint = self.checkpoint
+        dtype = self.backend.dtype
 
-    def _matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
-        if self._spec.quantized:
-            assert isinstance(self._backend, Quantizing)
-            matrix = self._backend.pack_int8(parts, bias)
-            self.bytes += matrix.nbytes
+        def read_rows(first: int, count: int) -> torch.Tensor:
+            rows = checkpoint.read_rows(f"{module}.weight", first - first_row, count)
+            return rows.to(dtype).float()
+
+        return read_rows
+
+    def _pack_matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
+        if self._int8:
+            assert isinstance(self.backend, Quantizing)
+            matrix = self.backend.pack_int8(parts, bias)
+            self.weight_bytes += matrix.nbytes
             return matrix
-        self.bytes += sum(part.numel() for part in parts) * self._backend.dtype.itemsize
-        return self._backend.pack_matrix(parts, bias)
+        self.weight_bytes += sum(part.numel() for part in parts) * self.backend.dtype.itemsize
+        return self.backend.pack_matrix(parts, bias)

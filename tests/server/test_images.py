@@ -11,7 +11,7 @@ import pytest
 import tiny_vision
 
 from lorakit.engine.intake.intake import Intake
-from lorakit.models.vision import pictures
+from lorakit.models.vision import sources
 from lorakit.server.http import limits
 
 PICTURE = tiny_vision.picture(1, (8, 8))
@@ -104,7 +104,7 @@ def test_only_an_allowed_host_and_port_is_fetched_from(serve, host, given):
 
 def test_a_fetch_is_capped_and_follows_no_redirect(serve, host, given, monkeypatch):
     served = serve(allow_image_host=host.address)
-    monkeypatch.setattr(pictures, "MOST_BYTES", 1000)
+    monkeypatch.setattr(sources, "MAX_FILE_BYTES", 1000)
     refusals = {
         "/moved": "not followed",
         "/missing": "404",

@@ -19,7 +19,8 @@ from tiny_vision import IMAGE, TEMPLATE, picture
 from tokenizers import Tokenizer, processors
 
 from lorakit import LorakitError, LorakitWarning
-from lorakit.models.vision.pictures import MOST_BYTES, read_picture
+from lorakit.models.vision.decoding import decode
+from lorakit.models.vision.sources import MAX_FILE_BYTES
 
 A, B = picture(1), picture(2)
 QUICK = {"max_tokens": 3, "ignore_eos": True, "logprobs": True}
@@ -63,16 +64,16 @@ def test_a_template_that_reads_only_parts_keeps_plain_text(tiled, open_seeing):
 
 def test_drawing_on_an_image_after_the_call_changes_nothing():
     canvas = A.copy()
-    kept, _ = read_picture("It", canvas)
+    kept = decode("It", canvas)
     canvas.paste("black", (0, 0, 9, 9))
-    assert kept.pixels().tobytes() == A.tobytes()
+    assert kept.tobytes() == A.tobytes()
 
 
 def test_exif_rotation_is_applied():
     exif = Image.Exif()
     exif[0x0112] = 6
     data = saved(A.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert {read_picture("It", each)[1].tobytes() for each in (data, Image.open(io.BytesIO(data)))} == {A.tobytes()}
+    assert {decode("It", each).tobytes() for each in (data, Image.open(io.BytesIO(data)))} == {A.tobytes()}
 
 
 def palette(**options):
@@ -98,7 +99,7 @@ def palette(**options):
     ids=range(10),
 )
 def test_modes(given, colour):
-    assert read_picture("It", given)[1].getpixel((1, 1)) == colour
+    assert decode("It", given).getpixel((1, 1)) == colour
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 2000), (2000, 1), (1, 200_000)])
@@ -120,7 +121,7 @@ def claiming(width, height):
         (saved(A, "EPS"), "none of the formats"),
         (claiming(9000, 9000), "9000 x 9000, is over the limit"),
         (claiming(90_000, 90_000), "over the limit of 64 million pixels"),
-        (lambda: bytes(MOST_BYTES + 1), "limit of 20 MiB"),
+        (lambda: bytes(MAX_FILE_BYTES + 1), "limit of 20 MiB"),
         ([A] * 17, "at most 16 images"),
         (Image.new("RGB", (0, 5)), "is empty"),
         ("no/such.png", "no/such.png.*cannot be read"),

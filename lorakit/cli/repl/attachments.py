@@ -1,7 +1,6 @@
 """Images in a chat. They are held as data URLs, so that a saved chat is whole and a server can be sent it."""
 
 import base64
-import io
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,10 @@ _check = Checker(LorakitError)
 
 def read_attachment(path: Path) -> tuple[str, tuple[int, int]]:
     """The data URL and the size. Whatever the engine would refuse is refused now."""
-    from PIL import Image
+    from lorakit.models.vision.decoding import check_file
 
-    from lorakit.models.vision.pictures import read_picture
-
-    picture, pixels = read_picture("The image", path)
-    assert isinstance(picture.source, bytes)
-    stored_as = str(Image.open(io.BytesIO(picture.source)).format)
-    kind = Image.MIME["JPEG" if stored_as == "MPO" else stored_as]  # a phone's JPEG, with more frames after it
-    return f"data:{kind};base64,{base64.b64encode(picture.source).decode()}", pixels.size
+    file = check_file("The image", path)
+    return f"data:{file.mime_type};base64,{base64.b64encode(file.data).decode()}", file.size
 
 
 def content_of(text: str, images: tuple[str, ...]) -> str | list[dict[str, Any]]:

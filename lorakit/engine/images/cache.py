@@ -1,4 +1,4 @@
-"""Encoder output: pinned while a request needs it, then kept until its room is needed."""
+"""Encoded tiles: pinned while a request needs them, then kept until their memory is needed."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from typing import Any
 @dataclass(eq=False)
 class Entry:
     key: bytes
-    request_id: str  # whose it was first
+    request_id: str  # of the request that first needed it
     adapter: str | None
     value: Any = None  # None until it is encoded
-    error: str | None = None
+    error: str | None = None  # why it could not be
     nbytes: int = 0
     users: int = 0
 
@@ -33,28 +33,32 @@ class ImageCache:
     def pin(self, entry: Entry) -> Entry:
         self._entries[entry.key] = entry
         self._idle.pop(entry, None)
-        self.pinned += entry.users == 0
+        if entry.users == 0:
+            self.pinned += 1
         entry.users += 1
         return entry
 
     def fill(self, entry: Entry, value: Any, nbytes: int) -> None:
-        entry.value, entry.nbytes = value, nbytes
+        entry.value = value
+        entry.nbytes = nbytes
         self.nbytes += nbytes
 
     def unpin(self, entry: Entry) -> None:
         entry.users -= 1
-        if entry.users == 0:
-            self.pinned -= 1
-            if entry.value is not None and self._entries.get(entry.key) is entry:
-                self._idle[entry] = None
-            else:
-                self._drop(entry)
+        if entry.users > 0:
+            return
+        self.pinned -= 1
+        if entry.value is not None and self.find(entry.key) is entry:
+            self._idle[entry] = None
+        else:
+            self._drop(entry)
 
     def shrink(self) -> list[Entry]:
         """Evict until the limit holds, or only pinned entries are left."""
         evicted = []
         while self.nbytes > self.limit and self._idle:
-            evicted.append(self._drop(next(iter(self._idle))))
+            oldest = next(iter(self._idle))
+            evicted.append(self._drop(oldest))
         self.evictions += len(evicted)
         return evicted
 
@@ -66,7 +70,7 @@ class ImageCache:
 
     def _drop(self, entry: Entry) -> Entry:
         self._idle.pop(entry, None)
-        if self._entries.get(entry.key) is entry:
+        if self.find(entry.key) is entry:
             del self._entries[entry.key]
         self.nbytes -= entry.nbytes
         entry.value = None

@@ -8,38 +8,52 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lorakit.base.batch import ImageView
+from lorakit.engine.images.cache import Entry
 
 if TYPE_CHECKING:
-    from lorakit.engine.images.cache import Entry
-    from lorakit.models.vision.families import Layout, TilePixels
-    from lorakit.models.vision.pictures import Picture
+    from lorakit.models.vision.families.base import Layout, TilePixels
+    from lorakit.models.vision.sources import ImageSource
 
 EVERY_POSITION = range(2**62)
 
 
 @dataclass(eq=False)
 class PromptImage:
+    """One image of a prompt, shared by all of the answers to that prompt."""
+
     index: int
-    picture: Picture
+    source: ImageSource  # kept in case it must be cut again
+    digest: bytes  # of its size and pixels
+    thumbnail: bytes  # a JPEG
     layout: Layout
-    pixels: dict[int, TilePixels]  # of the tiles that may yet be encoded. Any that is missing can be cut again
+    # By index, the tiles that may yet be encoded. Any that is missing is cut again.
+    pixels: dict[int, TilePixels] = field(default_factory=dict)
     position: int = 0  # of its first placeholder
+
+    @property
+    def pixel_bytes(self) -> int:
+        tiles = list(self.pixels.values())  # a copy, since a step may drop some meanwhile
+        return sum(tile["pixel_values"].nbytes for tile in tiles)
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """What is encoded in one go. With cross-attention, the keys and values of all the images count as one too."""
+    """What is encoded in one go.
+
+    With cross-attention, the keys and values of all of a request's images are one more tile. That
+    one has `parts` in the place of an `image`.
+    """
 
     key: bytes
     positions: range  # the tokens that need it
     image: PromptImage | None
-    index: int = 0
-    parts: tuple[Tile, ...] = ()  # what it is made from
+    index: int = 0  # among the tiles of its image
+    parts: tuple[Tile, ...] = ()
     nbytes: int = 0  # where that is known beforehand
 
 
 @dataclass(frozen=True)
-class Sight:
+class VisibleRange:
     """From this position on, cross-attention sees the image tokens from `first` to `stop`."""
 
     position: int
@@ -50,40 +64,70 @@ class Sight:
 
 @dataclass(eq=False)
 class PromptImages:
+    """The images of one sequence. The cache and the runner ask it about a span's positions."""
+
     images: list[PromptImage]
     tiles: list[Tile]  # in the order of their positions
-    rotary: list[int] = field(default_factory=list)  # with M-RoPE, three for each token of the prompt
-    sights: list[Sight] = field(default_factory=list)
-    held: dict[Tile, Entry] = field(default_factory=dict)  # pinned in the image cache
+    rotary: list[int] = field(default_factory=list)  # with M-RoPE, three for each prompt token
+    visible_ranges: list[VisibleRange] = field(default_factory=list)  # with cross-attention
+    pinned: dict[Tile, Entry] = field(default_factory=dict)  # in the image cache
+
+    @property
+    def digests(self) -> list[bytes]:
+        return [image.digest for image in self.images]
+
+    @property
+    def thumbnails(self) -> list[bytes]:
+        return [image.thumbnail for image in self.images]
+
+    @property
+    def first_dependent_positions(self) -> list[int]:
+        """For each image, the first token whose keys and values depend on it."""
+        if self.visible_ranges:
+            return [0] * len(self.images)
+        return [image.position for image in self.images]
+
+    @property
+    def span_breaks(self) -> list[int]:
+        """The positions at which `view_at` changes, so that a span of a batch must end there."""
+        return [visible.position for visible in self.visible_ranges]
 
     def tiles_in(self, start: int, stop: int) -> Iterator[Tile]:
-        for index in range(bisect_right(self.tiles, start, key=lambda tile: tile.positions.stop), len(self.tiles)):
-            if self.tiles[index].positions.start >= stop:
+        first = bisect_right(self.tiles, start, key=lambda tile: tile.positions.stop)
+        for index in range(first, len(self.tiles)):
+            tile = self.tiles[index]
+            if tile.positions.start >= stop:
                 return
-            yield self.tiles[index]
+            yield tile
 
     def key_of(self, start: int, stop: int) -> bytes:
         """What these tokens' keys and values depend on, besides the tokens."""
-        return b"".join(tile.key + tile.positions.start.to_bytes(8) for tile in self.tiles_in(start, stop))
+        tiles = self.tiles_in(start, stop)
+        return b"".join(tile.key + tile.positions.start.to_bytes(8) for tile in tiles)
 
     def rows_in(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
-        """Each position from which the tower's rows stand in for the embeddings, with those rows."""
+        """The tower's rows that stand in for embeddings, each run with its first position."""
         for tile in self.tiles_in(start, stop):
             if tile.image:
-                first, origin = max(start, tile.positions.start), tile.positions.start
-                yield first, self.held[tile].value[first - origin : stop - origin]
+                origin = tile.positions.start
+                first = max(start, origin)
+                yield first, self.pinned[tile].value[first - origin : stop - origin]
 
     def rotary_in(self, start: int, stop: int) -> tuple[int, ...]:
         if not self.rotary:
             return ()
-        # The answer counts on from the prompt's last token, which is the furthest on one axis at least.
-        known = len(self.rotary) // 3
-        shift = max(self.rotary[-3:]) + 1 - known
-        later = (position + shift for position in range(max(start, known), stop) for _ in range(3))
-        return (*self.rotary[3 * start : 3 * stop], *later)
+        rotary = self.rotary[3 * start : 3 * stop]
+        # The answer counts on from the prompt's last token, which is the furthest on some axis.
+        prompt_length = len(self.rotary) // 3
+        shift = max(self.rotary[-3:]) + 1 - prompt_length
+        for position in range(max(start, prompt_length), stop):
+            rotary += [position + shift] * 3
+        return tuple(rotary)
 
     def view_at(self, position: int) -> ImageView | None:
-        if not self.sights:
+        if not self.visible_ranges:
             return None
-        sight = self.sights[bisect_right(self.sights, position, key=lambda each: each.position) - 1]
-        return ImageView(self.held[self.tiles[0]].value, sight.first, sight.stop, sight.precedes_images)
+        index = bisect_right(self.visible_ranges, position, key=lambda each: each.position) - 1
+        visible = self.visible_ranges[index]
+        memory = self.pinned[self.tiles[0]].value
+        return ImageView(memory, visible.first, visible.stop, visible.precedes_images)

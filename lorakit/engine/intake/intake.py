@@ -83,7 +83,9 @@ class Intake:
         chat_tokenizer = selection.chat_tokenizer
 
         _stop_if(cancelled)
-        tokens, pictures = PromptEncoder(self.limits.lengths.context, self.placer).encode(item, chat_tokenizer)
+        tokens, pictures = PromptEncoder(self.limits.lengths.context, self.placer, cancelled).encode(
+            item, chat_tokenizer
+        )
         max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens)
         self._check_vocabulary(tokens, sampling.logit_bias, selection.vocabulary_size)
         adapter_start = selection.start_in(tokens)

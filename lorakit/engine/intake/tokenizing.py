@@ -1,5 +1,6 @@
 """From a request's prompt to its token ids, with a run of placeholders for each image."""
 
+import threading
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
@@ -22,17 +23,18 @@ _check = Checker(RequestError)
 class PromptEncoder:
     context: int  # the model's, in tokens
     placer: ImagePlacer | None
+    cancelled: threading.Event
 
     def encode(self, item: Item, chat_tokenizer: ChatTokenizer) -> tuple[list[int], list[PromptImage]]:
         prompt, tokenizer, salt = item.prompt, chat_tokenizer.tokenizer, item.sampling.cache_salt
         if isinstance(prompt, list):
-            return prompt, self.placer.read(item.images, salt) if self.placer else []
+            return prompt, self.placer.read(item.images, salt, self.cancelled) if self.placer else []
         text = prompt if isinstance(prompt, str) else render_chat(chat_tokenizer, prompt, item.tool_set)
         if self.placer is None:
             # A chat template writes the special tokens itself.
             return self._encode(tokenizer, text, add_special_tokens=isinstance(prompt, str)), []
         self.placer.check_text(text, len(item.images))
-        pictures, start = self.placer.read(item.images, salt), tokenizer.bos_token
+        pictures, start = self.placer.read(item.images, salt, self.cancelled), tokenizer.bos_token
         text = text and self.placer.expand(text, pictures, start)
         # Those of vision models may leave the start token to the tokenizer.
         return self._encode(tokenizer, text, add_special_tokens=not (start and text.startswith(start))), pictures

@@ -134,8 +134,8 @@ def _images_of(sequence: Sequence) -> dict[str, Any]:
     if (placed := sequence.images) is None:
         return {}
     return {
-        "image_positions": tuple(0 if placed.sights else image.position for image in placed.images),
-        "image_digests": tuple(short(image.picture.digest) for image in placed.images),
+        "image_positions": tuple(placed.first_dependent_positions),
+        "image_digests": tuple(map(short, placed.digests)),
     }
 
 

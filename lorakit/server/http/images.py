@@ -9,7 +9,7 @@ from ssl import SSLContext
 import httpx2
 
 from lorakit.base.errors import RequestError, first_line
-from lorakit.models.vision import pictures
+from lorakit.models.vision import sources
 from lorakit.server.http import limits
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.service.protocol import Json
@@ -25,8 +25,8 @@ class ImageFetcher:
         """Replaces the URLs in `messages`. Nothing is fetched unless all of them are allowed."""
         parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
         images = [part["image_url"] for part in parts if part["type"] == "image_url"]
-        if len(images) > pictures.MOST_IMAGES:
-            raise RequestError(f"The messages hold {len(images)} images, and the limit is {pictures.MOST_IMAGES}.")
+        if len(images) > sources.MAX_IMAGES:
+            raise RequestError(f"The messages hold {len(images)} images, and the limit is {sources.MAX_IMAGES}.")
         if len(images) * copies > limits.MOST_IMAGE_COPIES:
             raise RequestError(f"n times the number of images may be at most {limits.MOST_IMAGE_COPIES}. Lower n.")
         remote = [(image, self._allowed(image["url"])) for image in images if not image["url"].startswith("data:")]
@@ -79,11 +79,11 @@ async def _read(response: httpx2.Response, exchange: Exchange) -> bytearray:
     if response.status_code != 200:
         redirect = " Redirects are not followed." if response.is_redirect else ""
         raise RequestError(f"{host} answered {response.status_code} for the image.{redirect}")
-    too_large = RequestError(f"The image from {host} is over the limit of {pictures.MOST_BYTES // 2**20} MiB.")
-    if int(response.headers.get("content-length", 0)) > pictures.MOST_BYTES:
+    too_large = RequestError(f"The image from {host} is over the limit of {sources.MAX_FILE_BYTES // 2**20} MiB.")
+    if int(response.headers.get("content-length", 0)) > sources.MAX_FILE_BYTES:
         raise too_large
     async for chunk in response.aiter_raw():  # not decoded: a small compressed reply can unpack to any size
-        if len(content) + len(chunk) > pictures.MOST_BYTES:
+        if len(content) + len(chunk) > sources.MAX_FILE_BYTES:
             raise too_large
         exchange.take_memory(len(chunk))
         content += chunk

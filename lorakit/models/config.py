@@ -1,0 +1,50 @@
+"""Reads a model's config.json, and refuses a model that cannot run before its weights are fetched."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+from lorakit.base.errors import Detail, ModelError, first_line
+from lorakit.base.hub import Repository
+from lorakit.models.families import obstacle_to_decoder
+
+
+def read_config(repository: Repository) -> Any:
+    path = repository.file("config.json")
+    if path is None:
+        raise ModelError(repository.label, " has no config.json, so it is not a transformers model.")
+    try:
+        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds for a config that it dislikes
+        raise ModelError(path, " cannot be used: ", Detail(first_line(error)), ".") from error
+    reason = _reason_to_refuse(config)
+    if reason:
+        raise ModelError(repository.label, f" ({config.model_type}) cannot run: {reason}.")
+    return config
+
+
+def _reason_to_refuse(config: Any) -> str | None:
+    if getattr(config, "quantization_config", None):
+        return "it is quantised (quantization_config). Use the full model, with quantize='int8' if need be"
+    if config.is_encoder_decoder or getattr(config, "use_bidirectional_attention", False):
+        return "it is not a causal language model"
+    if config.get_text_config() is not config:
+        return _reason_to_refuse_composite(config)
+    heads = getattr(config, "num_attention_heads", None)
+    if not heads or not getattr(config, "max_position_embeddings", None):
+        return "it has no ordinary attention over positions, so a paged K/V cache cannot serve it"
+    kv_heads = getattr(config, "num_key_value_heads", None) or 1
+    if heads % kv_heads:
+        return "num_attention_heads is not a multiple of num_key_value_heads"
+    return None
+
+
+def _reason_to_refuse_composite(config: Any) -> str | None:
+    # Imported here, so that a text model does not load Pillow.
+    from lorakit.models.vision.families import VISION_FAMILIES
+
+    if config.model_type not in VISION_FAMILIES:
+        known = ", ".join(VISION_FAMILIES)
+        return f"it has parts beside its language model. The vision models that run are {known}"
+    text_config = config.get_text_config()
+    return obstacle_to_decoder(text_config) or _reason_to_refuse(text_config)

@@ -1,0 +1,49 @@
+"""The families of language model that run on lorakit's own decoder, a file for each."""
+
+from typing import Any
+
+from lorakit.models.families.base import Family, stated_layer_types
+from lorakit.models.families.gemma2 import Gemma2
+from lorakit.models.families.gemma3 import Gemma3
+from lorakit.models.families.granite import Granite
+from lorakit.models.families.llama import Llama
+from lorakit.models.families.mistral import Mistral
+from lorakit.models.families.mllama import Mllama
+from lorakit.models.families.phi3 import Phi3
+from lorakit.models.families.qwen2 import Qwen2
+from lorakit.models.families.qwen2_5_vl import Qwen25VL
+from lorakit.models.families.qwen3 import Qwen3
+from lorakit.models.families.smollm3 import SmolLM3
+
+# By the model_type in config.json, or in its text_config.
+FAMILIES: dict[str, type[Family]] = {
+    "gemma2": Gemma2,
+    "gemma3_text": Gemma3,
+    "granite": Granite,
+    "llama": Llama,
+    "mistral": Mistral,
+    "mllama_text_model": Mllama,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen2_5_vl_text": Qwen25VL,
+    "qwen3": Qwen3,
+    "smollm3": SmolLM3,
+}
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES[config.model_type](config)
+
+
+def obstacle_to_decoder(config: Any) -> str | None:
+    """Why lorakit's decoder cannot run this model, if it cannot."""
+    if config.model_type not in FAMILIES:
+        return f"lorakit's decoder does not know the model type {config.model_type!r}"
+    return family_of(config).obstacle()
+
+
+def layer_types(config: Any) -> list[str]:
+    """Of any model, whether or not it has a family."""
+    if config.model_type in FAMILIES:
+        return family_of(config).layer_types()
+    return stated_layer_types(config)

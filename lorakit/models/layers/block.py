@@ -1,0 +1,53 @@
+"""A block is a mixer, which moves information between tokens, and then a feed-forward layer."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from lorakit.backends.protocol import Pass, Rows
+from lorakit.base.batch import Batch
+from lorakit.models.packing import Packed
+
+
+@dataclass(slots=True)
+class ResidualStream:
+    """The state of one forward pass. A layer reads it with `normalized`, and then sets `update`."""
+
+    ops: Pass
+    batch: Batch
+    hidden: Rows
+    update_scale: float
+    # The last layer's output. It is added by the next norm, since backends do both in one go.
+    update: Rows | None = None
+    has_only_logit_rows: bool = False
+
+    def normalized(self, norm: Packed) -> Rows:
+        weights, site = norm
+        return self.ops.add_norm(self.hidden, self.update, self.update_scale, weights, site)
+
+    def keep_logit_rows(self, rows: Rows) -> Rows:
+        """Drop the rows whose logits nobody wants, from the stream and from a mixer's own `rows`."""
+        self.has_only_logit_rows = True
+        self.hidden = self.ops.select(self.hidden, self.batch.logit_rows)
+        return self.ops.select(rows, self.batch.logit_rows)
+
+
+class Mixer(Protocol):
+    def forward(self, stream: ResidualStream, is_last: bool) -> bool:
+        """Gives False, and leaves the stream alone, if its whole block has no work in this batch.
+
+        The last block's mixer may call `stream.keep_logit_rows` once it has written its cache.
+        """
+
+
+class FeedForward(Protocol):
+    def forward(self, stream: ResidualStream) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    mixer: Mixer
+    feed_forward: FeedForward
+
+    def forward(self, stream: ResidualStream, is_last: bool) -> None:
+        if self.mixer.forward(stream, is_last):
+            self.feed_forward.forward(stream)
