@@ -143,14 +143,14 @@ def before_forward(monkeypatch):
     """Calls a function with each batch, in the middle of its step."""
     from lorakit.models.decoder import Decoder
 
-    forward = Decoder.forward
+    logits = Decoder.logits
 
     def install(callback):
-        def patched(self, batch, cache):
+        def patched(self, ops, batch):
             callback(batch)
-            return forward(self, batch, cache)
+            return logits(self, ops, batch)
 
-        monkeypatch.setattr(Decoder, "forward", patched)
+        monkeypatch.setattr(Decoder, "logits", patched)
 
     return install
 

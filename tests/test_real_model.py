@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorakit import Engine, Request
-from lorakit.models.decoder import Decoder
+from lorakit.backends.sampling import on_host
 
 # The limit leaves time for the first download.
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
@@ -145,15 +145,14 @@ def real_texts(tokenizer, name):
 
 def engine_logprobs(engine, name, texts):
     """[positions, vocabulary]. A completion keeps one score a position, so the logits are taken on their way."""
-    forward, logits = Decoder.forward, []
+    sample, logits = on_host.sample, []
 
-    def recording(*arguments):
-        result = forward(*arguments)
-        logits.append(torch.tensor(result))
-        return result
+    def recording(rows, plan):
+        logits.append(torch.tensor(rows))
+        return sample(rows, plan)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Decoder, "forward", recording)
+        patch.setattr(on_host, "sample", recording)
         for tokens in texts:
             engine.generate(tokens, adapter=name, max_tokens=1, prompt_logprobs=True)
     return torch.cat(logits).log_softmax(-1)

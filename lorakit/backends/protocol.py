@@ -1,4 +1,7 @@
-"""What a decoder needs of a backend. Each backend keeps weights and activations in a form of its own."""
+"""What a model and an engine need of a backend. Each keeps weights and activations in a form of its own.
+
+A *site* is the number of a place that an adapter can change: a projection, an embedding or a norm.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lorakit.backends.devices import DeviceProfile
+from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.base.batch import Batch, Terms
+from lorakit.base.errors import OptionError
 
 Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
@@ -17,7 +23,12 @@ Activation: TypeAlias = Any
 ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
 ImageMemory: TypeAlias = Any
 Rows: TypeAlias = Any  # an activation, [rows, width]
+Logits: TypeAlias = Any  # [logit rows, vocabulary], wherever the backend samples
 Floats: TypeAlias = NDArray[np.float32]
+
+
+class BackendUnavailableError(OptionError):
+    """A backend cannot run here, where the reference backend may. Its message is a clause that says why."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +136,29 @@ class Pass(Protocol):
     def read(self, rows: Rows) -> Floats: ...
 
 
+class Network(Protocol):
+    """A model's layers, as a backend runs them."""
+
+    cache_shape: CacheShape
+
+    def logits(self, ops: Any, batch: Batch) -> Rows:
+        """Queues the whole forward pass on `ops`, which is the backend's `Pass` for this batch."""
+
+
+class Executor(Protocol):
+    """A network that has been started on a backend, with its K/V cache."""
+
+    @property
+    def cache(self) -> Cache: ...
+
+    @property
+    def wants_prefixes_together(self) -> bool:
+        """Whether an adapter's spans should be in the order of their blocks."""
+
+    def forward(self, batch: Batch) -> Logits:
+        """Writes every row's keys and values to the cache."""
+
+
 @runtime_checkable
 class Quantizing(Protocol):
     """A backend that can also hold a matrix in 8 bits."""
@@ -137,6 +171,19 @@ class Backend(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
+    profile: DeviceProfile
+
+    def free_memory(self) -> int:
+        """In bytes, of the memory that holds the weights and the caches."""
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        """What one token takes in the K/V cache."""
+
+    def start(self, network: Network, blocks: int, max_rows: int) -> Executor:
+        """Allocates the cache, and prepares for steps of up to `max_rows`. May raise BackendUnavailableError."""
+
+    def sample(self, logits: Logits, plan: SamplingPlan) -> list[Sampled]:
+        """One result for each request of the plan. A request that fails does so alone."""
 
     def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
         """Stack [outputs, inputs] parts along their outputs."""

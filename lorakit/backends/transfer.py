@@ -7,6 +7,9 @@ import torch
 
 
 def send(values: Any, device: torch.device, dtype: Any = None) -> torch.Tensor:
-    """The host does not wait, as it might for a copy from ordinary memory. `dtype` is numpy's."""
+    """`dtype` is numpy's."""
     host = torch.from_numpy(np.ascontiguousarray(values, dtype))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+    if device.type != "cuda":
+        return host.to(device)
+    # The host might have to wait for a copy from ordinary memory.
+    return host.pin_memory().to(device, non_blocking=True)

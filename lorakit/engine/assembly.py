@@ -1,5 +1,8 @@
 """Builds the parts of an engine."""
 
+from functools import partial
+
+from lorakit.backends.choice import with_fallback
 from lorakit.base.errors import warn
 from lorakit.base.hooks import Hooks
 from lorakit.base.options import EngineOptions, Source
@@ -22,6 +25,10 @@ from lorakit.models.loading import load_model
 
 
 def assemble(source: Source | None, options: EngineOptions) -> EngineCore:
+    return with_fallback(partial(_assemble, source), options)
+
+
+def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     folder = options.adapter_dir
     directory = None if folder is None else AdapterDirectory(folder, options.allow_unknown_fields)
     source, options, default_adapter = choose_model(source, options)
@@ -34,16 +41,16 @@ def assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
     draft = load_draft(model, options)
-    decoders = [each.decoder for each in (model, draft) if each]
-    pool_tokens = options.kv_cache_tokens or sizes.default_pool_tokens(decoders, model.lengths.context)
-    drafter, partners = make_drafter(model, draft, options, pool_tokens)
+    memory = sizes.plan_memory(model, draft, options, registry)
+    registry.memory.limit = memory.adapter_bytes
+    drafter, partners = make_drafter(model, draft, options, memory)
     for name in options.draft_adapters:
         registry.require_known(name)
-    driver = Driver(make_stepper(model, options, pool_tokens, registry.memory, drafter, reporter))
+    driver = Driver(make_stepper(model, options, memory, registry.memory, drafter, reporter))
 
     base = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
     placer = ImagePlacer(model.vision) if model.vision else None
-    intake = Intake(registry, base, default_adapter, LengthLimits(model.lengths, pool_tokens), placer)
+    intake = Intake(registry, base, default_adapter, LengthLimits(model.lengths, memory.pool_tokens), placer)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()

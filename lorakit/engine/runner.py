@@ -1,16 +1,18 @@
-"""Computes the spans of one step, and changes no sequence while it does."""
+"""Computes the spans of one step on a backend, and changes no sequence while it does."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
-import numpy as np
-
-from lorakit.backends.protocol import Cache, Floats
-from lorakit.base.batch import Batch, BatchSpan
-from lorakit.base.errors import GenerationError
-from lorakit.engine import sampler
-from lorakit.engine.sequence import Choice, Span
+from lorakit.backends.protocol import Backend, Executor
+from lorakit.backends.sampling.plan import RequestPlan
+from lorakit.base.batch import Batch, BatchSpan, blocks_for
+from lorakit.base.errors import LorakitError
+from lorakit.base.options import EngineOptions
+from lorakit.base.sampling import Choice
+from lorakit.engine import sizes
+from lorakit.engine.sequence import Span
 from lorakit.models.loading import AnyDecoder
 
 
@@ -20,73 +22,85 @@ class Outcome:
     prompt_scores: list[Choice]
     # From the end of its sequence on: one for each draft that matched, and then one more.
     choices: list[Choice]
-    error: str | None = None
+    error: LorakitError | None = None
 
 
 class Runner:
-    def __init__(self, decoder: AnyDecoder, cache: Cache) -> None:
-        self._decoder = decoder
-        self.cache = cache
+    def __init__(self, backend: Backend, executor: Executor) -> None:
+        self.cache = executor.cache
+        self.executor = executor
+        self._backend = backend
 
     def run(self, spans: list[Span]) -> list[Outcome]:
-        spans = sorted(spans, key=adapter_of)
-        logits = self._decoder.forward(build_batch(spans), self.cache)
-        outcomes, stop = [], 0
-        for span in spans:
-            start, stop = stop, stop + len(span.logit_positions)
-            # Columns beyond its own vocabulary are tokens that a neighbour's adapter added.
-            outcomes.append(_read_logits(span, logits[start:stop, : span.sequence.vocabulary_size]))
-        return outcomes
+        if self.executor.wants_prefixes_together:
+            spans = sorted(spans, key=lambda span: span.sequence.blocks)
+        spans = sorted(spans, key=_adapter_of)
+        batch = _build_batch(spans)
+        plan = [_plan_sampling(span) for span in spans]
+        results = self._backend.sample(self.executor.forward(batch), plan)
+        return [Outcome(span, *result) for span, result in zip(spans, results, strict=True)]
 
 
-def adapter_of(span: Span) -> bytes:
-    return span.sequence.lease.digest if span.sequence.lease else b""
+def make_runner(decoder: AnyDecoder, pool_tokens: int, options: EngineOptions) -> Runner:
+    max_rows = sizes.batch_tokens(decoder, options)
+    executor = decoder.backend.start(decoder, blocks_for(pool_tokens), max_rows)
+    return Runner(decoder.backend, executor)
 
 
-def ends_verification(span: Span, depth: int, choice: Choice) -> bool:
-    return span.drafts[depth : depth + 1] != (choice.token,) or choice.token in span.sequence.end_tokens
+def _adapter_of(span: Span) -> bytes:
+    lease = span.sequence.lease
+    return lease.digest if lease else b""
 
 
-def build_batch(spans: list[Span]) -> Batch:
+def _build_batch(spans: list[Span]) -> Batch:
     token_ids: list[int] = []
-    logit_rows: list[int] = []
     batch_spans: list[BatchSpan] = []
-    image_rows = []
+    logit_rows: list[int] = []
+    image_rows: list[tuple[int, Any]] = []
     for span in spans:
-        offset, images = len(token_ids) - span.start, span.sequence.images
-        logit_rows += (offset + position for position in span.logit_positions)
-        if images:
-            image_rows += [(offset + position, rows) for position, rows in images.rows_in(span.start, span.stop)]
+        offset = len(token_ids) - span.start  # from a position in the sequence to a row
         token_ids += span.token_ids
-        batch_spans += _batch_spans(span)
+        batch_spans += _split(span)
+        logit_rows += (offset + position for position in span.logit_positions)
+        if span.sequence.images:
+            for position, rows in span.sequence.images.rows_in(span.start, span.stop):
+                image_rows.append((offset + position, rows))
     return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows), tuple(image_rows))
 
 
-def _batch_spans(span: Span) -> Iterator[BatchSpan]:
-    """One, and another from each place where an activated LoRA begins, or cross-attention turns to an image."""
-    sequence, blocks, images = span.sequence, tuple(span.sequence.blocks), span.sequence.images
-    changes = {sequence.adapter_start, *images.span_breaks} if images else {sequence.adapter_start}
-    inside = sorted(position for position in changes if span.start < position < span.stop)
-    for start, stop in pairwise([span.start, *inside, span.stop]):
-        terms = sequence.lease.packed if sequence.lease and start >= sequence.adapter_start else ()
-        rotary, view = (images.rotary_in(start, stop), images.view_at(start)) if images else ((), None)
-        yield BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view)
-
-
-def _read_logits(span: Span, logits: Floats) -> Outcome:
+def _split(span: Span) -> Iterator[BatchSpan]:
+    """All rows of a BatchSpan have the same adapter and see the same images."""
     sequence = span.sequence
-    scores, choices = [], []
-    for position, row in zip(span.logit_positions, logits, strict=True):
-        top = int(row.argmax())  # a NaN counts as the highest, so this also shows whether the row is sound
-        if not np.isfinite(row[top]):
-            return Outcome(span, [], [], error=sampler.NOT_FINITE)
-        if (depth := position + 1 - len(sequence.tokens)) < 0:
-            scores.append(sampler.score(row, sequence.tokens[position + 1], sequence.sampling))
-            continue
-        try:
-            choices.append(choice := sampler.choose(row, top, sequence, span.drafts[:depth]))
-        except GenerationError as error:  # its grammar has no way on
-            return Outcome(span, [], [], error=str(error))
-        if ends_verification(span, depth, choice):
-            break
-    return Outcome(span, scores, choices)
+    images = sequence.images
+    blocks = tuple(sequence.blocks)
+    breaks = {sequence.adapter_start}
+    if images:
+        breaks.update(images.span_breaks)
+    inside = sorted(position for position in breaks if span.start < position < span.stop)
+    for start, stop in pairwise([span.start, *inside, span.stop]):
+        lease = sequence.lease if start >= sequence.adapter_start else None
+        yield BatchSpan(
+            rows=stop - start,
+            first_position=start,
+            blocks=blocks,
+            terms=lease.packed if lease else (),
+            long_rope=sequence.long_rope,
+            rotary=images.rotary_in(start, stop) if images else (),
+            image=images.view_at(start) if images else None,
+        )
+
+
+def _plan_sampling(span: Span) -> RequestPlan:
+    sequence = span.sequence
+    read = span.logit_positions
+    return RequestPlan(
+        settings=sequence.sampling,
+        seed=sequence.seed,
+        tokens=sequence.tokens,
+        prompt_length=sequence.prompt_length,
+        end_tokens=sequence.end_tokens,
+        vocabulary_size=sequence.vocabulary_size,
+        positions=range(read.start + 1, read.stop + 1),  # logits are about the next token
+        drafts=span.drafts,
+        allowed_tokens=sequence.grammar.allowed if sequence.grammar else None,
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lorakit.base.events import FinishReason
+from lorakit.base.sampling import Choice
 from lorakit.base.settings import Sampling
 from lorakit.results import Completion, Delta
 from lorakit.tracing.wording import adapter_label
@@ -19,13 +20,6 @@ if TYPE_CHECKING:
     from lorakit.lora.memory import Lease
     from lorakit.text.grammars.grammar import Grammar
     from lorakit.text.stream import TextStream
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    token: int
-    logprob: float | None = None
-    top_logprobs: dict[int, float] | None = None
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

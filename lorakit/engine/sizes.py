@@ -1,80 +1,110 @@
-"""The sizes that an engine's options leave open, fitted to the device."""
+"""The sizes that an engine's options leave open, fitted to what its backend says of the device."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-from lorakit.backends import gpu_memory
-from lorakit.backends.cuda.pages import padded_head_size
+from lorakit.backends.devices import gibibytes
 from lorakit.base.batch import BLOCK_TOKENS, blocks_for
 from lorakit.base.errors import OptionError
-from lorakit.base.machine import available_memory
 from lorakit.base.options import EngineOptions
+from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.loading import AnyDecoder, Model
 
-# The pool fills with cached prefixes over time, so it must leave room for a notebook's other work.
-_SHARE_OF_FREE_MEMORY = 0.25
-# Less is left of a card once it holds the weights, and no other program needs it. The rest is for training.
-_SHARE_OF_A_FREE_CARD = 0.5
-_RESERVE_ON_A_CARD = 2 * 2**30  # for graphs, activations and FlashInfer's workspace
 _MOST_CONTEXTS = 64
-_ADAPTER_SHARE, _IMAGE_SHARE = 0.25, 0.1  # of free memory
+_ADAPTER_SHARE = 0.25  # of free memory
+_IMAGE_SHARE = 0.1
 _IMAGE_CACHE_BYTES = 256 * 2**20
 
 
-def token_bytes(decoder: AnyDecoder) -> int:
-    shape, backend = decoder.cache_shape, decoder.backend
-    if backend.name == "cuda":
-        shape = replace(shape, head_size=padded_head_size(shape.head_size))
-    return shape.token_bytes(backend.dtype)
+@dataclass(frozen=True)
+class MemoryPlan:
+    """How the memory that the weights and the first adapters have left is shared out."""
+
+    pool_tokens: int
+    draft_pool_tokens: int
+    adapter_bytes: int
+    image_bytes: int
 
 
-def default_pool_tokens(decoders: list[AnyDecoder], context_length: int) -> int:
-    """For a model and its draft model, which each get a pool of this size."""
-    share = _SHARE_OF_A_FREE_CARD if _is_on_a_card(decoders[0]) else _SHARE_OF_FREE_MEMORY
-    affordable = int(share * _free_memory(decoders[0])) // sum(map(token_bytes, decoders))
-    return max(1, blocks_for(min(affordable, _MOST_CONTEXTS * context_length))) * BLOCK_TOKENS
+def plan_memory(model: Model, draft: Model | None, options: EngineOptions, registry: AdapterRegistry) -> MemoryPlan:
+    """Sizes that were given are checked against each other, and the others take what is left."""
+    backend = model.decoder.backend
+    profile = backend.profile
+    free = backend.free_memory()
+    usable = free - min(profile.reserved_bytes, free // 4)
+    image_bytes = options.image_cache_memory or _default_image_bytes(model, free)
+    loaded_bytes = sum(weights.nbytes for weights in registry.resident() if weights.reload)
 
+    # What the other caches may yet take, by option. On a CPU they are bounds that need not be
+    # reached, and users may set them beyond the machine's memory.
+    claims = {}
+    if profile.has_own_memory and options.adapter_memory:
+        claims["adapter_memory"] = max(0, options.adapter_memory - loaded_bytes)
+    if profile.has_own_memory and model.vision:
+        claims["image_cache_memory"] = image_bytes
+    room = usable - sum(claims.values())
 
-def require_room(decoder: AnyDecoder, tokens: int) -> None:
-    """On a CPU untouched pages cost nothing now, but the system would kill the process once they filled."""
-    each, free = token_bytes(decoder), _free_memory(decoder)
-    reserve = min(_RESERVE_ON_A_CARD, free // 4) if _is_on_a_card(decoder) else 0
-    if tokens * each > free - reserve:
-        raise OptionError(
-            f"kv_cache_tokens={tokens} needs {tokens * each / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB "
-            f"are free. Set it to {(free - reserve) // each} or less."
-        )
+    own_bytes = token_bytes(model.decoder)
+    draft_bytes = token_bytes(draft.decoder) if draft else 0
+    budget = int(profile.cache_share * free)
+    context = model.lengths.context
+    pool_tokens = options.kv_cache_tokens or _default_tokens(budget, room, own_bytes + draft_bytes, context)
+    draft_tokens = 0
+    if draft:
+        draft_tokens = min(pool_tokens, _default_tokens(budget, room, draft_bytes, context))
+
+    # Checked on a CPU too: untouched pages cost nothing now, but once they filled, the system
+    # would kill the process.
+    pool_bytes = pool_tokens * own_bytes
+    if profile.has_own_memory:
+        pool_bytes += draft_tokens * draft_bytes
+    if pool_bytes > room:
+        raise _does_not_fit(pool_tokens, pool_bytes, claims, free, room // (own_bytes + draft_bytes))
+
+    adapter_bytes = registry.memory.limit
+    if profile.has_own_memory and not options.adapter_memory:
+        adapter_bytes = min(adapter_bytes, loaded_bytes + room - pool_bytes)
+    return MemoryPlan(pool_tokens, draft_tokens, adapter_bytes, image_bytes)
 
 
 def default_adapter_bytes(decoder: AnyDecoder) -> int:
-    return int(_ADAPTER_SHARE * _free_memory(decoder))
+    """Until `plan_memory`, which may lower it."""
+    return int(_ADAPTER_SHARE * decoder.backend.free_memory())
 
 
-def default_image_bytes(model: Model) -> int:
-    if model.vision is None:
-        return 0
-    affordable = int(_IMAGE_SHARE * _free_memory(model.decoder))
-    # Cross-attention holds its images for a whole answer, so there the limit also decides how many run.
-    return affordable if model.vision.pins_whole_answer else min(affordable, _IMAGE_CACHE_BYTES)
+def token_bytes(decoder: AnyDecoder) -> int:
+    return decoder.backend.token_bytes(decoder.cache_shape)
 
 
 def batch_tokens(decoder: AnyDecoder, options: EngineOptions) -> int:
-    """Enough rows for the device's full multiply rate. More would keep decoding neighbours waiting longer."""
-    return options.max_batch_tokens or (2048 if _is_on_a_card(decoder) else 256)
+    return options.max_batch_tokens or decoder.backend.profile.batch_tokens
 
 
 def scored_tokens(decoder: AnyDecoder) -> int:
     """How many prompt positions may have their float32 logits in one step."""
-    logit_bytes = (128 if _is_on_a_card(decoder) else 16) * 2**20
-    return max(BLOCK_TOKENS, logit_bytes // (4 * decoder.modules.vocabulary_size))
+    row_bytes = 4 * decoder.modules.vocabulary_size
+    return max(BLOCK_TOKENS, decoder.backend.profile.logit_bytes // row_bytes)
 
 
-def tiles_per_step(decoder: AnyDecoder) -> int:
-    return 1 if decoder.backend.device.type == "cpu" else 8
+def _default_tokens(budget: int, room: int, bytes_per_token: int, context: int) -> int:
+    wanted_blocks = blocks_for(min(budget // bytes_per_token, _MOST_CONTEXTS * context))
+    fitting_blocks = room // (bytes_per_token * BLOCK_TOKENS)
+    return max(1, min(wanted_blocks, fitting_blocks)) * BLOCK_TOKENS
 
 
-def _is_on_a_card(decoder: AnyDecoder) -> bool:
-    return decoder.backend.device.type == "cuda"
+def _default_image_bytes(model: Model, free: int) -> int:
+    if model.vision is None:
+        return 0
+    affordable = int(_IMAGE_SHARE * free)
+    if model.vision.pins_whole_answer:  # then the limit also decides how many requests run
+        return affordable
+    return min(affordable, _IMAGE_CACHE_BYTES)
 
 
-def _free_memory(decoder: AnyDecoder) -> int:
-    return gpu_memory.free_bytes(decoder.backend.device) if _is_on_a_card(decoder) else available_memory()
+def _does_not_fit(tokens: int, nbytes: int, claims: dict[str, int], free: int, most_tokens: int) -> OptionError:
+    needs = [f"kv_cache_tokens={tokens} needs {gibibytes(nbytes)}"]
+    needs += [f"{option} another {gibibytes(claimed)}" for option, claimed in claims.items()]
+    cures = [f"lower {option}" for option in claims]
+    if most_tokens >= BLOCK_TOKENS:
+        cures.insert(0, f"set kv_cache_tokens to {most_tokens} or less")
+    cure = ", or ".join(cures) or "free some memory"
+    return OptionError(f"{', '.join(needs)}, and {gibibytes(free)} are free. {cure.capitalize()}.")

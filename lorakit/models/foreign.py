@@ -14,7 +14,8 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.backends.protocol import AttentionStyle, CacheShape, Floats
-from lorakit.backends.torch.reference import ReferenceBackend, ReferenceCache, ReferencePass
+from lorakit.backends.torch.operations import TorchPass, TorchRows
+from lorakit.backends.torch.reference import ReferenceBackend, ReferenceCache
 from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
 from lorakit.base.batch import Batch, BatchSpan, Terms
 from lorakit.base.errors import ModelError, first_line
@@ -33,7 +34,7 @@ class _Step:
     """What the hooks and the attention function need of the forward pass under way."""
 
     windows: list[int]
-    ops: ReferencePass | None = None
+    ops: TorchPass | None = None
     logit_rows: list[int] = field(default_factory=list)
     key_shapes: list[tuple[int, int]] = field(default_factory=list)  # of the layers that have run
     ids: torch.Tensor = _NO_ROPE
@@ -61,11 +62,15 @@ class ForeignDecoder:
 
     def forward(self, batch: Batch, cache: Any) -> Floats:
         ops = self.backend.begin(batch, cache)
+        return ops.read(self.logits(ops, batch))
+
+    def logits(self, ops: TorchPass, batch: Batch) -> TorchRows:
         logits = self._run(batch.token_ids, ops.positions, list(batch.logit_rows) or [0], ops)
-        return logits[: len(batch.logit_rows)].float().cpu().numpy()
+        terms = [ops.terms[row] for row in batch.logit_rows]
+        return TorchRows(logits[: len(terms)].float(), terms)
 
     @torch.no_grad()
-    def _run(self, ids: Any, positions: torch.Tensor, logit_rows: list[int], ops: ReferencePass | None) -> torch.Tensor:
+    def _run(self, ids: Any, positions: torch.Tensor, logit_rows: list[int], ops: TorchPass | None) -> torch.Tensor:
         step, device = self._step, self.backend.device
         step.ops, step.logit_rows, step.key_shapes = ops, logit_rows, []
         try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lorakit.backends.choice import choose_backend, reference_backend
-from lorakit.backends.protocol import Backend, CacheShape, Floats, Quantizing
+from lorakit.backends.protocol import Backend, CacheShape, Quantizing, Rows
 from lorakit.base.batch import Batch
 from lorakit.base.errors import Detail, ModelError, OptionError, first_line, warn
 from lorakit.base.hub import Repository
@@ -32,7 +32,7 @@ class AnyDecoder(Protocol):
     @property
     def backend(self) -> Backend: ...
 
-    def forward(self, batch: Batch, cache: Any) -> Floats: ...
+    def logits(self, ops: Any, batch: Batch) -> Rows: ...
 
 
 @dataclass(frozen=True)

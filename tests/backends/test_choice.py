@@ -7,7 +7,7 @@ from lorakit import LorakitError, LorakitWarning
 from lorakit.backends import choice
 from lorakit.backends.choice import LEVEL_VARIABLE, choose_backend
 from lorakit.backends.cpu import self_check
-from lorakit.backends.torch.batched import BatchedBackend
+from lorakit.backends.devices import GPU
 from lorakit.base.options import EngineOptions
 
 
@@ -71,13 +71,13 @@ def test_what_a_cpu_cannot_do_is_refused(options, message):
         choose(**options)
 
 
-def test_cuda_by_name_needs_a_card():
-    with pytest.raises(LorakitError, match=r"backend='cuda' cannot be used: .*need an NVIDIA card"):
+def test_cuda_by_name_needs_a_gpu():
+    with pytest.raises(LorakitError, match=r"backend='cuda' cannot be used: .*need an NVIDIA GPU"):
         choose(backend="cuda")
 
 
 @pytest.fixture
-def pretend_card(monkeypatch):
+def pretend_gpu(monkeypatch):
     """Choosing touches no memory, so a device's name is enough."""
     monkeypatch.setattr(choice, "_choose_device", lambda options: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
@@ -87,21 +87,21 @@ def pretend_card(monkeypatch):
 def assert_gives_way(cause, **options):
     with pytest.warns(LorakitWarning, match=f"reference backend: .*{cause}"):
         backend = choose(**options)
-    assert (type(backend), backend.device.type) == (BatchedBackend, "cuda")
+    assert (backend.name, backend.device.type, backend.profile) == ("reference", "cuda", GPU)
     with pytest.raises(LorakitError, match=f"backend='cuda' cannot be used: .*{cause}"):
         choose(backend="cuda", **options)
 
 
-def test_float32_on_a_card_gives_way(pretend_card):
+def test_float32_on_a_gpu_gives_way(pretend_gpu):
     assert_gives_way("float32", dtype="float32")
 
 
-def test_an_old_card_gives_way(pretend_card, monkeypatch):
+def test_an_old_gpu_gives_way(pretend_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     assert_gives_way("Tesla T4")
 
 
-def test_a_missing_or_broken_flashinfer_gives_way(pretend_card, monkeypatch, tmp_path):
+def test_a_missing_or_broken_flashinfer_gives_way(pretend_gpu, monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     assert_gives_way(r"flashinfer is not installed.*pip install 'lorakit\[cuda\]'")
@@ -111,5 +111,5 @@ def test_a_missing_or_broken_flashinfer_gives_way(pretend_card, monkeypatch, tmp
     assert_gives_way("libcudart is missing")
 
 
-def test_the_reference_by_name_says_nothing(pretend_card):
-    assert type(choose(backend="reference")) is BatchedBackend
+def test_the_reference_by_name_says_nothing(pretend_gpu):
+    assert choose(backend="reference").name == "reference"

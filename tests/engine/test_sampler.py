@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from lorakit import LorakitError, Request
+from lorakit.backends.sampling import on_host
 from lorakit.base.settings import Sampling
-from lorakit.engine import sampler
 
 FREE = {"max_tokens": 24, "ignore_eos": True}
 
@@ -31,7 +31,7 @@ def test_draws_follow_transformers_distribution(settings, warpers):
     logits[[0, 255, 256, 699, *generator.integers(700, size=16)]] = generator.normal(0, 1.5, 20)
     scores = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)[None] / settings["temperature"])
     expected = scores.softmax(-1)[0].numpy()
-    counts = Counter(sampler._draw(logits, Sampling.parse(settings), 7, position) for position in range(draws))
+    counts = Counter(on_host._draw(logits, Sampling.parse(settings), 7, position) for position in range(draws))
     shares = np.array([counts[token] for token in range(700)]) / draws
     assert (np.abs(shares - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / draws)).all()
 
@@ -42,14 +42,14 @@ def test_top_p_keeps_what_transformers_keeps_of_a_large_vocabulary(spread, top_p
     logits = np.random.default_rng(1).normal(0, spread, 5000).astype(np.float32)
     weights = np.exp(logits - logits.max())
     expected = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(weights).double().log()[None])[0].isfinite()
-    assert (weights >= sampler._least_weight(weights, Sampling(top_p=top_p))).tolist() == expected.tolist()
+    assert (weights >= on_host._least_weight(weights, Sampling(top_p=top_p))).tolist() == expected.tolist()
 
 
 def test_a_token_that_is_added_to_the_vocabulary_changes_no_other_draw():
     logits = np.random.default_rng(2).normal(0, 1, 512).astype(np.float32)
     wider, settings = np.append(logits, np.float32(-50)), Sampling(temperature=1.0)
     for position in range(30):
-        assert sampler._draw(logits, settings, 7, position) == sampler._draw(wider, settings, 7, position)
+        assert on_host._draw(logits, settings, 7, position) == on_host._draw(wider, settings, 7, position)
 
 
 def test_the_highest_temperature_still_ranks_tokens(engine):

@@ -207,5 +207,5 @@ def test_drafts_show_in_events_explanations_and_views(make_engine, model, adapte
 
 
 def test_the_default_pool_leaves_room_for_the_draft_models(make_engine, model, monkeypatch):
-    monkeypatch.setattr("lorakit.engine.sizes.available_memory", lambda: 4 * 384 * 4096)  # 384 bytes a token
+    monkeypatch.setattr("lorakit.backends.devices.available_memory", lambda: 4 * 384 * 4096)  # 384 bytes a token
     assert [make_engine(speculative=draft).stats()["kv_cache_tokens"] for draft in ("off", model)] == [4096, 2048]

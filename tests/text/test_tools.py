@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from lorakit import Engine, LorakitError, Request
-from lorakit.engine import runner
+from lorakit.backends.sampling import on_host
 
 CITY = {
     "type": "object",
@@ -64,20 +64,20 @@ def kind(request):
 @pytest.fixture
 def say(engines, monkeypatch):
     """Chat with a model that wants to give these pieces of text and then end. Checks that a stream agrees."""
-    read_logits = runner._read_logits
+    sample_request = on_host.sample_request
 
     def say(kind, *pieces, **settings):
         engine = engines[kind]
         script = [token for piece in pieces for token in engine.tokenizer.encode(piece)]
 
-        def scripted(span, logits):
+        def scripted(request, logits):
             logits = logits.copy()
-            for position, row in zip(span.logit_positions, logits, strict=True):
-                index = position + 1 - span.sequence.prompt_length
+            for position, row in zip(request.positions, logits, strict=True):
+                index = position - request.prompt_length
                 row[script[index] if index < len(script) else tiny.END] += 1000
-            return read_logits(span, logits)
+            return sample_request(request, logits)
 
-        monkeypatch.setattr(runner, "_read_logits", scripted)
+        monkeypatch.setattr(on_host, "sample_request", scripted)
         settings = {"tools": TOOLS, "max_tokens": 300} | settings
         plain, deltas = engine.chat("Hello", **settings), list(engine.chat("Hello", stream=True, **settings))
         assert "".join(delta.text for delta in deltas) == plain.text == "".join(plain.token_texts)

@@ -1,13 +1,17 @@
 """The compiled backend: hands torch's tensors to the C++ core in `csrc/`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from lorakit.backends import devices
 from lorakit.backends.cpu import _core
-from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, Update
+from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, Floats, Network, Update
+from lorakit.backends.sampling import on_host
+from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.base.batch import Batch, BatchSpan, Terms, blocks_for
 
 # Address space, not memory: only what weights fill becomes resident.
@@ -17,6 +21,7 @@ _MOST_ROWS_KEPT = 2048
 
 class CpuBackend:
     name = "cpu"
+    profile = devices.CPU
 
     def __init__(self, dtype: torch.dtype, level: str, threads: int) -> None:
         self.device = torch.device("cpu")
@@ -26,12 +31,25 @@ class CpuBackend:
         self._arena = _core.Arena(_ARENA_CHUNK_BYTES)
         self._workspace = _core.Workspace(level, threads)
 
+    def free_memory(self) -> int:
+        return devices.free_memory(self.device, self.profile)
+
+    def token_bytes(self, shape: CacheShape) -> int:
+        return shape.token_bytes(self.dtype)
+
+    def start(self, network: Network, blocks: int, max_rows: int) -> "CpuExecutor":
+        return CpuExecutor(self, network, self.allocate_cache(network.cache_shape, blocks))
+
+    def sample(self, logits: Floats, plan: SamplingPlan) -> list[Sampled]:
+        return on_host.sample(logits, plan)
+
     def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> _core.Matrix:
         arrays = [self._array(part) for part in parts]
         return _core.Matrix(self._arena, arrays, _floats(bias))
 
     def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> _core.Matrix:
-        return _core.Matrix(self._arena, [self._array(part) for part in parts], _floats(bias), quantize=True)
+        arrays = [self._array(part) for part in parts]
+        return _core.Matrix(self._arena, arrays, _floats(bias), quantize=True)
 
     def unpack_matrix(self, matrix: _core.Matrix, first: int, count: int) -> torch.Tensor:
         return torch.from_numpy(matrix.unpack(first, count))
@@ -40,23 +58,21 @@ class CpuBackend:
         return _core.Norm(weight.tolist(), epsilon)
 
     def pack_attention(self, style: AttentionStyle) -> _core.AttentionStyle:
-        frequencies = style.frequencies.tolist(), style.long_frequencies.tolist()
-        return _core.AttentionStyle(*frequencies, style.axes, style.amplitude, style.scale, style.window, style.cap)
+        return _core.AttentionStyle(
+            style.frequencies.tolist(),
+            style.long_frequencies.tolist(),
+            style.axes,
+            style.amplitude,
+            style.scale,
+            style.window,
+            style.cap,
+        )
 
     def pack_activation(self, name: ActivationName) -> _core.Activation:
         return _core.Activation[name]
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
-        sites = []
-        for site, update in updates.items():
-            pairs = [
-                (self._array(pair.down), self._array(pair.up), pair.first_output, pair.scale) for pair in update.pairs
-            ]
-            new = update.replacement
-            replacement = (new.indices.tolist(), self._array(new.rows), _floats(new.bias)) if new else None
-            gain, shift = update.gain_and_shift or (None, None)
-            sites.append((site, pairs, replacement, _floats(gain), _floats(shift), _floats(update.norm)))
-        return _core.Adapter(sites)
+        return _core.Adapter([self._site(site, update) for site, update in updates.items()])
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> _core.Cache:
         layout = _core.Format.float32 if self.dtype == torch.float32 else _core.Format.bfloat16
@@ -66,29 +82,63 @@ class CpuBackend:
         return _core.Pass(self._workspace, cache, [_span(span) for span in batch.spans])
 
     def project(self, inputs: torch.Tensor, matrix: _core.Matrix, terms: Terms, site: int) -> torch.Tensor:
-        ops = _core.Pass(self._workspace_for(len(inputs)), None, [_span(BatchSpan(len(inputs), 0, (), terms))])
-        return torch.from_numpy(ops.read(ops.linear(_rows(ops, inputs), matrix, site)))
+        span = _span(BatchSpan(len(inputs), 0, (), terms))
+        ops = _core.Pass(self._workspace_for(len(inputs)), None, [span])
+        outputs = ops.linear(_rows(ops, inputs), matrix, site)
+        return torch.from_numpy(ops.read(outputs))
 
     def vectors_at(self, adapter: _core.Adapter, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        norm, shift = (torch.tensor(vector) if vector else None for vector in adapter.vectors_at(site))
-        return norm, shift
+        norm, shift = adapter.vectors_at(site)
+        return _tensor(norm), _tensor(shift)
 
     def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> _core.Cache:
-        cache = self.allocate_cache(shape, blocks_for(tokens))
-        span = _span(BatchSpan(tokens, 0, tuple(range(blocks_for(tokens)))))
+        blocks = blocks_for(tokens)
+        cache = self.allocate_cache(shape, blocks)
+        span = _span(BatchSpan(tokens, 0, tuple(range(blocks))))
         for layer, keys_and_values in enumerate(layers):
             ops = _core.Pass(self._workspace_for(tokens), cache, [span])
-            ops.store(rows := _rows(ops, keys_and_values), layer)
-            ops.read(rows)
+            rows = _rows(ops, keys_and_values)
+            ops.store(rows, layer)
+            ops.read(rows)  # which runs the queue
         return cache
+
+    def _site(self, site: int, update: Update) -> Any:
+        """An update as the core takes it."""
+        pairs = []
+        for pair in update.pairs:
+            pairs.append((self._array(pair.down), self._array(pair.up), pair.first_output, pair.scale))
+        replacement = None
+        if update.replacement:
+            new = update.replacement
+            replacement = (new.indices.tolist(), self._array(new.rows), _floats(new.bias))
+        gain, shift = update.gain_and_shift or (None, None)
+        return site, pairs, replacement, _floats(gain), _floats(shift), _floats(update.norm)
 
     def _workspace_for(self, rows: int) -> _core.Workspace:
         """A workspace keeps its buffers, so a large image gets one that goes when it is done."""
-        return self._workspace if rows <= _MOST_ROWS_KEPT else _core.Workspace(self.level, self.threads)
+        if rows <= _MOST_ROWS_KEPT:
+            return self._workspace
+        return _core.Workspace(self.level, self.threads)
 
     def _array(self, tensor: torch.Tensor) -> NDArray[Any]:
-        tensor = (tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)).contiguous()
-        return (tensor.view(torch.uint16) if self.dtype == torch.bfloat16 else tensor).numpy()
+        if tensor.dtype != self.dtype:  # even a conversion that does nothing takes a call into torch
+            tensor = tensor.to(self.dtype)
+        tensor = tensor.contiguous()
+        if self.dtype == torch.bfloat16:
+            tensor = tensor.view(torch.uint16)  # numpy has no bfloat16
+        return tensor.numpy()
+
+
+@dataclass(frozen=True)
+class CpuExecutor:
+    backend: CpuBackend
+    network: Network
+    cache: _core.Cache
+    wants_prefixes_together = False
+
+    def forward(self, batch: Batch) -> Floats:
+        ops = self.backend.begin(batch, self.cache)
+        return ops.read(self.network.logits(ops, batch))
 
 
 def _span(span: BatchSpan) -> Any:
@@ -97,8 +147,13 @@ def _span(span: BatchSpan) -> Any:
 
 
 def _rows(ops: _core.Pass, values: torch.Tensor) -> _core.Rows:
-    ops.overwrite(rows := ops.blank(values.shape[1]), 0, values.contiguous().numpy())
+    rows = ops.blank(values.shape[1])
+    ops.overwrite(rows, 0, values.contiguous().numpy())
     return rows
+
+
+def _tensor(vector: list[float]) -> torch.Tensor | None:
+    return torch.tensor(vector) if vector else None
 
 
 def _floats(vector: torch.Tensor | None) -> list[float]:

@@ -1,1 +1,1 @@
-"""The backend for NVIDIA cards: FlashInfer's attention, Triton kernels and CUDA graphs."""
+"""The backend for NVIDIA GPUs: FlashInfer's attention, Triton kernels and CUDA graphs."""

@@ -1,4 +1,4 @@
-"""An adapter as one buffer on the card, which begins with a directory of what it holds.
+"""An adapter as one buffer on the GPU, which begins with a directory of what it holds.
 
 A kernel is given only the buffer's address, in a table that is written anew each step. So no graph holds anything of
 an adapter, and there are no slots to size, fill or clear.
@@ -53,7 +53,7 @@ class _Part(NamedTuple):
         return buffer[self.place : stop].view(self.dtype).view(self.tensor.shape)
 
 
-# Gives a buffer of so many bytes on the card, once the function has filled its copy on the host.
+# Gives a buffer of so many bytes on the GPU, once the function has filled its copy on the host.
 Upload = Callable[[int, Callable[[torch.Tensor], None]], torch.Tensor]
 
 

@@ -62,7 +62,7 @@ class PagedAttention:
             return out
         _, sums = self._own[kind].wrapper.run(**arguments, out=out, return_lse=True)
         shared, shared_sums = self._shared[kind].wrapper.run(**arguments, out=torch.empty_like(out), return_lse=True)
-        merge = self._cache.card.flashinfer.merge_state_in_place
+        merge = self._cache.gpu.flashinfer.merge_state_in_place
         merge(v=out, s=sums, v_other=shared, s_other=shared_sums, mask=is_shared)
         return out
 
@@ -99,7 +99,7 @@ class _Level:
                 "paged_kv_last_page_len_buf": self._readers,
             }
             fixed = {name: cache.pages.new_zeros(size, dtype=torch.int32) for name, size in sizes.items()}
-        self.wrapper = cache.card.flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+        self.wrapper = cache.gpu.flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             float_workspace_buffer=cache.workspace(kind.query_heads),
             kv_layout="NHD",
             backend="fa2",

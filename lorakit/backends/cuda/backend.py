@@ -1,34 +1,68 @@
-"""The CUDA backend. Its weights are the reference backend's, so that one can take over without loading them again."""
+"""The CUDA backend. Its weights are plain tensors, so the reference pass can check it on the same ones."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from lorakit.backends.cuda.adapter import CudaAdapter
 from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.gpu import Gpu
+from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.operations import CudaPass
+from lorakit.backends.cuda.pages import padded_head_size
 from lorakit.backends.cuda.stage import Stage
-from lorakit.backends.protocol import CacheShape, Update
-from lorakit.backends.torch.batched import BatchedBackend
-from lorakit.backends.torch.reference import ReferencePass
+from lorakit.backends.cuda.start_up import failure_of
+from lorakit.backends.cuda.warm_up import warm_up
+from lorakit.backends.devices import GPU, LOWER_THE_SIZES
+from lorakit.backends.protocol import CacheShape, Network, Update
+from lorakit.backends.torch.backend import TorchBackend
 from lorakit.base.batch import Batch
+from lorakit.base.errors import OptionError
 
 
-class CudaBackend(BatchedBackend):
+class CudaBackend(TorchBackend):
     name = "cuda"
 
-    def __init__(self, card: Gpu, dtype: torch.dtype) -> None:
-        super().__init__(card.device, dtype)
-        self._card = card
+    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
+        super().__init__(gpu.device, dtype, GPU)
+        self._gpu = gpu
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> Any:
-        return CudaCache(shape, blocks, self.dtype, self._card)
+    def token_bytes(self, shape: CacheShape) -> int:
+        padded = replace(shape, head_size=padded_head_size(shape.head_size))
+        return padded.token_bytes(self.dtype)
 
-    def begin(self, batch: Batch, cache: Any) -> ReferencePass:
-        """A pass on its own. An engine's steps go through `Graphs`, which keeps FlashInfer's wrappers between them."""
+    def allocate_cache(self, shape: CacheShape, blocks: int) -> CudaCache:
+        with self.allocating("the K/V cache", LOWER_THE_SIZES, OptionError):
+            return CudaCache(shape, blocks, self.dtype, self._gpu)
+
+    def begin(self, batch: Batch, cache: CudaCache) -> CudaPass:
+        """A pass on its own. An engine's steps go through `Graphs`, which keeps FlashInfer's wrappers."""
         return CudaPass(Stage(cache).load(batch))
 
+    def start(self, network: Network, blocks: int, max_rows: int) -> "CudaExecutor":
+        """Builds the kernels, captures the graphs and checks both."""
+        try:
+            cache = self.allocate_cache(network.cache_shape, blocks)
+            with self.computing("the graphs", OptionError):
+                return CudaExecutor(self, warm_up(self, network.logits, cache, max_rows), cache)
+        except Exception as error:  # whatever FlashInfer, nvcc or Triton raises
+            if self._gpu.is_usable():
+                raise failure_of(error) from error
+            cure = ". Restart Python, and use backend='reference'."
+            raise OptionError("The GPU is unusable, since ", *failure_of(error).args, cure) from error
+
     def _place_adapter(self, updates: Mapping[int, Update]) -> CudaAdapter:
-        return CudaAdapter(updates, self.dtype, self._card.upload)
+        return CudaAdapter(updates, self.dtype, self._gpu.upload)
+
+
+@dataclass(frozen=True)
+class CudaExecutor:
+    backend: CudaBackend
+    graphs: Graphs
+    cache: CudaCache
+    wants_prefixes_together = True  # cascade attention shares a prefix only between neighbours
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        with self.backend.computing(f"a step of {len(batch.token_ids)} tokens"), torch.inference_mode():
+            return self.graphs.run(batch, self.graphs.choose(batch))

@@ -13,14 +13,14 @@ LEAST_BLOCKS = 56  # which the self-check uses
 
 
 class CudaCache:
-    def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, card: Gpu) -> None:
+    def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, gpu: Gpu) -> None:
         if shape.head_size > HEAD_SIZES[-1]:
             raise ModelError(f"they take heads of {HEAD_SIZES[-1]} elements at most, and these have {shape.head_size}")
         self.shape = shape
-        self.card = card
+        self.gpu = gpu
         self.scratch_block = max(blocks, LEAST_BLOCKS)  # the pool does not know of it: it is for rows that only pad
         size = (shape.layers, 2, self.scratch_block + 1, BLOCK_TOKENS, shape.heads, padded_head_size(shape.head_size))
-        self.pages = torch.zeros(size, dtype=dtype, device=card.device)
+        self.pages = torch.zeros(size, dtype=dtype, device=gpu.device)
         self.slots = self.pages.flatten(2, 3)[..., : shape.head_size]  # as the reference backend sees them
         self._workspace: torch.Tensor | None = None
 
@@ -30,15 +30,15 @@ class CudaCache:
     def workspace(self, query_heads: int) -> torch.Tensor:
         """For the partial results of long pasts that are split among programs. All of a model's plans share it."""
         if self._workspace is None:
-            nbytes = workspace_bytes(query_heads, self.shape.heads, self.pages.shape[-1], self.card.multiprocessors)
-            self._workspace = torch.zeros(nbytes, dtype=torch.uint8, device=self.card.device)
+            nbytes = workspace_bytes(query_heads, self.shape.heads, self.pages.shape[-1], self.gpu.multiprocessors)
+            self._workspace = torch.zeros(nbytes, dtype=torch.uint8, device=self.gpu.device)
         return self._workspace
 
 
 def workspace_bytes(query_heads: int, kv_heads: int, head_size: int, multiprocessors: int) -> int:
     """The most that FlashInfer's planner takes: a float32 result and its log-sum for each row of each tile.
 
-    It splits into as many tiles as fill the card twice, and for a graph keeps room for the most that the rows can make.
+    It splits into as many tiles as fill the GPU twice, and for a graph keeps room for the most that the rows can make.
     """
     group = query_heads // kv_heads
     queries, filling = MOST_ROWS * group, 2 * multiprocessors // kv_heads

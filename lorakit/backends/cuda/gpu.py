@@ -1,25 +1,20 @@
-"""All that cannot run without a card: FlashInfer, streams, pinned memory and graph capture."""
+"""All that cannot run without a GPU: FlashInfer, streams, pinned memory and graph capture."""
 
-import importlib
-import os
-import shutil
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from lorakit.backends.cuda.toolchain import import_flashinfer
+from lorakit.backends.suspension import Suspension
+
 _TIMED_RUNS = 5
 
-
-def import_flashinfer() -> Any:
-    # It then builds its kernels with nvcc, and never fetches one.
-    os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
-    flashinfer = importlib.import_module("flashinfer")
-    # It starts ninja by name, which fails in an environment that was never activated, such as a notebook's.
-    if not shutil.which("ninja"):
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), importlib.import_module("ninja").BIN_DIR])
-    return flashinfer
+# A collection can destroy an old graph or event, such as a closed engine's, and CUDA answers that
+# by abandoning the capture under way.
+_without_garbage_collection = Suspension(gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable())
 
 
 class Gpu:
@@ -32,15 +27,21 @@ class Gpu:
         # Graphs never run at the same time, so they share the memory for their activations.
         self._graph_pool = torch.cuda.graph_pool_handle()
         # Adapters are loaded before the self-check, and its two sides would share a wrong copy.
-        if not self.upload(2**20, lambda pinned: pinned.fill_(7)).eq(7).all():
-            raise RuntimeError("a copy from pinned memory to the card arrived changed")
+        arrived = self.upload(2**20, lambda pinned: pinned.fill_(7))
+        if not arrived.eq(7).all():
+            raise RuntimeError("a copy from pinned memory to the GPU arrived changed")
 
     def current(self) -> AbstractContextManager[Any]:
-        """FlashInfer's planner asks the thread's current card for its size."""
+        """Makes this the thread's current GPU, which FlashInfer's planner asks for its size."""
         return torch.cuda.device(self.device)
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
+
+    def is_usable(self) -> bool:
+        """After a kernel has touched memory that is not its own, CUDA refuses all work in the process."""
+        # The first try may only collect the error of a kernel that failed to launch, which is harmless.
+        return self._takes_work() or self._takes_work()
 
     def upload(self, nbytes: int, fill: Callable[[torch.Tensor], object]) -> torch.Tensor:
         """Only the caller waits for the copy. Steps go on beside it."""
@@ -49,7 +50,7 @@ class Gpu:
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         # torch hands out memory that work already queued may still be using.
         self._upload_stream.wait_stream(torch.cuda.current_stream(self.device))
-        # Leaving the stream restores that of the thread's current card, which would make a context there.
+        # Leaving the stream restores that of the thread's current GPU, which would make a context there.
         with self.current(), torch.cuda.stream(self._upload_stream):
             buffer.copy_(pinned, non_blocking=True)
         self._upload_stream.synchronize()
@@ -57,29 +58,41 @@ class Gpu:
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Gives a function that does to the same tensors what `run` does."""
-        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        graph = torch.cuda.CUDAGraph()
+        stream = self._capture_stream
         stream.wait_stream(torch.cuda.current_stream(self.device))
-        # This also restores the thread's stream after a capture that fails. Outside inference mode, because the first
-        # capture of a process makes tensors that every later one writes, a training loop's too.
+        # Entering the stream here restores the thread's own after a capture that fails. Inference mode is
+        # off because the first capture of a process makes tensors that every later one writes, a training
+        # loop's too.
         with torch.cuda.stream(stream), torch.inference_mode(False):
-            # Kernels compile, and cuBLAS takes its workspace for the stream, on a first run. A capture allows neither.
+            # On a first run, kernels compile and cuBLAS takes its workspace. A capture allows neither.
             with torch.inference_mode():
                 run()
             stream.synchronize()
-            # In the default mode, another thread's work on the card would spoil the capture.
+            # In the default mode, another thread's work on the GPU would spoil the capture.
             capturing = torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local")
-            with capturing, torch.inference_mode():
+            with _without_garbage_collection(), capturing, torch.inference_mode():
                 run()
         return graph.replay
 
     def seconds(self, run: Callable[[], object]) -> float:
-        """The best of a few runs, by the card's clock."""
-        times = []
+        """The best of a few runs, by the GPU's clock."""
+        milliseconds = []
         for _ in range(_TIMED_RUNS):
-            start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start = torch.cuda.Event(enable_timing=True)
+            stop = torch.cuda.Event(enable_timing=True)
             start.record()
             run()
             stop.record()
             stop.synchronize()
-            times.append(float(start.elapsed_time(stop)) / 1000)
-        return min(times)
+            milliseconds.append(float(start.elapsed_time(stop)))
+        return min(milliseconds) / 1000
+
+    def _takes_work(self) -> bool:
+        try:
+            torch.ones(1, device=self.device).add_(1).item()
+        except torch.OutOfMemoryError:
+            return True
+        except RuntimeError:
+            return False
+        return True

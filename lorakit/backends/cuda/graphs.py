@@ -12,8 +12,8 @@ from lorakit.backends.cuda.operations import CudaPass
 from lorakit.backends.cuda.pages import cascade_of, groups_of
 from lorakit.backends.cuda.stage import Stage, Step
 from lorakit.backends.cuda.tiles import Tiling, tiling_of
+from lorakit.backends.indexing import row_terms
 from lorakit.backends.protocol import Pass, Rows
-from lorakit.backends.torch.reference import row_terms
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch
 
@@ -41,11 +41,6 @@ class Graphs:
         self._logits: torch.Tensor | None = None
         self._embedding_site = -1
         self._sites: set[int] = set()  # a vision tower's are not among them
-
-    @torch.inference_mode()
-    def forward(self, batch: Batch) -> torch.Tensor:
-        """[logit rows, vocabulary], on the card."""
-        return self.run(batch, self.choose(batch))
 
     def choose(self, batch: Batch) -> Variant:
         tiling = tiling_of(row_terms(batch.spans))
@@ -84,7 +79,7 @@ class Graphs:
                 self._logits = logits.new_empty(self.buckets[-1].rows, logits.shape[1])
             self._logits[: len(logits)].copy_(logits)
 
-        self._replays[variant] = self.cache.card.capture(run)
+        self._replays[variant] = self.cache.gpu.capture(run)
 
     def _needs_only_kernels(self, batch: Batch, tiling: Tiling) -> bool:
         """What runs through torch operations depends on the batch, so no graph has it."""

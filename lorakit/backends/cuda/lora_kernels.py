@@ -19,7 +19,7 @@ _SITE_FIELDS, _PAIR_FIELDS = tl.constexpr(len(SiteEntry._fields)), tl.constexpr(
 _ALIGNMENT, _ROWS = tl.constexpr(ALIGNMENT), tl.constexpr(TILE_ROWS)
 # What a program takes at a time.
 _RANKS, _INPUTS, _COLUMNS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(128)
-# A decoding step has few tiles, so the inputs are split among programs to occupy the card.
+# A decoding step has few tiles, so the inputs are split among programs to occupy the GPU.
 _MOST_SPLITS, _LEAST_SPLIT_INPUTS = 8, 512
 # Enough for queries, keys and values of rank 16 side by side. Higher ranks take several turns.
 _MOST_RANK_PROGRAMS = 3

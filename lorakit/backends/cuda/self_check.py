@@ -1,4 +1,4 @@
-"""Holds the CUDA backend to the reference backend, on this card and on the model's own weights and shapes."""
+"""Holds the CUDA backend to the reference backend, on this GPU and on the model's own weights and shapes."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.cuda.cache import LEAST_BLOCKS, CudaCache
 from lorakit.backends.cuda.graphs import Graphs, Variant
 from lorakit.backends.cuda.operations import CudaPass, CudaRows
 from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
-from lorakit.backends.torch.reference import ReferenceMatrix, ReferencePass, ReferenceRows
+from lorakit.backends.torch.backend import TorchBackend
+from lorakit.backends.torch.operations import TorchMatrix, TorchRows
+from lorakit.backends.torch.reference import ReferencePass
 from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan
 
 # Of a row's length. Rounding to bfloat16 gives about a tenth of this, and a fault several times as much.
@@ -29,13 +30,13 @@ _PAST_TOKENS, _MOST_PAST_TOKENS = 272, 8400
 
 
 class MismatchError(Exception):
-    """The card's result is not the reference's."""
+    """The GPU's result is not the reference's."""
 
 
 class SelfCheck:
     """A short greedy generation for a few sequences, which takes one step with each variant that it is given."""
 
-    def __init__(self, backend: CudaBackend, graphs: Graphs) -> None:
+    def __init__(self, backend: TorchBackend, graphs: Graphs) -> None:
         self._graphs = graphs
         self._generator = torch.Generator().manual_seed(0)
         self._tokens = list(range(_SEQUENCES))
@@ -143,7 +144,7 @@ class _Lockstep:
             self.matrices[arguments[2]] = arguments[1].weight
         self.styles += [each for each in arguments if isinstance(each, AttentionStyle)]
         copies = [
-            ReferenceRows(each.values.to(torch.float32, copy=True), each.terms) if isinstance(each, CudaRows) else each
+            TorchRows(each.values.to(torch.float32, copy=True), each.terms) if isinstance(each, CudaRows) else each
             for each in arguments
         ]
         got, expected = getattr(self._ops, name)(*arguments), getattr(self._reference, name)(*copies)
@@ -157,7 +158,7 @@ def _outline(argument: object) -> object:
     match argument:
         case CudaRows():
             return argument.values.shape
-        case ReferenceMatrix():
+        case TorchMatrix():
             return argument.weight.shape
         case AttentionStyle():
             return id(argument)

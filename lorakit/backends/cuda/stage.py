@@ -1,4 +1,4 @@
-"""Brings what a step needs to the card, and plans its attention."""
+"""Brings what a step needs to the GPU, and plans its attention."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,14 @@ from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.lora_kernels import LoraTables
 from lorakit.backends.cuda.pages import cache_slots, cascade_of, groups_of
 from lorakit.backends.cuda.tiles import Term, Tile, Tiling, tiling_of
-from lorakit.backends.torch.reference import rotary_positions, row_terms
+from lorakit.backends.indexing import rotary_positions, row_terms
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch
 
 
 @dataclass(frozen=True)
 class Step:
-    """A batch, and its tensors on the card. Their last dimension is the rows."""
+    """A batch, and its tensors on the GPU. Their last dimension is the rows."""
 
     batch: Batch
     stage: "Stage"
@@ -44,11 +44,11 @@ class Stage:
     def load(self, batch: Batch, cascading: bool = False, always_adapted: bool = False) -> Step:
         # A plan travels through pinned memory that the next one overwrites. Unless the step before failed, its
         # results have been read, and there is nothing to wait for.
-        self.cache.card.synchronize()
+        self.cache.gpu.synchronize()
         batch = self.bucket.pad(batch, self.cache.scratch_block) if self.bucket else batch
         spans, tiling = batch.spans, tiling_of(row_terms(batch.spans))
         cascade = cascade_of(list(groups_of(spans)), self.cache.scratch_block) if cascading else None
-        with self.cache.card.current():
+        with self.cache.gpu.current():
             self.attention.plan(spans, cascade)
         long_rope = [span.long_rope for span in spans for _ in range(span.rows)]
         is_shared = cascade.is_shared if cascade else [False] * len(long_rope)

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from transformers.utils.logging import tqdm
 
-from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.cuda.buckets import Bucket, buckets_up_to
 from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.graphs import Graphs, Layers, Variant
 from lorakit.backends.cuda.self_check import SelfCheck
+from lorakit.backends.torch.backend import TorchBackend
 from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan
 
 _LEAST_CASCADE_ROWS = 4
@@ -19,11 +19,11 @@ _LEAST_GAIN = 1.03
 
 
 @torch.inference_mode()
-def warm_up(backend: CudaBackend, layers: Layers, cache: CudaCache, most_rows: int) -> Graphs:
+def warm_up(backend: TorchBackend, layers: Layers, cache: CudaCache, most_rows: int) -> Graphs:
     """Raises whatever goes wrong. No block of the cache may be in use."""
     graphs = Graphs(layers, cache, buckets_up_to(most_rows))
     first_stage = "Building the CUDA kernels (minutes, the first time)"
-    with cache.card.current(), tqdm(desc=first_stage, total=len(graphs.buckets)) as progress:
+    with cache.gpu.current(), tqdm(desc=first_stage, total=len(graphs.buckets)) as progress:
         check = SelfCheck(backend, graphs)
         progress.set_description("Capturing CUDA graphs")
         # The largest goes first, so that the others fit in the memory that it leaves.
@@ -57,7 +57,7 @@ def _cascade_threshold(graphs: Graphs, bucket: Bucket) -> int | None:
         spans = (BatchSpan(1, tokens, (*prefix, cache.scratch_block)),) * bucket.rows
         batch = Batch((0,) * bucket.rows, spans, tuple(range(bucket.rows)))
         plain, cascading = (
-            cache.card.seconds(partial(graphs.run, batch, Variant(bucket, False, each))) for each in (False, True)
+            cache.gpu.seconds(partial(graphs.run, batch, Variant(bucket, False, each))) for each in (False, True)
         )
         if plain > _LEAST_GAIN * cascading:
             return (bucket.rows - 1) * tokens

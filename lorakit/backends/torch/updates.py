@@ -1,13 +1,13 @@
 """Adapters in plain torch, for the reference backend and for transformers' own layers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import TypeAlias
 
 import torch
 from torch.nn import functional
 
+from lorakit.backends.indexing import equal_runs
 from lorakit.backends.protocol import LoraPair, Replacement, Update
+from lorakit.base.batch import Terms
 
 
 class ReferenceAdapter:
@@ -19,60 +19,75 @@ class ReferenceAdapter:
     def _place_update(self, update: Update, dtype: torch.dtype) -> Update:
         placed = Update()
         for pair in update.pairs:
-            down, up = self._place(pair.down, dtype), self._place(pair.up, dtype)
+            down = self._place(pair.down, dtype)
+            up = self._place(pair.up, dtype)
             placed.pairs.append(LoraPair(down, up, pair.first_output, pair.scale))
-        if new := update.replacement:
-            bias = None if new.bias is None else self._place(new.bias, dtype)
-            placed.replacement = Replacement(self._place(new.indices, torch.long), self._place(new.rows, dtype), bias)
+        if update.replacement:
+            placed.replacement = self._place_replacement(update.replacement, dtype)
         if update.gain_and_shift:
             gain, shift = update.gain_and_shift
             placed.gain_and_shift = self._place(gain), self._place(shift)
-        placed.norm = None if update.norm is None else self._place(update.norm)
+        if update.norm is not None:
+            placed.norm = self._place(update.norm)
         return placed
+
+    def _place_replacement(self, replacement: Replacement, dtype: torch.dtype) -> Replacement:
+        indices = self._place(replacement.indices, torch.long)
+        rows = self._place(replacement.rows, dtype)
+        bias = None if replacement.bias is None else self._place(replacement.bias, dtype)
+        return Replacement(indices, rows, bias)
 
     def _place(self, tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         self.nbytes += tensor.numel() * dtype.itemsize
         return tensor.to(self._device, dtype)
 
 
-PlacedTerms: TypeAlias = tuple[tuple[ReferenceAdapter, float], ...]
-
-
-def updates_at(terms: Sequence[PlacedTerms], site: int) -> Iterator[tuple[slice, Update, float]]:
+def updates_at(terms: Sequence[Terms], site: int) -> Iterator[tuple[slice, Update, float]]:
     """Each run of rows with each of its updates of the site, and that update's weight."""
-    stop = 0
-    for shared, group in groupby(terms):
-        start, stop = stop, stop + len(list(group))
-        for adapter, weight in shared:
-            if update := adapter.updates.get(site):
-                yield slice(start, stop), update, weight
+    for rows, blend in equal_runs(terms):
+        for adapter, weight in blend:
+            if site in adapter.updates:
+                yield rows, adapter.updates[site], weight
 
 
-def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[PlacedTerms], site: int) -> torch.Tensor:
+def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
     """From the base's [rows, outputs] to each row's own, in float32."""
     outputs = outputs.float()
     for rows, update, weight in updates_at(terms, site):
-        if new := update.replacement:
-            outputs = functional.pad(outputs, (0, max(0, int(new.indices[-1]) + 1 - outputs.shape[1])))
-            outputs[rows, new.indices] = functional.linear(inputs[rows], new.rows, new.bias).float()
-        _finish(outputs[rows], [functional.linear(inputs[rows], pair.down) for pair in update.pairs], update, weight)
+        replacement = update.replacement
+        if replacement:
+            added_columns = int(replacement.indices[-1]) + 1 - outputs.shape[1]
+            outputs = functional.pad(outputs, (0, max(0, added_columns)))
+            replaced = functional.linear(inputs[rows], replacement.rows, replacement.bias)
+            outputs[rows, replacement.indices] = replaced.float()
+        for pair in update.pairs:
+            _add_expanded(outputs[rows], functional.linear(inputs[rows], pair.down), pair, weight)
+        apply_gain_and_shift(outputs[rows], update)
     return outputs
 
 
-def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[PlacedTerms], site: int) -> torch.Tensor:
+def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
     outputs = table[ids.clamp(max=len(table) - 1)].float()  # an added token's row comes from its adapter
     for rows, update, weight in updates_at(terms, site):
-        if new := update.replacement:
-            places = torch.searchsorted(new.indices, ids[rows]).clamp(max=len(new.indices) - 1)
-            outputs[rows] = torch.where((new.indices[places] == ids[rows])[:, None], new.rows[places], outputs[rows])
-        _finish(outputs[rows], [pair.down[ids[rows]] for pair in update.pairs], update, weight)
+        replacement = update.replacement
+        if replacement:
+            last = len(replacement.indices) - 1
+            places = torch.searchsorted(replacement.indices, ids[rows]).clamp(max=last)
+            is_replaced = replacement.indices[places] == ids[rows]
+            outputs[rows] = torch.where(is_replaced[:, None], replacement.rows[places], outputs[rows])
+        for pair in update.pairs:
+            _add_expanded(outputs[rows], pair.down[ids[rows]], pair, weight)
+        apply_gain_and_shift(outputs[rows], update)
     return outputs
 
 
-def _finish(outputs: torch.Tensor, ranks: list[torch.Tensor], update: Update, weight: float) -> None:
-    for pair, narrow in zip(update.pairs, ranks, strict=True):
-        columns = slice(pair.first_output, pair.first_output + len(pair.up))
-        outputs[:, columns] += weight * pair.scale * functional.linear(narrow, pair.up).float()
+def apply_gain_and_shift(outputs: torch.Tensor, update: Update) -> None:
     if update.gain_and_shift:
         gain, shift = update.gain_and_shift
         outputs[:, : len(gain)].mul_(gain).add_(shift)
+
+
+def _add_expanded(outputs: torch.Tensor, shrunk: torch.Tensor, pair: LoraPair, weight: float) -> None:
+    """The second half of a LoRA pair. `shrunk` is [rows, rank]."""
+    columns = slice(pair.first_output, pair.first_output + len(pair.up))
+    outputs[:, columns] += weight * pair.scale * functional.linear(shrunk, pair.up).float()

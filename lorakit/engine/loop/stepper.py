@@ -132,7 +132,7 @@ class Stepper:
             sequence.takes_drafts = False
             return self.scheduler.paging.commit(sequence, span.start)
         if outcome.error:
-            return self._finish(sequence, "error", outcome.error)
+            return self._finish(sequence, "error", str(outcome.error))
         sequence.add_prompt_scores(outcome.prompt_scores)
         before = sequence.generated
         reason = self._append(outcome)

@@ -10,8 +10,8 @@ from lorakit.engine import sizes
 from lorakit.engine.adapter_reading import make_reader
 from lorakit.engine.cache.blocks import BlockPool
 from lorakit.engine.cache.manager import CacheManager
-from lorakit.engine.device_runner import make_runner
 from lorakit.engine.loop.reporter import Reporter
+from lorakit.engine.runner import make_runner
 from lorakit.engine.speculation.draft_model import ModelDrafter
 from lorakit.engine.speculation.drafter import Drafter
 from lorakit.engine.speculation.ngram import NgramDrafter
@@ -32,13 +32,13 @@ def load_draft(model: Model, options: EngineOptions) -> Model | None:
 
 
 def make_drafter(
-    model: Model, draft: Model | None, options: EngineOptions, pool_tokens: int
+    model: Model, draft: Model | None, options: EngineOptions, memory: sizes.MemoryPlan
 ) -> tuple[Drafter | None, Partners]:
     if draft is None:
         wanted = options.speculative == "ngram" and options.speculative_tokens != 0
         return NgramDrafter() if wanted else None, Partners(None, {}, options.draft_adapters)
     decoder, unheard = draft.decoder, Hooks()
-    tokens = min(pool_tokens, sizes.default_pool_tokens([decoder], model.lengths.context))
+    tokens = memory.draft_pool_tokens
     drafter = ModelDrafter(
         draft.name,
         make_runner(decoder, tokens, options),

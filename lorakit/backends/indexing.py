@@ -1,0 +1,55 @@
+"""From a batch's spans to one value for each row, or each cached token. Computed on the host."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorakit.base.batch import BLOCK_TOKENS, BatchSpan, Terms
+
+_T = TypeVar("_T")
+
+
+def row_terms(spans: Sequence[BatchSpan]) -> list[Terms]:
+    return [span.terms for span in spans for _ in range(span.rows)]
+
+
+def row_positions(spans: Sequence[BatchSpan]) -> list[int]:
+    return [span.first_position + row for span in spans for row in range(span.rows)]
+
+
+def row_long_rope(spans: Sequence[BatchSpan]) -> list[bool]:
+    return [span.long_rope for span in spans for _ in range(span.rows)]
+
+
+def rotary_positions(spans: Sequence[BatchSpan]) -> NDArray[np.int64]:
+    """[rows, 3]. Without M-RoPE, each of the three is the row's position in its sequence."""
+    positions: list[int] = []
+    for span in spans:
+        positions += span.rotary or [span.first_position + index // 3 for index in range(3 * span.rows)]
+    return np.array(positions).reshape(-1, 3)
+
+
+def slots_of(span: BatchSpan) -> NDArray[np.int64]:
+    """Where the cache has each token of the span's past, and then each of its rows."""
+    starts = np.array(span.blocks)[:, None] * BLOCK_TOKENS
+    return np.ravel(starts + np.arange(BLOCK_TOKENS))[: span.first_position + span.rows]
+
+
+def span_rows(spans: Sequence[BatchSpan]) -> Iterator[tuple[slice, BatchSpan]]:
+    """Each span, after its rows of the batch."""
+    start = 0
+    for span in spans:
+        yield slice(start, start + span.rows), span
+        start += span.rows
+
+
+def equal_runs(values: Sequence[_T]) -> Iterator[tuple[slice, _T]]:
+    """Each run of neighbouring rows with the same value, and that value."""
+    start = 0
+    for value, run in groupby(values):
+        stop = start + len(list(run))
+        yield slice(start, stop), value
+        start = stop

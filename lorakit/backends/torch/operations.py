@@ -1,0 +1,152 @@
+"""The operations of a forward pass in plain torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from lorakit.backends.indexing import rotary_positions, row_long_rope, row_positions, row_terms
+from lorakit.backends.protocol import AttentionStyle, Floats
+from lorakit.backends.torch.attention import cross_attention, rope_turns, rotate
+from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
+from lorakit.backends.transfer import send
+from lorakit.base.batch import Batch, Terms
+
+TorchActivation: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+
+
+class TorchNorm(NamedTuple):
+    weight: torch.Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class TorchMatrix:
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class TorchRows:
+    values: torch.Tensor  # float32: only products and the cache use the weights' type
+    terms: Sequence[Terms]  # for each row
+
+    def with_values(self, values: torch.Tensor) -> "TorchRows":
+        return TorchRows(values.float(), self.terms)
+
+
+def adapted_linear(inputs: torch.Tensor, matrix: TorchMatrix, terms: Sequence[Terms], site: int) -> torch.Tensor:
+    """A projection with each row's updates, one run of rows at a time. Gives float32."""
+    inputs = inputs.to(matrix.weight.dtype)
+    outputs = functional.linear(inputs, matrix.weight, matrix.bias)
+    return adapt_linear(inputs, outputs, terms, site)
+
+
+def adapted_norm(columns: torch.Tensor, norm: TorchNorm, terms: Sequence[Terms], site: int) -> None:
+    """RMS norm in place, on each run of the norm's width. A row's adapter may bring its own weight."""
+    size = len(norm.weight)
+    weights = norm.weight.repeat(len(columns), 1)
+    for rows, update, _ in updates_at(terms, site):
+        if update.norm is not None:
+            weights[rows] = update.norm
+    heads = columns.unflatten(1, (columns.shape[1] // size, size))
+    heads.copy_(functional.rms_norm(heads, (size,), eps=norm.epsilon) * weights[:, None])
+
+
+def head_columns(values: torch.Tensor, norm: TorchNorm, first_head: int, heads: int) -> torch.Tensor:
+    size = len(norm.weight)
+    return values[:, first_head * size : (first_head + heads) * size]
+
+
+def scale_rows(values: torch.Tensor, factors: Sequence[float]) -> None:
+    column = send(factors, values.device, np.float32)[:, None]
+    values.masked_fill_(column == 0, 0)  # or a NaN would survive
+    values.mul_(column)
+
+
+class TorchPass(ABC):
+    """The operations that treat all rows alike. A subclass says how adapters and spans are gone through."""
+
+    def __init__(self, batch: Batch, slots: torch.Tensor) -> None:
+        """`slots` is the cache: [layers, keys and values, tokens, heads, head size]."""
+        self._spans = batch.spans
+        self._cache = slots
+        self._device = slots.device
+        self.terms = row_terms(batch.spans)
+
+    @abstractmethod
+    def linear(self, rows: TorchRows, matrix: TorchMatrix, site: int) -> TorchRows: ...
+
+    @abstractmethod
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: int, style: AttentionStyle
+    ) -> torch.Tensor:
+        """Attention after RoPE, with the write to the cache. Each tensor is [rows, heads, head size]."""
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        return send(row_positions(self._spans), self._device)
+
+    @cached_property
+    def _rotary(self) -> torch.Tensor:
+        return send(rotary_positions(self._spans), self._device)
+
+    @cached_property
+    def _long_rope(self) -> torch.Tensor:
+        return send(row_long_rope(self._spans), self._device)
+
+    def embed(self, table: TorchMatrix, token_ids: Sequence[int], site: int) -> TorchRows:
+        ids = send(token_ids, self._device)
+        return TorchRows(embed(table.weight, ids, self.terms, site), self.terms)
+
+    def overwrite(self, rows: TorchRows, first_row: int, values: torch.Tensor) -> None:
+        rows.values[first_row : first_row + len(values)] = values
+
+    def add_norm(
+        self, hidden: TorchRows, update: TorchRows | None, scale: float, norm: TorchNorm, site: int
+    ) -> TorchRows:
+        if update is not None:
+            hidden.values.add_(update.values, alpha=scale)
+        normalized = hidden.values.clone()
+        adapted_norm(normalized, norm, hidden.terms, site)
+        return hidden.with_values(normalized)
+
+    def normalize(self, rows: TorchRows, norm: TorchNorm, site: int, first_head: int, heads: int) -> None:
+        adapted_norm(head_columns(rows.values, norm, first_head, heads), norm, rows.terms, site)
+
+    def rescale(self, rows: TorchRows, scale: float, cap: float) -> None:
+        rows.values.mul_(scale)
+        if cap:
+            rows.values.div_(cap).tanh_().mul_(cap)
+
+    def scale_rows(self, rows: TorchRows, factors: Sequence[float]) -> None:
+        scale_rows(rows.values, factors)
+
+    def attention(self, rows: TorchRows, layer: int, style: AttentionStyle) -> TorchRows:
+        kv_heads, head_size = self._cache.shape[-2:]
+        heads = rows.values.unflatten(1, (-1, head_size))
+        cosines, sines = rope_turns(style, self._rotary, self._long_rope)
+        rotated = rotate(heads[:, :-kv_heads], cosines, sines)
+        queries = rotated[:, :-kv_heads]
+        keys = rotated[:, -kv_heads:]
+        values = heads[:, -kv_heads:]
+        return rows.with_values(self.attend(queries, keys, values, layer, style).flatten(1))
+
+    def cross_attention(self, rows: TorchRows, layer: int, scale: float) -> TorchRows:
+        return rows.with_values(cross_attention(rows.values, self._spans, layer, scale))
+
+    def gated_activation(self, rows: TorchRows, activation: TorchActivation) -> TorchRows:
+        gate, up = rows.values.chunk(2, dim=1)
+        return rows.with_values(activation(gate) * up)
+
+    def select(self, rows: TorchRows, indices: Sequence[int]) -> TorchRows:
+        values = rows.values[send(indices, self._device, np.int64)]
+        return TorchRows(values, [rows.terms[index] for index in indices])
+
+    def read(self, rows: TorchRows) -> Floats:
+        return rows.values.float().cpu().numpy()
