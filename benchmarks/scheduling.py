@@ -10,7 +10,6 @@ from harness.measuring import interleaved, ratios, report
 from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.base.hooks import Hooks
 from lorakit.base.settings import Sampling
-from lorakit.engine.cache.blocks import BlockPool
 from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.images.cache import ImageCache
 from lorakit.engine.images.encoder import ImageEncoder
@@ -54,7 +53,7 @@ def run(scheduler: Scheduler, sequences: list[Sequence]) -> int:
             sequence = span.sequence
             if span.stop == len(sequence.tokens):
                 sequence.tokens.append(id(sequence) % 30_000)
-            scheduler.paging.commit(sequence, span.stop)
+            scheduler.cache_manager.commit(sequence, span.stop)
             if sequence.generated == sequence.max_tokens:
                 scheduler.remove(sequence)
     return sum(len(sequence.tokens) for sequence in sequences)
@@ -63,11 +62,9 @@ def run(scheduler: Scheduler, sequences: list[Sequence]) -> int:
 def microseconds_a_token(size: Size, seed: int) -> float:
     """The pool starts full of cached blocks, so that every new block evicts one."""
     words, reporter = partial(random.Random(seed).choices, range(30_000)), Reporter(Hooks())
-    paging, images = (
-        CacheManager(BlockPool(size.cached_blocks), reporter, True),
-        ImageEncoder(None, ImageCache(0), reporter, 1),
-    )
-    scheduler = Scheduler(paging, AdapterMemory(0, reporter.hooks), images, reporter, 256, 256)
+    cache_manager = CacheManager(size.cached_blocks * BLOCK_TOKENS, True, reporter)
+    images = ImageEncoder(None, ImageCache(0), reporter, 1)
+    scheduler = Scheduler(cache_manager, AdapterMemory(0, reporter.hooks), images, reporter, 256, 256)
     run(scheduler, [sequence_of(words(k=100 * BLOCK_TOKENS), 1) for _ in range(size.cached_blocks // 100)])
     shared = words(k=size.prompt_tokens - BLOCK_TOKENS) if size.is_shared else []
     prompts = [shared + words(k=size.prompt_tokens - len(shared)) for _ in range(size.requests)]

@@ -257,6 +257,7 @@ class Engine:
     def _core(self) -> EngineCore:
         if self._open_core is None:
             raise ClosedError("This engine has been closed. Make a new one.")
+        self._open_core.driver.fork_guard.check()
         return self._open_core
 
     def _prepare(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Call:
@@ -264,6 +265,8 @@ class Engine:
 
 
 def _shut_down(core: EngineCore, servers: list[BackgroundServer]) -> None:
+    if core.driver.fork_guard.is_unusable:
+        return  # closing would wait for threads that only the parent process has
     core.close()
     while servers:
         servers.pop().close()

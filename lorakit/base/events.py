@@ -1,9 +1,10 @@
 """What happens inside an engine, as immutable records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+EvictionReason: TypeAlias = Literal["full", "cleared"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,7 +92,7 @@ class EvictEvent(Event):
 
     kind: ClassVar[str] = "evict"
     cache: Literal["kv", "image", "adapter"]
-    reason: Literal["full", "cleared"]
+    reason: EvictionReason
     owner_request_id: str | None = None
     block_keys: tuple[str, ...] = ()
     start: int = 0  # the K/V that went lay between these positions of its owner's tokens
@@ -132,6 +133,8 @@ class FinishEvent(Event):
     cached_tokens: int
     first_token_seconds: float | None
     total_seconds: float
+    # `error` without this machine's paths, for a server's clients. It is not stored in a trace.
+    public_error: str | None = field(default=None, repr=False, compare=False)
 
 
 EVENT_TYPES: dict[str, type[Event]] = {

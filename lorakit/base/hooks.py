@@ -2,6 +2,7 @@
 
 import threading
 import time
+from bdb import BdbQuit
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,21 +34,28 @@ class Hook:
 
 @dataclass(eq=False)
 class _Listener:
-    callback: Callable[[Any], object] | None  # None once it is removed, when events may still be pending
+    callback: Callable[[Any], object] | None  # None once removed: events may still be pending
     has_failed: bool = False
 
     def notify(self, event: Event) -> None:
+        callback = self.callback  # another thread may remove it meanwhile
+        if callback is None:
+            return
         try:
-            if callback := self.callback:
-                callback(event)
+            callback(event)
         except BaseException as error:
-            # Ctrl-C, sys.exit() and a debugger's quit are meant for the program, whose thread is the main one.
-            leaving = not isinstance(error, Exception) or type(error).__name__ == "BdbQuit"
-            if leaving and threading.current_thread() is threading.main_thread():
+            if _ends_the_program(error):
                 raise
             if not self.has_failed:
-                log.exception("A hook raised on a %r event. It stays on, and is not reported again.", event.kind)
+                message = "A hook raised on a %r event. It stays on, and is not reported again."
+                log.exception(message, event.kind)
             self.has_failed = True
+
+
+def _ends_the_program(error: BaseException) -> bool:
+    """Ctrl-C, sys.exit() and a debugger's quit do, but only on the main thread."""
+    is_exit = isinstance(error, BdbQuit) or not isinstance(error, Exception)
+    return is_exit and threading.current_thread() is threading.main_thread()
 
 
 class Hooks:
@@ -62,8 +70,9 @@ class Hooks:
         if not callable(callback):
             raise _check.refuse("callback", "a function of one event", callback)
         listener = _Listener(callback)
+        kinds = list(EVENT_TYPES) if kind == "*" else [kind]
         with self._changing:
-            for each in EVENT_TYPES if kind == "*" else (kind,):
+            for each in kinds:
                 self._listeners[each] += (listener,)
         return Hook(partial(self._remove, listener))
 
@@ -72,7 +81,8 @@ class Hooks:
         return bool(self._listeners[event_type.kind])
 
     def emit(self, event_type: type[Event], **fields: Any) -> None:
-        if listeners := self._listeners[event_type.kind]:
+        listeners = self._listeners[event_type.kind]
+        if listeners:
             event = event_type(step=self.step, time=time.time(), **fields)
             self.pending.extend((listener, event) for listener in listeners)
 

@@ -15,6 +15,7 @@ from lorakit.engine.intake.intake import Intake
 from lorakit.engine.intake.limits import LengthLimits
 from lorakit.engine.loop.assembly import make_stepper
 from lorakit.engine.loop.driver import Driver
+from lorakit.engine.loop.forks import ForkGuard
 from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.model_choice import choose_model
 from lorakit.engine.speculation.assembly import load_draft, make_drafter
@@ -43,10 +44,11 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     draft = load_draft(model, options)
     memory = sizes.plan_memory(model, draft, options, registry)
     registry.memory.limit = memory.adapter_bytes
-    drafter, partners = make_drafter(model, draft, options, memory)
+    drafter, draft_adapters = make_drafter(model, draft, options, memory)
     for name in options.draft_adapters:
         registry.require_known(name)
-    driver = Driver(make_stepper(model, options, memory, registry.memory, drafter, reporter))
+    stepper = make_stepper(model, options, memory, registry.memory, drafter, reporter)
+    driver = Driver(stepper, ForkGuard(holds_gpu=model.decoder.backend.device.type != "cpu"))
 
     base = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
     placer = ImagePlacer(model.vision) if model.vision else None
@@ -54,4 +56,4 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()
-    return EngineCore(model, registry, intake, driver, watcher, partners)
+    return EngineCore(model, registry, intake, driver, watcher, draft_adapters)

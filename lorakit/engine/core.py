@@ -10,7 +10,7 @@ from lorakit.base.options import Source
 from lorakit.engine.intake.intake import Intake
 from lorakit.engine.loop.driver import Driver
 from lorakit.engine.loop.streams import Call
-from lorakit.engine.speculation.partners import Partners
+from lorakit.engine.speculation.draft_adapters import DraftAdapters
 from lorakit.engine.stats import gather_stats
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.lora.watcher import Watcher
@@ -28,7 +28,7 @@ class EngineCore:
     intake: Intake
     driver: Driver
     watcher: Watcher
-    partners: Partners
+    draft_adapters: DraftAdapters
     is_closed: bool = False
 
     @property
@@ -63,9 +63,9 @@ class EngineCore:
         draft: object = None,
         tokenizer: object = None,
     ) -> None:
-        partner = None if draft is None else self.partners.read(name, draft)
+        draft_version = None if draft is None else self.draft_adapters.read(name, draft)
         self.registry.load(name, source, revision, subfolder, tokenizer)
-        self.partners.pair(name, partner)
+        self.draft_adapters.pair(name, draft_version)
         self.driver.flush()
 
     def reload_adapter(self, name: str) -> None:
@@ -76,12 +76,13 @@ class EngineCore:
         entry = self.registry.entries.get(name) if isinstance(name, str) else None
         self.registry.unload(name)
         if entry and not entry.from_directory:  # the directory's are read again when next asked for
-            self.partners.pair(name, None)
+            self.draft_adapters.pair(name, None)
         self.driver.flush()
 
-    def trace(self, path: Source | None, *, text: bool, max_events: int) -> Recording:
+    def trace(self, path: Source | None, *, text: bool, max_events: int, public: bool = False) -> Recording:
+        """A `public` trace is for a server's clients, so its errors show no path."""
         vocabulary = Vocabulary(self.model.chat_tokenizer.tokenizer)
-        return Recording(self.hooks, self.model.name, vocabulary, path, text, max_events)
+        return Recording(self.hooks, self.model.name, vocabulary, path, text, max_events, public)
 
     def stats(self) -> dict[str, Any]:
         return gather_stats(self.model, self.registry, self.intake.limits, self.driver.stepper)

@@ -7,8 +7,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.engine.cache.manager import CacheManager
+from lorakit.engine.cache.records import PrefixMatch
 from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
@@ -18,52 +18,62 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Plan:
+class _StepPlan:
+    """The spans of one step so far, and what is left of its budgets."""
+
     tokens_left: int
-    scores_left: int
+    prompt_logits_left: int
     images: ImageEncoder
     spans: list[Span] = field(default_factory=list)
 
+    @property
+    def is_full(self) -> bool:
+        return self.tokens_left == 0 or self.prompt_logits_left == 0
+
     def add(self, sequence: Sequence) -> None:
-        """Give the sequence as long a span as the budgets allow."""
+        """Give the sequence as long a span as the budgets allow, which may be none."""
         start = sequence.computed
         stop = min(len(sequence.tokens), start + self.tokens_left)
         first_logit = sequence.first_logit_position
         scores_prompt = first_logit < len(sequence.tokens) - 1
         if scores_prompt:
-            stop = min(stop, first_logit + self.scores_left)
+            stop = min(stop, first_logit + self.prompt_logits_left)
         if sequence.images and stop > start:
             stop = self.images.reach(sequence, start, stop)
         if scores_prompt:
-            self.scores_left -= max(0, stop - first_logit)
+            self.prompt_logits_left -= max(0, stop - first_logit)
         if stop > start:
             self.tokens_left -= stop - start
             self.spans.append(Span(sequence, start, stop))
 
 
 class Scheduler:
-    """First come, first served, whatever the adapter. `max_scored_tokens` bounds a step's prompt logits."""
+    """First come, first served, whatever the adapter.
+
+    A step computes at most `max_batch_tokens` tokens. At most `max_prompt_logits` of them are
+    prompt tokens to be scored, since each of those takes a whole row of logits.
+    """
 
     def __init__(
         self,
-        paging: CacheManager,
+        cache_manager: CacheManager,
         adapters: AdapterMemory,
         images: ImageEncoder,
         reporter: Reporter,
         max_batch_tokens: int,
-        max_scored_tokens: int,
+        max_prompt_logits: int,
     ) -> None:
-        self.paging = paging
-        self.pool = paging.pool
+        self.cache_manager = cache_manager
         self.adapters = adapters
         self.images = images
-        self.awaiting_adapter: list[Sequence] = []  # as of the last schedule
+        # These two are ordered sets. A sequence runs while it holds blocks.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}  # in order of admission
+        self.running: dict[Sequence, None] = {}
+        self.awaiting_adapter: list[Sequence] = []  # as of the last step
         self.preemptions = 0
         self._reporter = reporter
         self._max_batch_tokens = max_batch_tokens
-        self._max_scored_tokens = max_scored_tokens
+        self._max_prompt_logits = max_prompt_logits
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -71,13 +81,37 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
-        self.paging.release(sequence)
+        self.cache_manager.release(sequence)
         self.images.release(sequence)
 
     def schedule(self) -> list[Span]:
+        """The spans of the next step. The cache has room for each."""
         for sequence in list(self.running):
-            self._grow(sequence)
-        plan = _Plan(self._max_batch_tokens, self._max_scored_tokens, self.images)
+            self._reserve_or_preempt(sequence)
+        plan = _StepPlan(self._max_batch_tokens, self._max_prompt_logits, self.images)
+        self._plan_running(plan)
+        self.awaiting_adapter = []
+        if self.waiting:
+            self._plan_waiting(plan)
+        return plan.spans
+
+    def _reserve_or_preempt(self, sequence: Sequence) -> None:
+        """Find room for a sequence's newest token, at the cost of the newest sequences if need be."""
+        while sequence in self.running:
+            if self.cache_manager.reserve(sequence, len(sequence.tokens)):
+                return
+            newest = next(reversed(self.running))
+            self._preempt(newest, in_favor_of=sequence)
+
+    def _preempt(self, sequence: Sequence, in_favor_of: Sequence) -> None:
+        self._reporter.preempted(sequence, in_favor_of)
+        self.remove(sequence)
+        sequence.queued_at = time.perf_counter()
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+        self.preemptions += 1
+
+    def _plan_running(self, plan: _StepPlan) -> None:
         # Decoding goes first, so that a long prompt slows its neighbours and never stops them.
         prefilling = []
         for sequence in self.running:
@@ -85,65 +119,53 @@ class Scheduler:
                 plan.add(sequence)
             else:
                 prefilling.append(sequence)
-        # A short prompt that is next in line need not wait for all of a long one.
-        next_length = len(next(iter(self.waiting)).tokens) if self.waiting else 0
-        reserved = next_length if next_length <= plan.tokens_left // 2 else 0
-        plan.tokens_left -= reserved
+        held_back = self._tokens_for_next_in_line(plan)
+        plan.tokens_left -= held_back
         for sequence in prefilling:
             plan.add(sequence)
-        plan.tokens_left += reserved
-        self.awaiting_adapter = []
-        if self.waiting:
-            self._admit_waiting(plan)
-        return plan.spans
+        plan.tokens_left += held_back
 
-    def _grow(self, sequence: Sequence) -> None:
-        """Find a block for a sequence's newest token, at the cost of the newest sequences if need be."""
-        while sequence in self.running and not self.paging.grow(sequence, len(sequence.tokens)):
-            self._preempt(next(reversed(self.running)), sequence)
+    def _tokens_for_next_in_line(self, plan: _StepPlan) -> int:
+        """A short prompt at the head of the queue need not wait for all of a long one."""
+        if not self.waiting:
+            return 0
+        length = len(next(iter(self.waiting)).tokens)
+        return length if length <= plan.tokens_left // 2 else 0
 
-    def _preempt(self, sequence: Sequence, needy: Sequence) -> None:
-        self._reporter.preempted(sequence, needy)
-        self.remove(sequence)
-        sequence.queued_at = time.perf_counter()
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
-        self.preemptions += 1
-
-    def _admit_waiting(self, plan: _Plan) -> None:
-        coming = {self._next_key(sequence) for sequence in self.running}
+    def _plan_waiting(self, plan: _StepPlan) -> None:
+        cache_manager = self.cache_manager
+        keys_in_progress = {cache_manager.next_key(sequence) for sequence in self.running}
         admitted = []
         for sequence in self.waiting:
-            if plan.tokens_left == 0 or plan.scores_left == 0:
+            if plan.is_full:
                 break
-            state = self.adapters.activate(sequence.lease) if sequence.lease else "ready"
-            if state == "full":
+            adapter_state = self.adapters.activate(sequence.lease) if sequence.lease else "ready"
+            if adapter_state == "full":
                 break  # its turn comes when those running have ended, so nothing may overtake it
-            if state == "loading":
+            if adapter_state == "loading":
                 self.awaiting_adapter.append(sequence)
                 continue
-            reusable = self.paging.reusable_keys(sequence)
-            hits = self.pool.find(reusable)
-            if len(hits) < len(reusable) and reusable[len(hits)] in coming:
-                continue  # another sequence is computing its next block, and waiting is cheaper than repeating
-            if not (self.images.has_room(sequence, self.running) and self.paging.start(sequence, hits)):
+            prefix = cache_manager.match(sequence)
+            if prefix.missed_key and prefix.missed_key in keys_in_progress:
+                continue  # waiting for another sequence's work is cheaper than repeating it
+            if not self._admit(sequence, prefix):
                 break  # smaller requests may not overtake it, or it could starve
-            self._start(sequence)
             admitted.append(sequence)
-            coming.add(self._next_key(sequence))
+            keys_in_progress.add(cache_manager.next_key(sequence))
             plan.add(sequence)
         for sequence in admitted:
             del self.waiting[sequence]
 
-    def _start(self, sequence: Sequence) -> None:
-        sequence.reused_tokens = sequence.computed
-        self._reporter.admitted(sequence, self.paging.prefix_caching)
+    def _admit(self, sequence: Sequence, prefix: PrefixMatch) -> bool:
+        """Start to run the sequence, if there is room for its images and all of its tokens."""
+        if not self.images.has_room(sequence, self.running):
+            return False
+        if not self.cache_manager.reserve(sequence, len(sequence.tokens), prefix):
+            return False
+        self._reporter.admitted(sequence, prefix, self.cache_manager.prefix_caching)
         self.images.admit(sequence)
+        sequence.reused_tokens = prefix.cached_tokens
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = prefix.cached_tokens
         self.running[sequence] = None
-
-    def _next_key(self, sequence: Sequence) -> bytes | None:
-        """The key of the next block that the sequence will publish, if all of its tokens are known."""
-        keys, index = self.paging.keys(sequence), sequence.computed // BLOCK_TOKENS
-        return keys[index] if index < len(keys) else None
+        return True

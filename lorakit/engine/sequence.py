@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from lorakit.base.errors import LorakitError
 from lorakit.base.events import FinishReason
 from lorakit.base.sampling import Choice
 from lorakit.base.settings import Sampling
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
+    """One prompt and its answer. The fields are grouped by who sets them."""
+
+    # Intake, which makes it.
     tokens: list[int]  # the prompt, then the answer so far
     prompt_length: int
     max_tokens: int
@@ -40,32 +44,36 @@ class Sequence:
     tokenizer: PreTrainedTokenizerBase
     grammar: Grammar | None = None
     images: PromptImages | None = None
+    adapter_load_seconds: float = 0.0
+    submitted_at: float = field(default_factory=time.perf_counter)
 
-    # Set by the call that submits it.
+    # The call that submits it.
     index: int = 0
     deliver: Callable[[Delta], None] = lambda delta: None
     streaming: bool = False
-    unattended: bool = False  # no blocked caller will step for it
+    is_awaited: bool = False  # so no blocked caller will run steps for it
 
-    # The scheduler's.
+    # The cache manager.
     computed: int = 0  # how many tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
-    cached_tokens: int | None = None  # from the cache when it was first admitted, and None until then
-    reused_tokens: int = 0  # the same, when it was last admitted
+
+    # The scheduler.
+    cached_tokens: int | None = None  # from the cache at its first admission, and None until then
+    reused_tokens: int = 0  # the same, at its last admission
     queued_at: float = field(default_factory=time.perf_counter)
 
+    # The stepper.
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float | None] = field(default_factory=list)  # from the second token on
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    drafted: list[int] = field(default_factory=list)  # which tokens of the answer were accepted guesses
+    drafted: list[int] = field(default_factory=list)  # indices of the accepted guesses in the answer
     takes_drafts: bool = True
     delivered: int = 0  # how many tokens of the answer have gone out in deltas
-    submitted_at: float = field(default_factory=time.perf_counter)
-    adapter_load_seconds: float = 0.0
     first_token_seconds: float | None = None
     finished: bool = False
+    error: LorakitError | None = None  # why it failed. Completion.error is its message
 
     @property
     def adapter_name(self) -> str | None:
@@ -85,8 +93,10 @@ class Sequence:
         return len(self.tokens) - 1
 
     def add_prompt_scores(self, scores: list[Choice]) -> None:
-        self.prompt_logprobs += [each.logprob for each in scores]
-        self.prompt_top_logprobs += [each.top_logprobs for each in scores if each.top_logprobs is not None]
+        for score in scores:
+            self.prompt_logprobs.append(score.logprob)
+            if score.top_logprobs is not None:
+                self.prompt_top_logprobs.append(score.top_logprobs)
 
     def append(self, choice: Choice) -> FinishReason | None:
         """Add a token to the answer, and say whether that ends it."""
@@ -104,7 +114,9 @@ class Sequence:
         return "length" if self.generated >= self.max_tokens else None
 
     def take_delta(self, completion: Completion | None = None) -> Delta:
-        start, self.delivered = self.delivered, self.generated
+        """What the answer has gained since the last delta."""
+        start = self.delivered
+        self.delivered = self.generated
         return Delta(
             index=self.index,
             text=self.text.take(),
@@ -114,10 +126,14 @@ class Sequence:
             completion=completion,
         )
 
-    def finish(self, reason: FinishReason, error: str | None = None) -> Completion:
+    def finish(self, reason: FinishReason, error: LorakitError | None = None) -> Completion:
         self.finished = True
-        self.lease = None  # the pin: a caller that keeps its stream must not keep the weights
-        images, self.images, self.grammar = self.images, None, None
+        self.error = error
+        thumbnails = self.images.thumbnails if self.images else []
+        # A caller may keep its stream, and this with it. That must not keep the adapter's weights.
+        self.lease = None
+        self.images = None
+        self.grammar = None
         self.text.flush()
         ranks_prompt = self.sampling.prompt_logprobs and self.sampling.top_logprobs
         return Completion(
@@ -136,18 +152,26 @@ class Sequence:
             top_logprobs=self.top_logprobs if self.sampling.top_logprobs else None,
             prompt_logprobs=[None, *self.prompt_logprobs] if self.sampling.prompt_logprobs else None,
             prompt_top_logprobs=[None, *self.prompt_top_logprobs] if ranks_prompt else None,
-            tool_calls=[
-                {"id": f"call_{self.id}{index}", "type": "function", "function": {"name": name, "arguments": arguments}}
-                for index, (name, arguments) in enumerate(self.text.calls())
-            ],
-            error=error,
-            _thumbnails=images.thumbnails if images else [],
+            tool_calls=self._tool_calls(),
+            error=str(error) if error else None,
+            _thumbnails=thumbnails,
         )
+
+    def _tool_calls(self) -> list[dict[str, Any]]:
+        """In OpenAI's shape."""
+        calls = []
+        for index, (name, arguments) in enumerate(self.text.calls()):
+            function = {"name": name, "arguments": arguments}
+            calls.append({"id": f"call_{self.id}{index}", "type": "function", "function": function})
+        return calls
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The tokens from `start` to `stop` of a sequence, to be computed in one step. `drafts` follow its last token."""
+    """The tokens from `start` to `stop` of a sequence, to be computed in one step.
+
+    `drafts` are guesses that follow the sequence's last token, and the span may reach into them.
+    """
 
     sequence: Sequence
     start: int
@@ -156,8 +180,9 @@ class Span:
 
     @property
     def token_ids(self) -> list[int]:
-        known = len(self.sequence.tokens)
-        return [*self.sequence.tokens[self.start : self.stop], *self.drafts[max(0, self.start - known) :]]
+        tokens = self.sequence.tokens
+        first_draft = max(0, self.start - len(tokens))
+        return [*tokens[self.start : self.stop], *self.drafts[first_draft:]]
 
     @property
     def is_decoding(self) -> bool:

@@ -3,22 +3,21 @@
 from dataclasses import asdict
 from typing import Any
 
-from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.intake.limits import LengthLimits
 from lorakit.engine.loop.stepper import Stepper
 from lorakit.engine.sizes import token_bytes
+from lorakit.engine.speculation.speculator import Speculator
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.loading import Model
 
 
 def gather_stats(model: Model, registry: AdapterRegistry, limits: LengthLimits, stepper: Stepper) -> dict[str, Any]:
-    """Takes no turn, so it answers at once, but figures read during a step may be a step apart."""
-    decoder = model.decoder
-    backend, scheduler, pool = decoder.backend, stepper.scheduler, stepper.scheduler.pool
-    block_bytes = BLOCK_TOKENS * token_bytes(decoder)
-    resident = registry.resident()
-    leases = [sequence.lease for sequence in stepper.sequences()]
-    speculator, images, vision = stepper.speculator, scheduler.images, model.vision
+    """Does not wait for a running step, so figures that are read during one may be a step apart."""
+    backend = model.decoder.backend
+    scheduler = stepper.scheduler
+    usage = scheduler.cache_manager.usage()
+    vision_bytes = model.vision.weight_bytes if model.vision else 0
     return {
         "model": model.name,
         "backend": backend.name,
@@ -32,22 +31,47 @@ def gather_stats(model: Model, registry: AdapterRegistry, limits: LengthLimits, 
         "steps": stepper.hooks.step,
         **asdict(stepper.counters),
         "preemptions": scheduler.preemptions,
-        "speculative": speculator.drafter.name if speculator else "off",
-        "drafts": {name: dict(totals) for name, totals in list(speculator.totals.items())} if speculator else {},
-        "weight_bytes": decoder.weight_bytes + (vision.weight_bytes if vision else 0),
+        **_speculation_stats(stepper.speculator),
+        "weight_bytes": model.decoder.weight_bytes + vision_bytes,
         "kv_cache_tokens": limits.pool_tokens,
-        "kv_blocks_in_use": pool.in_use,
-        "kv_blocks_cached": pool.idle,
-        "kv_blocks_evicted": pool.evictions,
-        "kv_bytes": (pool.in_use + pool.idle) * block_bytes,
+        "kv_blocks_in_use": usage.blocks_in_use,
+        "kv_blocks_cached": usage.blocks_cached,
+        "kv_blocks_evicted": usage.blocks_evicted,
+        "kv_bytes": usage.tokens_held * token_bytes(model.decoder),
+        **_image_stats(scheduler.images),
+        **_adapter_stats(registry, stepper),
+    }
+
+
+def _speculation_stats(speculator: Speculator | None) -> dict[str, Any]:
+    if speculator is None:
+        return {"speculative": "off", "drafts": {}}
+    totals = speculator.totals.copy()  # a step may be adding to them
+    return {
+        "speculative": speculator.drafter.name,
+        "drafts": {name: dict(counts) for name, counts in totals.items()},
+    }
+
+
+def _image_stats(images: ImageEncoder) -> dict[str, Any]:
+    return {
         "image_tiles_encoded": images.tiles_encoded,
         "image_tiles_pinned": images.cache.pinned,
         "image_tiles_evicted": images.cache.evictions,
         "image_cache_memory": images.cache.limit,
         "image_bytes": images.cache.nbytes,
+    }
+
+
+def _adapter_stats(registry: AdapterRegistry, stepper: Stepper) -> dict[str, Any]:
+    resident = registry.resident()
+    # Each lease is read once, since a step may end its sequence meanwhile.
+    leases = filter(None, [sequence.lease for sequence in stepper.sequences()])
+    pinned = {weights for lease in leases for weights, _ in lease.terms}
+    return {
         "adapters_resident": len(resident),
-        "adapters_pinned": len({weights for lease in leases if lease for weights, _ in lease.terms}),
-        "adapters_evicted": scheduler.adapters.evictions,
-        "adapter_memory": scheduler.adapters.limit,
+        "adapters_pinned": len(pinned),
+        "adapters_evicted": stepper.scheduler.adapters.evictions,
+        "adapter_memory": stepper.scheduler.adapters.limit,
         "adapter_bytes": sum(weights.nbytes for weights in resident),
     }

@@ -23,7 +23,8 @@ class RedactedFinishEvent(FinishEvent):
 
 
 def values_of(event: Event) -> dict[str, Any]:
-    return {field.name: getattr(event, field.name) for field in fields(event)}
+    """The fields that a trace stores."""
+    return {field.name: getattr(event, field.name) for field in fields(event) if field.compare}
 
 
 class Redactor:

@@ -13,15 +13,15 @@ DOCUMENTS = [tiny.tokens(70, seed) for seed in range(3)]
 
 def check_books(engine):
     stepper = engine._core.driver.stepper
-    scheduler, pool = stepper.scheduler, stepper.scheduler.pool
-    assert pool._users == Counter(block for sequence in scheduler.running for block in sequence.blocks)
-    assert sorted([*pool._users, *pool._idle, *pool._free]) == list(range(pool._touched))
-    assert pool._touched <= pool.capacity
-    assert {block: key for key, block in pool._block_of.items()} == {
-        block: label.key for block, label in pool._labels.items()
+    scheduler, pool = stepper.scheduler, stepper.scheduler.cache_manager._pool
+    assert pool._ref_counts == Counter(block for sequence in scheduler.running for block in sequence.blocks)
+    assert sorted([*pool._ref_counts, *pool._idle, *pool._free]) == list(range(pool._first_untouched))
+    assert pool._first_untouched <= pool.capacity
+    assert {block: key for key, block in pool._block_by_key.items()} == {
+        block: label.key for block, label in pool._contents.items()
     }
-    assert set(pool._idle) <= set(pool._labels)
-    assert not set(pool._free) & set(pool._labels)
+    assert set(pool._idle) <= set(pool._contents)
+    assert not set(pool._free) & set(pool._contents)
     assert all(not sequence.blocks for sequence in scheduler.waiting)
     assert all(len(sequence.blocks) <= blocks_for(len(sequence.tokens)) for sequence in scheduler.running)
     registry = engine._core.registry
@@ -98,4 +98,4 @@ def test_every_answer_is_cold_and_every_block_and_pin_is_accounted_for(
         proposed, accepted = (sum(each[name] for each in stats["drafts"].values()) for name in ("proposed", "accepted"))
         assert 0 < accepted < proposed
     if drafter == "model":
-        assert engine._core.driver.stepper.speculator.drafter.paging.pool.in_use == 0
+        assert engine._core.driver.stepper.speculator.drafter.cache_manager.usage().blocks_in_use == 0

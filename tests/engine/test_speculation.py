@@ -9,7 +9,7 @@ from rich.console import Console
 
 from lorakit import Engine, LorakitError, Request
 from lorakit.engine.speculation.costs import StepCosts
-from lorakit.engine.speculation.ngram import _Index
+from lorakit.engine.speculation.ngram import _NgramIndex
 
 pytestmark = pytest.mark.usefixtures("compiled")
 
@@ -182,7 +182,7 @@ def test_the_index_reads_a_fixed_number_of_tokens_for_each_new_one():
 
     reads = []
     for length in (20, 5000):
-        tokens, index = Counting(tiny.tokens(length)), _Index()
+        tokens, index = Counting(tiny.tokens(length)), _NgramIndex()
         index.catch_up(tokens)
         tokens.read = 0
         tokens.append(5)

@@ -1,9 +1,7 @@
-"""Builds a stepper, with its cache, scheduler and runner."""
+"""Builds a stepper, with its caches, scheduler and runner."""
 
-from lorakit.base.batch import blocks_for
 from lorakit.base.options import EngineOptions
 from lorakit.engine import sizes
-from lorakit.engine.cache.blocks import BlockPool
 from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.images.cache import ImageCache
 from lorakit.engine.images.encoder import ImageEncoder
@@ -25,14 +23,23 @@ def make_stepper(
     drafter: Drafter | None,
     reporter: Reporter,
 ) -> Stepper:
-    decoder, vision = model.decoder, model.vision
-    paging = CacheManager(BlockPool(blocks_for(memory.pool_tokens)), reporter, options.prefix_caching)
-    images = ImageCache(memory.image_bytes)
-    encoder = ImageEncoder(vision, images, reporter, decoder.backend.profile.tiles_per_step)
-    batch_tokens = sizes.batch_tokens(decoder, options)
-    scheduler = Scheduler(paging, adapters, encoder, reporter, batch_tokens, sizes.scored_tokens(decoder))
+    decoder = model.decoder
+    cache_manager = CacheManager(memory.pool_tokens, options.prefix_caching, reporter)
+    image_cache = ImageCache(memory.image_bytes)
+    tiles_per_step = decoder.backend.profile.tiles_per_step
+    images = ImageEncoder(model.vision, image_cache, reporter, tiles_per_step)
+    max_batch_tokens = sizes.batch_tokens(decoder, options)
+    max_prompt_logits = sizes.scored_tokens(decoder)
+    scheduler = Scheduler(cache_manager, adapters, images, reporter, max_batch_tokens, max_prompt_logits)
     speculator = None
-    if drafter:
-        image_token = vision.token if vision else None
-        speculator = Speculator(drafter, paging, reporter, batch_tokens, options.speculative_tokens, image_token)
-    return Stepper(scheduler, make_runner(decoder, memory.pool_tokens, options), speculator, reporter)
+    if drafter and cache_manager.can_rewind:
+        speculator = Speculator(
+            drafter,
+            cache_manager,
+            reporter,
+            max_batch_tokens,
+            fixed_length=options.speculative_tokens,
+            image_token=model.vision.token if model.vision else None,
+        )
+    runner = make_runner(decoder, memory.pool_tokens, options)
+    return Stepper(scheduler, runner, speculator, reporter)

@@ -1,4 +1,4 @@
-"""Puts Ctrl-C off until the engine's books are in order."""
+"""Puts Ctrl-C off until the engine's state is consistent."""
 
 import signal
 import threading
@@ -25,8 +25,9 @@ class _Deferral:
 
 
 def _current_handler() -> object:
-    # Only the main thread ever sees a KeyboardInterrupt.
-    return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+    if threading.current_thread() is not threading.main_thread():
+        return None  # only the main thread ever sees a KeyboardInterrupt
+    return signal.getsignal(signal.SIGINT)
 
 
 @contextmanager

@@ -1,16 +1,16 @@
-"""Turns what the scheduler and the stepper do into events. With no listener, each method returns at once."""
+"""Turns what the engine does into events. With no listener, no event is built."""
 
 import hashlib
 import time
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
-from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.base.events import (
     AdmitEvent,
     DecodeEvent,
     DraftEvent,
     EvictEvent,
+    EvictionReason,
     FinishEvent,
     ImageEvent,
     PreemptEvent,
@@ -18,7 +18,7 @@ from lorakit.base.events import (
     short,
 )
 from lorakit.base.hooks import Hooks
-from lorakit.engine.cache.blocks import BlockPool, Label
+from lorakit.engine.cache.records import CachedBlock, CacheUsage, PrefixMatch
 from lorakit.engine.images.cache import Entry
 from lorakit.engine.images.prompt import Tile
 from lorakit.engine.sequence import Sequence, Span
@@ -29,84 +29,123 @@ class Reporter:
     def __init__(self, hooks: Hooks) -> None:
         self.hooks = hooks
 
-    def admitted(self, sequence: Sequence, prefix_caching: bool) -> None:
+    def admitted(self, sequence: Sequence, prefix: PrefixMatch, prefix_caching: bool) -> None:
         if not self.hooks.wants(AdmitEvent):
             return
-        reusable, found = sequence.first_logit_position // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS
-        salt, is_first = sequence.sampling.cache_salt, sequence.cached_tokens is None
-        waited = sequence.lease.waited_seconds if sequence.lease and is_first else 0.0
+        resumed = sequence.cached_tokens is not None
+        queue_seconds = time.perf_counter() - sequence.queued_at
+        adapter_load_seconds = 0.0
+        if not resumed:
+            waited_for_adapter = sequence.lease.waited_seconds if sequence.lease else 0.0
+            queue_seconds = max(0.0, queue_seconds - waited_for_adapter)
+            adapter_load_seconds = sequence.adapter_load_seconds + waited_for_adapter
+        salt = sequence.sampling.cache_salt
         self.hooks.emit(
             AdmitEvent,
-            **_about(sequence),
-            resumed=not is_first,
+            **_identity(sequence),
+            resumed=resumed,
             prompt_token_ids=tuple(sequence.tokens[: sequence.prompt_length]),
-            cached_tokens=sequence.computed,
-            reusable_tokens=reusable * BLOCK_TOKENS,
-            missed_key=short(sequence.block_keys[found]) if prefix_caching and found < reusable else None,
+            cached_tokens=prefix.cached_tokens,
+            reusable_tokens=prefix.reusable_tokens,
+            missed_key=short(prefix.missed_key) if prefix.missed_key else None,
             prefix_caching=prefix_caching,
             scores_prompt=sequence.first_logit_position < len(sequence.tokens) - 1,
             adapter_version=short(sequence.lease.digest) if sequence.lease else None,
             salt=None if salt is None else short(hashlib.sha256(salt.encode()).digest()),
-            queue_seconds=max(0.0, time.perf_counter() - sequence.queued_at - waited),
-            adapter_load_seconds=sequence.adapter_load_seconds + waited if is_first else 0.0,
-            **_images_of(sequence),
+            queue_seconds=queue_seconds,
+            adapter_load_seconds=adapter_load_seconds,
+            **_image_fields(sequence),
         )
 
-    def computed(self, spans: list[Span], seconds: float, pool: BlockPool) -> None:
-        if not (self.hooks.wants(PrefillEvent) or self.hooks.wants(DecodeEvent)):
-            return
-        step = {
+    @property
+    def wants_spans(self) -> bool:
+        """Whether anyone listens to `computed`."""
+        return self.hooks.wants(PrefillEvent) or self.hooks.wants(DecodeEvent)
+
+    def computed(self, spans: list[Span], seconds: float, usage: CacheUsage) -> None:
+        step_fields = {
             "seconds": seconds,
             "batch_requests": len(spans),
             "batch_tokens": sum(span.stop - span.start for span in spans),
-            "kv_blocks_in_use": pool.in_use,
-            "kv_blocks_cached": pool.idle,
-            "kv_blocks_total": pool.capacity,
+            "kv_blocks_in_use": usage.blocks_in_use,
+            "kv_blocks_cached": usage.blocks_cached,
+            "kv_blocks_total": usage.blocks_total,
         }
         for span in spans:
-            sequence, start, stop = span.sequence, span.start, span.stop
+            identity = _identity(span.sequence)
             if span.is_decoding:
-                self.hooks.emit(DecodeEvent, **_about(sequence), **step, position=start)
+                self.hooks.emit(DecodeEvent, **identity, **step_fields, position=span.start)
             else:
-                counts = {"reused_tokens": sequence.reused_tokens, "computed_tokens": stop - start}
-                self.hooks.emit(PrefillEvent, **_about(sequence), **step, **counts, start=start, stop=stop)
+                self.hooks.emit(
+                    PrefillEvent,
+                    **identity,
+                    **step_fields,
+                    start=span.start,
+                    stop=span.stop,
+                    reused_tokens=span.sequence.reused_tokens,
+                    computed_tokens=span.stop - span.start,
+                )
 
     def drafted(self, span: Span, drafter: str, accepted: int, seconds: float) -> None:
-        if self.hooks.wants(DraftEvent):
-            counts = {"position": span.start + 1, "proposed": len(span.drafts), "accepted": accepted}
-            self.hooks.emit(DraftEvent, **_about(span.sequence), **counts, drafter=drafter, seconds=seconds)
+        if not self.hooks.wants(DraftEvent):
+            return
+        self.hooks.emit(
+            DraftEvent,
+            **_identity(span.sequence),
+            drafter=drafter,
+            position=span.start + 1,
+            proposed=len(span.drafts),
+            accepted=accepted,
+            seconds=seconds,
+        )
 
-    def preempted(self, sequence: Sequence, needy: Sequence) -> None:
-        self.hooks.emit(PreemptEvent, **_about(sequence), tokens=sequence.computed, for_request_id=needy.id)
+    def preempted(self, sequence: Sequence, in_favor_of: Sequence) -> None:
+        self.hooks.emit(
+            PreemptEvent,
+            **_identity(sequence),
+            tokens=sequence.computed,
+            for_request_id=in_favor_of.id,
+        )
 
-    def evicted(self, labels: list[Label], reason: Literal["full", "cleared"], needy: Sequence | None) -> None:
+    def blocks_evicted(self, blocks: list[CachedBlock], reason: EvictionReason, in_favor_of: Sequence | None) -> None:
+        """One event for each run of blocks that the same request computed."""
         if not self.hooks.wants(EvictEvent):
             return
-        for (owner, adapter), group in groupby(labels, key=lambda label: (label.request_id, label.adapter)):
-            run = sorted(group, key=lambda label: label.depth)
+        runs = groupby(blocks, key=lambda block: (block.request_id, block.adapter))
+        for (owner, adapter), unsorted in runs:
+            run = sorted(unsorted, key=lambda block: block.start)
             self.hooks.emit(
                 EvictEvent,
-                request_id=needy.id if needy else None,
+                request_id=in_favor_of.id if in_favor_of else None,
                 adapter=adapter,
                 cache="kv",
                 reason=reason,
                 owner_request_id=owner,
-                block_keys=tuple(short(label.key) for label in run),
-                start=run[0].depth * BLOCK_TOKENS,
-                stop=(run[-1].depth + 1) * BLOCK_TOKENS,
+                block_keys=tuple(short(block.key) for block in run),
+                start=run[0].start,
+                stop=run[-1].stop,
             )
 
     def imaged(self, sequence: Sequence, tile: Tile, source: str, seconds: float = 0.0) -> None:
-        if self.hooks.wants(ImageEvent):
-            index, tiles = (tile.image.index, len(tile.image.layout.tile_tokens)) if tile.image else (None, 1)
-            which = {"image": index, "tile": tile.index, "tiles": tiles, "key": short(tile.key)}
-            self.hooks.emit(ImageEvent, **_about(sequence), **which, source=source, seconds=seconds)
+        if not self.hooks.wants(ImageEvent):
+            return
+        image = tile.image
+        self.hooks.emit(
+            ImageEvent,
+            **_identity(sequence),
+            source=source,
+            image=image.index if image else None,
+            tile=tile.index,
+            tiles=len(image.layout.tile_tokens) if image else 1,
+            key=short(tile.key),
+            seconds=seconds,
+        )
 
-    def images_evicted(self, entries: list[Entry], reason: Literal["full", "cleared"], needy: Sequence | None) -> None:
+    def images_evicted(self, entries: list[Entry], reason: EvictionReason, in_favor_of: Sequence | None) -> None:
         for entry in entries:
             self.hooks.emit(
                 EvictEvent,
-                request_id=needy.id if needy else None,
+                request_id=in_favor_of.id if in_favor_of else None,
                 adapter=entry.adapter,
                 cache="image",
                 reason=reason,
@@ -116,28 +155,31 @@ class Reporter:
             )
 
     def finished(self, sequence: Sequence, completion: Completion) -> None:
-        if self.hooks.wants(FinishEvent):
-            self.hooks.emit(
-                FinishEvent,
-                **_about(sequence),
-                finish_reason=completion.finish_reason,
-                error=completion.error,
-                token_ids=tuple(completion.token_ids),
-                prompt_tokens=completion.prompt_tokens,
-                cached_tokens=completion.cached_tokens,
-                first_token_seconds=completion.first_token_seconds,
-                total_seconds=completion.total_seconds,
-            )
+        if not self.hooks.wants(FinishEvent):
+            return
+        self.hooks.emit(
+            FinishEvent,
+            **_identity(sequence),
+            finish_reason=completion.finish_reason,
+            error=completion.error,
+            public_error=sequence.error.public_message if sequence.error else None,
+            token_ids=tuple(completion.token_ids),
+            prompt_tokens=completion.prompt_tokens,
+            cached_tokens=completion.cached_tokens,
+            first_token_seconds=completion.first_token_seconds,
+            total_seconds=completion.total_seconds,
+        )
 
 
-def _images_of(sequence: Sequence) -> dict[str, Any]:
-    if (placed := sequence.images) is None:
+def _identity(sequence: Sequence) -> dict[str, Any]:
+    return {"request_id": sequence.id, "adapter": sequence.adapter_name}
+
+
+def _image_fields(sequence: Sequence) -> dict[str, Any]:
+    images = sequence.images
+    if images is None:
         return {}
     return {
-        "image_positions": tuple(placed.first_dependent_positions),
-        "image_digests": tuple(map(short, placed.digests)),
+        "image_positions": tuple(images.first_dependent_positions),
+        "image_digests": tuple(map(short, images.digests)),
     }
-
-
-def _about(sequence: Sequence) -> dict[str, Any]:
-    return {"request_id": sequence.id, "adapter": sequence.adapter_name}

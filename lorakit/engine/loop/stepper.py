@@ -1,11 +1,14 @@
-"""One step of the engine: schedule, draft, run, commit, emit. The driver lets one thread in at a time."""
+"""One step of the engine: schedule, draft, run, commit, deliver.
+
+Nothing here is thread-safe. The driver lets one thread in at a time.
+"""
 
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass
 
-from lorakit.base.errors import log
+from lorakit.base.errors import Detail, LorakitError, log
 from lorakit.base.events import FinishReason
 from lorakit.engine.loop.interrupts import interrupts_allowed
 from lorakit.engine.loop.reporter import Reporter
@@ -28,12 +31,19 @@ class Counters:
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, runner: Runner, speculator: Speculator | None, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        speculator: Speculator | None,
+        reporter: Reporter,
+    ) -> None:
         self.scheduler = scheduler
         self.speculator = speculator
-        self.counters = Counters()
-        self._runner: Runner | None = runner
         self.hooks = reporter.hooks
+        self.counters = Counters()
+        self._cache_manager = scheduler.cache_manager
+        self._runner: Runner | None = runner  # None once closed, since it holds the weights
         self._reporter = reporter
         self._outbox: deque[tuple[Sequence, Delta]] = deque()
 
@@ -42,29 +52,27 @@ class Stepper:
 
     def step(self) -> None:
         if self._runner is None:
-            return None
-        spans, started = [], time.perf_counter()
+            return
+        started = time.perf_counter()
+        spans = []
         try:
             spans = self.scheduler.schedule()
             self._fail_unreadable_adapters()
             if self.scheduler.images.jobs:
-                spans = self._encode_images(spans)  # which may be all that the step does
+                spans = self._encode_images(spans)  # which may be all that this step does
             elif not spans:
-                return self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
-            spans = self.speculator.extend(spans) if self.speculator and spans else spans
-            outcomes = self._run(self._runner, spans) if spans else []
-            self._reporter.computed(spans, time.perf_counter() - started, self.scheduler.pool)
-            for outcome in outcomes:
-                self._commit(outcome)
+                self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
+                return
+            if spans:
+                self._compute(self._runner, spans, started)
         except Exception as error:
             self._fail_step(spans, error)
         self.hooks.step += 1
-        return None
 
     def has_output(self, with_events: bool) -> bool:
         return bool(self._outbox or (with_events and self.hooks.pending))
 
-    def emit(self, with_events: bool) -> None:
+    def deliver_output(self, with_events: bool) -> None:
         """Events go before text, so that a call's events are all out when it returns."""
         if with_events and self.hooks.pending:
             with interrupts_allowed():
@@ -84,7 +92,7 @@ class Stepper:
             self._finish(sequence, "cancelled")
 
     def clear_cache(self) -> None:
-        self._reporter.evicted(self.scheduler.pool.forget(), "cleared", None)
+        self._reporter.blocks_evicted(self._cache_manager.clear(), "cleared", None)
         self.scheduler.images.clear()
         if self._runner and not self.scheduler.running:
             self._runner.cache.discard()
@@ -93,82 +101,110 @@ class Stepper:
 
     def close(self) -> None:
         self.cancel(self.sequences())
-        self._runner = self.speculator = None
-        self.scheduler.pool.forget()
+        self._runner = None
+        self.speculator = None
+        self._cache_manager.clear()
         self.scheduler.images.close()
-
-    def _fail_step(self, spans: list[Span], error: Exception) -> None:
-        """Out of memory, say. The engine goes on, and nobody is left waiting."""
-        log.exception("A step failed")
-        for sequence in [span.sequence for span in spans] or self.sequences():
-            self._finish(sequence, "error", f"The step that ran this request failed: {error!r}")
-        # Kernels raise those two. Anything else may be a signal handler's timeout, which its program awaits.
-        if not isinstance(error, MemoryError | RuntimeError) and threading.current_thread() is threading.main_thread():
-            raise error
 
     def _fail_unreadable_adapters(self) -> None:
         for sequence in self.scheduler.awaiting_adapter:
-            if sequence.lease and (error := sequence.lease.error):
+            error = sequence.lease.error if sequence.lease else None
+            if error:
                 self._finish(sequence, "error", error)
 
     def _encode_images(self, spans: list[Span]) -> list[Span]:
-        """Gives the spans that can still run."""
+        """Returns the spans that can still run."""
         self.scheduler.images.encode()
         for sequence in list(self.scheduler.running):
-            if error := self.scheduler.images.failure(sequence):
+            error = self.scheduler.images.failure(sequence)
+            if error:
                 self._finish(sequence, "error", error)
         return [span for span in spans if not span.sequence.finished]
 
-    def _run(self, runner: Runner, spans: list[Span]) -> list[Outcome]:
-        started = time.perf_counter()
-        outcomes = runner.run(spans)
+    def _compute(self, runner: Runner, spans: list[Span], step_started: float) -> None:
         if self.speculator:
-            self.speculator.observe_step(spans, time.perf_counter() - started)
-        return outcomes
+            spans = self.speculator.add_drafts(spans)
+        run_started = time.perf_counter()
+        outcomes = runner.run(spans)
+        now = time.perf_counter()
+        if self.speculator:
+            self.speculator.observe_step(spans, now - run_started)
+        if self._reporter.wants_spans:
+            self._reporter.computed(spans, now - step_started, self._cache_manager.usage())
+        for outcome in outcomes:
+            if outcome.error:
+                self._fail_span(outcome.span, outcome.error)
+            else:
+                self._commit(outcome)
 
     def _commit(self, outcome: Outcome) -> None:
-        span, sequence = outcome.span, outcome.span.sequence
-        if outcome.error and span.drafts:  # a wrong guess may be to blame, so the next step tries without
-            sequence.takes_drafts = False
-            return self.scheduler.paging.commit(sequence, span.start)
-        if outcome.error:
-            return self._finish(sequence, "error", str(outcome.error))
-        sequence.add_prompt_scores(outcome.prompt_scores)
-        before = sequence.generated
-        reason = self._append(outcome)
-        self.counters.generated_tokens += sequence.generated - before
-        # Only tokens that were kept count as computed, so no block of rejected drafts is ever published.
-        self.scheduler.paging.commit(sequence, span.start + sequence.generated - before if span.drafts else span.stop)
-        self.scheduler.images.advance(sequence)
-        if reason:
-            self._finish(sequence, reason)
-        elif outcome.choices and sequence.streaming:
-            self._outbox.append((sequence, sequence.take_delta()))
-        return None
+        span = outcome.span
+        sequence = span.sequence
+        if outcome.prompt_scores:
+            sequence.add_prompt_scores(outcome.prompt_scores)
+        length_before = len(sequence.tokens)
+        finish_reason = self._append_tokens(outcome)
+        new_tokens = len(sequence.tokens) - length_before
+        self.counters.generated_tokens += new_tokens
 
-    def _append(self, outcome: Outcome) -> FinishReason | None:
+        # Only drafts that were kept count as computed, so no rejected one is ever published.
+        computed = span.start + new_tokens if span.drafts else span.stop
+        self._cache_manager.commit(sequence, computed)
+        self.scheduler.images.advance(sequence)
+
+        if finish_reason:
+            self._finish(sequence, finish_reason)
+        elif new_tokens and sequence.streaming:
+            self._outbox.append((sequence, sequence.take_delta()))
+
+    def _append_tokens(self, outcome: Outcome) -> FinishReason | None:
         """An end token, a stop string or the limit cuts a run of accepted drafts where it falls."""
-        span, sequence = outcome.span, outcome.span.sequence
+        drafts = outcome.span.drafts
+        sequence = outcome.span.sequence
         if outcome.choices and sequence.max_tokens == 0:
             return "length"
-        reason, drafted_before = None, len(sequence.drafted)
-        for depth, choice in enumerate(outcome.choices):
-            if span.drafts[depth : depth + 1] == (choice.token,):
+        finish_reason = None
+        accepted = 0
+        for index, choice in enumerate(outcome.choices):
+            if index < len(drafts) and drafts[index] == choice.token:
                 sequence.drafted.append(sequence.generated)
-            if reason := sequence.append(choice):
+                accepted += 1
+            finish_reason = sequence.append(choice)
+            if finish_reason:
                 break
-        if span.drafts and self.speculator:
-            self.speculator.observe_verdict(span, len(sequence.drafted) - drafted_before)
-        return reason
+        if drafts and self.speculator:
+            self.speculator.observe_acceptance(outcome.span, accepted)
+        return finish_reason
 
-    def _finish(self, sequence: Sequence, reason: FinishReason, error: str | None = None) -> None:
+    def _fail_span(self, span: Span, error: LorakitError) -> None:
+        if span.drafts:  # a wrong guess may be to blame, so the next step tries without
+            span.sequence.takes_drafts = False
+            self._cache_manager.commit(span.sequence, span.start)
+        else:
+            self._finish(span.sequence, "error", error)
+
+    def _fail_step(self, spans: list[Span], error: Exception) -> None:
+        """Out of memory, for example. The engine goes on, and nobody is left waiting."""
+        log.exception("A step failed")
+        cause = Detail(repr(error), public=f"{type(error).__name__}. The server's log says why.")
+        failure = LorakitError("The step that ran this request failed: ", cause)
+        affected = [span.sequence for span in spans] or self.sequences()
+        for sequence in affected:
+            self._finish(sequence, "error", failure)
+        # Anything that a kernel does not raise may be a signal handler's, such as a timeout.
+        # Handlers run on the main thread, where the program is waiting for that exception.
+        is_from_kernel = isinstance(error, MemoryError | RuntimeError)
+        if not is_from_kernel and threading.current_thread() is threading.main_thread():
+            raise error
+
+    def _finish(self, sequence: Sequence, reason: FinishReason, error: LorakitError | None = None) -> None:
         if sequence.finished:
             return
         self.scheduler.remove(sequence)
         if self.speculator:
             self.speculator.release(sequence)
         self.counters.requests_finished += 1
-        if sequence.cached_tokens is not None:
+        if sequence.cached_tokens is not None:  # it was admitted
             self.counters.prompt_tokens += sequence.prompt_length
             self.counters.cached_tokens += sequence.cached_tokens
         completion = sequence.finish(reason, error)

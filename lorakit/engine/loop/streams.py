@@ -1,4 +1,4 @@
-"""The caller's end of a call. Streamed or not, blocking or awaited, each reads deltas from an inbox."""
+"""The caller's end of a call. Streamed or not, blocking or awaited, it reads deltas from an inbox."""
 
 import asyncio
 from collections import deque
@@ -13,6 +13,7 @@ from lorakit.engine.loop.driver import BROKEN, Driver
 from lorakit.engine.sequence import Sequence
 from lorakit.results import Completion, Delta
 
+# Jupyter acts on an interrupt only when its event loop next wakes.
 _WAKE_SECONDS = 0.5
 
 
@@ -27,7 +28,10 @@ class Call:
 
 
 class Inbox:
-    """The sequences hold only its queue, so an abandoned stream is collected at once."""
+    """Where the deltas of one call arrive. With a `loop`, they can be awaited on it.
+
+    The sequences refer to its queue and not to the inbox, so an abandoned stream is collected at once.
+    """
 
     def __init__(self, call: Call, streaming: bool, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self.call = call
@@ -37,8 +41,10 @@ class Inbox:
         self._closed = False
         deliver = partial(_deliver, self._deltas, loop, self._arrived)
         for index, sequence in enumerate(call.sequences):
-            sequence.index, sequence.deliver = index, deliver
-            sequence.streaming, sequence.unattended = streaming, loop is not None
+            sequence.index = index
+            sequence.deliver = deliver
+            sequence.streaming = streaming
+            sequence.is_awaited = loop is not None
 
     @property
     def exhausted(self) -> bool:
@@ -48,12 +54,13 @@ class Inbox:
         self.call.driver.post(partial(self.call.driver.stepper.submit, self.call.sequences))
 
     def wait(self) -> None:
+        """Block until there is a delta to pop, or the inbox is exhausted."""
         if not self._ready():
             self.call.driver.wait_until(self._ready)
 
     async def arrival(self) -> None:
+        """`wait`, for a coroutine."""
         while not self._ready():
-            # Jupyter acts on an interrupt only when its event loop next wakes.
             alarm = asyncio.get_running_loop().call_later(_WAKE_SECONDS, self._arrived.set)
             try:
                 await self._arrived.wait()
@@ -62,11 +69,13 @@ class Inbox:
             self._arrived.clear()
 
     def pop(self) -> Delta:
+        """A lone request's failure is raised. In a batch it stays on its sequence and its Completion."""
         delta = self._deltas.popleft()
-        if completion := delta.completion:
-            self.completions[delta.index] = completion
-            if completion.error and not self.call.is_batch:
-                raise GenerationError(completion.error)
+        if delta.completion:
+            self.completions[delta.index] = delta.completion
+            error = self.call.sequences[delta.index].error
+            if error and not self.call.is_batch:
+                raise GenerationError(error)
         return delta
 
     def result(self) -> Completion | list[Completion]:
@@ -85,6 +94,7 @@ class Inbox:
     def _ready(self) -> bool:
         if self.exhausted or self._deltas:
             return True
+        self.call.driver.fork_guard.check()
         if self.call.driver.is_broken:
             raise GenerationError(BROKEN)
         return False

@@ -1,1 +1,1 @@
-"""Speculative decoding: who guesses, how far, and the books of what was accepted."""
+"""Speculative decoding: a drafter guesses tokens, and the speculator decides how many to check."""

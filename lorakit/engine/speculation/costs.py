@@ -2,60 +2,95 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 # Below this, a gain could be an error of the estimates.
 _LEAST_GAIN = 1.04
+_KNEE_LEARNING_RATE = 0.3
+_ROUND_COST_LEARNING_RATE = 0.1
 
 _Key = TypeVar("_Key")
+
+
+class DraftEstimate(NamedTuple):
+    acceptance: float  # the chance that a guess is right, if those before it are
+    max_length: int
+
+
+class _TimedStep(NamedTuple):
+    rows: int
+    seconds: float
 
 
 class StepCosts:
     """Rows are nearly free while the weights stream from memory, and cost their arithmetic past a knee.
 
-    Only that shape is kept, learnt from pairs of neighbouring steps, so a machine's drift cannot mislead it.
+    Only the place of that knee is kept, and no time. It is learnt from pairs of neighbouring steps,
+    so a machine whose speed drifts cannot mislead it.
     """
 
     def __init__(self, round_cost: float) -> None:
-        self.knee = 4.0
+        self.knee = 4.0  # in rows
         self.round_cost = round_cost  # of one guess by the drafter, as a share of a one-row step
-        self._last: tuple[int, float] | None = None
+        self._last_step: _TimedStep | None = None
 
-    def of(self, rows: int) -> float:
+    def cost(self, rows: int) -> float:
+        """Relative to a step that only reads the weights."""
         return math.hypot(1, rows / self.knee)
 
     def is_saturated(self, rows: int) -> bool:
         """Whether even guesses that were all right could gain nothing."""
-        return self.knee * self.of(rows) / rows < _LEAST_GAIN
+        return self.knee * self.cost(rows) / rows < _LEAST_GAIN
 
     def observe_step(self, rows: int, seconds: float) -> None:
-        last, self._last = self._last, (rows, seconds)
-        if last and last[0] != rows and min(seconds, last[1]) > 0:
-            surprise = math.log(seconds / last[1] * self.of(last[0]) / self.of(rows))
-            leverage = self.of(last[0]) ** -2 - self.of(rows) ** -2  # how fast that ratio falls as the knee rises
-            self.knee = min(max(self.knee * math.exp(-0.3 * _within(surprise, -0.5, 0.5) * leverage), 1.0), 256.0)
+        last = self._last_step
+        self._last_step = _TimedStep(rows, seconds)
+        if last is None or last.rows == rows or min(seconds, last.seconds) <= 0:
+            return
+        expected_ratio = self.cost(rows) / self.cost(last.rows)
+        error = _clamp(math.log(seconds / last.seconds / expected_ratio), -0.5, 0.5)
+        # How fast the expected ratio falls as the knee rises, both on a log scale.
+        slope = self.cost(last.rows) ** -2 - self.cost(rows) ** -2
+        knee = self.knee * math.exp(-_KNEE_LEARNING_RATE * error * slope)
+        self.knee = _clamp(knee, 1.0, 256.0)
 
     def observe_drafting(self, sequences: int, rounds: int, seconds: float) -> None:
-        if self._last and self.round_cost and self._last[1] > 0:
-            measured = seconds / (rounds * self.of(sequences)) / (self._last[1] / self.of(self._last[0]))
-            # Bounded, since a round that catches up on a prompt is no guide to the next.
-            self.round_cost *= _within(measured / self.round_cost, 0.5, 2.0) ** 0.1
+        last = self._last_step
+        if last is None or last.seconds <= 0 or not self.round_cost:
+            return
+        round_seconds = seconds / (rounds * self.cost(sequences))
+        step_seconds = last.seconds / self.cost(last.rows)
+        # Bounded, since a round that catches up on a prompt is no guide to the next.
+        correction = _clamp(round_seconds / step_seconds / self.round_cost, 0.5, 2.0)
+        self.round_cost *= correction**_ROUND_COST_LEARNING_RATE
 
-    def best_lengths(self, rows: int, room: int, offers: Mapping[_Key, tuple[float, int]]) -> dict[_Key, int]:
-        """The lengths with the most expected tokens for their time. An offer is a token's chance, and a limit."""
-        guesses = [
-            (chance**depth, depth, key) for key, (chance, limit) in offers.items() for depth in range(1, limit + 1)
-        ]
+    def best_lengths(self, rows: int, spare_rows: int, estimates: Mapping[_Key, DraftEstimate]) -> dict[_Key, int]:
+        """The draft lengths that give a step of `rows` the most expected tokens for its time."""
+        # Each possible guess, as its chance of being kept, its depth in the draft, and its owner.
+        guesses = []
+        for key, (acceptance, max_length) in estimates.items():
+            guesses += [(acceptance**depth, depth, key) for depth in range(1, max_length + 1)]
         guesses.sort(key=lambda guess: (-guess[0], guess[1]))
-        best_rate, best_count = _LEAST_GAIN * rows / self.of(rows), 0
-        tokens, rounds, drafting = float(rows), 0, 0
-        for count, (chance, depth, _) in enumerate(guesses[:room], 1):
-            tokens, rounds, drafting = tokens + chance, max(rounds, depth), drafting + (depth == 1)
-            rate = tokens / (self.of(rows + count) + self.round_cost * rounds * self.of(drafting))
+
+        # Take them one by one, likeliest first, and remember where the rate was highest.
+        best_rate = _LEAST_GAIN * rows / self.cost(rows)
+        best_count = 0
+        expected_tokens = float(rows)
+        rounds = 0
+        drafted_sequences = 0
+        for count, (chance, depth, _) in enumerate(guesses[:spare_rows], start=1):
+            expected_tokens += chance
+            rounds = max(rounds, depth)
+            if depth == 1:
+                drafted_sequences += 1
+            drafting_cost = self.round_cost * rounds * self.cost(drafted_sequences)
+            rate = expected_tokens / (self.cost(rows + count) + drafting_cost)
             if rate > best_rate:
-                best_rate, best_count = rate, count
+                best_rate = rate
+                best_count = count
+        # A sequence's guesses are in the order of depth, so its deepest one is the one that stays.
         return {key: depth for _, depth, key in guesses[:best_count]}
 
 
-def _within(value: float, least: float, most: float) -> float:
+def _clamp(value: float, least: float, most: float) -> float:
     return min(max(value, least), most)

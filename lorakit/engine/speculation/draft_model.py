@@ -1,27 +1,54 @@
-"""Guesses with a smaller model, which has its own paged K/V and prefix cache."""
+"""Guesses with a smaller model, which has its own K/V pool and prefix cache."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from lorakit.engine.cache.manager import CacheManager
-from lorakit.engine.runner import Runner
+from lorakit.engine.runner import Outcome, Runner
 from lorakit.engine.sequence import Sequence, Span
-from lorakit.engine.speculation.drafter import Prospect
+from lorakit.engine.speculation.drafter import DraftKind
 from lorakit.lora.memory import Lease
 from lorakit.lora.reader import AdapterVersion
 
-_PROSPECT = Prospect(0, 0.65)
-# Once the draft model itself gives its run less than this chance, a further guess costs more than it brings.
+_ONLY_KIND = DraftKind(0, prior_acceptance=0.65)
+# Once the draft model gives its own run less than this chance, another guess costs more than it brings.
 _LEAST_LOGPROB = math.log(0.3)
 
 
 @dataclass
 class _Shadow:
-    """A request as the draft model sees it: the same tokens, settings and seed, with blocks of its own."""
+    """A request as the draft model sees it: the same tokens, settings and seed, in blocks of its own."""
 
     sequence: Sequence
-    fed: list[int] = field(default_factory=list)  # past `computed`: they have K/V, but may prove wrong
+    # The tokens after `sequence.computed` that have keys and values, but may yet prove wrong.
+    unconfirmed: list[int] = field(default_factory=list)
+
+
+@dataclass
+class _Draft:
+    """The guesses for one request, while they are being made."""
+
+    request: Sequence
+    shadow: _Shadow
+    max_length: int
+    tokens: list[int] = field(default_factory=list)
+    logprob: float = 0.0
+
+    def extend(self, outcome: Outcome, may_stop_early: bool) -> Span | None:
+        """Take in one round. Returns the span that makes the next guess, if there is to be one."""
+        span = outcome.span
+        self.shadow.unconfirmed += span.token_ids
+        if not outcome.choices:
+            return None
+        for choice in outcome.choices:
+            self.tokens.append(choice.token)
+            self.logprob += choice.logprob or 0.0
+        if may_stop_early and self.logprob < _LEAST_LOGPROB:
+            return None
+        if len(self.tokens) >= self.max_length or self.tokens[-1] in self.request.end_tokens:
+            return None
+        return Span(span.sequence, span.stop, span.stop + 1, tuple(self.tokens))
 
 
 class ModelDrafter:
@@ -29,93 +56,113 @@ class ModelDrafter:
         self,
         name: str,
         runner: Runner,
-        paging: CacheManager,
+        cache_manager: CacheManager,
         vocabulary_size: int,
         context: int,
-        chunk: int,
+        max_batch_tokens: int,
         round_cost: float,
     ) -> None:
         self.name = name
         self.round_cost = round_cost
-        self.partners: dict[str, AdapterVersion] = {}  # by the name of the main model's adapter
-        self.paging = paging
+        self.adapters: dict[str, AdapterVersion] = {}  # by the name of the main model's adapter
+        self.cache_manager = cache_manager
         self._runner = runner
         self._vocabulary_size = vocabulary_size
         self._context = context
-        self._chunk = chunk
+        self._max_batch_tokens = max_batch_tokens
         self._shadows: dict[Sequence, _Shadow] = {}
 
-    def prospect(self, sequence: Sequence) -> Prospect | None:
-        return _PROSPECT if len(sequence.tokens) < self._context else None
+    def next_kind(self, sequence: Sequence) -> DraftKind | None:
+        return _ONLY_KIND if len(sequence.tokens) < self._context else None
 
     def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
-        # Past its context a draft model may have no position to give, and guesses badly anyway.
-        lengths = {each: min(length, self._context - len(each.tokens)) for each, length in lengths.items()}
-        ready = {self._shadows[each].sequence: each for each in lengths if self._catch_up(each, lengths[each])}
-        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in ready.values()}
-        logprobs = dict.fromkeys(drafts, 0.0)
-        spans = [Span(shadow, shadow.computed, len(shadow.tokens)) for shadow in ready]
+        drafts: dict[Sequence, _Draft] = {}  # by the shadow's sequence, which is what spans name
+        for request, length in lengths.items():
+            # Past its context a draft model may have no position to give, and guesses badly anyway.
+            max_length = min(length, self._context - len(request.tokens))
+            shadow = self._shadow_of(request)
+            self._follow(shadow, request)
+            if self._make_ready(shadow.sequence, max_length):
+                drafts[shadow.sequence] = _Draft(request, shadow, max_length)
+
+        spans = [Span(sequence, sequence.computed, len(sequence.tokens)) for sequence in drafts]
         while spans:
-            outcomes, spans = self._runner.run(spans), []
+            outcomes = self._runner.run(spans)
+            spans = []
             for outcome in outcomes:
-                span, sequence = outcome.span, ready[outcome.span.sequence]
-                self._shadows[sequence].fed += span.token_ids
-                drafts[sequence] += [choice.token for choice in outcome.choices]
-                logprobs[sequence] += sum(choice.logprob or 0.0 for choice in outcome.choices)
-                if may_stop_early and logprobs[sequence] < _LEAST_LOGPROB:
-                    continue
-                guesses = drafts[sequence]
-                if outcome.choices and len(guesses) < lengths[sequence] and guesses[-1] not in sequence.end_tokens:
-                    spans.append(Span(span.sequence, span.stop, span.stop + 1, tuple(guesses)))
-        return drafts
+                next_span = drafts[outcome.span.sequence].extend(outcome, may_stop_early)
+                if next_span:
+                    spans.append(next_span)
+        return {draft.request: draft.tokens for draft in drafts.values()}
 
     def release(self, sequence: Sequence) -> None:
-        if shadow := self._shadows.pop(sequence, None):
-            self._follow(shadow, sequence)  # so that the next turn of a chat finds this answer cached
-            self.paging.release(shadow.sequence)
+        shadow = self._shadows.pop(sequence, None)
+        if shadow:
+            self._follow(shadow, sequence)  # so that a chat's next turn finds this answer cached
+            self.cache_manager.release(shadow.sequence)
 
     def clear_cache(self) -> None:
-        self.paging.pool.forget()
-        if not self.paging.pool.in_use:
+        self.cache_manager.clear()
+        if not self.cache_manager.usage().blocks_in_use:
             self._runner.cache.discard()
 
-    def _catch_up(self, sequence: Sequence, length: int) -> bool:
-        """Compute all but the last chunk of what the request has gained. Says whether there is room to draft."""
-        shadow = self._shadows.get(sequence) or self._shadows.setdefault(sequence, _Shadow(self._copy(sequence)))
-        own, paging = shadow.sequence, self.paging
-        self._follow(shadow, sequence)
-        has_blocks = own.blocks or paging.start(own, paging.pool.find(paging.reusable_keys(own)))
-        while has_blocks and len(own.tokens) - own.computed > self._chunk and paging.grow(own, len(own.tokens)):
-            self._runner.run([Span(own, own.computed, own.computed + self._chunk)])
-            paging.commit(own, own.computed + self._chunk)
-        return bool(has_blocks) and paging.grow(own, len(own.tokens) + length - 1)
+    def _shadow_of(self, request: Sequence) -> _Shadow:
+        if request not in self._shadows:
+            self._shadows[request] = _Shadow(self._copy(request))
+        return self._shadows[request]
 
-    def _follow(self, shadow: _Shadow, sequence: Sequence) -> None:
-        own = shadow.sequence
-        # A token that only the main model has becomes another. That can spoil a guess, and nothing else.
-        own.tokens += [min(token, own.vocabulary_size - 1) for token in sequence.tokens[len(own.tokens) :]]
-        stop = own.computed
-        while stop - own.computed < len(shadow.fed) and stop < len(own.tokens) - 1:
-            if shadow.fed[stop - own.computed] != own.tokens[stop]:
+    def _follow(self, shadow: _Shadow, request: Sequence) -> None:
+        """Take over the request's new tokens, and keep the work on those that were guessed right."""
+        sequence = shadow.sequence
+        # A token that only the main model has becomes another. That can spoil a guess, but no answer.
+        last_token = sequence.vocabulary_size - 1
+        new_tokens = request.tokens[len(sequence.tokens) :]
+        sequence.tokens += [min(token, last_token) for token in new_tokens]
+
+        confirmed = sequence.computed
+        # The last token is left out: computing it is what gives the next guess.
+        for fed, actual in zip(shadow.unconfirmed, sequence.tokens[confirmed:-1], strict=False):
+            if fed != actual:
                 break
-            stop += 1
-        self.paging.commit(own, stop)
-        shadow.fed = []
+            confirmed += 1
+        self.cache_manager.commit(sequence, confirmed)
+        shadow.unconfirmed = []
 
-    def _copy(self, sequence: Sequence) -> Sequence:
-        partner = self.partners.get(sequence.adapter) if isinstance(sequence.adapter, str) and sequence.lease else None
-        size = min(sequence.vocabulary_size, partner.vocabulary_size if partner else self._vocabulary_size)
-        biases = {token: bias for token, bias in sequence.sampling.logit_bias.items() if token < size}
-        # Only a greedy guess is as likely to be right as it is probable: a sampled one shares its noise.
-        scored = sequence.sampling.temperature == 0
-        sampling = replace(sequence.sampling, logit_bias=biases, logprobs=scored, prompt_logprobs=False, top_logprobs=0)
+    def _make_ready(self, sequence: Sequence, draft_length: int) -> bool:
+        """Compute a shadow until one step can do the rest. Says whether there is room to draft."""
+        cache_manager = self.cache_manager
+        length = len(sequence.tokens)
+        prefix = None if sequence.blocks else cache_manager.match(sequence)
+        if not cache_manager.reserve(sequence, length, prefix):
+            return False
+        while length - sequence.computed > self._max_batch_tokens:
+            stop = sequence.computed + self._max_batch_tokens
+            self._runner.run([Span(sequence, sequence.computed, stop)])
+            cache_manager.commit(sequence, stop)
+        return cache_manager.reserve(sequence, length + draft_length - 1)
+
+    def _copy(self, request: Sequence) -> Sequence:
+        adapter = None
+        if isinstance(request.adapter, str) and request.lease:
+            adapter = self.adapters.get(request.adapter)
+        draft_vocabulary_size = adapter.vocabulary_size if adapter else self._vocabulary_size
+        vocabulary_size = min(request.vocabulary_size, draft_vocabulary_size)
+        biases = request.sampling.logit_bias
+        sampling = replace(
+            request.sampling,
+            logit_bias={token: bias for token, bias in biases.items() if token < vocabulary_size},
+            # Only a greedy guess is right as often as it is probable: a sampled one shares its noise.
+            logprobs=request.sampling.temperature == 0,
+            prompt_logprobs=False,
+            top_logprobs=0,
+        )
         # The grammar is shared. A shadow only asks it, and so guesses nothing that it would rule out.
         return replace(
-            sequence,
+            request,
             tokens=[],
             sampling=sampling,
-            vocabulary_size=size,
-            lease=Lease([(partner.weights, 1.0)], sequence.id) if partner else None,
+            vocabulary_size=vocabulary_size,
+            lease=Lease([(adapter.weights, 1.0)], request.id) if adapter else None,
             images=None,  # it guesses from the text alone
             computed=0,
             blocks=[],

@@ -8,22 +8,25 @@ from lorakit.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class Prospect:
-    """A kind of guess. Each request learns how often each kind is right, starting from `chance`."""
+class DraftKind:
+    """A kind of guess, such as one from a match of five tokens.
 
-    kind: int
-    chance: float
+    Each request learns how often each kind is accepted, and starts from `prior_acceptance`.
+    """
+
+    id: int
+    prior_acceptance: float
 
 
 class Drafter(Protocol):
     name: str
     round_cost: float  # a first estimate of what one more guess takes, in steps of the main model
 
-    def prospect(self, sequence: Sequence) -> Prospect | None:
-        """What it could offer this sequence now, if anything. Must be cheap."""
+    def next_kind(self, sequence: Sequence) -> DraftKind | None:
+        """The kind of draft that it could make for this sequence now, if any. Must be cheap."""
 
     def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
-        """Up to that many tokens for each sequence that it has just given a prospect."""
+        """Up to that many tokens for each sequence. `next_kind` has just been asked about each."""
 
     def release(self, sequence: Sequence) -> None: ...
 

@@ -1,30 +1,32 @@
 """Guesses that the text goes on as it did the last time that its final tokens appeared."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lorakit.engine.sequence import Sequence
-from lorakit.engine.speculation.drafter import Prospect
+from lorakit.engine.speculation.drafter import DraftKind
 
-# By the length of the match, longest first. The chances are only where each request starts from.
-_PROSPECTS = (Prospect(8, 0.85), Prospect(5, 0.7), Prospect(3, 0.5), Prospect(2, 0.3), Prospect(1, 0.1))
+# By the length of the match, longest first. A longer match is more often followed by the same text.
+_PRIOR_ACCEPTANCE = {8: 0.85, 5: 0.7, 3: 0.5, 2: 0.3, 1: 0.1}
+_KINDS = {length: DraftKind(length, prior) for length, prior in _PRIOR_ACCEPTANCE.items()}
 
 
 @dataclass
-class _Index:
-    """Where each run of tokens last ended. Keyed by hash, since a collision costs only a bad guess."""
+class _NgramIndex:
+    """Where each n-gram last ended. The keys are hashes, since a collision costs only a bad guess."""
 
     ends: dict[int, int] = field(default_factory=dict)
-    indexed: int = 1
-    match_end: int = 0
+    next_end: int = 1  # the first that is not indexed yet
+    match_end: int = 0  # of the match that was found last
 
     def catch_up(self, tokens: list[int]) -> None:
         """Stops short of the last token, so that the text's end cannot match itself."""
-        for end in range(self.indexed, len(tokens)):
-            for prospect in _PROSPECTS:
-                if prospect.kind <= end:
-                    self.ends[hash(tuple(tokens[end - prospect.kind : end]))] = end
-        self.indexed = len(tokens)
+        for end in range(self.next_end, len(tokens)):
+            for length in _KINDS:
+                if length <= end:
+                    self.ends[hash(tuple(tokens[end - length : end]))] = end
+        self.next_end = len(tokens)
 
 
 class NgramDrafter:
@@ -32,15 +34,16 @@ class NgramDrafter:
     round_cost = 0.0
 
     def __init__(self) -> None:
-        self._indexes: dict[Sequence, _Index] = {}
+        self._indexes: dict[Sequence, _NgramIndex] = defaultdict(_NgramIndex)
 
-    def prospect(self, sequence: Sequence) -> Prospect | None:
-        index = self._indexes.get(sequence) or self._indexes.setdefault(sequence, _Index())
+    def next_kind(self, sequence: Sequence) -> DraftKind | None:
+        index = self._indexes[sequence]
         index.catch_up(sequence.tokens)
-        for prospect in _PROSPECTS:
-            if end := index.ends.get(hash(tuple(sequence.tokens[-prospect.kind :]))):
+        for length, kind in _KINDS.items():
+            end = index.ends.get(hash(tuple(sequence.tokens[-length:])))
+            if end is not None:
                 index.match_end = end
-                return prospect
+                return kind
         return None
 
     def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
@@ -48,7 +51,8 @@ class NgramDrafter:
         for sequence, length in lengths.items():
             start = self._indexes[sequence].match_end
             following = sequence.tokens[start : start + length]
-            drafts[sequence] = (following * length)[:length]  # a match near the end is a repeating pattern
+            # If fewer tokens follow, the match is near the end, and so is a repeating pattern.
+            drafts[sequence] = (following * length)[:length]
         return drafts
 
     def release(self, sequence: Sequence) -> None:

@@ -68,7 +68,7 @@ class EngineRun:
             await self.inbox.arrival()
             delta = self.inbox.pop()
             if (completion := delta.completion) and completion.error:
-                raise GenerationError(completion.error)
+                raise GenerationError(self.inbox.call.sequences[delta.index].error)
             if completion and completion.finish_reason == "cancelled":  # with its client still here
                 raise ClosedError
             is_long = spells and not self._job.streaming

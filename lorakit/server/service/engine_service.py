@@ -41,7 +41,9 @@ class EngineService:
         self._has_given_up = False
         with ExitStack() as held:
             self._catalog = held.enter_context(closing(Catalog(self._core, options)))
-            self._trace = held.enter_context(core.trace(None, text=options.trace_text, max_events=_EVENTS_KEPT))
+            self._trace = held.enter_context(
+                core.trace(None, text=options.trace_text, max_events=_EVENTS_KEPT, public=True)
+            )
             held.enter_context(core.hooks.add("*", self._observe))
             self.close = held.pop_all().close
 

@@ -7,12 +7,17 @@ from lorakit.lora.reader import AdapterVersion, VersionReader
 from lorakit.lora.source import open_source
 
 
-class Partners:
+class DraftAdapters:
+    """Reading is apart from pairing, so that a load that fails halfway changes nothing."""
+
     def __init__(
-        self, reader: VersionReader | None, versions: dict[str, AdapterVersion], sources: Mapping[str, object]
+        self,
+        reader: VersionReader | None,
+        versions: dict[str, AdapterVersion],
+        sources: Mapping[str, object],
     ) -> None:
-        self._reader = reader
-        self._versions = versions  # which the drafter looks into
+        self._reader = reader  # None without a draft model
+        self._versions = versions  # shared with the drafter
         for name, source in sources.items():
             self.pair(name, self.read(name, source))
 
@@ -22,6 +27,7 @@ class Partners:
         return self._reader.read(name, open_source(source), from_directory=False, request_id=None)
 
     def pair(self, name: str, version: AdapterVersion | None) -> None:
+        """With None, the draft model guesses for that adapter without one of its own."""
         if version:
             self._versions[name] = version
         else:
