@@ -110,7 +110,7 @@ class Stepper:
         for sequence in self.scheduler.awaiting_adapter:
             error = sequence.lease.error if sequence.lease else None
             if error:
-                self._finish(sequence, "error", error)
+                self._finish(sequence, "error", LorakitError(error))
 
     def _encode_images(self, spans: list[Span]) -> list[Span]:
         """Returns the spans that can still run."""
