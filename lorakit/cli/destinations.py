@@ -1,6 +1,8 @@
 """The files that commands write. Each is checked before the model loads, and touched only once there is work."""
 
 import os
+import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
@@ -9,26 +11,35 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
+from lorakit.base.checks import as_path
 from lorakit.base.errors import LorakitError, first_line
-from lorakit.tracing.trace import checked_path
 from lorakit.tracing.writer import refuse_other_file
 
 if TYPE_CHECKING:
-    from lorakit.api import Engine
+    from lorakit.engine.core import EngineCore
 
 
 def _checked_output(path: Path | None) -> Path | None:
-    return None if path is None or str(path) == "-" else _writable(path)
+    if path is None or str(path) == "-":
+        return None
+    return _writable(path)
 
 
 def _checked_trace(path: Path | None) -> Path | None:
-    if path is not None:
-        refuse_other_file(path := _writable(path))
+    if path is None:
+        return None
+    path = _writable(path)
+    refuse_other_file(path)
     return path
 
 
 OutputFile: TypeAlias = Annotated[
-    Path | None, typer.Option(metavar="FILE", callback=_checked_output, help="Write here, not to standard output.")
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        callback=_checked_output,
+        help="Write here, not to standard output. With --input, an unfinished file is resumed.",
+    ),
 ]
 TraceFile: TypeAlias = Annotated[
     Path | None,
@@ -37,15 +48,21 @@ TraceFile: TypeAlias = Annotated[
 
 
 def refuse_same_file(paths: dict[str, Path | None]) -> None:
-    named: dict[object, str] = {}
+    """`paths` has each file under the name by which the user knows it, such as "--input"."""
+    names: dict[object, str] = {}
     for name, path in paths.items():
-        if path and (other := named.setdefault(_identity(checked_path(path)), name)) != name:
-            raise LorakitError(f"{name} is the same file as {other}, and would overwrite it.")
+        if path is None:
+            continue
+        first_name = names.setdefault(_identity(as_path(path)), name)
+        if first_name != name:
+            raise LorakitError(f"{name} is the same file as {first_name}, and would overwrite it.")
 
 
-def recording(engine: "Engine", path: Path | None, text: bool = True) -> AbstractContextManager[object]:
-    """Only the file will be read, so memory holds as little as it can."""
-    return nullcontext() if path is None else engine.trace(path, text=text, max_events=1)
+def recording(core: "EngineCore", path: Path | None) -> AbstractContextManager[object]:
+    if path is None:
+        return nullcontext()
+    # Only the file will be read, so memory holds as little as it can.
+    return core.trace(path, text=True, max_events=1)
 
 
 @contextmanager
@@ -53,14 +70,38 @@ def printing_to(path: Path | None) -> Iterator[None]:
     if path is None:
         yield
         return
-    with _writing(path), path.open("w", encoding="utf-8") as file, redirect_stdout(file):
+    with writing(path), path.open("w", encoding="utf-8") as file, redirect_stdout(file):
         yield
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LorakitError("Cannot write ", path, f": {first_line(error)}.") from None
+
+
+def replace_atomically(path: Path, data: bytes) -> None:
+    """A crash leaves the old file or the new one. A link stays a link, and the permissions stay."""
+    path = path.resolve()
+    temporary = path.with_name(f".lorakit-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _writable(path: Path) -> Path:
     """Neither makes the file nor empties it."""
-    path = checked_path(path)
-    with _writing(path):
+    path = as_path(path)
+    with writing(path):
         if not path.exists():
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
         elif not path.is_fifo():  # its reader would take the closing for the end
@@ -68,17 +109,10 @@ def _writable(path: Path) -> Path:
     return path
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LorakitError(f"Cannot write {path}: {first_line(error)}.") from None
-
-
 def _identity(path: Path) -> object:
     if not path.exists():
         return os.path.realpath(path)
+    if not path.is_file():  # a terminal or /dev/null has no content to lose
+        return object()
     status = path.stat()
-    # A terminal or /dev/null has no content to lose.
-    return (status.st_dev, status.st_ino) if path.is_file() else object()
+    return status.st_dev, status.st_ino

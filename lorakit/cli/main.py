@@ -12,7 +12,7 @@ from lorakit.base.errors import LorakitError
 from lorakit.cli.adapters import commands as adapters
 from lorakit.cli.bench.command import bench
 from lorakit.cli.chat import chat
-from lorakit.cli.generate import generate
+from lorakit.cli.generate.command import generate
 from lorakit.cli.serve import serve
 from lorakit.cli.terminal import note, report
 from lorakit.cli.trace import trace

@@ -39,21 +39,30 @@ def note_cut(new_tokens: int, max_tokens: int, cure: str | None) -> None:
 @contextmanager
 def plain_answer() -> Iterator[Callable[[str], None]]:
     """Gives a function that prints the pieces of an answer as they come, and ends the line after them."""
+
+    def write(text: str) -> None:
+        shown = harmless(text) if sys.stdout.isatty() else text
+        print(shown, end="", flush=True)
+
     try:
-        yield lambda text: print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+        yield write
     finally:
         print(flush=True)
 
 
 @contextmanager
-def progress_bar(label: str, total: int, hidden: bool = False) -> Iterator[Callable[[], None]]:
+def progress_bar(label: str, total: int, done: int = 0, hidden: bool = False) -> Iterator[Callable[[], None]]:
     """Gives a function that counts one more as done."""
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    # Drawn seldom, since drawing takes time from the engine.
-    with Progress(
-        *columns, console=console(stderr=True), redirect_stdout=False, refresh_per_second=2, disable=hidden
-    ) as progress:
-        task = progress.add_task(label, total=total)
+    progress = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=2,  # seldom, since drawing takes time from the engine
+        disable=hidden,
+    )
+    with progress:
+        task = progress.add_task(label, total=total, completed=done)
         yield lambda: progress.advance(task)
 
 

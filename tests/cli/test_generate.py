@@ -58,7 +58,7 @@ def test_a_file_gets_a_line_for_each_line_and_bad_ones_fail_alone(run, engine, a
         "",
         '{"messages": [{"role": "user", "content": "Two"}], "adapter": null, "max_tokens": 2}',
         '{"prompt": "Three", "adapter": "missing"}',
-        '{"prompt": "Four", "self": 1}',
+        '{"prompt": "Four", "max_token": 1}',
         '{"text": "Five"}',
         '{"prompt": [5, 6]}',
     ]
@@ -111,12 +111,12 @@ def test_a_refused_command_makes_no_file_and_empties_none(run, model, tmp_path, 
     assert (run(*command, *mistake).code, list(tmp_path.iterdir())) == (1, [])
     assert run(*command).code == 0
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert (run(*command, *mistake).code, len(before)) == (1, 2)
+    assert (run(*command, "--overwrite", *mistake).code, len(before)) == (1, 2)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_the_trace_has_the_end_of_an_answer_that_nobody_read_on(run, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("lorakit.cli.generate._print_answer", lambda deltas, max_tokens: next(iter(deltas)))
+    monkeypatch.setattr("lorakit.cli.generate.command._print_answer", lambda deltas, max_tokens: next(iter(deltas)))
     assert run("generate", "Hello", "--model", model, "--max-tokens", 50, "--trace", "trace").code == 0
     ends = [event for event in Trace.open(tmp_path / "trace").events if event.kind == "finish"]
     assert [event.finish_reason for event in ends] == ["cancelled"]

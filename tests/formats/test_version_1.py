@@ -10,12 +10,13 @@ from typing import Literal, get_args, get_origin
 
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 from lorakit import Engine, Trace
 from lorakit.base.events import EVENT_TYPES
+from lorakit.cli.main import app
 from lorakit.cli.repl.chat_file import read_chat, save_chat
 from lorakit.cli.repl.settings import DEFAULTS
-from lorakit.cli.request_file import answer_lines, read_lines
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 
 KEPT = Path(__file__).with_name("version-1")
@@ -132,9 +133,11 @@ def test_a_converted_adapter_gives_the_answer_that_peft_gave(kept_engine, name):
     assert (kept_engine.render("Hi", adapter=name) == "Q: Hi A:") == (name == "pickle")
 
 
-def test_a_file_of_requests_gets_the_same_answers(kept_engine, capsys):
-    assert not answer_lines(kept_engine, read_lines(KEPT / "requests.jsonl"), {"max_tokens": 3}, raw=False)
-    answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+def test_a_file_of_requests_gets_the_same_answers():
+    flags = ["--model", KEPT / "base", "--adapter-dir", KEPT / "converted", "--device", "cpu", "--max-tokens", 3]
+    result = CliRunner().invoke(app, ["generate", *map(str, flags), "--input", str(KEPT / "requests.jsonl")])
+    assert result.exit_code == 1
+    answers = [json.loads(line) for line in result.stdout.splitlines()]
     for answer, kept in zip(answers, records(KEPT / "answers.jsonl"), strict=True):
         assert answer.keys() >= kept.keys()
         assert leaves(answer, kept) == pytest.approx(leaves(kept, kept), abs=1e-4)

@@ -1,7 +1,8 @@
 """Writes a file of each stored format with the present lorakit, so that every field and kind of event is in one.
 
-When a format gains something, add a folder: `PYTHONPATH=tests python tests/formats/write_fixtures.py FOLDER`.
-One that has been released is never written again. It holds its base model, since random numbers may change.
+When a format gains something, add a folder: `PYTHONPATH=tests python tests/formats/write_fixtures.py FOLDER [PART...]`.
+Name the parts that changed, such as `requests`, or leave them out for all. A folder that has been released is never
+written again. The first holds a base model and adapters, since random numbers may change, and `requests` runs on those.
 """
 
 import json
@@ -21,6 +22,7 @@ from tiny_vision import picture
 
 from lorakit import Engine, Request
 
+FIRST = Path(__file__).absolute().with_name("version-1")
 SMALL = {
     "hidden_size": 16,
     "intermediate_size": 24,
@@ -88,11 +90,14 @@ def write_requests(out):
         {"messages": [{"role": "user", "content": "Time?"}], "max_tokens": 99, **tools},
         {"prompt": "Hi", "adapter": None, "json_schema": {"const": 7}, "cache_salt": "mine"},
         {"prompt": "Hi", "ignore_eos": True, "images": []},
+        {"prompt": "Spam?", "completion": "Yes.", "label": 1, "adapter": "pickle"},
+        {"messages": [{"role": "user", "content": "Time?"}, {"role": "assistant", "tool_calls": [CLOCK]}]},
         {"prompt": "Hi", "temperature": -1},
     ]
     (out / "requests.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     files = "--input", out / "requests.jsonl", "--output", out / "answers.jsonl"
-    lorakit("generate", "--model", "base", "--adapter-dir", out / "converted", "--max-tokens", 3, *files, status=1)
+    models = "--model", FIRST / "base", "--adapter-dir", FIRST / "converted", "--device", "cpu"
+    lorakit("generate", *models, "--max-tokens", 3, *files, status=1)
 
 
 @contextmanager
@@ -155,8 +160,9 @@ def write_chat(out):
 
 
 if __name__ == "__main__":
-    (folder := Path(sys.argv[1]).absolute()).mkdir()
+    (folder := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # so that the files name models and adapters by short relative paths
         for write in (write_base, write_converted, write_requests, write_trace, write_image_traces, write_chat):
-            write(folder)
+            if not sys.argv[2:] or write.__name__.removeprefix("write_") in sys.argv[2:]:
+                write(folder)

@@ -1,0 +1,1 @@
+"""`lorakit generate`: answers one prompt, or a file of requests."""

@@ -1,0 +1,276 @@
+"""From a row of a file to a request. A row of a dataset also has the right answer, which the model must not see."""
+
+import base64
+import difflib
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any, TypeAlias
+
+from lorakit.base.errors import RequestError
+from lorakit.base.settings import CHAT_SETTINGS
+from lorakit.cli.generate.request_file import NotJson, is_conversation
+
+Fields: TypeAlias = dict[str, Any]
+
+_SHAPE = 'A line must be a JSON object with either "prompt" or "messages".'
+# Above "num_tokens" to "max_tokens" and "step" to "stop", which are ordinary columns.
+_NEAR_MISS_LIKENESS = 0.82
+# What other programs call a setting. Copied to `extra`, it would leave the answer wrong without a word.
+_OTHER_NAMES = {
+    "adapter_id": "adapter",
+    "adapter_name": "adapter",
+    "lora": "adapter",
+    "lora_name": "adapter",
+    "do_sample": "temperature",
+    "temp": "temperature",
+    "max_completion_tokens": "max_tokens",
+    "max_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "response_format": "json_schema",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "system_message": "system",
+    "system_prompt": "system",
+}
+_TEMPLATE_COLUMNS = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: Any = None
+    settings: Fields = field(default_factory=dict)  # the row's own, over those of the flags
+    is_chat: bool = True
+    copied: Fields = field(default_factory=dict)  # to the answer: id, expected and extra
+    has_plain_completion: bool = False
+    error: str | None = None
+
+
+def parse_row(value: object, shared: Fields, raw: bool) -> Row:
+    """`shared` has the settings of the flags. A bad row gives a `Row` with an error, and with its id if it has one."""
+    copied: Fields = {}
+    try:
+        columns = _columns_of(value)
+        if "id" in columns:
+            copied["id"] = columns.pop("id")
+        return _row_of(columns, copied, shared, raw)
+    except RequestError as error:
+        return Row(copied=copied, error=str(error))
+    except RecursionError:
+        return Row(copied=copied, error="The line is nested too deeply.")
+
+
+def _columns_of(value: object) -> Fields:
+    if isinstance(value, NotJson):
+        raise RequestError(f"The line is not JSON ({value.reason}). Put each request on one line.")
+    if isinstance(value, str):
+        return {"prompt": value}
+    if is_conversation(value):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        raise RequestError(_SHAPE)
+    return dict(value)
+
+
+def _row_of(columns: Fields, copied: Fields, shared: Fields, raw: bool) -> Row:
+    prompt, is_messages = _take_prompt(columns)
+    has_completion = columns.get("completion") is not None
+    has_plain_completion = has_completion and isinstance(prompt, str) and not is_messages
+
+    answer: list[Fields] = []
+    if _is_list_of_objects(prompt):
+        prompt, answer = _split_off_answer(_clean_messages(prompt))
+    if answer and has_completion and not is_messages:
+        raise RequestError(
+            'The "prompt" ends inside the assistant\'s turn, for the "completion" to continue. '
+            "That is not supported: move the whole turn to the completion."
+        )
+    copied |= _take_expected(columns, answer)
+
+    own = _take_settings(columns)
+    if columns:
+        copied["extra"] = columns
+    _refuse_misnamed_settings(columns)
+
+    is_chat = is_messages or _is_list_of_objects(prompt) or bool(answer) or (isinstance(prompt, str) and not raw)
+    settings = dict(shared)
+    if not is_chat or _starts_with_system(prompt):
+        settings.pop("system", None)
+    return Row(prompt, settings | own, is_chat, copied, has_plain_completion)
+
+
+def _take_prompt(columns: Fields) -> tuple[Any, bool]:
+    """The prompt, and whether it was given as messages. A table has null in a column that a row does not use."""
+    prompt = columns.pop("prompt", None)
+    messages = columns.pop("messages", None)
+    if messages is None and prompt is None and _is_list_of_objects(columns.get("conversations")):
+        messages = columns.pop("conversations")
+    if messages is None:
+        if prompt is None:
+            found = f" This one has {', '.join(map(repr, columns))[:200]}." if columns else ""
+            raise RequestError(_SHAPE + found)
+        return prompt, False
+
+    messages = _from_json_text(messages)
+    if prompt is not None:
+        if not _repeats_part_of(messages, prompt):
+            raise RequestError('The line has both "prompt" and "messages", and they differ. Keep one.')
+        columns["prompt"] = prompt
+    return messages, True
+
+
+def _repeats_part_of(messages: object, prompt: object) -> bool:
+    """Many datasets have the question in a column of its own too."""
+    if not isinstance(messages, list) or not _is_list_of_objects(messages):
+        return False
+    if isinstance(prompt, list):
+        return messages[: len(prompt)] == prompt
+    return any(_text_of(message).strip() == str(prompt).strip() for message in messages)
+
+
+def _clean_messages(messages: list[Fields]) -> list[Fields]:
+    """`datasets` gives every message the keys that any has, as null. A template would take them as set."""
+    cleaned = []
+    for given in messages:
+        message = _without_nulls(given)
+        if "role" not in message and "from" in message:  # ShareGPT's names
+            speaker = str(message.pop("from"))
+            message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+            message["content"] = message.pop("value", None)
+        if _is_list_of_objects(message.get("content")):
+            message["content"] = [_without_nulls(part) for part in message["content"]]
+        cleaned.append(message)
+    return cleaned
+
+
+def _split_off_answer(messages: list[Fields]) -> tuple[list[Fields], list[Fields]]:
+    """The question, and the assistant's messages that end the conversation."""
+    end = len(messages)
+    while end > 0 and _is_assistant(messages[end - 1]):
+        end -= 1
+    return messages[:end], messages[end:]
+
+
+def _take_expected(columns: Fields, answer: list[Fields]) -> Fields:
+    completion = columns.pop("completion", None)
+    if _is_list_of_objects(completion):
+        messages = _clean_messages(completion)
+        answer = list(takewhile(_is_assistant, messages))
+        if len(answer) < len(messages):  # it goes on after a tool's reply, and only its first turn can be compared
+            columns["completion"] = completion
+    elif completion is not None:
+        return {"expected": completion}
+    if not answer:
+        return {"expected": columns.pop("expected")} if "expected" in columns else {}
+
+    expected: Fields = {"expected": "\n".join(filter(None, map(_text_of, answer)))}
+    calls = [call for message in answer for call in _as_list(message.get("tool_calls", []))]
+    if calls:
+        expected["expected_tool_calls"] = calls
+    return expected
+
+
+def _take_settings(columns: Fields) -> Fields:
+    """Null means "not given", except that a null adapter is the base."""
+    if columns.get("images") is None and "image" in columns:  # TRL reads either
+        columns["images"] = columns.pop("image")
+    given = {name: columns.pop(name) for name in CHAT_SETTINGS if name in columns}
+    settings = {name: value for name, value in given.items() if value is not None or name == "adapter"}
+    if "tools" in settings:
+        settings["tools"] = _without_padding(_from_json_text(settings["tools"]))
+    if "images" in settings:
+        settings["images"] = [_stored_image(image) for image in _as_list(settings["images"])]
+    return settings
+
+
+def _refuse_misnamed_settings(columns: Fields) -> None:
+    for name, value in columns.items():
+        if value is None:
+            continue
+        if name in _TEMPLATE_COLUMNS and value != {}:
+            raise RequestError(f"The setting {name!r} is not supported.")
+        if meant := _setting_like(name):
+            raise RequestError(
+                f"The setting {name!r} is not supported. Did you mean {meant!r}? "
+                "If it is a column of your own, give it another name."
+            )
+
+
+@lru_cache(maxsize=1024)  # the rows of a file have the same columns
+def _setting_like(column: str) -> str | None:
+    name = column[:200].strip().lower().replace("-", "_").replace(" ", "_")
+    if name in _OTHER_NAMES:
+        return _OTHER_NAMES[name]
+    for index in range(len(name) - 1):  # two letters swapped, which difflib counts heavily in a short word
+        swapped = name[:index] + name[index + 1] + name[index] + name[index + 2 :]
+        if swapped in CHAT_SETTINGS:
+            return swapped
+    nearest = difflib.get_close_matches(name, CHAT_SETTINGS, n=1, cutoff=_NEAR_MISS_LIKENESS)
+    return nearest[0] if nearest else None
+
+
+def _stored_image(image: object) -> object:
+    """`datasets` saves an image as its bytes in base64, or else as its path."""
+    match image:
+        case {"bytes": str(encoded)}:
+            with suppress(ValueError):
+                return base64.b64decode(encoded, validate=True)
+            raise RequestError('An image\'s "bytes" must be in base64.')
+        case {"path": str(path)}:
+            return path
+    return image
+
+
+def _from_json_text(value: object) -> Any:
+    """A column whose rows differ in shape is often saved as JSON text."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            parsed = json.loads(value)
+            if parsed == [] or _is_list_of_objects(parsed):
+                return parsed
+    return value
+
+
+def _without_padding(value: Any) -> Any:
+    """Tools without the nulls that `datasets` adds. In a schema, only `default` and `const` can mean a null."""
+    if isinstance(value, list):
+        return [_without_padding(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    cleaned = {}
+    for key, each in value.items():
+        if key in ("default", "const"):
+            cleaned[key] = each
+        elif each is not None:
+            cleaned[key] = _without_padding(each)
+    return cleaned
+
+
+def _without_nulls(fields: Fields) -> Fields:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _text_of(message: Fields) -> str:
+    content = message.get("content", "")
+    if _is_list_of_objects(content):
+        return "".join(str(part.get("text") or "") for part in content)
+    return str(content)
+
+
+def _starts_with_system(prompt: Any) -> bool:
+    return _is_list_of_objects(prompt) and prompt[0].get("role") in ("system", "developer")
+
+
+def _is_assistant(message: Fields) -> bool:
+    return message.get("role") == "assistant"
+
+
+def _is_list_of_objects(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
