@@ -39,7 +39,10 @@ def chat(
     if system is not None:
         Checker(OptionError).text("--system", system)
     chosen = {name: value for name, value in sampling_settings(sampling).items() if name in sampling}
-    connection = _own_engine(options, trace) if url is None else _server(url, api_key, admin_key, options, trace)
+    if url is None:  # noqa: SIM108
+        connection = _own_engine(options, trace)
+    else:
+        connection = _server(url, api_key, admin_key, options, trace)
     with connection as (responder, adapter):
         session = Session(responder, Conversation(system=system, settings=chosen))
         session.switch(adapter)
@@ -65,4 +68,5 @@ def _server(
         raise OptionError("--trace records an engine, and with --url that is the server's. Pass it to `lorakit serve`.")
     note_ignored(options, used=("adapter",))
     with closing(ServerClient(url, api_key, admin_key)) as server:
-        yield RemoteResponder(server), next(iter(options.get("adapter", [])), None)
+        first_adapter = next(iter(options.get("adapter", [])), None)
+        yield RemoteResponder(server), first_adapter

@@ -202,6 +202,26 @@ def test_an_opened_chat_goes_on_where_it_was_saved(chat, engine):
     ]
 
 
+def test_save_replaces_another_chat_only_on_request(run, model, monkeypatch):
+    def script():
+        yield from ("One", "/save old.json", "/save mine.json", "/save also.json", "Two", "/save ./mine.json")
+        yield from ("/reset", "/save mine.json", "/open also.json", "/save old.json", "/save")
+        shutil.copy(VERSION_1, "also.json")
+        yield from ("/save", "/save --overwrite forced.json", "/save notes --overwrite", "/quit")
+
+    for name in ("old.json", "forced.json"):
+        shutil.copy(VERSION_1, name)
+    Path("notes").write_text("Mine")
+    monkeypatch.setattr("lorakit.cli.repl.loop._piped_line", script().__next__)
+    result = run("chat", "--model", model, *always_z(2))
+    assert re.findall(r"Error: (\S+ \w+)", result.err) == [
+        *("old.json holds", "mine.json holds", "old.json holds", "also.json has", "notes exists")
+    ]
+    assert saved("old.json") == saved("also.json") == saved(VERSION_1)
+    assert [len(saved(name)["messages"]) for name in ("mine.json", "forced.json")] == [4, 2]
+    assert Path("notes").read_text() == "Mine"
+
+
 def test_a_chat_opens_though_its_adapter_is_gone(chat, sent):
     Path("chat.json").write_text(json.dumps(saved(VERSION_1) | {"adapter": "gone"}))
     result = chat("/adapter wide", "/open chat.json", "More")

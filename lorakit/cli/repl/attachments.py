@@ -19,14 +19,17 @@ def read_attachment(path: Path) -> tuple[str, tuple[int, int]]:
 
 
 def content_of(text: str, images: tuple[str, ...]) -> str | list[dict[str, Any]]:
+    if not images:
+        return text
     parts: list[dict[str, Any]] = [{"type": "image_url", "image_url": {"url": url}} for url in images]
-    return [*parts, {"type": "text", "text": text}] if parts else text
+    return [*parts, {"type": "text", "text": text}]
 
 
 def split_content(name: str, content: object) -> tuple[str, tuple[str, ...]]:
     """Undoes `content_of`. Only data URLs pass, or opening a chat could send any local file to a model."""
     images = []
-    for part in content[:-1] if isinstance(content, list) else ():
+    image_parts = content[:-1] if isinstance(content, list) else []
+    for part in image_parts:
         match part:
             case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
                 images.append(url)

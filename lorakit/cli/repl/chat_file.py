@@ -1,14 +1,14 @@
 """A saved chat. docs/chat.md describes the format."""
 
+import hashlib
 import json
-import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import LorakitError, first_line
+from lorakit.base.files import has_content
+from lorakit.cli.destinations import replace_atomically, writing
 from lorakit.cli.repl.attachments import content_of, split_content
 from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
@@ -20,16 +20,41 @@ _FIELDS = ("format", "version", "model", "adapter", "settings", "messages")
 _check = Checker(LorakitError)
 
 
+class OwnFiles:
+    """The files that the present chat was opened from or saved to, and what they held then.
+
+    /save replaces only these unasked. Any other saved chat has turns that would be lost.
+    """
+
+    def __init__(self) -> None:
+        self.latest: Path | None = None
+        self._digests: dict[Path, bytes] = {}
+
+    def add(self, path: Path) -> None:
+        self.latest = path
+        if path.is_file():
+            self._digests[path.resolve()] = _digest_of(path)
+
+    def refuse_another_chat(self, path: Path) -> None:
+        with writing(path):
+            if not _is_saved_chat(path):
+                return
+            known = self._digests.get(path.resolve())
+            if known == _digest_of(path):
+                return
+        problem = "holds another chat" if known is None else "has been changed since this chat last used it"
+        raise LorakitError(path, f" {problem}. Choose another name, or replace it with /save --overwrite ", path)
+
+
 def save_chat(path: Path, conversation: Conversation, model: str) -> None:
     """Replaces only a saved chat, so that a slip in the name cannot destroy another file."""
     text = json.dumps(_document_of(conversation, model), indent=2, ensure_ascii=False) + "\n"
-    try:
-        if path.exists() and not _may_replace(path):
-            raise LorakitError(f"{path} exists, and is not a chat that this lorakit can open. Choose another name.")
-        # A path may hold a lone surrogate, and this spells it as JSON does.
-        _write_atomically(path.resolve(), text.encode(errors="backslashreplace"))
-    except (OSError, ValueError) as error:
-        raise LorakitError(f"Cannot write {path}: {first_line(error)}.") from None
+    with writing(path):
+        is_empty_file = path.is_file() and not has_content(path)
+        if path.exists() and not is_empty_file and not _is_saved_chat(path):
+            raise LorakitError(path, " exists, and is not a chat that this lorakit can open. Choose another name.")
+        # The model's path may hold a lone surrogate, and this spells it as JSON does.
+        replace_atomically(path, text.encode(errors="backslashreplace"))
 
 
 def read_chat(path: Path) -> tuple[Conversation, str | None]:
@@ -38,7 +63,7 @@ def read_chat(path: Path) -> tuple[Conversation, str | None]:
         document = _read_document(path)
         return _conversation_of(document), _optional_text("model", document.get("model"))
     except LorakitError as error:
-        raise LorakitError(f"Cannot open {path}: {error}") from None
+        raise LorakitError("Cannot open ", path, ": ", error) from None
 
 
 def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
@@ -48,29 +73,28 @@ def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
     for turn in conversation.turns:
         messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
         messages.append({"role": "assistant", "content": turn.answer, "adapter": turn.adapter})
-    values = _FORMAT, _VERSION, model, conversation.adapter, conversation.settings, messages
-    return dict(zip(_FIELDS, values, strict=True))
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "model": model,
+        "adapter": conversation.adapter,
+        "settings": conversation.settings,
+        "messages": messages,
+    }
 
 
-def _may_replace(path: Path) -> bool:
+def _digest_of(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _is_saved_chat(path: Path) -> bool:
+    if not has_content(path):
+        return False
     try:
-        return path.is_file() and (path.stat().st_size == 0 or bool(_read_document(path)))
+        _read_document(path)
     except LorakitError:
         return False
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    temporary = path.with_name(f".lorakit-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return True
 
 
 def _read_document(path: Path) -> dict[str, Any]:
@@ -84,35 +108,38 @@ def _read_document(path: Path) -> dict[str, Any]:
         raise LorakitError(f"it is damaged, or not JSON ({first_line(error)}).") from None
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise LorakitError(f'it is not a saved chat, which has "format": "{_FORMAT}".')
-    if (version := _check.whole("version", document.get("version"), 1)) > _VERSION:
+    version = _check.whole("version", document.get("version"), 1)
+    if version > _VERSION:
         raise LorakitError(f"it has version {version}, and this lorakit reads up to {_VERSION}. Upgrade lorakit.")
     return document
 
 
 def _conversation_of(document: dict[str, Any]) -> Conversation:
     _check.names("field", document, _FIELDS)
-    settings, messages = document.get("settings"), document.get("messages")
+    settings = document.get("settings")
     if not isinstance(settings, dict | None):
         raise _check.refuse("settings", "an object", settings)
+    messages = document.get("messages")
     if not isinstance(messages, list):
         raise _check.refuse("messages", "a list", messages)
     has_system = bool(messages) and isinstance(messages[0], dict) and messages[0].get("role") == "system"
+    first_question = 1 if has_system else 0
     return Conversation(
         adapter=_optional_text("adapter", document.get("adapter")),
         system=_content(messages, 0, "system") if has_system else None,
         settings=checked(settings or {}),
-        turns=tuple(_turn(messages, index) for index in range(int(has_system), len(messages), 2)),
+        turns=tuple(_turn(messages, index) for index in range(first_question, len(messages), 2)),
     )
 
 
 def _turn(messages: list[Any], index: int) -> Turn:
-    question, images = split_content(f"messages[{index}].content", _message(messages, index, "user").get("content"))
+    content = _message(messages, index, "user").get("content")
+    question, images = split_content(f"messages[{index}].content", content)
     if index + 1 == len(messages):
         raise LorakitError(f"messages[{index}] has no answer. Remove it, or add one.")
     answer = _content(messages, index + 1, "assistant")
-    return Turn(
-        question, answer, _optional_text(f"messages[{index + 1}].adapter", messages[index + 1].get("adapter")), images
-    )
+    adapter = _optional_text(f"messages[{index + 1}].adapter", messages[index + 1].get("adapter"))
+    return Turn(question, answer, adapter, images)
 
 
 def _content(messages: list[Any], index: int, role: str) -> str:
@@ -120,7 +147,8 @@ def _content(messages: list[Any], index: int, role: str) -> str:
 
 
 def _message(messages: list[Any], index: int, role: str) -> dict[str, Any]:
-    name, message = f"messages[{index}]", messages[index]
+    name = f"messages[{index}]"
+    message = messages[index]
     if not isinstance(message, dict):
         raise _check.refuse(name, "an object with a role and a content", message)
     if message.get("role") != role:

@@ -14,7 +14,7 @@ from lorakit.base.errors import LorakitError, suggestion
 from lorakit.cli.naming import BASE_NAMES, adapter_named
 from lorakit.cli.repl import settings
 from lorakit.cli.repl.attachments import read_attachment
-from lorakit.cli.repl.chat_file import read_chat, save_chat
+from lorakit.cli.repl.chat_file import OwnFiles, read_chat, save_chat
 from lorakit.cli.repl.conversation import Turn
 from lorakit.cli.repl.session import Session, excerpt
 from lorakit.cli.terminal import note
@@ -41,13 +41,15 @@ def handle(session: Session, line: str) -> None:
     if not _check.text("The line", line).strip():
         return
     name, argument = _first_word(line)
-    name = "/quit" if name == "/exit" else name
+    if name == "/exit":
+        name = "/quit"
     if command := COMMANDS.get(name):
         if argument and not command.arguments:
             raise LorakitError(f"{name} takes nothing after it.")
         command.run(session, argument)
     elif re.fullmatch(r"/[\w?-]*", name):
-        raise LorakitError(f"There is no command {name}.{suggestion(name, COMMANDS) or ' /help lists them.'}")
+        hint = suggestion(name, COMMANDS) or " /help lists them."
+        raise LorakitError(f"There is no command {name}.{hint}")
     else:
         session.ask(line.strip("\n").rstrip(), session.take_attached())
 
@@ -59,7 +61,8 @@ def _adapter(session: Session, name: str) -> None:
         note(f"Using {session.conversation.adapter or 'the base model'}.")
         return
     for each in (None, *known):
-        note(f"{'*' if each == session.conversation.adapter else ' '} {adapter_label(each)}", style=None)
+        marker = "*" if each == session.conversation.adapter else " "
+        note(f"{marker} {adapter_label(each)}", style=None)
 
 
 def _load(session: Session, argument: str) -> None:
@@ -74,8 +77,10 @@ def _load(session: Session, argument: str) -> None:
 def _unload(session: Session, name: str) -> None:
     name = _named_or_current(session, name, "/unload")
     session.responder.unload(name)
-    is_offered = name in session.responder.adapters()
-    note(f"Unloaded {name}.{' It is in the adapter folder, so using it loads it again.' if is_offered else ''}")
+    if name in session.responder.adapters():
+        note(f"Unloaded {name}. It is in the adapter folder, so using it loads it again.")
+    else:
+        note(f"Unloaded {name}.")
     if name == session.conversation.adapter:
         session.switch(None)
         note("Using the base model.")
@@ -107,11 +112,12 @@ def _leading_adapters(argument: str, known: list[str]) -> tuple[list[str | None]
     """The names at the start, and the question after them."""
     adapters = []
     word, rest = _first_word(argument)
-    while (name := word.rstrip(",:")) in (*BASE_NAMES, *known):
-        adapters.append(adapter_named(name, known))
+    while word.rstrip(",:") in (*BASE_NAMES, *known):
+        adapters.append(adapter_named(word.rstrip(",:"), known))
         argument = rest
         word, rest = _first_word(argument)
-    if word and not rest and (hint := suggestion(word, [BASE, *known])):
+    hint = suggestion(word, [BASE, *known])
+    if word and not rest and hint:  # a lone word that is nearly a name is no question
         raise LorakitError(f"There is no adapter named {word!r}.{hint}")
     return adapters, argument
 
@@ -120,11 +126,13 @@ def _image(session: Session, argument: str) -> None:
     if argument == "off":
         session.attached = ()
     elif argument:
-        url, (width, height) = read_attachment(_path(argument))
+        path = _path(argument)
+        url, (width, height) = read_attachment(path)
         session.attached += (url,)
-        note(f"Attached {_path(argument).name}, {width} x {height}.")
+        note(f"Attached {path.name}, {width} x {height}.")
     count = len(session.attached)
-    note(f"The next question has {count or 'no'} image{'' if count == 1 else 's'}.")
+    images = counted(count, "image") if count else "no images"
+    note(f"The next question has {images}.")
 
 
 def _system(session: Session, text: str) -> None:
@@ -138,15 +146,18 @@ def _set(session: Session, assignment: str) -> None:
     names = list(settings.DEFAULTS)
     if assignment:
         changed, name = settings.assign(session.conversation.settings, assignment)
-        session.conversation, names = replace(session.conversation, settings=changed), [name]
-    note("\n".join(settings.describe(session.conversation.settings, name) for name in names), style=None)
+        session.conversation = replace(session.conversation, settings=changed)
+        names = [name]
+    lines = [settings.describe(session.conversation.settings, name) for name in names]
+    note("\n".join(lines), style=None)
 
 
 def _retry(session: Session, _: str) -> None:
     turn = _last_turn(session, "ask again")
     session.ask(turn.question, session.conversation.before_last_answer())
     chosen = session.conversation.settings
-    if session.conversation.turns[-1] == turn and (not chosen.get("temperature") or "seed" in chosen):
+    is_repeatable = not chosen.get("temperature") or "seed" in chosen
+    if is_repeatable and session.conversation.turns[-1] == turn:
         note("The answer is the same. For variety, /set temperature 0.8, with no seed.")
 
 
@@ -159,7 +170,7 @@ def _undo(session: Session, _: str) -> None:
 def _reset(session: Session, _: str) -> None:
     session.set_turns(replace(session.conversation, turns=(), dropped=0))
     session.attached = ()
-    session.file = None  # or a bare /save would replace the old chat with the new
+    session.files = OwnFiles()  # or a bare /save would replace the old chat with the new
     note("The conversation is forgotten.")
 
 
@@ -171,11 +182,14 @@ def _why(session: Session, _: str) -> None:
 
 
 def _save(session: Session, argument: str) -> None:
-    path = _path(argument) if argument else session.file
+    path_text, overwrite = _without_flag(argument, "--overwrite")
+    path = _path(path_text) if path_text else session.files.latest
     if path is None:
         raise LorakitError("Say where to save: /save FILE")
+    if not overwrite:
+        session.files.refuse_another_chat(path)
     save_chat(path, session.conversation, session.responder.model)
-    session.file = path
+    session.files.add(path)
     note(f"Saved {counted(len(session.conversation.turns), 'turn')} to {path}.")
 
 
@@ -185,7 +199,8 @@ def _open(session: Session, argument: str) -> None:
     path = _path(argument)
     saved, model = read_chat(path)
     session.set_turns(replace(saved, adapter=session.conversation.adapter))
-    session.file = path
+    session.files = OwnFiles()
+    session.files.add(path)
     last = f" The last is {excerpt(saved.turns[-1].question)}" if saved.turns else ""
     note(f"Opened {path}: {counted(len(session.conversation.turns), 'turn')}.{last}")
     if model not in (None, session.responder.model):
@@ -199,7 +214,8 @@ def _open(session: Session, argument: str) -> None:
 def _help(session: Session, _: str) -> None:
     usages = {f"{name} {command.arguments}": command.summary for name, command in COMMANDS.items()}
     width = max(map(len, usages))
-    note("".join(f"{usage:{width}}  {summary}\n" for usage, summary in usages.items()) + f"\n{_KEYS}", style=None)
+    lines = [f"{usage:{width}}  {summary}" for usage, summary in usages.items()]
+    note("\n".join([*lines, "", _KEYS]), style=None)
 
 
 def _quit(session: Session, _: str) -> None:
@@ -207,8 +223,21 @@ def _quit(session: Session, _: str) -> None:
 
 
 def _first_word(text: str) -> tuple[str, str]:
-    first, rest, *_ = *text.strip().split(maxsplit=1), "", ""
-    return first, rest
+    """And the rest. Either may be empty."""
+    words = text.strip().split(maxsplit=1)
+    if len(words) < 2:
+        return "".join(words), ""
+    return words[0], words[1]
+
+
+def _without_flag(argument: str, flag: str) -> tuple[str, bool]:
+    """The rest of the argument, and whether the flag stood at its start or end."""
+    words = argument.split()
+    if words[:1] == [flag]:
+        return argument.removeprefix(flag).strip(), True
+    if words[-1:] == [flag]:
+        return argument.removesuffix(flag).strip(), True
+    return argument, False
 
 
 def _named_or_current(session: Session, name: str, command: str) -> str:
@@ -224,6 +253,8 @@ def _last_turn(session: Session, purpose: str) -> Turn:
 
 
 def _path(argument: str) -> Path:
+    if "\0" in argument:
+        raise _check.refuse("A file's name", "free of NUL characters", argument)
     return as_path(_unquoted(argument))
 
 
@@ -248,7 +279,7 @@ COMMANDS = {
     "/undo": Command(_undo, "", "Take back the last question and its answer"),
     "/reset": Command(_reset, "", "Forget the conversation"),
     "/why": Command(_why, "", "Explain the last turn's time and cache use"),
-    "/save": Command(_save, "[FILE]", "Save the chat", "path"),
+    "/save": Command(_save, "[--overwrite] [FILE]", "Save the chat", "path"),
     "/open": Command(_open, "FILE", "Replace the chat with a saved one", "path"),
     "/help": Command(_help, "", "Show this"),
     "/quit": Command(_quit, "", "Leave"),

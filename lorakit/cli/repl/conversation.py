@@ -33,14 +33,17 @@ class Conversation:
 
     def messages(self, question: str) -> Messages:
         """What the model is sent."""
-        messages: Messages = [] if self.system is None else [{"role": "system", "content": self.system}]
+        messages: Messages = []
+        if self.system is not None:
+            messages.append({"role": "system", "content": self.system})
         for turn in self.turns[self.dropped :]:
             messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
             messages.append({"role": "assistant", "content": turn.answer})
         return [*messages, {"role": "user", "content": content_of(question, self.images)}]
 
     def with_turn(self, question: str, answer: str) -> Self:
-        return replace(self, turns=(*self.turns, Turn(question, answer, self.adapter, self.images)), images=())
+        turn = Turn(question, answer, self.adapter, self.images)
+        return replace(self, turns=(*self.turns, turn), images=())
 
     def before_last_answer(self) -> Self:
         """To ask the last question again."""
@@ -49,4 +52,5 @@ class Conversation:
     def without_last_turn(self) -> Self:
         turns = self.turns[:-1]
         # With no turn left to send, there is room for the dropped ones again.
-        return replace(self, turns=turns, dropped=self.dropped if self.dropped < len(turns) else 0)
+        dropped = self.dropped if self.dropped < len(turns) else 0
+        return replace(self, turns=turns, dropped=dropped)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from platformdirs import user_state_path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.filters import is_searching
+from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
@@ -19,8 +20,12 @@ from lorakit.tracing.wording import adapter_label
 
 
 def line_editor(session: Session, keep_history: bool) -> Callable[[], str]:
+    def prompt() -> StyleAndTextTuples:
+        adapter = harmless(adapter_label(session.conversation.adapter))
+        return [("bold ansicyan", f"{adapter}> ")]
+
     editor: PromptSession[str] = PromptSession(
-        message=lambda: [("bold ansicyan", f"{harmless(adapter_label(session.conversation.adapter))}> ")],
+        message=prompt,
         prompt_continuation=lambda width, *_: " " * width,
         multiline=True,
         key_bindings=_keys(),

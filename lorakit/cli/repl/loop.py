@@ -11,8 +11,11 @@ from lorakit.cli.terminal import note, report
 
 def run(session: Session, keep_history: bool) -> int:
     """Gives the exit status. A script fails if one of its lines did, and Ctrl-C ends it."""
-    read, is_script, failed = _piped_line, not sys.stdin.isatty(), False
-    if not is_script:
+    is_script = not sys.stdin.isatty()
+    failed = False
+    if is_script:
+        read = _piped_line
+    else:
         note(f"Chatting with {session.responder.model}. Type /help for the commands.")
         read = line_editor(session, keep_history)
     while True:

@@ -28,7 +28,8 @@ class RemoteResponder:
         return self._server.models()[1:]
 
     def check(self, adapter: str) -> None:
-        if adapter not in (names := self.adapters()):
+        names = self.adapters()
+        if adapter not in names:
             hint = suggestion(adapter, names) or " /adapter lists them."
             raise LorakitError(f"The server has no adapter named {adapter!r}.{hint}")
 
@@ -70,12 +71,14 @@ class RemoteResponder:
         self._server.unload(name)
 
     def _pieces(self, response: httpx2.Response, started: float) -> Pieces:
-        first_token_seconds, reason = None, None
+        first_token_seconds = None
+        reason = None
         with self._server.failures_explained():
             for event in httpx2.EventSource(response):
                 if event.data == "[DONE]":
                     break
-                chunk, seconds = json.loads(event.data), time.perf_counter() - started
+                chunk = json.loads(event.data)
+                seconds = time.perf_counter() - started
                 if "error" in chunk:
                     raise LorakitError(chunk["error"]["message"])
                 for choice in chunk["choices"]:

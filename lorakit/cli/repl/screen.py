@@ -3,8 +3,10 @@
 import sys
 import termios
 import time
+import tty
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
 from typing import TypeAlias
 
 from markdown_it import MarkdownIt
@@ -27,15 +29,18 @@ _PARSER = MarkdownIt().enable(["table", "strikethrough"]).disable(_LITERAL_SYNTA
 
 def answer_writer() -> AbstractContextManager[Write]:
     screen = console()
-    return _markdown(screen) if sys.stdout.isatty() and screen.is_interactive else plain_answer()
+    if sys.stdout.isatty() and screen.is_interactive:
+        return _markdown(screen)
+    return plain_answer()
 
 
 @contextmanager
 def _markdown(screen: Console) -> Iterator[Write]:
     live = Live(console=screen, auto_refresh=False, transient=True, redirect_stdout=False)
     stream = _MarkdownStream(live)
+    keys_hidden = _keys_hidden() if sys.stdin.isatty() else nullcontext()
     try:
-        with _keys_hidden() if sys.stdin.isatty() else nullcontext(), live:
+        with keys_hidden, live:
             yield stream.write
     finally:
         stream.finish()
@@ -46,7 +51,7 @@ def _keys_hidden() -> Iterator[None]:
     """An echoed key would move the cursor under the redrawing. What is typed still reaches the next prompt."""
     before = termios.tcgetattr(sys.stdin)
     quiet = before.copy()
-    quiet[3] &= ~termios.ECHO
+    quiet[tty.LFLAG] &= ~termios.ECHO
     try:
         termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
         yield
@@ -65,9 +70,11 @@ class _MarkdownStream:
 
     def write(self, text: str) -> None:
         self._open_text += harmless(text)
-        if (started := time.monotonic()) >= self._next_frame and self._open_text:
+        started = time.monotonic()
+        if started >= self._next_frame and self._open_text:
             self._draw()
-            self._next_frame = started + max(_FRAME_SECONDS, (time.monotonic() - started) / _DRAWING_SHARE)
+            drawing_seconds = time.monotonic() - started
+            self._next_frame = started + max(_FRAME_SECONDS, drawing_seconds / _DRAWING_SHARE)
 
     def finish(self) -> None:
         *finished, last = _blocks(self._open_text + "\n")
@@ -76,7 +83,8 @@ class _MarkdownStream:
 
     def _draw(self) -> None:
         *finished, self._open_text = _blocks(self._open_text)
-        visible = self._lines(self._open_text)[-max(self._console.height - 2, 1) :]
+        height = max(self._console.height - 2, 1)
+        visible = self._lines(self._open_text)[-height:]
         self._live.update(Text("\n").join(visible))
         self._print(finished)
         self._live.refresh()
@@ -88,20 +96,24 @@ class _MarkdownStream:
     def _lines(self, block: str) -> list[Text]:
         """Without the blank margins that rich adds, which would be copied with the text."""
         rendered = self._console.render_lines(_renderable(block), pad=False)
-        lines = [Text.assemble(*((part.text, part.style or "") for part in line)) for line in rendered]
-        for line in lines:
+        lines = []
+        for segments in rendered:
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
+            lines.append(line)
         filled = [index for index, line in enumerate(lines) if line]
-        # A bare "1." or "#" is an answer too, though it is empty as Markdown.
-        return lines[filled[0] : filled[-1] + 1] if filled else [Text(block.strip())]
+        if not filled:  # a bare "1." or "#" is an answer too, though it is empty as Markdown
+            return [Text(block.strip())]
+        return lines[filled[0] : filled[-1] + 1]
 
 
 def _blocks(text: str) -> list[str]:
     """Its top-level blocks. An unfinished line starts none, since its next character may change what it is."""
     lines = text.split("\n")
     tokens = _PARSER.parse("\n".join(lines[:-1]))
-    starts = [0, *[token.map[0] for token in tokens if token.level == 0 and token.map][1:]]
-    return ["\n".join(lines[start:stop]) for start, stop in zip(starts, [*starts[1:], None], strict=True)]
+    starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
+    edges = [0, *starts[1:], len(lines)]
+    return ["\n".join(lines[start:stop]) for start, stop in pairwise(edges)]
 
 
 def _renderable(block: str) -> Markdown:
@@ -112,5 +124,8 @@ def _renderable(block: str) -> Markdown:
             if child.type == "softbreak":  # a model means its line breaks, in verse and in bare SQL
                 child.type = "hardbreak"
             elif child.tag in ("em", "strong") and child.markup != "**":  # more often 2*3*4, or __init__
-                child.type, child.tag, child.nesting, child.content = "text", "", 0, child.markup
+                child.type = "text"
+                child.tag = ""
+                child.nesting = 0
+                child.content = child.markup
     return markdown

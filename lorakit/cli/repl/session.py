@@ -3,8 +3,10 @@
 import textwrap
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
+from rich.console import RenderableType
+
+from lorakit.cli.repl.chat_file import OwnFiles
 from lorakit.cli.repl.conversation import Conversation, Messages, Settings
 from lorakit.cli.repl.fitting import send_fitted
 from lorakit.cli.repl.responder import Outcome, Pieces, Responder
@@ -20,13 +22,14 @@ class Session:
         self.responder = responder
         self.conversation = conversation
         self.outcome: Outcome | None = None  # of the last turn, if it ran to its end in this session
-        self.file: Path | None = None  # last saved or opened
+        self.files = OwnFiles()
         self.attached: tuple[str, ...] = ()  # images for the next question
 
     def take_attached(self) -> Conversation:
         """The conversation with those images, which go with one question whatever becomes of it."""
-        images, self.attached = self.attached, ()
-        return replace(self.conversation, images=images)
+        conversation = replace(self.conversation, images=self.attached)
+        self.attached = ()
+        return conversation
 
     def ask(self, question: str, before: Conversation) -> None:
         """Make the conversation `before` and one more turn. If no answer begins, it stays as it is."""
@@ -42,14 +45,16 @@ class Session:
             _say_how_it_ended(outcome, sent)
 
     def compare(self, question: str, before: Conversation, adapters: list[str | None]) -> None:
-        comparison, sent = send_fitted(
-            before, question, lambda messages, settings: self.responder.compare(messages, adapters, settings)
-        )
+        def send(messages: Messages, settings: Settings) -> RenderableType:
+            return self.responder.compare(messages, adapters, settings)
+
+        comparison, sent = send_fitted(before, question, send)
         _say_what_was_dropped(before, sent)
         console().print(comparison)
 
     def set_turns(self, conversation: Conversation) -> None:
-        self.conversation, self.outcome = conversation, None
+        self.conversation = conversation
+        self.outcome = None
 
     def switch(self, adapter: str | None) -> None:
         if adapter is not None:
@@ -57,7 +62,8 @@ class Session:
         self.conversation = replace(self.conversation, adapter=adapter)
 
     def _receive(self, pieces: Pieces, question: str, sent: Conversation) -> Outcome | None:
-        said, outcome = "", None
+        said = ""
+        outcome = None
         try:
             with answer_writer() as write:
                 for piece in pieces:
@@ -68,7 +74,8 @@ class Session:
                         write(piece)
         finally:
             if said or outcome:  # what was shown is part of the conversation, even if it was cut short
-                self.conversation, self.outcome = sent.with_turn(question, said), outcome
+                self.conversation = sent.with_turn(question, said)
+                self.outcome = outcome
         return outcome
 
 
@@ -81,7 +88,8 @@ def _say_what_was_dropped(before: Conversation, sent: Conversation) -> None:
     numbers = range(before.dropped, sent.dropped)
     if not numbers:
         return
-    lines = [f"turn {number + 1}: {excerpt(sent.turns[number].question)}" for number in numbers[:_MOST_DROPS_LISTED]]
+    listed = numbers[:_MOST_DROPS_LISTED]
+    lines = [f"turn {number + 1}: {excerpt(sent.turns[number].question)}" for number in listed]
     if len(numbers) > _MOST_DROPS_LISTED:
         lines.append(f"and the turns up to {sent.dropped}")
     heading = "The chat has outgrown the context. Dropped from the prompt, though /save keeps them:"

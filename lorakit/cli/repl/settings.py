@@ -30,15 +30,18 @@ def checked(settings: Settings) -> Settings:
 
 def assign(settings: Settings, assignment: str) -> tuple[Settings, str]:
     """Apply NAME VALUE or NAME=VALUE. Also gives the name. With no value, nothing changes."""
-    ((name, text), *_) = _ASSIGNMENT.findall(assignment)
+    name, text = _ASSIGNMENT.findall(assignment)[0]
     name = name.replace("-", "_")
     _check.names("setting", [name], DEFAULTS)
-    return checked(settings | {name: _value(name, text)} if text else settings), name
+    if not text:
+        return settings, name
+    return checked(settings | {name: _value(name, text)}), name
 
 
 def describe(settings: Settings, name: str) -> str:
     value = json.dumps((DEFAULTS | settings)[name], ensure_ascii=False)
-    return f"{name} = {value}{'' if name in settings else ' (default)'}"
+    suffix = "" if name in settings else " (default)"
+    return f"{name} = {value}{suffix}"
 
 
 def _value(name: str, text: str) -> object:
