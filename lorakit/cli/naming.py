@@ -20,9 +20,12 @@ def adapter_named(name: str, known: Collection[str]) -> str | None:
 def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:
     """NAME=SOURCE, or a source that is named after its last part. A path may hold "=", as in lr=0.1."""
     name, equals, source = argument.partition("=")
-    if not equals or os.path.lexists(argument) or name.startswith((".", "/", "~", "adapters/")):
-        name, source = default_name(argument), argument
-    if folder and source and "/" not in source and not os.path.lexists(source) and os.path.lexists(folder / source):
+    is_path = os.path.lexists(argument) or name.startswith((".", "/", "~", "adapters/"))
+    if not equals or is_path:
+        name = default_name(argument)
+        source = argument
+    is_bare_name = source and "/" not in source and not os.path.lexists(source)
+    if folder and is_bare_name and os.path.lexists(folder / source):
         source = str((folder / source).absolute())
     return name, source
 

@@ -4,12 +4,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import httpx2
 
-from lorakit.base.errors import LorakitError, first_line
+from lorakit.base.checks import as_path
+from lorakit.base.errors import ContextOverflowError, LorakitError, first_line
 from lorakit.server.http.listening import is_loopback
 from lorakit.server.options import ServerOptions
 
@@ -20,8 +20,9 @@ _LONG_WAIT = httpx2.Timeout(10, read=None)
 
 class ServerClient:
     def __init__(self, url: str, api_key: str | None, admin_key: str | None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        ServerOptions.parse({"api_key": api_key, "admin_key": admin_key})
+        with_scheme = url if "://" in url else f"http://{url}"
+        self.url = with_scheme.rstrip("/").removesuffix("/v1")
+        ServerOptions.parse({"api_key": api_key, "admin_key": admin_key})  # refuses a key that no header can hold
         self._as_admin = _bearer(admin_key or api_key)
         try:
             self._is_local = is_loopback(httpx2.URL(self.url).host)
@@ -41,7 +42,8 @@ class ServerClient:
     def models(self) -> list[str]:
         """The base, then its adapters."""
         with self.failures_explained():
-            base, *adapters = (str(model["id"]) for model in _accepted(self._client.get("/v1/models")).json()["data"])
+            listed = _accepted(self._client.get("/v1/models")).json()["data"]
+            base, *adapters = (str(model["id"]) for model in listed)
         return [base, *adapters]
 
     @contextmanager
@@ -54,8 +56,8 @@ class ServerClient:
 
     def load(self, name: str, source: str | None) -> None:
         """Replaces any adapter of that name. Without a source, its files are read again."""
-        if source and self._is_local and os.path.lexists(path := os.path.expanduser(source)):  # noqa: PTH111
-            source = str(Path(path).absolute())  # the server has a working folder of its own
+        if source and self._is_local and os.path.lexists(as_path(source)):
+            source = str(as_path(source).absolute())  # the server has a working folder of its own
         self._administer("load_lora_adapter", {"lora_name": name, "lora_path": source, "load_inplace": True})
 
     def unload(self, name: str) -> None:
@@ -99,5 +101,8 @@ def _accepted(response: httpx2.Response) -> httpx2.Response:
         raise LorakitError("The server's key is missing or wrong. Give it with --api-key or --admin-key.")
     message = error_message(response.read())
     if message in (None, response.reason_phrase):
-        message = f"{response.url} answered {response.status_code} {response.reason_phrase}."
+        raise LorakitError(f"{response.url} answered {response.status_code} {response.reason_phrase}.")
+    match response.json()["error"]:
+        case {"prompt_tokens": int(prompt_tokens), "token_limit": int(limit)} if prompt_tokens > 0:
+            raise ContextOverflowError(message, prompt_tokens=prompt_tokens, limit=limit)
     raise LorakitError(message)

@@ -29,7 +29,8 @@ def trace(
     if explain is None:
         console().print(opened)
     else:
-        print(printable(opened.explain(None if explain == "last" else explain)))
+        request = None if explain == "last" else explain
+        print(printable(opened.explain(request)))
         for sentence in opened.notes:
             note(sentence, style="yellow")
     for path, save in ((html, opened.save_html), (chrome, opened.save_chrome)):

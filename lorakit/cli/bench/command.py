@@ -53,17 +53,22 @@ def bench(
     """Load-test an engine, or any OpenAI-compatible server."""
     if rate is not None:
         Checker(OptionError).number("--rate", rate, 1e-3, 1e9)
-    shares, settings = parse_mix(mix or ()), {"temperature": temperature} | ({"ignore_eos": True} if ignore_eos else {})
+    shares = parse_mix(mix or ())
+    settings: dict[str, Any] = {"temperature": temperature}
+    if ignore_eos:  # otherwise left out, since some servers refuse the field
+        settings["ignore_eos"] = True
     Sampling.parse(settings)
     target = _open_target(url, api_key, chat, settings, options)
+    if concurrency is None:
+        concurrency = requests if rate else _DEFAULT_CONCURRENCY
     workload = Workload(
         requests=requests,
-        concurrency=concurrency or (requests if rate else _DEFAULT_CONCURRENCY),
+        concurrency=concurrency,
         rate=rate,
         prompt_tokens=prompt_tokens,
         shared_prefix=shared_prefix,
         max_tokens=max_tokens,
-        mix=shares or dict.fromkeys(target.named or [BASE], 1.0),
+        mix=shares or dict.fromkeys(target.named_adapters or [BASE], 1.0),
         # A server would have the prompts of an earlier run in its cache.
         seed=secrets.randbelow(2**31) if seed is None else seed,
     )
@@ -71,12 +76,14 @@ def bench(
     with suppress(KeyboardInterrupt):  # what has finished by then is still worth reporting
         asyncio.run(_run(target, workload, samples))
     if samples:
-        about = {"url": target.url, "model": target.model, "workload": asdict(workload) | {"chat": chat, **settings}}
+        described = asdict(workload) | {"chat": chat, **settings}
+        about = {"url": target.url, "model": target.model, "workload": described}
         _report(samples, about, as_json)
     if len(samples) < requests:
         note(f"Interrupted after {len(samples)} of {requests} requests.", style="yellow")
         raise typer.Exit(_INTERRUPTED)
-    raise typer.Exit(0 if all(sample.error is None for sample in samples) else 1)
+    if any(sample.error is not None for sample in samples):
+        raise typer.Exit(1)
 
 
 def _open_target(url: str | None, api_key: str | None, chat: bool, settings: dict[str, Any], options: Flags) -> Target:

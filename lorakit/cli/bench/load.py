@@ -22,7 +22,7 @@ class Usage:
 class Target(Protocol):
     url: str | None
     model: str
-    named: list[str]  # the adapters that the flags name
+    named_adapters: list[str]  # those that the flags name
 
     async def send(self, call: Call, on_tokens: Callable[[], None]) -> Usage:
         """Calls `on_tokens` as each piece of the answer arrives. Raises a LorakitError if it fails."""
@@ -49,7 +49,8 @@ async def warm_up(target: Target, adapters: list[str]) -> None:
 
 
 async def apply_load(target: Target, calls: list[Call], concurrency: int, record: Callable[[Sample], None]) -> None:
-    places, start = asyncio.Semaphore(concurrency), time.perf_counter()
+    free_clients = asyncio.Semaphore(concurrency)
+    start = time.perf_counter()
 
     async def send(call: Call, started: float) -> None:
         sample = Sample(call.adapter, started)
@@ -58,13 +59,14 @@ async def apply_load(target: Target, calls: list[Call], concurrency: int, record
         except LorakitError as error:
             sample.error = str(error)
         sample.ended = time.perf_counter()
-        places.release()
+        free_clients.release()
         record(sample)
 
     async with asyncio.TaskGroup() as tasks:
         for call in calls:
             if call.due is not None:
                 await asyncio.sleep(start + call.due - time.perf_counter())
-            await places.acquire()
+            await free_clients.acquire()
             # From when it was due, or a target that falls behind would hide the wait that it causes.
-            tasks.create_task(send(call, time.perf_counter() if call.due is None else start + call.due))
+            started = time.perf_counter() if call.due is None else start + call.due
+            tasks.create_task(send(call, started))

@@ -14,8 +14,10 @@ class EngineTarget:
     url: str | None = None
 
     def __init__(self, opened: Opened, chat: bool, settings: dict[str, Any]) -> None:
-        self._engine = engine = opened.engine
-        self.model, self.named = engine.model, list(opened.sources)
+        engine = opened.engine
+        self.model = engine.model
+        self.named_adapters = list(opened.sources)
+        self._engine = engine
         self._known = engine.adapters
         self._ask = engine.achat if chat else engine.agenerate
         self._settings = settings
@@ -26,7 +28,8 @@ class EngineTarget:
         async with self._ask(call.prompt, stream=True, **settings) as stream:
             async for delta in stream:
                 on_tokens()
-                if (done := delta.completion) and done.finish_reason != "cancelled":
+                done = delta.completion
+                if done and done.finish_reason != "cancelled":
                     return Usage(done.prompt_tokens, done.cached_tokens, len(done.token_ids))
         raise ClosedError("The request was cancelled.")
 

@@ -15,7 +15,7 @@ from lorakit.cli.naming import adapter_named
 from lorakit.cli.server_client import ServerClient, error_message
 
 # An answer may wait long in a busy server's queue, but a run must end even if the server hangs.
-_PATIENCE = httpx2.Timeout(30, read=600)
+_TIMEOUT = httpx2.Timeout(30, read=600)
 
 
 class ServerTarget:
@@ -24,18 +24,22 @@ class ServerTarget:
             models = _models(server, is_needed="model" not in flags)
         self.model: str = flags["model"] if "model" in flags else models[0]
         self.url: str | None = server.url
-        self.named: list[str] = flags.get("adapter", [])
-        self._known = [*self.named, *models[1:]]
+        self.named_adapters: list[str] = flags.get("adapter", [])
+        self._known = [*self.named_adapters, *models[1:]]
         self._chat = chat
         self._settings = settings | {"stream": True, "stream_options": {"include_usage": True}}
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)  # the load sets its own bound
-        self._client = httpx2.AsyncClient(**server.connection, timeout=_PATIENCE, limits=limits)
+        self._client = httpx2.AsyncClient(**server.connection, timeout=_TIMEOUT, limits=limits)
 
     async def send(self, call: Call, on_tokens: Callable[[], None]) -> Usage:
         model = adapter_named(call.adapter, self._known) or self.model
         body = self._settings | {"model": model, "max_tokens": call.max_tokens}
-        body |= {"messages": [{"role": "user", "content": call.prompt}]} if self._chat else {"prompt": call.prompt}
-        route = "/v1/chat/completions" if self._chat else "/v1/completions"
+        if self._chat:
+            route = "/v1/chat/completions"
+            body["messages"] = [{"role": "user", "content": call.prompt}]
+        else:
+            route = "/v1/completions"
+            body["prompt"] = call.prompt
         try:
             async with self._client.stream("POST", route, json=body) as response:
                 if not response.is_success:
@@ -57,11 +61,12 @@ def _models(server: ServerClient, is_needed: bool) -> list[str]:
     except LorakitError as error:
         if not is_needed:
             return []
-        raise LorakitError(f"{error} If it lists no models, name one with --model.") from None
+        raise LorakitError(error, " If it lists no models, name one with --model.") from None
 
 
 async def _read_answer(response: httpx2.Response, on_tokens: Callable[[], None]) -> Usage:
-    usage, finished = Usage(), False
+    usage = Usage()
+    finished = False
     async for event in httpx2.EventSource(response):
         if event.data in ("[DONE]", ""):
             continue  # to the end of the body, so that the connection can be used again
@@ -70,17 +75,34 @@ async def _read_answer(response: httpx2.Response, on_tokens: Callable[[], None])
             raise LorakitError(_complaint(event.data))
         for choice in chunk.get("choices") or ():
             finished = finished or bool(choice.get("finish_reason"))
-            # Some servers send the role at once, long before any token.
-            if choice.get("text") or any(value for key, value in (choice.get("delta") or {}).items() if key != "role"):
+            if _has_tokens(choice):
                 on_tokens()
-        if told := chunk.get("usage"):
-            cached = (told.get("prompt_tokens_details") or {}).get("cached_tokens")
-            counts = told.get("prompt_tokens"), cached, told.get("completion_tokens")
-            usage = Usage(*(None if count is None else int(count) for count in counts))
+        if chunk.get("usage"):
+            usage = _usage_of(chunk["usage"])
     if not finished:
         raise LorakitError("The server broke off its answer.")
     return usage
 
 
+def _has_tokens(choice: dict[str, Any]) -> bool:
+    """Some servers send the role at once, long before any token."""
+    delta = choice.get("delta") or {}
+    return bool(choice.get("text")) or any(value for key, value in delta.items() if key != "role")
+
+
+def _usage_of(reported: dict[str, Any]) -> Usage:
+    details = reported.get("prompt_tokens_details") or {}
+    return Usage(
+        prompt_tokens=_count(reported.get("prompt_tokens")),
+        cached_tokens=_count(details.get("cached_tokens")),
+        new_tokens=_count(reported.get("completion_tokens")),
+    )
+
+
+def _count(value: Any) -> int | None:
+    return None if value is None else int(value)
+
+
 def _complaint(body: str) -> str:
-    return " ".join((error_message(body) or body).split())[:300]
+    message = error_message(body) or body
+    return " ".join(message.split())[:300]

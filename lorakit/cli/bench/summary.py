@@ -3,10 +3,10 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -30,6 +30,7 @@ def summarise(samples: list[Sample]) -> Summary:
     answered = [sample for sample in samples if sample.error is None]
     seconds = max(sample.ended for sample in samples) - min(sample.started for sample in samples)
     new_tokens = _total(sample.usage.new_tokens for sample in answered)
+    errors = Counter(sample.error for sample in samples if sample.error is not None)
     return {
         "answered": len(answered),
         "failed": len(samples) - len(answered),
@@ -40,27 +41,46 @@ def summarise(samples: list[Sample]) -> Summary:
         "requests_per_second": len(answered) / seconds,
         "new_tokens_per_second": None if new_tokens is None else new_tokens / seconds,
         **_latencies(answered),
-        "adapters": {
-            adapter: {"answered": count, **_latencies([sample for sample in answered if sample.adapter == adapter])}
-            for adapter, count in Counter(sample.adapter for sample in answered).most_common()
-        },
-        "errors": dict(Counter(sample.error for sample in samples if sample.error is not None).most_common()),
+        "adapters": _by_adapter(answered),
+        "errors": dict(errors.most_common()),
     }
 
 
 def _total(counts: Iterable[int | None]) -> int | None:
-    known = list(counts)
-    return None if None in known else sum(filter(None, known))
+    """None unless the target told every count."""
+    total = 0
+    for count in counts:
+        if count is None:
+            return None
+        total += count
+    return total
+
+
+def _by_adapter(samples: list[Sample]) -> Summary:
+    """The busiest first."""
+    groups: dict[str, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.adapter, []).append(sample)
+    ordered = sorted(groups.items(), key=lambda item: -len(item[1]))
+    return {adapter: {"answered": len(group), **_latencies(group)} for adapter, group in ordered}
 
 
 def _latencies(samples: list[Sample]) -> Summary:
-    timed = [sample for sample in samples if sample.arrivals]
-    rests = [(sample.ended - sample.arrivals[0], sample.usage.new_tokens or 0) for sample in timed]
+    first_token = []
+    per_token = []
+    between_chunks: list[float] = []
+    for sample in samples:
+        if not sample.arrivals:
+            continue
+        first_token.append(sample.arrivals[0] - sample.started)
+        between_chunks += (late - early for early, late in pairwise(sample.arrivals))
+        later_tokens = (sample.usage.new_tokens or 0) - 1
+        if later_tokens > 0:  # not from the gaps, since a chunk may hold several tokens
+            per_token.append((sample.ended - sample.arrivals[0]) / later_tokens)
     return {
-        "first_token_seconds": _spread([sample.arrivals[0] - sample.started for sample in timed]),
-        # Not from the gaps, since a chunk may hold several tokens.
-        "per_token_seconds": _spread([seconds / (count - 1) for seconds, count in rests if count > 1]),
-        "between_chunks_seconds": _spread([late - early for each in timed for early, late in pairwise(each.arrivals)]),
+        "first_token_seconds": _spread(first_token),
+        "per_token_seconds": _spread(per_token),
+        "between_chunks_seconds": _spread(between_chunks),
         "total_seconds": _spread([sample.ended - sample.started for sample in samples]),
     }
 
@@ -68,30 +88,61 @@ def _latencies(samples: list[Sample]) -> Summary:
 def _spread(values: list[float]) -> dict[str, float] | None:
     if not values:
         return None
-    cuts = statistics.quantiles(values, n=100, method="inclusive") if len(values) > 1 else values * 99
-    return dict(zip(_STATISTICS, (statistics.fmean(values), cuts[49], cuts[89], cuts[98], max(values)), strict=True))
+    if len(values) == 1:  # which has no quantiles
+        return dict.fromkeys(_STATISTICS, values[0])
+    percentiles = statistics.quantiles(values, n=100, method="inclusive")
+    return {
+        "mean": statistics.fmean(values),
+        "p50": percentiles[49],
+        "p90": percentiles[89],
+        "p99": percentiles[98],
+        "max": max(values),
+    }
 
 
 def draw(summary: Summary) -> Group:
-    latencies = _table("Milliseconds", *_STATISTICS)
+    parts: list[RenderableType] = [Text(_speed_line(summary)), Text(_tokens_line(summary))]
+    for error, count in islice(summary["errors"].items(), _MOST_ERRORS_SHOWN):
+        parts.append(Text(harmless(f"{count} failed: {error}"), "red"))
+    parts += ["", _latency_table(summary)]
+    if len(summary["adapters"]) > 1:
+        parts += ["", _adapter_table(summary)]
+    return Group(*parts)
+
+
+def _speed_line(summary: Summary) -> str:
+    line = f"{summary['answered']} answered and {summary['failed']} failed in {summary['seconds']:.2f} s"
+    line += f": {summary['requests_per_second']:.2f} requests/s"
+    if summary["new_tokens"] is not None:
+        line += f", {summary['new_tokens_per_second']:.1f} new tokens/s"
+    return line
+
+
+def _tokens_line(summary: Summary) -> str:
+    counts = {kind: summary[f"{kind}_tokens"] for kind in ("prompt", "cached", "new")}
+    known = ", ".join(f"{count} {kind}" for kind, count in counts.items() if count is not None)
+    return f"Tokens: {known or 'the server does not count them'}"
+
+
+def _latency_table(summary: Summary) -> Table:
+    table = _table("Milliseconds", *_STATISTICS)
     for name, label in _LATENCIES.items():
-        latencies.add_row(label, *(_milliseconds(summary[name], statistic) for statistic in _STATISTICS))
-    adapters = _table("Adapter", "answered", "first token p50", "p99", "whole p50", "p99")
-    for adapter, own in summary["adapters"].items():
-        spreads = own["first_token_seconds"], own["total_seconds"]
-        cells = (_milliseconds(spread, statistic) for spread in spreads for statistic in ("p50", "p99"))
-        adapters.add_row(Text(harmless(adapter)), str(own["answered"]), *cells)
-    errors = [Text(harmless(f"{count} failed: {error}"), "red") for error, count in summary["errors"].items()]
-    by_adapter: list[str | Table] = ["", adapters] if adapters.row_count > 1 else []
-    return Group(*map(Text, _headlines(summary)), *errors[:_MOST_ERRORS_SHOWN], "", latencies, *by_adapter)
+        table.add_row(label, *(_milliseconds(summary[name], statistic) for statistic in _STATISTICS))
+    return table
 
 
-def _headlines(summary: Summary) -> list[str]:
-    counts = f"{summary['answered']} answered and {summary['failed']} failed in {summary['seconds']:.2f} s"
-    speed = "" if summary["new_tokens"] is None else f", {summary['new_tokens_per_second']:.1f} new tokens/s"
-    told = (kind for kind in ("prompt", "cached", "new") if summary[f"{kind}_tokens"] is not None)
-    tokens = ", ".join(f"{summary[f'{kind}_tokens']} {kind}" for kind in told) or "the server does not count them"
-    return [f"{counts}: {summary['requests_per_second']:.2f} requests/s{speed}", f"Tokens: {tokens}"]
+def _adapter_table(summary: Summary) -> Table:
+    table = _table("Adapter", "answered", "first token p50", "p99", "whole p50", "p99")
+    for adapter, figures in summary["adapters"].items():
+        table.add_row(
+            Text(harmless(adapter)),
+            str(figures["answered"]),
+            _milliseconds(figures["first_token_seconds"], "p50"),
+            _milliseconds(figures["first_token_seconds"], "p99"),
+            _milliseconds(figures["total_seconds"], "p50"),
+            _milliseconds(figures["total_seconds"], "p99"),
+        )
+    return table
 
 
 def _table(first: str, *figures: str) -> Table:

@@ -38,12 +38,19 @@ class Workload:
     seed: int
 
     def calls(self) -> list[Call]:
-        words, timing = random.Random(f"words {self.seed}"), random.Random(f"timing {self.seed}")
-        prefix, calls, due = words.choices(_WORDS, k=self.shared_prefix), [], 0.0
-        for adapter in words.choices(list(self.mix), list(self.mix.values()), k=self.requests):
+        words = random.Random(f"words {self.seed}")
+        timing = random.Random(f"timing {self.seed}")
+        prefix = words.choices(_WORDS, k=self.shared_prefix)
+        adapters = words.choices(list(self.mix), list(self.mix.values()), k=self.requests)
+        calls = []
+        due = 0.0
+        for adapter in adapters:
             prompt = " ".join(prefix + words.choices(_WORDS, k=self.prompt_tokens))
-            calls.append(Call(adapter, prompt, self.max_tokens, due if self.rate else None))
-            due += timing.expovariate(self.rate) if self.rate else 0.0
+            if self.rate:
+                calls.append(Call(adapter, prompt, self.max_tokens, due))
+                due += timing.expovariate(self.rate)
+            else:
+                calls.append(Call(adapter, prompt, self.max_tokens))
         return calls
 
 
@@ -51,7 +58,8 @@ def parse_mix(entries: Iterable[str]) -> dict[str, float]:
     """From NAME or NAME=WEIGHT."""
     mix: dict[str, float] = {}
     for entry in entries:
-        name, _, weight = entry.rpartition("=") if "=" in entry else (entry, "", "1")
+        weighted = entry if "=" in entry else f"{entry}=1"
+        name, _, weight = weighted.rpartition("=")
         if name in mix:
             raise OptionError(f"--mix names {name!r} twice. Give it once, with its whole weight.")
         try:
