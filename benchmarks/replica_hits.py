@@ -36,7 +36,7 @@ def hits(replicas: int, requests: int) -> None:
         with deployed(Plan.parse({"replicas": replicas, "model": str(model), **options})) as service:
             for name, skew in (("uniform", 0.0), ("Zipf", 1.0)):
                 jobs = partial(make_jobs, 2 * requests, skew, tiny.tokens)
-                with mock.patch("lorakit.replicas.service.route_of", return_value=None):
+                with mock.patch("lorakit.replicas.service.routing_key_of", return_value=None):
                     asyncio.run(count_hits(f"{name}, random", service, jobs(f"{name}, random")))
                 asyncio.run(count_hits(f"{name}, affinity", service, jobs(f"{name}, affinity")))
 

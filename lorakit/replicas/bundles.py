@@ -31,7 +31,8 @@ async def in_bundles(run: AsyncIterable[Piece], pause: float) -> AsyncIterator[l
     try:
         while waiting or not gathering.done():
             if waiting:
-                bundle, waiting = waiting, []
+                bundle = waiting
+                waiting = []
                 yield bundle
                 await asyncio.wait([gathering], timeout=pause)
             else:

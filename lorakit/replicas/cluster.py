@@ -23,13 +23,14 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def deployed(plan: Plan, address: str | None = None) -> Iterator["ReplicaService"]:
-    if address is None:  # Ray reads these when it is imported. The second makes its own address loopback
-        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    if address is None:  # Ray reads these when it is imported
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # makes its own address loopback
+        os.environ.setdefault("RAY_AUTH_MODE", "token")  # against this machine's other users
     require_ray()
     import ray
     from ray import serve
 
-    from lorakit.replicas.deployments import bind_engines
     from lorakit.replicas.service import ReplicaService
     from lorakit.replicas.starting import start, start_serve_if_absent, without_tracebacks
 
@@ -38,12 +39,13 @@ def deployed(plan: Plan, address: str | None = None) -> Iterator["ReplicaService
         held.callback(ray.shutdown)
         _connect(address)
         starting.enter_context(without_tracebacks())
-        plan = (plan.on_a_cluster if address else plan.on_this_machine)(ray.cluster_resources())
+        resources = ray.cluster_resources()
+        plan = plan.on_a_cluster(resources) if address else plan.on_this_machine(resources)
         name = f"lorakit-{secrets.token_hex(4)}"  # a cluster may have others
         start_serve_if_absent()
         if address:
             held.callback(serve.delete, name)
-        handle = start(bind_engines(plan), name)
+        handle = start(plan, name)
         held.callback(handle.shutdown)
         starting.close()
         yield asyncio.run(ReplicaService.connect(handle))

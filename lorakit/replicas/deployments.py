@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
+from ray.util.queue import Queue
 
 from lorakit.replicas.plan import Plan
 from lorakit.replicas.replica import Replica
@@ -22,14 +23,20 @@ _HEALTH_CHECK_SECONDS = 5
 
 
 class Gateway:
-    """There is one, since it keeps the record, the placement, the keys' salts and the limits."""
+    """There is one, since it keeps the log of changes, the placement, the keys' salts and the limits."""
 
     async def __init__(self, engines: DeploymentHandle, options: ServerOptions) -> None:  # type: ignore[misc]
         # A cluster hands out secrets as variables.
-        keys = {name: os.environ.get(f"LORAKIT_{name.upper()}", "").split() for name in ("api_key", "admin_key")}
-        given = ServerOptions.parse(keys)
+        from_variables = ServerOptions.parse(
+            {
+                "api_key": os.environ.get("LORAKIT_API_KEY", "").split(),
+                "admin_key": os.environ.get("LORAKIT_ADMIN_KEY", "").split(),
+            }
+        )
         options = replace(
-            options, api_key=options.api_key or given.api_key, admin_key=options.admin_key or given.admin_key
+            options,
+            api_key=options.api_key or from_variables.api_key,
+            admin_key=options.admin_key or from_variables.admin_key,
         )
         show_log()
         self._held = ExitStack()
@@ -44,12 +51,14 @@ class Gateway:
         self._held.close()
 
 
-def bind_engines(plan: Plan) -> serve.Application:
+def bind_engines(plan: Plan, start_errors: Queue | None = None) -> serve.Application:
+    """A replica that cannot start puts its error in `start_errors`."""
+    cpus = plan.cpus or plan.engine.get("threads") or 1
     deployment = serve.deployment(
         Replica,
         name="engines",
         num_replicas=plan.replicas,
-        ray_actor_options={"num_cpus": plan.cpus or plan.engine.get("threads") or 1, "num_gpus": int(plan.takes_gpus)},
+        ray_actor_options={"num_cpus": cpus, "num_gpus": int(plan.takes_gpus)},
         max_ongoing_requests=plan.server.max_concurrent_requests + _SPARE_CALLS,
         request_router_config=RequestRouterConfig(request_router_class="lorakit.replicas.router.AffinityRouter"),
         health_check_period_s=_HEALTH_CHECK_SECONDS,
@@ -57,7 +66,8 @@ def bind_engines(plan: Plan) -> serve.Application:
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
-    return deployment.bind(replace(plan, server=replace(plan.server, api_key=(), admin_key=())))
+    without_keys = replace(plan.server, api_key=(), admin_key=())  # only the gateway needs them
+    return deployment.bind(replace(plan, server=without_keys), start_errors)
 
 
 def bind_gateway(plan: Plan) -> serve.Application:

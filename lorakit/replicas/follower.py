@@ -1,11 +1,11 @@
-"""The service of one replica's engine, whose adapters follow the record."""
+"""The service of one replica's engine, whose adapters follow the gateway's log of changes."""
 
 import asyncio
 from contextlib import suppress
 
 from lorakit.base.errors import AdapterError, UnknownAdapterError
 from lorakit.engine.core import EngineCore
-from lorakit.replicas.changes import Behind, Change, Record, Update
+from lorakit.replicas.changes import Behind, Change, ChangeLog, ChangeSet
 from lorakit.server.options import ServerOptions
 from lorakit.server.service.catalog import already_loaded
 from lorakit.server.service.engine_service import EngineService
@@ -13,42 +13,46 @@ from lorakit.server.service.protocol import ModelChoice
 
 
 class Follower(EngineService):
-    """Reads a recorded adapter when it is first needed, so a new replica's start does not grow with the record."""
+    """Reads a recorded adapter when it is first needed, so a new replica's start does not grow with the log."""
 
     def __init__(self, core: EngineCore, options: ServerOptions, watches: bool = False) -> None:
         super().__init__(core, options)
-        self.record = Record()
+        self.change_log = ChangeLog()
         self._watches = watches  # then adapters are meant to follow their files
         self._unapplied: set[str] = set()
-        self._led: Change | None = None
+        self._led: Change | None = None  # the last change that this replica was the first to make
         self._applying = asyncio.Lock()
 
-    async def follow(self, update: Update) -> Behind | None:
-        if isinstance(new := self.record.merge(update), Behind):
-            return new
-        new = [change for change in new if change != self._led]
+    async def follow(self, changes: ChangeSet) -> Behind | None:
+        merged = self.change_log.merge(changes)
+        if isinstance(merged, Behind):
+            return merged
+        new = [change for change in merged if change != self._led]
         self._unapplied.update(change.name for change in new)
         for change in new:
             if change.digest is None:
                 await self.apply(change.name)
         return None
 
-    async def history(self) -> Update:
+    async def history(self) -> ChangeSet:
         """For a new gateway. It includes a change that was made here for a gateway that died before recording it."""
         async with self._applying:
             if self._led:
-                self.record.merge(Update(self._led.revision - 1, (self._led,)))
-        return self.record.update(since=0)
+                self.change_log.merge(ChangeSet(self._led.revision - 1, (self._led,)))
+        return self.change_log.since(0)
 
-    async def beginning(self) -> Update:
-        """The adapters of the start, as a record's first changes, so that later replicas must match them."""
-        names, digest_of = enumerate(self._catalog.loaded(), 1), self._catalog.digest_of
-        return Update(0, tuple(Change(number, name, digest_of(name), is_from_start=True) for number, name in names))
+    async def starting_adapters(self) -> ChangeSet:
+        """The adapters of the start, as the log's first changes, so that later replicas must match them."""
+        changes = [
+            Change(revision, name, self._catalog.digest_of(name), is_from_start=True)
+            for revision, name in enumerate(self._catalog.loaded(), 1)
+        ]
+        return ChangeSet(0, tuple(changes))
 
     async def lead_load(self, name: str, source: str | None, may_replace: bool) -> Change:
         """Be the first to make a change, with one engine's checks. Only the gateway can record it."""
         async with self._applying:
-            before = self.record.latest.get(name, Change(0, name))
+            before = self.change_log.latest.get(name, Change(0, name))
             if before.digest and not may_replace:
                 raise already_loaded(name)
             source = source or before.source
@@ -69,8 +73,9 @@ class Follower(EngineService):
         while name in self._unapplied:
             async with self._applying:
                 if name in self._unapplied:
-                    await self._make(change := self.record.latest[name])
-                    if self.record.latest[name] is change:
+                    change = self.change_log.latest[name]
+                    await self._make(change)
+                    if self.change_log.latest[name] is change:
                         self._unapplied.discard(name)
 
     async def adapters(self) -> list[str]:
@@ -94,7 +99,7 @@ class Follower(EngineService):
             return
         if not change.source:  # a path or a hub id, which this replica may not have been asked for yet
             await self._catalog.name_for(name)
-        if not change.is_from_start:  # even if the digest is right, since it leaves out the template and the tokenizer
+        if not change.is_from_start:
             await self.load(name, change.source, replace=True)
         if self._catalog.digest_of(name) != change.digest and not self._watches:
             raise AdapterError(
@@ -103,12 +108,12 @@ class Follower(EngineService):
             )
 
     def _lead(self, name: str, digest: bytes | None = None, source: str | None = None) -> Change:
-        self._led = Change(self.record.revision + 1, name, digest, source)
+        self._led = Change(self.change_log.revision + 1, name, digest, source)
         self._unapplied.discard(name)
         return self._led
 
     def _unread(self) -> set[str]:
-        return {name for name in self._unapplied if self.record.latest[name].digest}
+        return {name for name in self._unapplied if self.change_log.latest[name].digest}
 
 
 def _names_in(model: ModelChoice) -> list[str]:

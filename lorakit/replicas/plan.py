@@ -24,15 +24,18 @@ class Plan:
     engine: dict[str, Any]  # its options
     server: ServerOptions
     cpus: float | None = None  # that Ray sets aside for each replica. By default, one for each thread
+    stays_on_loopback: bool = False
 
     def __post_init__(self) -> None:
         _check.whole("replicas", self.replicas, 1)
-        if (device := EngineOptions.parse(self.engine).device).startswith("cuda:"):
+        device = EngineOptions.parse(self.engine).device
+        if device.startswith("cuda:"):
             raise OptionError(f'Ray chooses each replica\'s GPU, so device cannot be {device!r}. Give "cuda".')
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> Self:
-        engine, server = ([each.name for each in fields(kind)] for kind in (EngineOptions, ServerOptions))
+        engine = [option.name for option in fields(EngineOptions)]
+        server = [option.name for option in fields(ServerOptions)]
         _check.names("argument", arguments, ["replicas", "model", *engine, *server])
         return cls(
             arguments.get("replicas", 1),
@@ -47,13 +50,16 @@ class Plan:
 
     def on_this_machine(self, resources: Mapping[str, float]) -> Self:
         """Unlike a cluster it cannot grow, and Serve would wait for ever for what it lacks."""
-        plan, gpus = self._with_device(resources), int(resources.get("GPU", 0))
+        plan = self._with_device(resources)
+        gpus = int(resources.get("GPU", 0))
         if plan.takes_gpus and plan.replicas > gpus:
             raise OptionError(
                 f"Each replica takes a GPU, and this machine has {gpus}. Lower --replicas, or give --device cpu."
             )
         share = resources["CPU"] / plan.replicas
-        return replace(plan, cpus=int(share) or int(share * 1000) / 1000)
+        # Ray takes a fraction only below 1. Rounded down, so that the shares fit the machine.
+        cpus = int(share) if share >= 1 else int(share * 1000) / 1000
+        return replace(plan, cpus=cpus, stays_on_loopback=True)
 
     def on_a_cluster(self, resources: Mapping[str, float]) -> Self:
         """Its replicas have another working folder, and would look for runs/sql on the hub."""
@@ -67,14 +73,17 @@ class Plan:
 
     def _with_device(self, resources: Mapping[str, float]) -> Self:
         """A replica sees only the GPU that was asked for."""
-        is_open = self.engine.get("device", "auto") == "auto" and self.engine.get("backend") != "cpu"
-        return replace(self, engine=self.engine | {"device": "cuda"}) if is_open and resources.get("GPU") else self
+        is_undecided = self.engine.get("device", "auto") == "auto" and self.engine.get("backend") != "cpu"
+        if is_undecided and resources.get("GPU"):
+            return replace(self, engine=self.engine | {"device": "cuda"})
+        return self
 
 
 def require_ray() -> None:
     try:
         importlib.import_module("ray.serve")  # which Ray alone cannot import
-        found = tuple(map(int, importlib.import_module("ray").__version__.split(".")[:2]))
+        version = importlib.import_module("ray").__version__
+        found = tuple(int(part) for part in version.split(".")[:2])
     except ImportError:
         found = ()
     if found < _OLDEST_RAY:
@@ -83,4 +92,6 @@ def require_ray() -> None:
 
 
 def _absolute(source: Any) -> Any:
-    return str(Path(source).absolute()) if source not in (None, "off", "ngram") and os.path.lexists(source) else source
+    if source in (None, "off", "ngram") or not os.path.lexists(source):
+        return source
+    return str(Path(source).absolute())

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from lorakit.replicas.affinity import ANYWHERE, Placement, Route
+from lorakit.replicas.affinity import ANYWHERE, Placement, RoutingKey
 
 # Serve says nothing of a request that is cancelled between the choice and the sending.
 _SENDING_SECONDS = 10
@@ -22,21 +22,22 @@ class AffinityRouter(RequestRouter):  # type: ignore[misc]
         """In ranks. Serve goes on to the second if the chosen replica is full or does not answer."""
         pending_request.routing_context.should_backoff = True
         replicas = {each.replica_id.unique_id: each for each in candidate_replicas}
-        request, route = _identify(pending_request)
+        request, key = _identify(pending_request)
         self._finish(request)
-        chosen = self._placement.choose(route, list(replicas))
+        chosen = self._placement.choose(key, list(replicas))
         # It counts from now, or a burst would see an idle replica throughout.
-        self._placement.start(request, route, chosen, list(replicas))
-        self._unsent[request] = asyncio.get_running_loop().call_later(_SENDING_SECONDS, self._finish, request)
+        self._placement.start(request, key, chosen, list(replicas))
+        loop = asyncio.get_running_loop()
+        self._unsent[request] = loop.call_later(_SENDING_SECONDS, self._finish, request)
         return [[replicas.pop(chosen)], list(replicas.values())]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: object) -> None:
-        request, route = _identify(pending_request)
+        request, key = _identify(pending_request)
         if timer := self._unsent.pop(request, None):
             timer.cancel()
             if self._placement.replica_of(request) != replica_id.unique_id:
                 replicas = [each.unique_id for each in self.curr_replicas]
-                self._placement.start(request, route, replica_id.unique_id, replicas)
+                self._placement.start(request, key, replica_id.unique_id, replicas)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._finish(internal_request_id)
@@ -47,5 +48,5 @@ class AffinityRouter(RequestRouter):  # type: ignore[misc]
             timer.cancel()
 
 
-def _identify(request: PendingRequest) -> tuple[str, Route]:
-    return request.metadata.internal_request_id, request.kwargs.get("route") or ANYWHERE
+def _identify(request: PendingRequest) -> tuple[str, RoutingKey]:
+    return request.metadata.internal_request_id, request.kwargs.get("routing_key") or ANYWHERE

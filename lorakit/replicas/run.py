@@ -8,23 +8,23 @@ from functools import partial
 from ray.exceptions import RayActorError
 
 from lorakit.base.errors import ClosedError, GenerationError
-from lorakit.replicas.affinity import Route
+from lorakit.replicas.affinity import RoutingKey
 from lorakit.replicas.bundles import pause_among
-from lorakit.replicas.calls import Replicas, patiently, unwrap
-from lorakit.replicas.changes import Update
+from lorakit.replicas.calls import Replicas, time_limit, unwrap
+from lorakit.replicas.changes import ChangeSet
 from lorakit.server.service.protocol import Job, Piece
 
 
 class ReplicaRun:
     """Until its first piece has come, the death of its replica only moves it to another."""
 
-    def __init__(self, replicas: Replicas, job: Job, route: Route | None) -> None:
+    def __init__(self, replicas: Replicas, job: Job, key: RoutingKey | None) -> None:
         self.ids: list[str] = []
         self.model = ""
         self._has_pieces = False
         # An empty list says that the job is accepted, and None that it has ended.
         self._arrivals: asyncio.Queue[list[Piece] | Exception | None] = asyncio.Queue()
-        self._receiving = asyncio.create_task(self._receive(replicas, job, route))
+        self._receiving = asyncio.create_task(self._receive(replicas, job, key))
 
     async def accepted(self) -> None:
         await self._next()
@@ -42,14 +42,15 @@ class ReplicaRun:
         self._arrivals.put_nowait(ClosedError())
 
     async def _next(self) -> list[Piece] | None:
-        if isinstance(arrival := await self._arrivals.get(), Exception):
+        arrival = await self._arrivals.get()
+        if isinstance(arrival, Exception):
             raise arrival
         return arrival
 
-    async def _receive(self, replicas: Replicas, job: Job, route: Route | None) -> None:
+    async def _receive(self, replicas: Replicas, job: Job, key: RoutingKey | None) -> None:
         replicas.open_streams += job.streaming
         try:
-            await replicas.until_answered(partial(self._attempt, replicas, job, route))
+            await replicas.until_answered(partial(self._attempt, replicas, job, key))
         except Exception as error:
             self._arrivals.put_nowait(error)
         else:
@@ -57,12 +58,13 @@ class ReplicaRun:
         finally:
             replicas.open_streams -= job.streaming
 
-    async def _attempt(self, replicas: Replicas, job: Job, route: Route | None, update: Update) -> object:
-        response = replicas.streams.remote(update, job, pause_among(replicas.open_streams), route=route)
+    async def _attempt(self, replicas: Replicas, job: Job, key: RoutingKey | None, changes: ChangeSet) -> object:
+        pause = pause_among(replicas.open_streams)
+        response = replicas.streams.remote(changes, job, pause, routing_key=key)
         try:
-            async with patiently():
+            async with time_limit():
                 opening = await anext(response)
-            if not isinstance(opening, tuple):
+            if not isinstance(opening, tuple):  # a refusal, or `Behind`
                 return opening
             if not self.ids:
                 self.ids, self.model = opening
@@ -86,6 +88,8 @@ class ReplicaRun:
     def _under_first_id(self, piece: Piece) -> Piece:
         """A retry makes new ids, and the client may already have been told the first."""
         delta = piece.delta
-        if delta.completion is None or delta.completion.id == self.ids[delta.index]:
+        first_id = self.ids[delta.index]
+        if delta.completion is None or delta.completion.id == first_id:
             return piece
-        return replace(piece, delta=replace(delta, completion=replace(delta.completion, id=self.ids[delta.index])))
+        completion = replace(delta.completion, id=first_id)
+        return replace(piece, delta=replace(delta, completion=completion))

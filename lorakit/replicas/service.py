@@ -4,6 +4,7 @@ import asyncio
 import weakref
 from collections.abc import Coroutine
 from contextvars import Context
+from itertools import chain
 from typing import Any, Self
 
 from prometheus_client import Metric
@@ -12,9 +13,9 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
 from lorakit.base.errors import AdapterError, ClosedError, first_line, log
-from lorakit.replicas.affinity import Route, route_of
-from lorakit.replicas.calls import Replicas, patiently
-from lorakit.replicas.changes import Change, Update
+from lorakit.replicas.affinity import RoutingKey, routing_key_of
+from lorakit.replicas.calls import Replicas, time_limit
+from lorakit.replicas.changes import Change, ChangeSet
 from lorakit.replicas.run import ReplicaRun
 from lorakit.server.service.protocol import Description, Job, Json, ModelChoice
 from lorakit.tracing.header import TraceError
@@ -32,13 +33,16 @@ class ReplicaService:
 
     @classmethod
     async def connect(cls, handle: DeploymentHandle) -> Self:
-        """A gateway that has been restarted takes the record back from the replica that has most of it."""
+        """A gateway that has been restarted takes the log back from the replica that has most of it."""
         replicas = Replicas(handle)
-        description = await handle.call.remote(Update(0), "describe")  # waits as long as the model takes to load
-        copies = [each for each in await replicas.ask_all("call", Update(0), "history") if isinstance(each, Update)]
-        longest = max(copies, key=_revision_of, default=Update(0))
-        replicas.record.merge(longest if longest.changes else await replicas.ask_one("beginning"))
-        await replicas.ask_all("call", replicas.record.update(since=0), "describe")
+        description = await handle.call.remote(ChangeSet(0), "describe")  # waits as long as the model takes to load
+        answers = await replicas.ask_all("call", ChangeSet(0), "history")
+        copies = [answer for answer in answers if isinstance(answer, ChangeSet)]
+        longest = max(copies, key=_revision_of, default=ChangeSet(0))
+        if not longest.changes:
+            longest = await replicas.ask_one("starting_adapters")
+        replicas.change_log.merge(longest)
+        await replicas.ask_all("call", replicas.change_log.since(0), "describe")
         return cls(replicas, description)
 
     async def describe(self) -> Description:
@@ -47,7 +51,7 @@ class ReplicaService:
     async def submit(self, job: Job) -> ReplicaRun:
         if self._has_given_up:
             raise ClosedError
-        run = ReplicaRun(self._replicas, job, route_of(job, self._description.model))
+        run = ReplicaRun(self._replicas, job, routing_key_of(job, self._description.model))
         self._runs.add(run)
         try:
             await run.accepted()
@@ -57,8 +61,8 @@ class ReplicaService:
         return run
 
     async def tokenize(self, text: str, model: ModelChoice) -> list[tuple[int, int, int]]:
-        route = self._route_to(model)
-        tokens: list[tuple[int, int, int]] = await self._replicas.ask_one("tokenize", text, model, route=route)
+        key = self._key_for(model)
+        tokens: list[tuple[int, int, int]] = await self._replicas.ask_one("tokenize", text, model, routing_key=key)
         return tokens
 
     async def adapters(self) -> list[str]:
@@ -72,15 +76,18 @@ class ReplicaService:
         await _to_the_end(self._change("lead_unload", name))
 
     async def problem(self) -> str | None:
-        async with patiently(_MONITORING_SECONDS):
+        async with time_limit(_MONITORING_SECONDS):
             problem: str | None = await self._replicas.ask_any("problem")
+            if problem is None:
+                return None
             # Ray replaces a replica that is unwell, and meanwhile the others make progress.
-            return None if problem and None in await self._replicas.ask_all("call", Update(0), "problem") else problem
+            problems = await self._replicas.ask_all("call", ChangeSet(0), "problem")
+            return None if None in problems else problem
 
     async def metrics(self) -> list[Metric]:
         answers = await self._lists_from_all("metrics")
         merged: dict[str, Metric] = {}
-        for metric in (metric for answer in answers for metric in answer):
+        for metric in chain.from_iterable(answers):
             if merged.setdefault(metric.name, metric) is not metric:
                 merged[metric.name].samples += metric.samples
         return [
@@ -90,12 +97,13 @@ class ReplicaService:
         ]
 
     async def events(self, limit: int) -> list[Json]:
-        events = [event for answer in await self._lists_from_all("events", limit) for event in answer]
+        events = chain.from_iterable(await self._lists_from_all("events", limit))
         return sorted(events, key=lambda event: event["time"])[-limit:]
 
     async def explain(self, request_id: str) -> str:
-        answers = await self._replicas.ask_all("call", Update(0), "explain", request_id, seconds=_MONITORING_SECONDS)
-        if len(found := [answer for answer in answers if isinstance(answer, str)]) != 1:
+        answers = await self._replicas.ask_all("call", ChangeSet(0), "explain", request_id, seconds=_MONITORING_SECONDS)
+        found = [answer for answer in answers if isinstance(answer, str)]
+        if len(found) != 1:
             raise TraceError(f"No single replica knows the request {request_id!r}.")
         return found[0]
 
@@ -107,24 +115,28 @@ class ReplicaService:
     async def _change(self, method: str, name: str, *arguments: Any) -> None:
         """One replica checks the change by making it. Once it is recorded, no later call can run without it."""
         async with self._changing:
-            record, route = self._replicas.record, self._route_to(name)
-            change: Change = await self._replicas.ask_one(method, name, *arguments, route=route, seconds=None)
-            before = record.revision
-            record.add(change)
+            change_log = self._replicas.change_log
+            key = self._key_for(name)
+            change: Change = await self._replicas.ask_one(method, name, *arguments, routing_key=key, seconds=None)
+            before = change_log.revision
+            change_log.add(change)
             try:
-                answers = await self._replicas.ask_all("call", record.update(before), "apply", name)
+                answers = await self._replicas.ask_all("call", change_log.since(before), "apply", name)
             except HTTPException as late:
                 answers = [late]
-        if refusals := [answer for answer in answers if isinstance(answer, AdapterError)]:
+        errors = [answer for answer in answers if isinstance(answer, Exception)]
+        refusals = [error for error in errors if isinstance(error, AdapterError)]
+        if refusals:
             raise AdapterError(
                 f"{name!r} is loaded, but {len(refusals)} of the {len(answers)} replicas cannot read it, "
-                f"and will refuse its requests until they can. {refusals[0]}"
+                "and will refuse its requests until they can. ",
+                refusals[0],
             )
-        for error in (answer for answer in answers if isinstance(answer, Exception)):
+        for error in errors:
             log.warning("A replica could not change %r yet, and will try again on use: %s.", name, first_line(error))
 
-    def _route_to(self, model: ModelChoice) -> Route:
-        return route_of(Job(prompts=[], model=model, settings={}), self._description.model)
+    def _key_for(self, model: ModelChoice) -> RoutingKey:
+        return routing_key_of(Job(prompts=[], model=model, settings={}), self._description.model)
 
     async def _lists_from_all(self, method: str, *arguments: Any) -> list[list[Any]]:
         answers = await self._replicas.ask_all(method, *arguments, seconds=_MONITORING_SECONDS)
@@ -133,10 +145,10 @@ class ReplicaService:
 
 async def _to_the_end(work: Coroutine[Any, Any, None]) -> None:
     """Even if the client hangs up or is told 503, since a change that was cut short would reach only one replica."""
-    async with patiently():
+    async with time_limit():
         # Serve would cancel the calls that it finds in the request's context.
         await asyncio.shield(asyncio.create_task(work, context=Context()))
 
 
-def _revision_of(history: Update) -> int:
+def _revision_of(history: ChangeSet) -> int:
     return history.changes[-1].revision if history.changes else 0

@@ -8,10 +8,12 @@ from typing import Any, TextIO
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from ray.util.queue import Queue
 
-from lorakit.base.errors import LorakitError
+from lorakit.base.errors import Detail, LorakitError
+from lorakit.replicas.deployments import bind_engines
+from lorakit.replicas.plan import Plan
 
-_OUR_ERROR = re.compile(r"^lorakit\.[\w.]+Error: (.+)", re.MULTILINE)
 # Its warnings stay, since they say why a start is slow: that a cluster has no room, for one.
 _FROM_THE_CONTROLLER = re.compile(r"\(ServeController [^)]*\)\S* (?!WARNING)")
 
@@ -25,30 +27,39 @@ def start_serve_if_absent() -> None:
         serve.start(proxy_location="Disabled", http_options={"host": "127.0.0.1"}, logging_config=quiet)
 
 
-def start(engines: serve.Application, name: str) -> DeploymentHandle:
+def start(plan: Plan, name: str) -> DeploymentHandle:
+    # Of what an engine raises, Serve keeps only a traceback's text. The error itself comes by this queue.
+    errors = Queue(actor_options={"num_cpus": 0})
     try:
-        return serve.run(engines, name=name, route_prefix=None)
-    except RuntimeError as error:
-        status = serve.status().applications.get(name)
-        # Of what an engine raised, Serve keeps only the traceback's text.
-        told = "\n".join(each.message for each in status.deployments.values()) if status else ""
-        causes = _OUR_ERROR.findall(told)
-        raise LorakitError(causes[-1] if causes else f"The replicas did not start. {told or error}") from None
+        return serve.run(bind_engines(plan, errors), name=name, route_prefix=None)
+    except RuntimeError as failure:
+        if not errors.empty():
+            raise errors.get() from None
+        raise LorakitError("The replicas did not start. ", Detail(_status_of(name) or str(failure))) from None
+    finally:
+        errors.shutdown(force=True)
+
+
+def _status_of(name: str) -> str:
+    application = serve.status().applications.get(name)
+    if application is None:
+        return ""
+    return "\n".join(deployment.message for deployment in application.deployments.values())
 
 
 def without_tracebacks() -> AbstractContextManager[Any]:
     """Ray prints the log of Serve's controller, which has two tracebacks for each attempt of each replica."""
-    return redirect_stderr(_Hushed(sys.stderr))
+    return redirect_stderr(_WithoutControllerLog(sys.stderr))
 
 
-class _Hushed:
+class _WithoutControllerLog:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._is_dropping = False
 
     def write(self, text: str) -> int:
-        # print() writes the end of a line by itself.
-        self._is_dropping = self._is_dropping if text == "\n" else bool(_FROM_THE_CONTROLLER.search(text))
+        if text != "\n":  # print() writes the end of a line by itself, and it shares that line's fate
+            self._is_dropping = bool(_FROM_THE_CONTROLLER.search(text))
         return len(text) if self._is_dropping else self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -29,7 +29,8 @@ from starlette.exceptions import HTTPException
 from lorakit import Engine
 from lorakit.base.errors import AdapterError
 from lorakit.base.options import DEFAULT_MODEL
-from lorakit.replicas.changes import Change, Record
+from lorakit.replicas.changes import Change, ChangeLog
+from lorakit.server.http.listening import is_loopback
 
 if [name for name, card in psutil.net_if_stats().items() if card.isup] != ["lo"] or not (
     Path.home() / "ray_bootstrap_config.yaml"
@@ -188,15 +189,15 @@ class TestAChangeThatGoesBadly:
     def gateway(may_lead, answers):
         from lorakit.replicas.service import ReplicaService
 
-        async def ask_one(method, name, source, replace, route, seconds):
+        async def ask_one(method, name, source, replace, routing_key, seconds):
             await asyncio.wait_for(may_lead.wait(), seconds)
             return Change(1, name, b"digest", source)
 
         async def ask_all(*arguments):
             return answers
 
-        replicas = SimpleNamespace(record=Record(), ask_one=ask_one, ask_all=ask_all)
-        return ReplicaService(replicas, SimpleNamespace(model="base")), replicas.record
+        replicas = SimpleNamespace(change_log=ChangeLog(), ask_one=ask_one, ask_all=ask_all)
+        return ReplicaService(replicas, SimpleNamespace(model="base")), replicas.change_log
 
     def test_the_admin_hears_of_a_replica_that_cannot_read_the_files(self):
         (may_lead := asyncio.Event()).set()
@@ -205,7 +206,7 @@ class TestAChangeThatGoesBadly:
             asyncio.run(service.load("mine", "runs/mine", False))
 
     def test_one_that_outlasts_the_admins_wait_is_still_recorded(self, monkeypatch):
-        from lorakit.replicas.calls import patiently
+        from lorakit.replicas.calls import time_limit
 
         async def scenario():
             service, record = self.gateway(may_lead := asyncio.Event(), [None, None])
@@ -215,7 +216,7 @@ class TestAChangeThatGoesBadly:
             await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
             assert list(record.latest) == ["mine"]
 
-        monkeypatch.setattr("lorakit.replicas.service.patiently", lambda: patiently(0.01))
+        monkeypatch.setattr("lorakit.replicas.service.time_limit", lambda: time_limit(0.01))
         asyncio.run(scenario())
 
 
@@ -247,6 +248,26 @@ class TestOnALocalRay:
         assert [token["id"] for token in tokens] == alone.tokenizer("Hello")["input_ids"]
         assert [each["id"] for each in served.http.get("/v1/models").json()["data"]][1:] == ["first", *sorted(expected)]
         assert served.http.get("/health").status_code == 200
+
+    def test_every_port_is_on_loopback(self, served):
+        listening = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
+        assert {each.pid for each in listening} >= {each.pid for each in processes("engines")} != set()
+        assert [each for each in listening if not is_loopback(each.laddr.ip.removeprefix("::ffff:"))] == []
+
+    def test_a_replica_refuses_a_caller_without_the_token(self, served):
+        import grpc
+        from ray.serve.generated.serve_pb2 import ASGIRequest
+        from ray.serve.generated.serve_pb2_grpc import ASGIServiceStub
+
+        codes = []
+        for connection in processes("engines")[0].net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN:
+                address = f"127.0.0.1:{connection.laddr.port}"
+                with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as refused:
+                    ASGIServiceStub(channel).HandleRequest(ASGIRequest(), timeout=60)
+                codes.append(refused.value.code())
+        # Its other port is Ray's own, which has no such method.
+        assert set(codes) - {grpc.StatusCode.UNIMPLEMENTED} == {grpc.StatusCode.UNAUTHENTICATED}
 
     def test_errors_keep_their_status_and_words(self, served):
         unknown, too_long = served.complete("plian", stream=True), served.complete("plain", max_tokens=10**6)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from lorakit.replicas import affinity
-from lorakit.replicas.affinity import Placement, route_of
+from lorakit.replicas.affinity import Placement, routing_key_of
 from lorakit.server.service.protocol import Job
 
 REPLICAS = ["a", "b", "c", "d"]
@@ -11,7 +11,7 @@ DOCUMENT = "All work and no play makes a dull day. " * 20
 
 
 def route(model=None, prompt="Hello", copies=1, **settings):
-    return route_of(Job(prompts=[prompt], model=model, settings=settings, copies=copies), "base")
+    return routing_key_of(Job(prompts=[prompt], model=model, settings=settings, copies=copies), "base")
 
 
 def send(placement, request, route, replicas=REPLICAS):

@@ -1,15 +1,16 @@
-"""The record of adapter changes, and engines that follow it. None of it needs Ray."""
+"""The log of adapter changes, and engines that follow it. None of it needs Ray."""
 
 import asyncio
 import shutil
 from contextlib import ExitStack, closing
 
 import pytest
+import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lorakit.base.errors import AdapterError, UnknownAdapterError
-from lorakit.replicas.changes import Behind, Change, Record, Update
+from lorakit.replicas.changes import Behind, Change, ChangeLog, ChangeSet
 from lorakit.replicas.follower import Follower
 from lorakit.server.options import ServerOptions
 from lorakit.server.service.protocol import Job
@@ -17,13 +18,13 @@ from lorakit.server.service.protocol import Job
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from([None, b"1", b"2"]), st.integers(0, 20))))
 def test_a_copy_ends_equal_whatever_old_updates_it_gets(steps):
-    record, copy, sent = Record(), Record(), []
+    record, copy, sent = ChangeLog(), ChangeLog(), []
     for name, digest, pick in steps:
         record.add(Change(record.revision + 1, name, digest))
-        sent.append(record.update(since=pick % (record.revision + 1)))
+        sent.append(record.since(pick % (record.revision + 1)))
         copy.merge(sent[pick % len(sent)])
-    if isinstance(behind := copy.merge(record.update()), Behind):
-        copy.merge(record.update(behind.revision))
+    if isinstance(behind := copy.merge(record.since()), Behind):
+        copy.merge(record.since(behind.revision))
     assert (copy.revision, list(copy.latest.items())) == (record.revision, list(record.latest.items()))
 
 
@@ -38,7 +39,7 @@ def follower(make_engine, adapters, tmp_path):
 
 async def commit(leader, leading):
     change = await leading
-    await leader.follow(Update(change.revision - 1, (change,)))
+    await leader.follow(ChangeSet(change.revision - 1, (change,)))
 
 
 async def answer(service, model):
@@ -50,15 +51,15 @@ def test_a_late_replica_serves_what_the_first_does(follower, adapters):
     async def scenario():
         start = {"adapters": {"gone": adapters["wide"], "kept": adapters["wide"]}}
         first, late = (follower(adapter_dir=adapters["plain"].parent, **start) for _ in range(2))
-        await first.follow(await first.beginning())
+        await first.follow(await first.starting_adapters())
         await commit(first, first.lead_load("org/new", str(adapters["plain"]), False))
         await commit(first, first.lead_load("org/new", str(adapters["narrow"]), True))
         await commit(first, first.lead_load("org/new", None, True))
         await commit(first, first.lead_load("plain", str(adapters["wide"]), False))
         await commit(first, first.lead_unload("gone"))
 
-        assert await late.follow(first.record.update()) == Behind(0)
-        assert await late.follow(first.record.update(since=0)) is None
+        assert await late.follow(first.change_log.since()) == Behind(0)
+        assert await late.follow(first.change_log.since(0)) is None
         assert await late.adapters() == await first.adapters() == ["kept", "narrow", "org/new", "plain", "wide"]
         with pytest.raises(AdapterError, match="already been loaded"):
             await late.lead_load("org/new", str(adapters["wide"]), False)
@@ -76,18 +77,18 @@ def test_files_that_changed_unannounced_are_refused_until_loaded_again(follower,
     async def scenario():
         start = {"adapters": {"mine": scratch_adapter}} if from_start else {}
         first = follower(**start)
-        await first.follow(await first.beginning())
+        await first.follow(await first.starting_adapters())
         if not from_start:
             await commit(first, first.lead_load("mine", str(scratch_adapter), False))
         old = await answer(first, "mine")
         shutil.copytree(adapters["wide"], scratch_adapter, dirs_exist_ok=True)
         late = follower(**start)
-        await late.follow(first.record.update(since=0))
+        await late.follow(first.change_log.since(0))
         for _ in range(2):
             with pytest.raises(AdapterError, match="have changed since"):
                 await answer(late, "mine")
         await commit(late, late.lead_load("mine", None, True))
-        await first.follow(late.record.update(since=0))
+        await first.follow(late.change_log.since(0))
         assert await answer(first, "mine") == await answer(late, "mine") != old
 
     asyncio.run(scenario())
@@ -100,7 +101,7 @@ def test_an_adapter_of_the_folder_is_read_again_everywhere(follower, adapters, s
         assert await answer(second, "scratch") == old
         shutil.copytree(adapters["wide"], scratch_adapter, dirs_exist_ok=True)
         await commit(first, first.lead_load("scratch", None, True))
-        await second.follow(first.record.update(since=0))
+        await second.follow(first.change_log.since(0))
         assert await answer(second, "scratch") == await answer(first, "scratch") != old
 
     asyncio.run(scenario())
@@ -114,8 +115,8 @@ def test_a_failed_change_is_not_recorded_and_an_unread_adapter_can_be_unloaded(f
             await first.lead_load("mine", "/nowhere", True)
         with pytest.raises(UnknownAdapterError):
             await first.lead_unload("other")
-        assert first.record.revision == 1
-        await late.follow(first.record.update(since=0))
+        assert first.change_log.revision == 1
+        await late.follow(first.change_log.since(0))
         assert await late.lead_unload("mine") == Change(2, "mine")
         assert await late.adapters() == []
 
@@ -129,13 +130,36 @@ def test_a_new_template_on_the_same_weights_reaches_every_replica(follower, scra
 
     async def scenario():
         first, second = (follower(adapters={"mine": scratch_adapter}) for _ in range(2))
-        await first.follow(await first.beginning())
+        await first.follow(await first.starting_adapters())
         await second.follow(await first.history())
         old = await prompt_of(second)
         (scratch_adapter / "chat_template.jinja").write_text("Say {{ messages[0].content }}")
         await commit(first, first.lead_load("mine", None, True))
         await second.follow(await first.history())
         assert await prompt_of(second) == await prompt_of(first) != old
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("from_start", [False, True])
+@pytest.mark.parametrize("changed", ["chat_template.jinja", "generation_config.json", "tokenizer"])
+def test_a_late_replica_refuses_the_same_weights_with_other_text_files(follower, scratch_adapter, changed, from_start):
+    async def scenario():
+        start = {"adapters": {"mine": scratch_adapter}} if from_start else {}
+        first = follower(**start)
+        await first.follow(await first.starting_adapters())
+        if not from_start:
+            await commit(first, first.lead_load("mine", str(scratch_adapter), False))
+        if changed == "tokenizer":
+            tokenizer = tiny.make_tokenizer()
+            tokenizer.eos_token = "Z"
+            tokenizer.save_pretrained(scratch_adapter)
+        else:
+            (scratch_adapter / changed).write_text('{"eos_token_id": 7}')
+        late = follower(**start)
+        await late.follow(await first.history())
+        with pytest.raises(AdapterError, match="have changed since"):
+            await answer(late, "mine")
 
     asyncio.run(scenario())
 
@@ -149,7 +173,7 @@ def test_a_late_replica_refuses_a_newer_upload_of_an_adapter_from_the_hub(follow
     async def scenario():
         first, alike, late = (started_with(adapters[name]) for name in ("plain", "plain", "wide"))
         for each in (first, alike, late):
-            await each.follow(await first.beginning())
+            await each.follow(await first.starting_adapters())
         assert await answer(alike, "mine") == await answer(first, "mine")
         with pytest.raises(AdapterError, match="have changed since"):
             await answer(late, "mine")
