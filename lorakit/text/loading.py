@@ -1,147 +1,186 @@
 """Reads the tokenizer, chat template and end tokens of a model, or of an adapter that has its own."""
 
 import hashlib
-import json
 import weakref
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from lorakit.base.errors import AdapterError, ModelError, first_line
+from lorakit.base.errors import AdapterError, Detail, ModelError, first_line
 from lorakit.base.files import read_bytes, read_json
 from lorakit.base.hub import Repository
 from lorakit.text.sandbox import Sandbox
-from lorakit.text.tokenizer import ChatTokenizer
+from lorakit.text.template_files import TEMPLATE_FILES, normalize_templates, read_templates
+from lorakit.text.tokenizer import ChatTokenizer, Templates
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TEXT_FILES = (
-    *TOKENIZER_FILES,
-    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
-    *("chat_template.jinja", "chat_template.json", "generation_config.json"),
-)
-_MAX_TOKENIZER_BYTES = 256 * 2**20
-_PROBE = "  A probe: 12345 naïve 日本語\n"
+_SETTINGS_FILE = "tokenizer_config.json"
+_GENERATION_FILE = "generation_config.json"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = (*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json", _SETTINGS_FILE)
+# Every file of an adapter that is read here, and so can change its answers.
+TEXT_FILES = (*_TOKENIZER_FILES, *TEMPLATE_FILES, _GENERATION_FILE)
+
+_MOST_TOKENIZER_BYTES = 256 * 2**20
+_SAMPLE_TEXT = "  A probe: 12345 naïve 日本語\n"
 
 
 def load_chat_tokenizer(repository: Repository, config: Any) -> ChatTokenizer:
     """A base model's. `config` is the whole model's, with any vision tower."""
-    tokenizer, text_config = _read_tokenizer(repository, config), config.get_text_config()
-    loaded = ChatTokenizer(tokenizer, None, _end_tokens(repository, text_config, tokenizer))
-    if text_config is config:
-        return loaded
+    tokenizer = _load_base_tokenizer(repository, config)
+    text_config = config.get_text_config()
+    is_vision_model = text_config is not config
+    try:
+        stated_end_tokens = _read_end_tokens(repository) or _token_set(getattr(text_config, "eos_token_id", None))
+        processor_template = _read_processor_template(repository) if is_vision_model else None
+    except AdapterError as error:
+        raise ModelError(*error.args) from None
+
+    end_tokens = stated_end_tokens | _own_end_token(tokenizer, getattr(text_config, "vocab_size", len(tokenizer)))
+    if not is_vision_model:
+        return ChatTokenizer(tokenizer, None, end_tokens)
     # The processor's template is the one that knows images. The tokenizer's may be another, or missing.
-    loaded = replace(loaded, has_images=True, unused_template=tokenizer.chat_template)
-    tokenizer.chat_template = _processor_template(repository) or tokenizer.chat_template
-    return loaded
-
-
-def token_set(ids: object) -> frozenset[int] | None:
-    """From a config's eos_token_id, or None if that names no token."""
-    listed = ids if isinstance(ids, list) else [ids]
-    return frozenset(token for token in listed if isinstance(token, int)) or None
+    unused_template = normalize_templates(tokenizer.chat_template)
+    tokenizer.chat_template = processor_template or tokenizer.chat_template
+    return ChatTokenizer(tokenizer, None, end_tokens, has_images=True, unused_template=unused_template)
 
 
 class TokenizerReader:
-    """A trainer saves the base's tokenizer into every checkpoint, so each distinct one is loaded once."""
+    """Reads what adapters bring. A trainer saves the tokenizer into every checkpoint, so each one is loaded once."""
 
     def __init__(self, base: ChatTokenizer, model_config: Any) -> None:
         self._base = base
         self._model_config = model_config
         self._sandbox = Sandbox()
-        self._tokenizers: weakref.WeakValueDictionary[bytes, PreTrainedTokenizerBase] = weakref.WeakValueDictionary()
+        self._by_digest: weakref.WeakValueDictionary[bytes, PreTrainedTokenizerBase] = weakref.WeakValueDictionary()
 
     def read(self, repository: Repository | None, vocabulary_size: int) -> ChatTokenizer:
+        """Whatever the adapter lacks is the base's. `vocabulary_size` counts the tokens that it has rows for."""
         if repository is None:
             return self._base
-        settings_path = repository.file("tokenizer_config.json")
-        settings = read_json(settings_path) if settings_path else {}
-        chat_tokenizer, template = self._base, saved_template(repository, settings)
-        # A trainer saves a copy of the base's.
-        if template and template not in (self._base_template(), chat_tokenizer.unused_template):
-            chat_tokenizer = replace(chat_tokenizer, template=template, sandbox=self._sandbox)
-        if settings_path and (path := next(filter(None, map(repository.file, TOKENIZER_FILES)), None)):
-            tokenizer = self._tokenizer(repository, settings_path, path)
-            if len(tokenizer) > max(vocabulary_size, len(self._base.tokenizer)):
-                raise AdapterError(
-                    f"{path} has {len(tokenizer)} tokens, but the adapter has rows for only {vocabulary_size}. "
-                    "Save it with save_embedding_layers=True."
-                )
-            template = chat_tokenizer.template or (None if tokenizer.chat_template else self._base_template())
-            chat_tokenizer = replace(chat_tokenizer, tokenizer=tokenizer, template=template)
-        return replace(chat_tokenizer, end_tokens=self._end_tokens(repository, chat_tokenizer.tokenizer))
+        base_template = normalize_templates(self._base.tokenizer.chat_template)
+        own_template = read_templates(repository, _SETTINGS_FILE)
+        if own_template in (base_template, self._base.unused_template):  # a trainer saves a copy of the base's
+            own_template = None
+        template = own_template or base_template
 
-    def _base_template(self) -> str | None:
-        stated: str | dict[str, str] | None = self._base.tokenizer.chat_template
-        return stated.get("default") if isinstance(stated, dict) else stated
+        tokenizer = self._base.tokenizer
+        vocabulary_path = _find_vocabulary(repository)
+        if vocabulary_path:
+            tokenizer = self._load_once(repository, vocabulary_path)
+            rows = max(vocabulary_size, len(self._base.tokenizer))
+            _check_rows(tokenizer, template, rows, vocabulary_path)
 
-    def _end_tokens(self, repository: Repository, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-        path = repository.file("generation_config.json")
-        if stated := path and token_set(read_json(path).get("eos_token_id")):
-            return stated
-        is_new = tokenizer.eos_token_id != self._base.tokenizer.eos_token_id
-        return self._base.end_tokens | ((is_new and token_set(tokenizer.eos_token_id)) or frozenset())
+        end_tokens = _read_end_tokens(repository) or self._base.end_tokens
+        end_tokens |= _own_end_token(tokenizer, vocabulary_size)
+        if own_template:
+            return replace(
+                self._base, tokenizer=tokenizer, template=template, end_tokens=end_tokens, sandbox=self._sandbox
+            )
+        if tokenizer is not self._base.tokenizer:
+            return replace(self._base, tokenizer=tokenizer, template=template, end_tokens=end_tokens)
+        if end_tokens != self._base.end_tokens:
+            return replace(self._base, end_tokens=end_tokens)
+        return self._base
 
-    def _tokenizer(self, repository: Repository, settings_path: Path, path: Path) -> PreTrainedTokenizerBase:
-        added = repository.file("added_tokens.json")
-        content = (read_bytes(each, _MAX_TOKENIZER_BYTES) for each in (settings_path, path, added) if each)
-        digest = hashlib.sha256(b"\0".join(content)).digest()
-        if (known := self._tokenizers.get(digest)) is not None:
+    def _load_once(self, repository: Repository, vocabulary_path: Path) -> PreTrainedTokenizerBase:
+        digest = _digest_tokenizer_files(repository)
+        known = self._by_digest.get(digest)
+        if known is not None:
             return known
         try:
             tokenizer: PreTrainedTokenizerBase = repository.open_as(AutoTokenizer, config=self._model_config)
             tokenizer.chat_template = None  # adapters that share this tokenizer may differ in that
-            is_the_bases = _behaviour(tokenizer) == _behaviour(self._base.tokenizer)
-        except Exception as error:
-            raise AdapterError(f"{path} cannot be loaded: {first_line(error)}. Save it again, or remove it.") from error
-        return self._tokenizers.setdefault(digest, self._base.tokenizer if is_the_bases else tokenizer)
+            if _behaviour(tokenizer) == _behaviour(self._base.tokenizer):
+                tokenizer = self._base.tokenizer
+        except Exception as error:  # each format has a parser of its own, with its own errors
+            cause = Detail(_explain_failure(vocabulary_path, error))
+            raise AdapterError(
+                vocabulary_path, " cannot be loaded: ", cause, ". Save it again, or remove it."
+            ) from error
+        return self._by_digest.setdefault(digest, tokenizer)
 
 
-def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
-    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    return tokenizer.get_vocab(), special, tokenizer.bos_token, tokenizer.eos_token, tokenizer.encode(_PROBE)
-
-
-def saved_template(repository: Repository, settings: dict[str, Any]) -> str | None:
-    if path := repository.file("chat_template.jinja"):
-        try:
-            return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeError:
-            raise AdapterError(f"{path} is not UTF-8 text. Save it as that.") from None
-    path = repository.file("chat_template.json")  # where a processor used to keep its own
-    stated = (read_json(path) if path else settings).get("chat_template")
-    if isinstance(stated, list):
-        stated = next(
-            (each.get("template") for each in stated if isinstance(each, dict) and each.get("name") == "default"), None
-        )
-    return stated if isinstance(stated, str) else None
-
-
-def _read_tokenizer(repository: Repository, config: Any) -> PreTrainedTokenizerBase:
+def _load_base_tokenizer(repository: Repository, config: Any) -> PreTrainedTokenizerBase:
     try:
         tokenizer: PreTrainedTokenizerBase = repository.open_as(AutoTokenizer, config=config)
-    except Exception as error:
-        raise ModelError(f"The tokenizer of {repository.name} cannot be loaded: {first_line(error)}.") from error
+    except Exception as error:  # each format has a parser of its own, with its own errors
+        cause = Detail(_explain_failure(_find_vocabulary(repository), error))
+        raise ModelError("The tokenizer of ", repository.label, " cannot be loaded: ", cause, ".") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes when the files are missing
-        raise ModelError(f"{repository.name} has no tokenizer. Save one there with save_pretrained.")
+        raise ModelError(repository.label, " has no tokenizer. Save one there with save_pretrained.")
     return tokenizer
 
 
-def _end_tokens(repository: Repository, config: Any, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
-    stated = None
-    if path := repository.file("generation_config.json"):
+def _find_vocabulary(repository: Repository) -> Path | None:
+    if not repository.file(_SETTINGS_FILE):
+        return None
+    return next(filter(None, map(repository.file, _VOCABULARY_FILES)), None)
+
+
+def _explain_failure(vocabulary_path: Path | None, error: Exception) -> str:
+    """transformers takes a damaged SentencePiece file for tiktoken's format, and asks for that package."""
+    if vocabulary_path and vocabulary_path.name == "tokenizer.model":
         try:
-            stated = json.loads(path.read_bytes()).get("eos_token_id")
-        except (OSError, ValueError, AttributeError) as error:
-            raise ModelError(f"{path} cannot be read as a JSON object ({first_line(error)}).") from None
-    candidates = stated, getattr(config, "eos_token_id", None), tokenizer.eos_token_id
-    return next(filter(None, map(token_set, candidates)), frozenset())
+            SentencePieceProcessor(model_file=str(vocabulary_path))
+        except (OSError, RuntimeError):
+            return "tokenizer.model is damaged or is not a SentencePiece model, and there is no tokenizer.json"
+    return first_line(error)
 
 
-def _processor_template(repository: Repository) -> str | None:
-    try:
-        path = repository.file("processor_config.json")
-        return (read_json(path).get("chat_template") if path else None) or saved_template(repository, {})
-    except AdapterError as error:
-        raise ModelError(str(error)) from None
+def _digest_tokenizer_files(repository: Repository) -> bytes:
+    digest = hashlib.sha256()
+    for name in _TOKENIZER_FILES:
+        path = repository.file(name)
+        content = read_bytes(path, _MOST_TOKENIZER_BYTES) if path else b""
+        digest.update(len(content).to_bytes(8))
+        digest.update(content)
+    return digest.digest()
+
+
+def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
+    """What must be equal for one tokenizer to stand in for another."""
+    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    sample = tokenizer.encode(_SAMPLE_TEXT)
+    return tokenizer.get_vocab(), special, tokenizer.bos_token, tokenizer.eos_token, sample
+
+
+def _check_rows(tokenizer: PreTrainedTokenizerBase, template: Templates | None, rows: int, path: Path) -> None:
+    """A pad token is often added without resizing the model. That does no harm, since no prompt needs it."""
+    if len(tokenizer) <= rows:
+        return
+    added = tokenizer.added_tokens_decoder
+    harmless = {token for token, entry in added.items() if entry.special and entry.content not in str(template)}
+    harmless -= {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    needed = next((token for token in range(rows, len(tokenizer)) if token not in harmless), None)
+    if needed is not None:
+        raise AdapterError(
+            path,
+            f" has {len(tokenizer)} tokens, but the adapter has rows for only {rows}, "
+            f"and none for {tokenizer.convert_ids_to_tokens(needed)!r}. If the model was resized for it, save the "
+            "adapter with save_embedding_layers=True. If not, save a tokenizer without that token.",
+        )
+
+
+def _read_end_tokens(repository: Repository) -> frozenset[int]:
+    path = repository.file(_GENERATION_FILE)
+    return _token_set(read_json(path).get("eos_token_id") if path else None)
+
+
+def _own_end_token(tokenizer: PreTrainedTokenizerBase, vocabulary_size: int) -> frozenset[int]:
+    """Trainers end each example with this token, and often leave the config naming another."""
+    return frozenset(token for token in _token_set(tokenizer.eos_token_id) if token < vocabulary_size)
+
+
+def _token_set(ids: object) -> frozenset[int]:
+    """From a config's eos_token_id, which may be one id, a list or None."""
+    listed = ids if isinstance(ids, list) else [ids]
+    return frozenset(token for token in listed if isinstance(token, int))
+
+
+def _read_processor_template(repository: Repository) -> Templates | None:
+    path = repository.file("processor_config.json")
+    stated = read_json(path).get("chat_template") if path else None
+    return normalize_templates(stated) or read_templates(repository)

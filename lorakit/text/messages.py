@@ -1,25 +1,35 @@
 """Checks OpenAI-style messages, and puts them in the form that chat templates take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lorakit.base.checks import Checker
-from lorakit.base.errors import RequestError
+from lorakit.base.errors import ContextOverflowError, RequestError
 from lorakit.text.tools import parse_calls
+
+Message = dict[str, Any]
+Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image"}
+Content = str | list[Part]
+
+# Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the same limit.
+MOST_MESSAGES = 2**16
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _check = Checker(RequestError)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, Any]]  # each content is text, or a list if it has images or several parts
+    messages: list[Message]
     images: list[object]  # as they were given, in the order of their parts
 
 
 def image_list(images: object) -> list[object]:
     """The `images` setting, which may be a single one."""
-    return [] if images is None else list(images) if isinstance(images, list | tuple) else [images]
+    if images is None:
+        return []
+    return list(images) if isinstance(images, list | tuple) else [images]
 
 
 def parse_conversation(messages: object, system: object, images: list[object]) -> Conversation:
@@ -27,65 +37,93 @@ def parse_conversation(messages: object, system: object, images: list[object]) -
         raise _check.refuse("messages", "a string or a list of messages", messages)
     if not messages:
         raise RequestError("The conversation is empty. Give at least one message.")
-    items = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    parsed = [_parse_message(f"messages[{index}]", item) for index, item in enumerate(items)]
+    given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    _check_size(given)
+    parsed = [_parse_message(f"messages[{index}]", message) for index, message in enumerate(given)]
     if system is not None:
         if parsed[0]["role"] == "system":
             raise RequestError("The messages already start with a system message. Leave out that, or system=.")
         parsed.insert(0, {"role": "system", "content": _check.text("system", system)})
-    _attach(parsed, images)
+    _attach_images(parsed, images)
     return Conversation(parsed, [part.pop("image") for part in _image_parts(parsed)])
 
 
-def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+def check_message_count(count: int, counted: str = "messages") -> None:
+    if count > MOST_MESSAGES:
+        raise ContextOverflowError(
+            f"A conversation of {count} {counted} cannot fit: the limit is {MOST_MESSAGES}. Shorten it.",
+            prompt_tokens=count,
+            limit=MOST_MESSAGES,
+        )
+
+
+def as_parts(content: Content) -> list[Part]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def as_text(content: str | list[dict[str, Any]]) -> str:
-    return "\n".join(part["text"] for part in as_parts(content))
+def has_image(parts: list[Part]) -> bool:
+    return any(part["type"] == "image" for part in parts)
 
 
-def _image_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [part for message in messages for part in as_parts(message["content"]) if part["type"] == "image"]
+def _check_size(messages: Sequence[object]) -> None:
+    """Counting comes first, because checking each message costs far more."""
+    check_message_count(len(messages))
+    for key, counted in (("content", "parts"), ("tool_calls", "tool calls")):
+        values = (message.get(key) for message in messages if isinstance(message, Mapping))
+        check_message_count(sum(len(value) for value in values if isinstance(value, list | tuple)), counted)
 
 
-def _attach(messages: list[dict[str, Any]], images: list[object]) -> None:
+def _image_parts(messages: list[Message]) -> list[Part]:
+    parts = (part for message in messages for part in as_parts(message["content"]))
+    return [part for part in parts if part["type"] == "image"]
+
+
+def _attach_images(messages: list[Message], images: list[object]) -> None:
     """The images fill the parts that have none, as in transformers, or else lead the user's last message."""
-    if empty := [part for part in _image_parts(messages) if part["image"] is None]:
-        if len(empty) != len(images):
-            raise RequestError(f"The messages have {len(empty)} image parts to fill, and images= has {len(images)}.")
-        for part, image in zip(empty, images, strict=True):
+    unfilled = [part for part in _image_parts(messages) if part["image"] is None]
+    if unfilled:
+        if len(unfilled) != len(images):
+            raise RequestError(f"The messages have {len(unfilled)} image parts to fill, and images= has {len(images)}.")
+        for part, image in zip(unfilled, images, strict=True):
             part["image"] = image
     elif images:
-        last = next((message for message in reversed(messages) if message["role"] == "user"), None)
-        if last is None:
+        from_user = [message for message in messages if message["role"] == "user"]
+        if not from_user:
             raise RequestError("images= goes with the user's last message, and there is none.")
-        last["content"] = [*({"type": "image", "image": image} for image in images), *as_parts(last["content"])]
+        last = from_user[-1]
+        leading = [{"type": "image", "image": image} for image in images]
+        last["content"] = leading + as_parts(last["content"])
 
 
-def _parse_message(name: str, message: object) -> dict[str, Any]:
+def _parse_message(name: str, message: object) -> Message:
     if not isinstance(message, Mapping):
         raise _check.refuse(name, "a dict with a role and a content", message)
-    role = _check.choice(f"{name}.role", message.get("role"), ("system", "developer", "user", "assistant", "tool"))
-    content, fields = message.get("content"), {key: value for key, value in message.items() if key != "tool_calls"}
-    if calls := message.get("tool_calls"):
+    parsed = dict(message)
+    role = _check.choice(f"{name}.role", message.get("role"), _ROLES)
+    # OpenAI renamed the system role, and templates know only the old name.
+    parsed["role"] = "system" if role == "developer" else role
+
+    content = message.get("content")
+    if message.get("tool_calls"):
         if role != "assistant":
             raise RequestError(f"{name} has tool_calls, which only the assistant's messages can have.")
-        fields["tool_calls"] = parse_calls(f"{name}.tool_calls", calls)
-        content = "" if content is None else content
-    # OpenAI renamed the system role, and templates know only the old name.
-    role = "system" if role == "developer" else role
-    return {**fields, "role": role, "content": _parse_content(f"{name}.content", content)}
+        parsed["tool_calls"] = parse_calls(f"{name}.tool_calls", message["tool_calls"])
+        if content is None:
+            content = ""
+    else:
+        parsed.pop("tool_calls", None)  # templates take the key itself to mean a call
+    parsed["content"] = _parse_content(f"{name}.content", content)
+    return parsed
 
 
-def _parse_content(name: str, content: object) -> str | list[dict[str, Any]]:
+def _parse_content(name: str, content: object) -> Content:
     if not isinstance(content, list):
         return _check.text(name, content)
     parts = [_parse_part(f"{name}[{index}]", part) for index, part in enumerate(content)]
-    return parts if len(parts) > 1 or _image_parts([{"content": parts}]) else as_text(parts)
+    return parts or ""
 
 
-def _parse_part(name: str, part: object) -> dict[str, Any]:
+def _parse_part(name: str, part: object) -> Part:
     match part:
         case {"type": "text", **rest}:
             return {"type": "text", "text": _check.text(f"{name}.text", rest.get("text"))}
@@ -94,10 +132,8 @@ def _parse_part(name: str, part: object) -> dict[str, Any]:
         case {"type": "image_url", **rest}:
             raise _check.refuse(f"{name}.image_url", 'a dict such as {"url": "data:..."}', rest.get("image_url"))
         case {"type": "image", **rest}:  # transformers' own form
-            return {
-                "type": "image",
-                "image": next((rest[key] for key in ("image", "path", "url") if key in rest), None),
-            }
+            sources = [rest[key] for key in ("image", "path", "url") if key in rest]
+            return {"type": "image", "image": sources[0] if sources else None}
         case {"type": kind}:
             raise _check.refuse(f"{name}.type", "'text' or 'image_url'", kind)
     raise _check.refuse(name, "a dict with a type", part)

@@ -22,67 +22,91 @@ _MOST_MEMORY = 512 * 2**20
 _MOST_WORKERS = 4
 _TOO_MUCH_MEMORY = f"it needs more than {_MOST_MEMORY >> 20} MiB of memory"
 
+_Worker = subprocess.Popen[bytes]
+
+
+class WorkerStoppedError(RequestError):
+    """The worker's process ended before it answered, as opposed to the function raising an error."""
+
 
 class Sandbox:
     """Workers start on first use, and end when this is collected."""
 
     def __init__(self) -> None:
-        self._idle: list[subprocess.Popen[bytes]] = []
-        self._places = threading.Semaphore(_MOST_WORKERS)
+        self._idle: list[_Worker] = []
+        self._free_workers = threading.Semaphore(_MOST_WORKERS)
         weakref.finalize(self, _stop_all, self._idle)
 
     def run(self, function: str, *arguments: object) -> Any:
         """Call "module:function", with arguments and a result that are JSON. If it fails, a RequestError says how."""
-        with self._places:
-            reply = self._ask(json.dumps([function, arguments, _MOST_SECONDS]).encode() + b"\n")
+        with self._free_workers:
+            reply = json.loads(self._exchange(_to_line([function, arguments, _MOST_SECONDS])))
         if "error" in reply:
             raise RequestError(reply["error"])
         return reply["result"]
 
-    def _ask(self, job: bytes) -> dict[str, Any]:
-        worker, line = self._take_worker(), b""
+    def _exchange(self, job: bytes) -> bytes:
+        worker = self._take_worker()
         assert worker.stdin
         assert worker.stdout
+        reply = b""
         try:
             with suppress(BrokenPipeError):
                 worker.stdin.write(job)
                 worker.stdin.flush()
-                line = worker.stdout.readline()
+                reply = worker.stdout.readline()
         finally:
-            if line.endswith(b"\n"):
+            has_answered = reply.endswith(b"\n")
+            if has_answered:
                 self._idle.append(worker)
             else:  # dead, or after Ctrl-C still at a job whose reply nobody must read
                 _stop(worker)
-        if line.endswith(b"\n"):
-            return dict(json.loads(line))
-        # Rust aborts when an allocation fails.
-        causes = {
-            -signal.SIGPROF: f"it runs for more than {_MOST_SECONDS:g} seconds",
-            -signal.SIGABRT: _TOO_MUCH_MEMORY,
-        }
-        return {"error": causes.get(worker.returncode, f"its process ended with status {worker.returncode}")}
+        if not has_answered:
+            raise WorkerStoppedError(_explain_exit(worker.returncode))
+        return reply
 
-    def _take_worker(self) -> subprocess.Popen[bytes]:
-        with suppress(IndexError):
-            while (worker := self._idle.pop()).poll() is not None:
-                _stop(worker)
-            return worker
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))), "RUST_BACKTRACE": "0"},
-            start_new_session=True,  # so that Ctrl-C does not reach it
-        )
+    def _take_worker(self) -> _Worker:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                return _start_worker()
+            if worker.poll() is None:
+                return worker
+            _stop(worker)
 
 
-def _stop(worker: subprocess.Popen[bytes]) -> None:
+def _to_line(value: object) -> bytes:
+    # Escapes would triple a long prompt that is not ASCII.
+    return json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
+
+
+def _explain_exit(status: int) -> str:
+    if status == -signal.SIGPROF:
+        return f"it runs for more than {_MOST_SECONDS:g} seconds"
+    if status == -signal.SIGABRT:  # as Rust does when an allocation fails
+        return _TOO_MUCH_MEMORY
+    return f"its process ended with status {status}"
+
+
+def _start_worker() -> _Worker:
+    import_path = os.pathsep.join(str(entry) for entry in sys.path if entry)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": import_path, "RUST_BACKTRACE": "0"},
+        start_new_session=True,  # so that Ctrl-C does not reach it
+    )
+
+
+def _stop(worker: _Worker) -> None:
     with suppress(BrokenPipeError), worker:  # which closes the pipes, and waits
         worker.kill()
 
 
-def _stop_all(workers: list[subprocess.Popen[bytes]]) -> None:
+def _stop_all(workers: list[_Worker]) -> None:
     while workers:
         _stop(workers.pop())
 
@@ -93,7 +117,9 @@ def _work() -> None:
     with suppress(ValueError, OSError):  # macOS has no such limit, and a container's may be lower already
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
     for line in sys.stdin.buffer:
-        print(json.dumps(_answer(*json.loads(line))), flush=True)
+        reply = _answer(*json.loads(line))
+        sys.stdout.buffer.write(_to_line(reply))
+        sys.stdout.buffer.flush()
 
 
 def _answer(name: str, arguments: list[Any], seconds: float) -> dict[str, Any]:

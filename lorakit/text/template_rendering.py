@@ -1,4 +1,7 @@
-"""Runs in the sandbox, where transformers would take seconds to import. A template sees the names that it gives."""
+"""Renders an adapter's chat template inside the sandbox.
+
+transformers would take seconds to import there, so this gives a template the same names and filters without it.
+"""
 
 import json
 from datetime import datetime
@@ -25,6 +28,10 @@ def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
 def _to_json(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
@@ -37,14 +44,17 @@ def _compile(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = _format_now
     return environment.from_string(source)
 
 
 def render(template: str, variables: dict[str, Any], most_characters: int) -> str:
-    pieces, length = [], 0
+    pieces = []
+    length = 0
     for piece in _compile(template).generate(variables):
-        if (length := length + len(piece)) > most_characters:
+        length += len(piece)
+        if length > most_characters:
             raise TemplateError(f"it wrote more than {most_characters} characters")
         pieces.append(piece)
     return "".join(pieces)

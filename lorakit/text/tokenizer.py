@@ -1,18 +1,25 @@
 """The tokenizer, chat template and end tokens that a model, or an adapter with its own, is used with."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.text.sandbox import Sandbox
 
+# As a tokenizer's `chat_template` has it: one template's source, or several by name.
+Templates = str | dict[str, str]
+
 
 @dataclass(frozen=True)
 class ChatTokenizer:
     tokenizer: PreTrainedTokenizerBase
-    template: str | None  # None for the tokenizer's own
+    template: Templates | None  # None for the tokenizer's own
     end_tokens: frozenset[int]
     sandbox: Sandbox | None = None  # for a template that an adapter brought
     has_images: bool = False
-    unused_template: object = None  # the tokenizer's own, where the processor's has taken its place
-    takes_plain_text: dict[str, bool] = field(default_factory=dict, init=False)  # by template, once tried
+    unused_template: Templates | None = None  # the tokenizer's own, where the processor's has taken its place
+
+    # What trying the templates out has shown. Each key holds the source, since a user may assign another.
+    shown_forms: dict[Hashable, bool] = field(default_factory=dict, init=False, compare=False)
+    turn_markers: dict[str, dict[int, str]] = field(default_factory=dict, init=False, compare=False)

@@ -202,7 +202,9 @@ def test_a_template_is_probed_once_and_again_when_it_changes(open_seeing, tiled,
     engine.tokenizer.chat_template = "{{ messages[0].content }}"
     apply = Mock(wraps=engine.tokenizer.apply_chat_template)
     monkeypatch.setattr(engine.tokenizer, "apply_chat_template", apply)
-    assert ([engine.render("Hi"), engine.render("Ho")], apply.call_count) == (["Hi", "Ho"], 3)
+    assert engine.render("Hi") == "Hi"
+    apply.reset_mock()
+    assert (engine.render("Ho"), apply.call_count) == ("Ho", 1)
     engine.tokenizer.chat_template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
     assert engine.render("Hi") == "Hi"
 

@@ -16,10 +16,10 @@ from lorakit.engine.intake.parsing import Item, parse_item, split_batch
 from lorakit.engine.intake.tokenizing import PromptEncoder
 from lorakit.engine.sequence import Sequence
 from lorakit.lora.registry import AdapterRegistry
+from lorakit.text.chat_prompt import render_chat
 from lorakit.text.grammars.grammar import Lexicons
 from lorakit.text.grammars.shaping import shape_answer
 from lorakit.text.messages import Conversation
-from lorakit.text.templates import render_chat
 from lorakit.text.tokenizer import ChatTokenizer
 
 _check = Checker(RequestError)
@@ -45,7 +45,7 @@ class Intake:
     def render(self, messages: object, settings: Mapping[str, Any]) -> str:
         item = self._parse(messages, settings, chat=True)
         assert isinstance(item.prompt, Conversation)
-        return render_chat(self.chat_tokenizer_of(item.adapter), item.prompt, item.tool_set)
+        return render_chat(self.chat_tokenizer_of(item.adapter), item.prompt, item.tool_set).text
 
     def prepare(
         self, prompt: object, settings: Mapping[str, Any], chat: bool, copies: int, cancelled: threading.Event
@@ -83,9 +83,8 @@ class Intake:
         chat_tokenizer = selection.chat_tokenizer
 
         _stop_if(cancelled)
-        tokens, pictures = PromptEncoder(self.limits.lengths.context, self.placer, cancelled).encode(
-            item, chat_tokenizer
-        )
+        encoder = PromptEncoder(self.limits.lengths.context, self.placer, cancelled)
+        tokens, pictures = encoder.encode(item, chat_tokenizer, selection.vocabulary_size)
         max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens)
         self._check_vocabulary(tokens, sampling.logit_bias, selection.vocabulary_size)
         adapter_start = selection.start_in(tokens)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorakit.base.errors import CONTEXT_OVERFLOW, RequestError
+from lorakit.base.errors import ContextOverflowError, RequestError
 from lorakit.base.settings import DefaultLimit
 from lorakit.models.rope import Lengths
 
@@ -12,31 +12,45 @@ class LengthLimits:
     lengths: Lengths
     pool_tokens: int
 
-    def for_answer(self, prompt_length: int, wanted: int | None) -> tuple[int, bool]:
-        """The limit on the answer, and whether the request runs on LongRoPE's long frequencies throughout."""
-        chosen = None if isinstance(wanted, DefaultLimit) else wanted
-        left, short = self._left_after(prompt_length, chosen), self.lengths.short_rope
-        limit = left if wanted is None else min(wanted, left)
-        if short is None:
-            return limit, False
-        # The answer's last token is never computed.
-        if prompt_length + max((chosen or 0) - 1, 0) > short:
-            return limit, True
-        return min(limit, short - prompt_length + 1), False
+    @property
+    def most_tokens(self) -> int:
+        """Of a prompt and its answer together."""
+        return min(self.lengths.context, self.pool_tokens)
 
-    def _left_after(self, prompt_length: int, chosen: int | None) -> int:
+    def for_answer(self, prompt_length: int, max_tokens: int | None) -> tuple[int, bool]:
+        """The limit on the answer, and whether the request runs on LongRoPE's long frequencies throughout."""
+        # A limit that the user chose must fit. A default one shrinks to what is left.
+        chosen = None if isinstance(max_tokens, DefaultLimit) else max_tokens
+        self._check_fit(prompt_length, chosen)
+        limit = self.most_tokens - prompt_length
+        if max_tokens is not None:
+            limit = min(limit, max_tokens)
+
+        short_rope = self.lengths.short_rope
+        if short_rope is None:
+            return limit, False
+        longest_short_answer = short_rope - prompt_length + 1  # the answer's last token is never computed
+        if (chosen or 1) > longest_short_answer:
+            return limit, True
+        return min(limit, longest_short_answer), False
+
+    def _check_fit(self, prompt_length: int, chosen: int | None) -> None:
         if prompt_length == 0:
             raise RequestError("The prompt is empty. Give some text or token ids.")
-        left, needed = min(self.lengths.context, self.pool_tokens) - prompt_length, 1 if chosen is None else chosen
-        if needed <= left:
-            return left
-        limit = f"the context holds {self.lengths.context}"
-        if self.pool_tokens < self.lengths.context:
-            limit = f"the K/V pool holds {self.pool_tokens} (kv_cache_tokens)"
+        needed = prompt_length + (1 if chosen is None else chosen)
+        if needed <= self.most_tokens:
+            return
         answer = "one token of answer" if chosen is None else f"max_tokens={chosen}"
+        left = self.most_tokens - prompt_length
         cure = f"Shorten the prompt, or set max_tokens to {left} or less." if left > 0 else "Shorten the prompt."
-        raise RequestError(
-            f"A prompt of {prompt_length} tokens and {answer} need {prompt_length + needed} tokens, ",
-            f"but {limit}. {cure}",
-            code=CONTEXT_OVERFLOW,
+        raise ContextOverflowError(
+            f"A prompt of {prompt_length} tokens and {answer} need {needed} tokens, ",
+            f"but {self._describe_limit()}. {cure}",
+            prompt_tokens=prompt_length,
+            limit=self.most_tokens,
         )
+
+    def _describe_limit(self) -> str:
+        if self.pool_tokens < self.lengths.context:
+            return f"the K/V pool holds {self.pool_tokens} (kv_cache_tokens)"
+        return f"the context holds {self.lengths.context}"

@@ -1,54 +1,83 @@
 """From a request's prompt to its token ids, with a run of placeholders for each image."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
-from lorakit.base.checks import Checker
-from lorakit.base.errors import CONTEXT_OVERFLOW, RequestError
+from lorakit.base.errors import RequestError
 from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.images.prompt import PromptImage
 from lorakit.engine.intake.parsing import Item
-from lorakit.text.templates import render_chat
+from lorakit.text.chat_encoding import encode_chat
+from lorakit.text.chat_prompt import render_chat
+from lorakit.text.encoding import check_length, tokenize
+from lorakit.text.messages import Conversation
 from lorakit.text.tokenizer import ChatTokenizer
 
-# Below this many for each token of the context, a text is not worth a scan of the vocabulary.
-_PLAUSIBLE_TOKEN_CHARACTERS = 8
-
-_check = Checker(RequestError)
+EncodedPrompt = tuple[list[int], list[PromptImage]]
 
 
 @dataclass(frozen=True)
 class PromptEncoder:
     context: int  # the model's, in tokens
-    placer: ImagePlacer | None
+    placer: ImagePlacer | None  # None for a model that takes only text
     cancelled: threading.Event
 
-    def encode(self, item: Item, chat_tokenizer: ChatTokenizer) -> tuple[list[int], list[PromptImage]]:
-        prompt, tokenizer, salt = item.prompt, chat_tokenizer.tokenizer, item.sampling.cache_salt
-        if isinstance(prompt, list):
-            return prompt, self.placer.read(item.images, salt, self.cancelled) if self.placer else []
-        text = prompt if isinstance(prompt, str) else render_chat(chat_tokenizer, prompt, item.tool_set)
-        if self.placer is None:
-            # A chat template writes the special tokens itself.
-            return self._encode(tokenizer, text, add_special_tokens=isinstance(prompt, str)), []
+    def encode(self, item: Item, chat_tokenizer: ChatTokenizer, vocabulary_size: int) -> EncodedPrompt:
+        if isinstance(item.prompt, list):
+            return item.prompt, self._read_images(item)
+        if isinstance(item.prompt, str):
+            tokens, images = self._encode_raw(item, item.prompt, chat_tokenizer.tokenizer)
+        else:
+            tokens, images = self._encode_chat(item, item.prompt, chat_tokenizer)
+        self._check_rows(tokens, chat_tokenizer.tokenizer, vocabulary_size)
+        return tokens, images
+
+    def _encode_raw(self, item: Item, text: str, tokenizer: PreTrainedTokenizerBase) -> EncodedPrompt:
+        check_length(tokenizer, text, self.context)
+        text, images = self._expand_images(item, text, tokenizer)
+        if not text:  # empty, even if the tokenizer would add a start token
+            return [], images
+        add_special_tokens = self.placer is None or not _has_start_token(text, tokenizer)
+        return tokenize(tokenizer, text, add_special_tokens)["input_ids"], images
+
+    def _encode_chat(self, item: Item, conversation: Conversation, chat_tokenizer: ChatTokenizer) -> EncodedPrompt:
+        tokenizer = chat_tokenizer.tokenizer
+        prompt = render_chat(chat_tokenizer, conversation, item.tool_set, self.context)
+        if self.placer:  # masking can hide a placeholder that was typed into a message
+            self.placer.check_text(prompt.text, len(item.images))
+        masked_text, images = self._expand_images(item, prompt.masked_text, tokenizer)
+        if not masked_text:
+            return [], images
+        # A template writes the special tokens itself, but a vision model's may leave the start token to the tokenizer.
+        add_special_tokens = self.placer is not None and not _has_start_token(masked_text, tokenizer)
+        prompt = replace(prompt, masked_text=masked_text)
+        return encode_chat(tokenizer, prompt, add_special_tokens, self.context), images
+
+    def _expand_images(
+        self, item: Item, text: str, tokenizer: PreTrainedTokenizerBase
+    ) -> tuple[str, list[PromptImage]]:
+        if self.placer is None or not text:
+            return text, []
         self.placer.check_text(text, len(item.images))
-        pictures, start = self.placer.read(item.images, salt, self.cancelled), tokenizer.bos_token
-        text = text and self.placer.expand(text, pictures, start)
-        # Those of vision models may leave the start token to the tokenizer.
-        return self._encode(tokenizer, text, add_special_tokens=not (start and text.startswith(start))), pictures
+        images = self._read_images(item)
+        return self.placer.expand(text, images, tokenizer.bos_token), images
 
-    def _encode(self, tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool) -> list[int]:
-        self._check_length(text, tokenizer)
-        _check.text("The prompt", text)
-        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)) if text else []
+    def _read_images(self, item: Item) -> list[PromptImage]:
+        if self.placer is None:
+            return []
+        return self.placer.read(item.images, item.sampling.cache_salt, self.cancelled)
 
-    def _check_length(self, text: str, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Tokenising takes a hundred times the text's size in memory, so what cannot fit is refused unread."""
-        is_plausible = len(text) <= _PLAUSIBLE_TOKEN_CHARACTERS * self.context
-        if not is_plausible and len(text) > max(map(len, tokenizer.get_vocab())) * self.context:
-            raise RequestError(
-                f"A prompt of {len(text)} characters cannot fit: the context holds {self.context} tokens. Shorten it.",
-                code=CONTEXT_OVERFLOW,
-            )
+    def _check_rows(self, tokens: list[int], tokenizer: PreTrainedTokenizerBase, vocabulary_size: int) -> None:
+        image_token = self.placer.token if self.placer else None
+        for token in set(tokens):
+            if token >= vocabulary_size and token != image_token:
+                raise RequestError(
+                    f"The prompt holds {tokenizer.convert_ids_to_tokens(token)!r}, which is in the tokenizer but not "
+                    "in the model's vocabulary. Leave it out."
+                )
+
+
+def _has_start_token(text: str, tokenizer: PreTrainedTokenizerBase) -> bool:
+    return bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)

@@ -1,0 +1,109 @@
+"""Tokenises a chat's prompt so that only the template can start or end a turn."""
+
+import secrets
+from itertools import groupby
+
+from tokenizers import AddedToken, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from lorakit.base.errors import ContextOverflowError, RequestError
+from lorakit.text.chat_prompt import ChatPrompt
+from lorakit.text.encoding import TokenSpan, check_length_by, one_huge_text_at_a_time, spans_of, tokenize
+
+
+def encode_chat(
+    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, add_special_tokens: bool, context: int
+) -> list[int]:
+    """The tokenizer's own ids, except that a turn marker inside a message is spelled out as plain text."""
+    text = prompt.text
+    if not tokenizer.is_fast:
+        if text != prompt.masked_text:
+            raise RequestError(
+                "A message holds a token by which the chat template marks turns, and this tokenizer cannot keep it "
+                "as plain text. Leave it out, or give the model a tokenizer.json."
+            )
+        return list(tokenize(tokenizer, text, add_special_tokens)["input_ids"])
+
+    spans = spans_of(tokenize(tokenizer, text, add_special_tokens, with_offsets=True))
+    if any(_is_forged(span, prompt) for span in spans):
+        return _spell_out_forged(tokenizer, prompt, spans, context)
+    return [token for token, _, _ in spans]
+
+
+def _is_forged(span: TokenSpan, prompt: ChatPrompt) -> bool:
+    """Going by the token also catches a look-alike that the tokenizer normalises into a marker."""
+    token, start, end = span
+    if token not in prompt.markers or start == end:  # what the tokenizer adds by itself covers no text
+        return False
+    return prompt.markers[token].strip() not in prompt.masked_text[start:end]
+
+
+def _spell_out_forged(
+    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, spans: list[TokenSpan], context: int
+) -> list[int]:
+    """A tokenizer encodes each stretch between two added tokens apart, so only those with a forgery change."""
+    added = tokenizer.added_tokens_decoder
+    plain = _PlainEncoder(tokenizer.backend_tokenizer, prompt.markers)
+    text = prompt.text
+
+    def is_boundary(span: TokenSpan) -> bool:
+        return span[0] in added and not _is_forged(span, prompt)
+
+    tokens: list[int] = []
+    passed = 0
+    for _, group in groupby(spans, is_boundary):
+        stretch = list(group)
+        if any(_is_forged(span, prompt) for span in stretch):
+            start, end = _between_neighbours(spans, passed, passed + len(stretch), len(text))
+            check_length_by(plain.count_tokens, text[start:end], context)
+            tokens += plain.encode(text[start:end], starts_prompt=start == 0)
+        else:
+            tokens += [token for token, _, _ in stretch]
+        passed += len(stretch)
+        if len(tokens) > context and passed < len(spans):
+            raise ContextOverflowError(
+                f"A prompt of over {len(tokens)} tokens cannot fit: the context holds {context}. Shorten it.",
+                prompt_tokens=len(tokens) + len(spans) - passed,
+                limit=context,
+            )
+    return tokens
+
+
+def _between_neighbours(spans: list[TokenSpan], first: int, stop: int, text_length: int) -> tuple[int, int]:
+    """Where the text of spans[first:stop] lies. Their own offsets may leave out white space at its edges."""
+    start = spans[first - 1][2] if first > 0 else 0
+    if stop < len(spans):
+        _, next_start, next_end = spans[stop]
+        if next_start < next_end:
+            return start, next_start
+    return start, text_length
+
+
+class _PlainEncoder:
+    """The same tokenizer without its added tokens. It shares the vocabulary, so it is cheap to make."""
+
+    def __init__(self, original: Tokenizer, markers: dict[int, str]) -> None:
+        self._markers = markers
+        self._tokenizer = Tokenizer(original.model)
+        self._tokenizer.normalizer = original.normalizer
+        self._tokenizer.pre_tokenizer = original.pre_tokenizer
+        # Some tokenizers put a space before a text, but not before what follows an added token. This one leads those.
+        self._lead = f"<{secrets.token_hex(16)}>"
+        self._tokenizer.add_tokens([AddedToken(self._lead, normalized=False)])
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.encode(text, starts_prompt=False))
+
+    def encode(self, text: str, starts_prompt: bool) -> list[int]:
+        led = text if starts_prompt else self._lead + text
+        with one_huge_text_at_a_time(text):
+            (encoding,) = self._tokenizer.encode_batch([led])  # which releases the GIL
+        tokens = encoding.ids if starts_prompt else encoding.ids[1:]
+        return [piece for token in tokens for piece in self._without_marker(token)]
+
+    def _without_marker(self, token: int) -> list[int]:
+        """A SentencePiece vocabulary has the markers among its ordinary pieces too."""
+        if token not in self._markers:
+            return [token]
+        model = self._tokenizer.model
+        return [piece.id for character in model.id_to_token(token) for piece in model.tokenize(character)]
