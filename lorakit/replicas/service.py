@@ -18,6 +18,7 @@ from lorakit.replicas.calls import Replicas, time_limit
 from lorakit.replicas.changes import Change, ChangeSet
 from lorakit.replicas.run import ReplicaRun
 from lorakit.server.service.protocol import Description, Job, Json, ModelChoice
+from lorakit.server.service.tokens import TokenSpans
 from lorakit.tracing.header import TraceError
 
 _MONITORING_SECONDS = 10
@@ -60,9 +61,9 @@ class ReplicaService:
             raise
         return run
 
-    async def tokenize(self, text: str, model: ModelChoice) -> list[tuple[int, int, int]]:
+    async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans:
         key = self._key_for(model)
-        tokens: list[tuple[int, int, int]] = await self._replicas.ask_one("tokenize", text, model, routing_key=key)
+        tokens: TokenSpans = await self._replicas.ask_one("tokenize", text, model, routing_key=key)
         return tokens
 
     async def adapters(self) -> list[str]:

@@ -1,6 +1,6 @@
 """The FastAPI application over a `Service`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.metadata import version
 
@@ -9,17 +9,20 @@ from starlette.middleware.cors import CORSMiddleware
 
 from lorakit.base.errors import warn
 from lorakit.server.http.access import Access
-from lorakit.server.http.failures import install_handlers
+from lorakit.server.http.exchange import SharedResources
 from lorakit.server.http.gate import Gate, Observer
-from lorakit.server.http.images import ImageFetcher
-from lorakit.server.http.limits import Capacity
+from lorakit.server.http.protocol import HttpProtocol, ProtocolTable
+from lorakit.server.http.replies import install_error_handlers
 from lorakit.server.monitoring.request_log import log_request
 from lorakit.server.monitoring.routes import HttpMetrics, monitoring_routes
 from lorakit.server.options import ServerOptions
-from lorakit.server.protocols.admin import admin_routes
-from lorakit.server.protocols.openai.routes import openai_routes
-from lorakit.server.protocols.tgi.routes import tgi_routes
+from lorakit.server.protocols.admin import ADMIN
+from lorakit.server.protocols.openai.routes import OPENAI
+from lorakit.server.protocols.tgi.routes import TGI
 from lorakit.server.service.protocol import Service
+
+# A path that none of them has, such as /metrics, takes its key header and its shape of error from the first.
+PROTOCOLS = (OPENAI, TGI, ADMIN)
 
 
 @contextmanager
@@ -34,23 +37,40 @@ def open_app(service: Service, options: ServerOptions, on_loopback: bool) -> Ite
 
 
 def create_app(
-    service: Service, options: ServerOptions, on_loopback: bool, observers: Iterable[Observer] = ()
+    service: Service,
+    options: ServerOptions,
+    on_loopback: bool,
+    observers: Iterable[Observer] = (),
+    protocols: Sequence[HttpProtocol] = PROTOCOLS,
 ) -> FastAPI:
     """`observers` are told of each request when it has ended."""
     if not on_loopback and not options.api_key:
         warn("The server has no key, so anyone who can reach it can use it. Set --api-key.")
     # The documentation pages are off because they load their scripts from another host.
     app = FastAPI(title="lorakit", version=version("lorakit"), docs_url=None, redoc_url=None)
-    install_handlers(app)
-    seats = Capacity(options.max_concurrent_requests, "requests at once")
-    http_metrics = HttpMetrics(seats)
-    app.include_router(openai_routes(service, ImageFetcher(options.allow_image_host)))
-    app.include_router(tgi_routes(service))
-    app.include_router(admin_routes(service))
+    install_error_handlers(app)
+
+    shared = SharedResources(options.max_concurrent_requests)
+    http_metrics = HttpMetrics(shared.seats)
+    table = ProtocolTable(default=protocols[0])
+    for protocol in protocols:
+        router = protocol.routes(service, options)
+        table.add(protocol, router)
+        app.include_router(router)
     app.include_router(monitoring_routes(service, http_metrics))
-    app.add_middleware(Gate, Access(options, on_loopback), seats, [log_request, http_metrics.count, *observers])
+
+    app.add_middleware(
+        Gate,
+        protocols=table,
+        access=Access(options, on_loopback),
+        shared=shared,
+        observers=[log_request, http_metrics.count, *observers],
+    )
     if options.allow_origin:  # outside the gate, since a browser's preflight carries no key
         app.add_middleware(
-            CORSMiddleware, allow_origins=options.allow_origin, allow_methods=["GET", "POST"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=options.allow_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
         )
     return app

@@ -15,7 +15,7 @@ from lorakit.base.errors import LorakitError
 from lorakit.engine.core import EngineCore
 from lorakit.server.app import open_app
 from lorakit.server.http.listening import bind, is_loopback, url_of
-from lorakit.server.http.stalls import ImpatientProtocol
+from lorakit.server.http.write_timeout import ConnectionWithWriteTimeout
 from lorakit.server.options import ServerOptions
 from lorakit.server.service.engine_service import EngineService
 from lorakit.server.service.protocol import Service
@@ -24,6 +24,7 @@ from lorakit.server.service.protocol import Service
 _GRACE_SECONDS = 4
 # Longer than clients and load balancers keep a connection, so that it is never closed under a request.
 _KEEP_ALIVE_SECONDS = 75
+_POLL_SECONDS = 0.02
 
 
 class Server(uvicorn.Server):
@@ -37,20 +38,31 @@ class Server(uvicorn.Server):
         self._options = options
         with ExitStack() as held:
             self._service = held.enter_context(service)
-            app = held.enter_context(open_app(self._service, options, is_loopback(listener.getsockname()[0])))
+            on_loopback = is_loopback(listener.getsockname()[0])
+            app = held.enter_context(open_app(self._service, options, on_loopback))
             self._held = held.pop_all()
-        # With no log config, uvicorn leaves the process's logging as it finds it.
-        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-        super().__init__(uvicorn.Config(app, http=ImpatientProtocol, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **quiet))
+        config = uvicorn.Config(
+            app,
+            http=ConnectionWithWriteTimeout,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            log_config=None,  # which leaves the process's logging as it is
+            access_log=False,
+            lifespan="off",
+            ws="none",
+        )
+        super().__init__(config)
 
     def serve_until_stopped(self) -> None:
         with self._held:
             self.run([self._listener])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGTERM:  # uvicorn would raise it again at the end, and nothing would be closed
-            self._drain_seconds, self.should_exit = self._options.drain_seconds, True
-        elif self.should_exit and self._drain_seconds:  # uvicorn would cut the answers off, with a traceback for each
+        if sig == signal.SIGTERM:
+            # uvicorn would raise it again at the end, and nothing would be closed.
+            self._drain_seconds = self._options.drain_seconds
+            self.should_exit = True
+        elif self.should_exit and self._drain_seconds:
+            # At a second Ctrl-C, uvicorn would cut the answers off, with a traceback for each.
             self._drain_seconds = 0
         else:
             super().handle_exit(sig, frame)
@@ -66,7 +78,7 @@ class Server(uvicorn.Server):
     async def _give_up_in_time(self) -> None:
         started = time.monotonic()
         while time.monotonic() - started < self._drain_seconds:  # which a signal's handler may shorten
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_POLL_SECONDS)
         self._service.give_up()
         await asyncio.sleep(_GRACE_SECONDS)
         # These have stopped sending or reading. At its own deadline, uvicorn would log a traceback for each.
@@ -78,7 +90,8 @@ class BackgroundServer:
     """Has a thread and an event loop of its own, so it runs beside a notebook's."""
 
     def __init__(self, core: EngineCore, host: str, port: int, **options: Any) -> None:
-        parsed, listener = ServerOptions.parse(options), bind(host, port)
+        parsed = ServerOptions.parse(options)
+        listener = bind(host, port)
         try:
             server = Server(closing(EngineService(core, parsed)), listener, parsed)
         except BaseException:
@@ -93,7 +106,7 @@ class BackgroundServer:
             if not self._thread.is_alive():
                 listener.close()
                 raise LorakitError(f"The server at {self.url} did not start.")
-            time.sleep(0.01)
+            time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         self._server.should_exit = True

@@ -12,7 +12,7 @@ import tiny_vision
 
 from lorakit.engine.intake.intake import Intake
 from lorakit.models.vision import sources
-from lorakit.server.http import limits
+from lorakit.server import limits
 
 PICTURE = tiny_vision.picture(1, (8, 8))
 PICTURE.save(_file := io.BytesIO(), "PNG")
@@ -85,7 +85,6 @@ def test_by_default_only_data_urls_pass(shared, host, given, tmp_path):
         assert "must be a data URL" in ask(shared, url).text, url
     assert "--allow-image-host" in ask(shared, f"http://{host.address}/image").text
     assert "limit is 16" in ask(shared, *["data:,"] * 17).text
-    assert "Lower n" in ask(shared, *["data:,"] * 5, n=13).text
     assert (given, host.asked) == ([], [])
     assert (ask(shared, "data:image/png;base64,AAAA").status_code, given) == (200, ["data:image/png;base64,AAAA"])
 

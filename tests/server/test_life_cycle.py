@@ -226,7 +226,7 @@ def test_all_that_passes_between_routes_and_service_can_be_pickled(serve, monkey
     for name in ("describe", "submit", "tokenize", "adapters", "unload", "problem", "metrics", "events"):
         monkeypatch.setattr(EngineService, name, through_pickle(getattr(EngineService, name)))
     piece = EngineRun._piece
-    monkeypatch.setattr(EngineRun, "_piece", lambda self, delta: copied(piece(self, delta)))
+    monkeypatch.setattr(EngineRun, "_piece", lambda *arguments: copied(piece(*arguments)))
     served = serve()
     body = {"prompt": tiny.tokens(1020), "echo": True, "logprobs": 1, "ignore_eos": True}
     assert served.post("/v1/completions", body).json()["usage"]["completion_tokens"] == 4

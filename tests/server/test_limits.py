@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from starlette.exceptions import HTTPException
 
 from lorakit.engine.intake.intake import Intake
-from lorakit.server.http import limits, listening
+from lorakit.server import limits
+from lorakit.server.http import json_limits, listening
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
 
@@ -49,7 +50,7 @@ def test_a_body_is_refused_by_its_stated_size_or_as_it_grows(shared, monkeypatch
         (json.dumps({"prompt": [5] * 500_002}), 413, "500,000 JSON values"),
         (json.dumps({"prompt": "a" * 5_000_000}), 400, "cannot fit"),
         (json.dumps(dict.fromkeys(range(300), 1)), 400, "may have 256"),
-        ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", 400, "parsing"),
+        ('{"prompt": "a", "seed": ' + "9" * 5000 + "}", 400, "400 digits"),
     ],
     ids=["arrays", "objects", "utf-16", "values", "text", "fields", "digits"],
 )
@@ -71,9 +72,9 @@ def test_nesting_is_counted_outside_strings_only(text, depth):
         value = [text, value] if level % 2 else {text: value}
     if depth > limits.MOST_NESTING:
         with pytest.raises(HTTPException, match="nested"):
-            limits.check_structure(json.dumps(value).encode())
+            json_limits.check_structure(json.dumps(value).encode())
     else:
-        limits.check_structure(json.dumps(value).encode())
+        json_limits.check_structure(json.dumps(value).encode())
 
 
 @pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
@@ -143,7 +144,8 @@ def test_a_slow_reader_holds_up_nobody_and_loses_nothing(stalled, eventually):
         assert served.complete().status_code == 200
         tiny.assert_nothing_held(served.engine)
         assert "lorakit_http_in_flight 1.0" in served.http.get("/metrics").text
-        assert reply.read().count(b'"token_logprobs"') == 400
+        events = [json.loads(line[6:]) for line in reply if line.startswith(b"data: {")]
+        assert sum(len(event["choices"][0]["logprobs"]["tokens"]) for event in events) == 400
 
 
 def test_a_reader_that_has_stopped_is_dropped(stalled, eventually, monkeypatch):

@@ -153,7 +153,7 @@ def test_a_bad_body_is_400_and_says_why(shared, body, message):
         ({"tools": [WEATHER]}, "leaves tools out"),
         ({"tool_choice": "required"}, "no tools"),
         ({"messages": []}, "empty"),
-        ({"messages": [{"role": "user", "content": [LOW_DETAIL]}]}, "'messages.0.content.0.image_url.detail' is not"),
+        ({"messages": [{"role": "user", "content": [LOW_DETAIL]}]}, "^messages.0.content.0.image_url.detail: .*'high'"),
         ({"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}, "'messages.0.images' is not supported"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image", "path": "a.png"}]}]},

@@ -232,7 +232,7 @@ def test_errors_show_no_path_and_no_traceback(serve, make_engine, adapters, tmp_
     for response in (served.complete(model="broken"), served.load("new", broken)):
         assert response.status_code == 400
         assert response.json()["error"]["message"].startswith(f".../{WEIGHTS} is empty")
-    assert "no adapter named '.../plain'" in served.complete(model="/elsewhere/plain").text
+    assert "no adapter named '/elsewhere/plain'" in served.complete(model="/elsewhere/plain").text
     before_forward(lambda batch: (tmp_path / "missing").read_text())
     failed = served.complete()
     monkeypatch.setattr(

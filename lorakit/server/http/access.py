@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -13,6 +13,30 @@ from lorakit.server.http.listening import address_of, is_loopback
 from lorakit.server.options import ServerOptions
 
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+
+
+@dataclass(frozen=True)
+class KeyHeader:
+    """Where the clients of a protocol put their key."""
+
+    name: str
+    scheme: str = ""  # a word before the key
+
+    def key_in(self, headers: Headers) -> str:
+        value = headers.get(self.name, "")
+        if not self.scheme:
+            return value.strip()
+        scheme, _, key = value.partition(" ")
+        return key.strip() if scheme.lower() == self.scheme.lower() else ""
+
+    def refusal(self) -> HTTPException:
+        example = f"{self.scheme} KEY".strip()
+        message = f"The key is missing or wrong. Send it in the header `{self.name}: {example}`."
+        challenge = {"WWW-Authenticate": self.scheme} if self.scheme else None
+        return HTTPException(401, message, challenge)
+
+
+BEARER = KeyHeader("Authorization", "Bearer")
 
 
 @dataclass(frozen=True)
@@ -32,42 +56,48 @@ class Access:
     def __init__(self, options: ServerOptions, on_loopback: bool) -> None:
         self._options = options
         self._on_loopback = on_loopback
-        # The salts are random, since traces show a digest of them.
-        self._keys = [
-            (_digest(key), Caller(f"{kind}-{number}", secrets.token_hex(16), kind == "admin"))
-            for kind, keys in (("api", options.api_key), ("admin", options.admin_key))
-            for number, key in enumerate(keys, start=1)
-        ]
+        self._keys: list[tuple[bytes, Caller]] = []
+        for kind, keys in (("api", options.api_key), ("admin", options.admin_key)):
+            for number, key in enumerate(keys, start=1):
+                salt = secrets.token_hex(16)  # not made from the key, since traces show a digest of it
+                caller = Caller(f"{kind}-{number}", salt, is_admin=kind == "admin")
+                self._keys.append((_digest(key), caller))
 
     def refuse_web_pages(self, headers: Headers) -> None:
         """A page can post to any address, and by rebinding its own name can read the reply too."""
         host = headers.get("host", "localhost").lower()
         name = re.sub(r":\d*\Z", "", host)
-        is_local = is_loopback(name)
-        # Off loopback, health checks and Prometheus come by address, and only a name can be rebound.
-        is_guarded = self._on_loopback or (self._options.allow_host and address_of(name) is None)
-        if is_guarded and not is_local and name not in self._options.allow_host:
+        if not self._answers_to(name):
             raise HTTPException(403, f"The server does not answer to the host {name[:200]!r}. --allow-host adds one.")
         origin = headers.get("origin")
-        if origin is not None and origin not in self._options.allow_origin:  # noqa: SIM102
-            if not (is_local and origin == f"http://{host}"):
-                raise HTTPException(403, f"Web pages from {origin[:200]!r} are refused. --allow-origin lets one in.")
+        if origin is None or origin in self._options.allow_origin:
+            return
+        is_own_page = is_loopback(name) and origin == f"http://{host}"
+        if not is_own_page:
+            raise HTTPException(403, f"Web pages from {origin[:200]!r} are refused. --allow-origin lets one in.")
 
-    def identify(self, headers: Headers) -> Caller:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        offered = _digest(key.strip() if scheme.lower() == "bearer" else "")
+    def identify(self, headers: Headers, key_header: KeyHeader) -> Caller:
+        offered = _digest(key_header.key_in(headers))
         # Digests have one length, and every key is tried, so the time taken tells nothing.
         matches = [caller for digest, caller in self._keys if hmac.compare_digest(digest, offered)]
         if not matches and self._options.api_key:
-            message = "The key is missing or wrong. Send it in the header `Authorization: Bearer KEY`."
-            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-        caller = matches[-1] if matches else Caller()
-        return Caller(caller.name, caller.salt, caller.is_admin or self._is_owner(headers))
+            raise key_header.refusal()
+        caller = matches[-1] if matches else Caller()  # a key of both kinds is an admin's
+        return replace(caller, is_admin=True) if self._is_local_admin(headers) else caller
 
-    def _is_owner(self, headers: Headers) -> bool:
+    def _answers_to(self, name: str) -> bool:
+        if is_loopback(name) or name in self._options.allow_host:
+            return True
+        if self._on_loopback:
+            return False
+        # Health checks and Prometheus come by address, and only a name can be rebound.
+        return not self._options.allow_host or address_of(name) is not None
+
+    def _is_local_admin(self, headers: Headers) -> bool:
         """Without an admin key, only this machine's own users may administer, and not through a proxy."""
-        is_private = self._on_loopback and not (self._options.admin_key or self._options.allow_host)
-        return is_private and not any(header in headers for header in _PROXY_HEADERS)
+        if not self._on_loopback or self._options.admin_key or self._options.allow_host:
+            return False
+        return not any(header in headers for header in _PROXY_HEADERS)
 
 
 def _digest(key: str) -> bytes:

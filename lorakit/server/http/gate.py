@@ -5,66 +5,74 @@ It is plain ASGI: Starlette's BaseHTTPMiddleware would hide a client's hanging u
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lorakit.server.http import limits
+from lorakit.server import limits
 from lorakit.server.http.access import Access
 from lorakit.server.http.connection import HungUp
-from lorakit.server.http.exchange import Exchange, path_of
-from lorakit.server.http.failures import failure_response
-from lorakit.server.http.limits import Capacity
+from lorakit.server.http.exchange import Exchange, SharedResources, path_of
+from lorakit.server.http.json_limits import check_size, check_structure
+from lorakit.server.http.protocol import ProtocolTable
+from lorakit.server.http.replies import error_response
 
 Observer = Callable[[Scope, Exchange], None]
 
-_LARGE_BODY_BYTES = 2**18
 
-
+@dataclass(eq=False)
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, seats: Capacity, observers: Sequence[Observer]) -> None:
-        self._app = app
-        self._access = access
-        self._seats = seats
-        self._memory = Capacity(limits.MOST_BYTES_HELD, "bytes of requests in memory")
-        self._observers = observers
+    app: ASGIApp
+    protocols: ProtocolTable
+    access: Access
+    shared: SharedResources
+    observers: Sequence[Observer]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        exchange = scope.setdefault("state", {})["exchange"] = Exchange(self._seats, self._memory)
+        exchange = Exchange(self.shared, self.protocols.protocol_of(scope))
+        scope.setdefault("state", {})["exchange"] = exchange
         has_replied = False
 
         async def watched_send(message: Message) -> None:
             nonlocal has_replied
             if message["type"] == "http.response.start":
-                has_replied, exchange.status = True, message["status"]
+                has_replied = True
+                exchange.status = message["status"]
             await send(message)
 
         try:
             with exchange.held:
-                await self._app(scope, await self._admit(scope, receive, exchange), watched_send)
+                replay = await self._admit(scope, receive, exchange)
+                await self.app(scope, replay, watched_send)
         except Exception as error:
             if has_replied:
                 raise
-            await failure_response(path_of(scope), error)(scope, receive, watched_send)
+            response = error_response(exchange, error)
+            await response(scope, receive, watched_send)
         finally:
-            for observe in self._observers:
+            for observe in self.observers:
                 observe(scope, exchange)
 
     async def _admit(self, scope: Scope, receive: Receive, exchange: Exchange) -> Receive:
+        """Checks the caller and the body. Gives a `receive` from which the route can read that body again."""
         headers = Headers(scope=scope)
-        self._access.refuse_web_pages(headers)
+        self.access.refuse_web_pages(headers)
         if path_of(scope) == "/health":
             return receive
-        exchange.caller = self._access.identify(headers)
-        limits.check_size(int(headers.get("content-length", 0)))
+        exchange.caller = self.access.identify(headers, exchange.protocol.key_header)
+
+        check_size(int(headers.get("content-length", 0)))
         body = await _read_body(receive, exchange)
-        if len(body) > _LARGE_BODY_BYTES:
-            await asyncio.to_thread(limits.check_structure, body)
-        else:
-            limits.check_structure(body)
+        exchange.body_bytes = len(body)
+        parsed_bytes = await exchange.offload(partial(check_structure, body))
+        if parsed_bytes:  # capped, so that any one request fits an idle server
+            exchange.take_memory(min(parsed_bytes, limits.MOST_BODY_BYTES))
+
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -83,8 +91,9 @@ async def _read_body(receive: Receive, exchange: Exchange) -> bytes:
             raise HTTPException(408, "The rest of the body did not arrive.", {"Connection": "close"}) from None
         if message["type"] == "http.disconnect":
             raise HungUp
-        if chunk := message.get("body"):
-            limits.check_size(len(body) + len(chunk))
+        chunk = message.get("body")
+        if chunk:
+            check_size(len(body) + len(chunk))
             exchange.take_memory(len(chunk))
             body += chunk
         if not message.get("more_body"):

@@ -1,4 +1,7 @@
-"""Lets images through as data URLs only. The engine would read any other URL as a path on this machine."""
+"""Lets images through as data URLs only. The engine would read any other URL as a path on this machine.
+
+Nothing is decoded here: the engine does that, within its budget of pixels.
+"""
 
 import asyncio
 import base64
@@ -10,48 +13,60 @@ import httpx2
 
 from lorakit.base.errors import RequestError, first_line
 from lorakit.models.vision import sources
-from lorakit.server.http import limits
+from lorakit.server import limits
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.service.protocol import Json
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_NOT_A_URL = "An image must be a data URL, such as data:image/png;base64,... Paths are not read."
+
+
+def images_in(messages: list[Json]) -> list[Json]:
+    """The `{"url": ...}` of each image, as the messages hold it."""
+    images = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            images += [part["image_url"] for part in content if part["type"] == "image_url"]
+    return images
 
 
 class ImageFetcher:
     def __init__(self, hosts: Collection[str]) -> None:
         self._hosts = hosts
 
-    async def inline(self, messages: list[Json], copies: int, exchange: Exchange) -> None:
-        """Replaces the URLs in `messages`. Nothing is fetched unless all of them are allowed."""
-        parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
-        images = [part["image_url"] for part in parts if part["type"] == "image_url"]
+    async def inline(self, images: list[Json], exchange: Exchange) -> None:
+        """Replaces each web address by a data URL. Nothing is fetched unless all of them are allowed."""
         if len(images) > sources.MAX_IMAGES:
             raise RequestError(f"The messages hold {len(images)} images, and the limit is {sources.MAX_IMAGES}.")
-        if len(images) * copies > limits.MOST_IMAGE_COPIES:
-            raise RequestError(f"n times the number of images may be at most {limits.MOST_IMAGE_COPIES}. Lower n.")
-        remote = [(image, self._allowed(image["url"])) for image in images if not image["url"].startswith("data:")]
-        room = limits.MOST_BODY_BYTES
-        for image, url in remote:
+        remote = [image for image in images if not image["url"].startswith("data:")]
+        urls = [self._allowed_url(image["url"]) for image in remote]
+        fetched_bytes = 0
+        for image, url in zip(remote, urls, strict=True):
             image["url"] = await self._fetch(url, exchange)
-            if (room := room - len(image["url"])) < 0:
+            fetched_bytes += len(image["url"])
+            if fetched_bytes > limits.MOST_BODY_BYTES:
                 raise RequestError(f"Together, the images are over the limit of {limits.MOST_BODY_BYTES // 2**20} MiB.")
 
-    def _allowed(self, text: str) -> httpx2.URL:
+    def _allowed_url(self, text: str) -> httpx2.URL:
         try:
             url = httpx2.URL(text)
             host = url.raw_host.decode()
         except (httpx2.InvalidURL, ValueError):
-            url, host = httpx2.URL(), ""
+            raise RequestError(_NOT_A_URL) from None
         if url.scheme not in _DEFAULT_PORTS or not host:
-            raise RequestError("An image must be a data URL, such as data:image/png;base64,... Paths are not read.")
-        host, default_port = f"[{host}]" if ":" in host else host, _DEFAULT_PORTS[url.scheme]
+            raise RequestError(_NOT_A_URL)
+        if ":" in host:  # IPv6
+            host = f"[{host}]"
+        default_port = _DEFAULT_PORTS[url.scheme]
         with_port = f"{host}:{url.port or default_port}"
-        if with_port not in self._hosts and not (url.port in (None, default_port) and host in self._hosts):
-            raise RequestError(
-                f"Images are not fetched from {with_port[:300]}. Send a data URL, or start the server with "
-                "--allow-image-host."
-            )
-        return url
+        has_default_port = url.port in (None, default_port)
+        if with_port in self._hosts or (has_default_port and host in self._hosts):
+            return url
+        raise RequestError(
+            f"Images are not fetched from {with_port[:300]}. "
+            "Send a data URL, or start the server with --allow-image-host."
+        )
 
     async def _fetch(self, url: httpx2.URL, exchange: Exchange) -> str:
         try:
@@ -75,16 +90,17 @@ class ImageFetcher:
 
 
 async def _read(response: httpx2.Response, exchange: Exchange) -> bytearray:
-    host, content = response.url.host, bytearray()
+    host = response.url.host
     if response.status_code != 200:
-        redirect = " Redirects are not followed." if response.is_redirect else ""
-        raise RequestError(f"{host} answered {response.status_code} for the image.{redirect}")
-    too_large = RequestError(f"The image from {host} is over the limit of {sources.MAX_FILE_BYTES // 2**20} MiB.")
+        about_redirects = " Redirects are not followed." if response.is_redirect else ""
+        raise RequestError(f"{host} answered {response.status_code} for the image.{about_redirects}")
+    too_large = f"The image from {host} is over the limit of {sources.MAX_FILE_BYTES // 2**20} MiB."
     if int(response.headers.get("content-length", 0)) > sources.MAX_FILE_BYTES:
-        raise too_large
-    async for chunk in response.aiter_raw():  # not decoded: a small compressed reply can unpack to any size
+        raise RequestError(too_large)
+    content = bytearray()
+    async for chunk in response.aiter_raw():  # not unpacked: a small compressed reply can unpack to any size
         if len(content) + len(chunk) > sources.MAX_FILE_BYTES:
-            raise too_large
+            raise RequestError(too_large)
         exchange.take_memory(len(chunk))
         content += chunk
     return content

@@ -9,8 +9,9 @@ from lorakit.base.errors import OptionError, first_line
 
 def bind(host: str, port: int) -> socket.socket:
     Checker(OptionError).whole("port", port, 0, 65535)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # Naming TCP makes asyncio turn Nagle's algorithm off, which would add 40 ms to each reply.
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))

@@ -1,5 +1,6 @@
 """An engine's events and counters, as Prometheus metrics."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -20,11 +21,12 @@ from lorakit.base.events import (
     PrefillEvent,
 )
 
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 MOST_ADAPTER_LABELS = 64
 
-_BLEND = re.compile(r"[-+.e\d]+\*")
+_BLEND = re.compile(r"[-+.e\d]+\*")  # events name a blend as "0.5*sql + 0.5*json"
 _GAUGES = {
+    "requests_preparing": "Answers whose prompt, images or schema are being prepared, or wait for that.",
     "requests_running": "Answers being computed.",
     "requests_waiting": "Answers in the queue.",
     "kv_blocks_in_use": "K/V blocks that running answers hold.",
@@ -34,7 +36,10 @@ _GAUGES = {
     "adapter_bytes": "Memory that adapters take.",
     "image_bytes": "Memory that encoded images take.",
 }
-_COUNTERS = {"steps": "Steps of the engine.", "preemptions": "Answers sent back to the queue for want of blocks."}
+_COUNTERS = {
+    "steps": "Steps of the engine.",
+    "preemptions": "Answers sent back to the queue for want of blocks.",
+}
 
 
 class EngineMetrics:
@@ -77,7 +82,7 @@ class EngineMetrics:
                 self._finished(event)
 
     def collect(self, stats: Mapping[str, Any]) -> list[Metric]:
-        blocks = -(-stats["kv_cache_tokens"] // BLOCK_TOKENS)
+        blocks = math.ceil(stats["kv_cache_tokens"] / BLOCK_TOKENS)
         return [
             *(GaugeMetricFamily(f"lorakit_{name}", text, stats[name]) for name, text in _GAUGES.items()),
             GaugeMetricFamily("lorakit_kv_blocks", "K/V blocks in the pool.", blocks),
@@ -86,7 +91,8 @@ class EngineMetrics:
         ]
 
     def _stepped(self, event: DecodeEvent | PrefillEvent) -> None:
-        before, self._last_step_times[event.request_id] = self._last_step_times.get(event.request_id), event.time
+        before = self._last_step_times.get(event.request_id)
+        self._last_step_times[event.request_id] = event.time
         if before is not None and isinstance(event, DecodeEvent):
             self._between_tokens.observe(max(0.0, event.time - before))
 
@@ -109,7 +115,7 @@ class EngineMetrics:
         return event.adapter if event.adapter in self._labelled else "(other)"
 
     def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"lorakit_{name}_seconds", text, buckets=SECONDS, registry=self._registry)
+        return Histogram(f"lorakit_{name}_seconds", text, buckets=_BUCKET_SECONDS, registry=self._registry)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"lorakit_{name}", text, labels, registry=self._registry)

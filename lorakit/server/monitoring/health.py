@@ -9,7 +9,7 @@ from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.driver import BROKEN
 from lorakit.engine.loop.streams import acomplete
 
-_PROBE_SECONDS = 2
+_PROBE_SECONDS = 0.75  # Kubernetes waits a second for /health
 _STUCK_SECONDS = 120
 
 
@@ -30,12 +30,18 @@ class Health:
             return BROKEN
         if driver.turn_seconds > _STUCK_SECONDS:
             return f"The engine has been in one step for {driver.turn_seconds:.0f} seconds."
-        if self._is_suspect:  # only another request can tell whether the fault was the engine's
-            try:
-                probe = partial(core.prepare, [0], {"adapter": None, "max_tokens": 1}, chat=False)
-                await asyncio.wait_for(acomplete(probe), _PROBE_SECONDS)
-            except GenerationError:
-                return "The engine's steps are failing. The server's log says why."
-            except TimeoutError:  # it is busy
-                pass
+        if self._is_suspect and await _fails_a_probe(core):
+            return "The engine's steps are failing. The server's log says why."
         return None
+
+
+async def _fails_a_probe(core: EngineCore) -> bool:
+    """Only another request can tell whether a failure was the engine's or its request's."""
+    probe = partial(core.prepare, [0], {"adapter": None, "max_tokens": 1}, chat=False)
+    try:
+        await asyncio.wait_for(acomplete(probe), _PROBE_SECONDS)
+    except GenerationError:
+        return True
+    except TimeoutError:  # it is busy
+        pass
+    return False

@@ -27,21 +27,26 @@ def log_request(scope: Scope, exchange: Exchange) -> None:
     # Quoted, so that no name can forge a line or send escape codes to a terminal.
     details = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items() if value is not None)
     seconds = time.time() - exchange.started
-    _log.info("%s %s %d %.3fs %s", scope["method"][:20], quote(scope["path"][:200]), exchange.status, seconds, details)
+    method = scope["method"][:20]
+    path = quote(scope["path"][:200])
+    _log.info("%s %s %d %.3fs %s", method, path, exchange.status, seconds, details)
 
 
 def _about_answers(exchange: Exchange) -> Json:
     if exchange.run is None:
         return {}
-    ids, done = exchange.run.ids, [each.completion for each in exchange.finished]
-    about = {"id": ids[0], "model": exchange.run.model, "answers": len(ids) if len(ids) > 1 else None}
+    ids = exchange.run.ids
+    about: Json = {"id": ids[0], "model": exchange.run.model}
+    if len(ids) > 1:
+        about["answers"] = len(ids)
+    done = [each.completion for each in exchange.finished]
     if not done:
         return about
-    firsts = [round(each.first_token_seconds, 3) for each in done if each.first_token_seconds is not None]
+    waits = [each.first_token_seconds for each in done if each.first_token_seconds is not None]
     return about | {
         "prompt_tokens": sum(each.prompt_tokens for each in done),
         "cached_tokens": sum(each.cached_tokens for each in done),
         "new_tokens": sum(len(each.token_ids) for each in done),
-        "first_token_seconds": min(firsts, default=None),
+        "first_token_seconds": round(min(waits), 3) if waits else None,
         "finish": ",".join(sorted({each.finish_reason for each in done})),
     }

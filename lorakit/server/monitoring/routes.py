@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, Process
 from starlette.types import Scope
 
 from lorakit.server.http.exchange import Exchange, route_of
-from lorakit.server.http.limits import Capacity
+from lorakit.server.limits import Capacity
 from lorakit.server.service.protocol import Service
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -15,14 +15,16 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
 class HttpMetrics:
     def __init__(self, seats: Capacity) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         self._replies = Counter("lorakit_http_requests", "Requests that ended.", ["route", "status"], registry=registry)
         in_flight = Gauge("lorakit_http_in_flight", "Answers that count towards the limit.", registry=registry)
         in_flight.set_function(lambda: seats.used)
         ProcessCollector(registry=registry)
 
     def count(self, scope: Scope, exchange: Exchange) -> None:
-        self._replies.labels(route_of(scope)[1], exchange.status).inc()
+        _, route = route_of(scope)
+        self._replies.labels(route, exchange.status).inc()
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class _Collected:
     metrics: list[Metric]
 
     def collect(self) -> list[Metric]:
-        for metric in self.metrics:  # the library adds a series for each one's birth, and its switch is global
+        # The library adds a series for the time that each was created, and its switch for that is global.
+        for metric in self.metrics:
             metric.samples = [sample for sample in metric.samples if not sample.name.endswith("_created")]
         return self.metrics
 
@@ -41,7 +44,8 @@ def monitoring_routes(service: Service, http_metrics: HttpMetrics) -> APIRouter:
     @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> dict[str, str]:
-        if problem := await service.problem():
+        problem = await service.problem()
+        if problem:
             raise HTTPException(503, problem)
         return {"status": "ok"}
 

@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from lorakit.server.http.exchange import Exchange, Finished, path_of, route_of
+from lorakit.server.http.exchange import Exchange, FinishedAnswer, path_of, route_of
 
 _EXPORT_SECONDS = 3
 
@@ -22,10 +22,13 @@ class Spans:
     """Has a provider of its own, so the process's global one is left alone."""
 
     def __init__(self, endpoint: str) -> None:
-        url = endpoint if urlsplit(endpoint).path.strip("/") else f"{endpoint.rstrip('/')}/v1/traces"
+        has_path = urlsplit(endpoint).path.strip("/")
+        url = endpoint if has_path else f"{endpoint.rstrip('/')}/v1/traces"
         ours = Resource.create({"service.name": "lorakit", "service.version": version("lorakit")})
-        self._provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=_EXPORT_SECONDS)))
+        resource = ours.merge(OTELResourceDetector().detect())  # the OTEL_ variables win
+        exporter = OTLPSpanExporter(url, timeout=_EXPORT_SECONDS)
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("lorakit")
 
     def record(self, scope: Scope, exchange: Exchange) -> None:
@@ -35,12 +38,16 @@ class Spans:
         method, route = route_of(scope)
         span = self._tracer.start_span(
             f"{method} {route}",
-            TraceContextTextMapPropagator().extract(dict(Headers(scope=scope))),
-            trace.SpanKind.SERVER,
-            {"http.request.method": method, "http.route": route, "http.response.status_code": exchange.status},
+            context=TraceContextTextMapPropagator().extract(dict(Headers(scope=scope))),
+            kind=trace.SpanKind.SERVER,
+            attributes={
+                "http.request.method": method,
+                "http.route": route,
+                "http.response.status_code": exchange.status,
+            },
             start_time=_nanoseconds(exchange.started),
         )
-        if exchange.status >= 500 or exchange.status == 424:
+        if exchange.is_server_error:
             span.set_status(trace.StatusCode.ERROR)
         if exchange.run:
             span.set_attribute("gen_ai.request.model", exchange.run.model)
@@ -51,8 +58,9 @@ class Spans:
     def close(self) -> None:
         self._provider.shutdown()
 
-    def _answer(self, request: trace.Span, finished: Finished) -> None:
-        done, stop = finished.completion, finished.time
+    def _answer(self, request: trace.Span, finished: FinishedAnswer) -> None:
+        done = finished.completion
+        stop = finished.time
         start = stop - done.total_seconds
         attributes = {
             "gen_ai.response.id": done.id,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from lorakit.results import Delta
+from lorakit.server.service.tokens import Tokens, TokenSpans
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -18,7 +19,7 @@ ModelChoice: TypeAlias = str | dict[str, float] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Answer number `index` is to prompt number `index // copies`."""
+    """What one request asks of the model. Answer number `index` is to prompt number `index // copies`."""
 
     prompts: list[Any]  # texts or lists of token ids, or with `chat` lists of messages
     model: ModelChoice
@@ -26,30 +27,26 @@ class Job:
     chat: bool = False
     copies: int = 1  # each has the seed after that of the one before
     streaming: bool = False  # without it, an answer comes as one piece
-    spell_prompt: bool = False
     truncate: int | None = None  # keep only so many of a text's last tokens
-
-
-@dataclass(frozen=True, slots=True)
-class Token:
-    id: int
-    spelling: bytes  # which may be part of a character
-    special: bool
-    logprob: float | None = None
-    alternatives: tuple[Token, ...] = ()  # the likeliest at its position, in order
+    with_prompt_tokens: bool = False
+    with_prompt_offsets: bool = False
+    # These can make it slow to prepare, so it must not hold up ordinary jobs.
+    is_large: bool = False
+    has_images: bool = False
 
     @property
-    def text(self) -> str:
-        return self.spelling.decode(errors="replace")
+    def answers(self) -> int:
+        return len(self.prompts) * self.copies
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A delta, with its tokens spelled by the tokenizer of its adapter."""
+    """A delta, with its tokens decoded by the tokenizer of its adapter. Only an answer's first has the prompt."""
 
     delta: Delta
-    tokens: list[Token] = field(default_factory=list)  # if the job asks for logprobs
-    prompt: list[Token] = field(default_factory=list)  # in an answer's first piece, if the job has spell_prompt
+    tokens: Tokens = field(default_factory=Tokens)  # if the job asks for logprobs
+    prompt: Tokens = field(default_factory=Tokens)
+    prompt_offsets: Sequence[int] | None = None  # where each token starts in a text, if its tokenizer can tell
     queue_seconds: float | None = None
 
 
@@ -84,10 +81,9 @@ class Service(Protocol):
     async def describe(self) -> Description: ...
 
     async def submit(self, job: Job) -> Run:
-        """Check the whole job, bind it to its adapter's version, and start it."""
+        """Check the whole job, bind it to its adapter's version, and start it. Cancelling stops the preparation."""
 
-    async def tokenize(self, text: str, model: ModelChoice) -> list[tuple[int, int, int]]:
-        """Each token's id, and where in the text it starts and stops."""
+    async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans: ...
 
     async def adapters(self) -> list[str]: ...
 

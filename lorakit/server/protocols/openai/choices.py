@@ -1,122 +1,158 @@
 """The `choices` of OpenAI's replies. One piece makes one choice, of a whole reply or of a chunk."""
 
-import codecs
 from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from itertools import chain
 from typing import Protocol
 
+from lorakit.server.http.json_chunks import LazyList
+from lorakit.server.protocols.alignment import text_offsets, with_their_text
 from lorakit.server.protocols.openai.bodies import ChatBody, CompletionBody
-from lorakit.server.service.protocol import Json, Piece, Token
+from lorakit.server.service.protocol import Json, Piece
+from lorakit.server.service.tokens import Token
 
 
 class Choices(Protocol):
     id_prefix: str
-    object: str
+    object_name: str
 
-    def opening(self) -> list[Json]:
-        """What a stream sends before any piece."""
+    def whole(self, answer: Piece) -> Json:
+        """The choice of a reply that is not streamed."""
 
-    def of(self, piece: Piece) -> Json | None:
-        """None if a chunk would say nothing."""
+    def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+        """The choice of each chunk."""
 
 
 class TextChoices:
     id_prefix = "cmpl"
-    object = "text_completion"
+    object_name = "text_completion"
 
     def __init__(self, body: CompletionBody) -> None:
         self._body = body
-        self._prompts = body.prompts
-        self._offsets: Counter[int] = Counter()
-        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
+        self._is_scored = body.logprobs is not None
 
-    def opening(self) -> list[Json]:
-        return []
+    def whole(self, answer: Piece) -> Json:
+        return self._choice(answer, characters_before=0)
 
-    def of(self, piece: Piece) -> Json | None:
-        delta, is_scored = piece.delta, self._body.logprobs is not None
-        text = self._echo(piece) + delta.text
-        if not (text or is_scored or delta.completion):
-            return None
-        logprobs = self._logprobs(delta.index, [*piece.prompt, *piece.tokens]) if is_scored else None
-        reason = delta.completion.finish_reason if delta.completion else None
-        return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+    async def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+        if self._is_scored:  # an offset cannot be told until it is known whether a stop string cuts the text
+            pieces = with_their_text(pieces)
+        characters_sent: Counter[int] = Counter()
+        async for piece in pieces:
+            index = piece.delta.index
+            choice = self._choice(piece, characters_sent[index])
+            characters_sent[index] += len(choice["text"])
+            if choice["text"] or self._is_scored or piece.delta.completion:
+                yield choice
 
-    def _echo(self, piece: Piece) -> str:
-        prompt = self._prompts[piece.delta.index // self._body.n]
-        if piece.prompt and isinstance(prompt, str):
-            return prompt
-        return b"".join(token.spelling for token in piece.prompt).decode(errors="replace")
-
-    def _logprobs(self, index: int, tokens: list[Token]) -> Json:
+    def _choice(self, piece: Piece, characters_before: int) -> Json:
+        delta = piece.delta
+        echo = self._echo(piece)
+        logprobs = None
+        if self._is_scored:
+            offsets = (characters_before + offset for offset in _offsets(piece, echo))
+            logprobs = _text_logprobs(piece) | {"text_offset": LazyList(offsets)}
         return {
-            "tokens": [_name(token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else _likeliest(token) for token in tokens],
-            "text_offset": [self._advance(index, token) for token in tokens],
+            "index": delta.index,
+            "text": echo + delta.text,
+            "logprobs": logprobs,
+            "finish_reason": delta.completion.finish_reason if delta.completion else None,
         }
 
-    def _advance(self, index: int, token: Token) -> int:
-        """Where the token starts in the text. Tokens that share a character share its offset."""
-        if index not in self._decoders:
-            self._decoders[index] = codecs.getincrementaldecoder("utf-8")("replace")
-        start = self._offsets[index]
-        self._offsets[index] += len(self._decoders[index].decode(token.spelling))
-        return start
+    def _echo(self, piece: Piece) -> str:
+        if not piece.prompt:
+            return ""
+        prompt = self._body.prompts[piece.delta.index // self._body.n]
+        return prompt if isinstance(prompt, str) else piece.prompt.decode(skip_special=False)
+
+
+def _offsets(piece: Piece, echo: str) -> Iterator[int]:
+    if piece.prompt_offsets is None:
+        yield from text_offsets(piece.prompt.without_alternatives(), echo)
+    else:
+        yield from piece.prompt_offsets
+    for offset in text_offsets(piece.tokens.without_alternatives(), piece.delta.text):
+        yield len(echo) + offset
+
+
+def _text_logprobs(piece: Piece) -> Json:
+    def chosen() -> Iterator[Token]:
+        return chain(piece.prompt.without_alternatives(), piece.tokens.without_alternatives())
+
+    return {
+        "tokens": LazyList(_token_name(token) for token in chosen()),
+        "token_logprobs": LazyList(token.logprob for token in chosen()),
+        "top_logprobs": LazyList(_likeliest(token) for token in chain(piece.prompt, piece.tokens)),
+    }
+
+
+def _likeliest(token: Token) -> dict[str, float | None] | None:
+    """The chosen token is always there. Of two that have the same name, the likelier is kept."""
+    if token.logprob is None:
+        return None
+    likeliest: dict[str, float | None] = {}
+    for each in (*token.alternatives, token):
+        likeliest.setdefault(_token_name(each), each.logprob)
+    return likeliest
 
 
 class ChatChoices:
     id_prefix = "chatcmpl"
 
     def __init__(self, body: ChatBody) -> None:
-        self._body = body
-        self.object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._answers = body.n
+        self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
 
-    def opening(self) -> list[Json]:
-        empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [{"index": index, **empty} for index in range(self._body.n)]
+    def whole(self, answer: Piece) -> Json:
+        message: Json = {"role": "assistant", "content": answer.delta.text}
+        calls = _tool_calls(answer)
+        if calls:
+            message["content"] = answer.delta.text or None
+            message["tool_calls"] = calls
+        return _chat_choice(answer, "message", message)
 
-    def of(self, piece: Piece) -> Json | None:
-        delta = piece.delta
-        if not (delta.text or piece.tokens or delta.completion):
-            return None
-        reason, calls = (done.finish_reason, done.tool_calls) if (done := delta.completion) else (None, [])
-        shape = (
-            {"delta": _addition(delta.text, calls)} if self._body.stream else {"message": _message(delta.text, calls)}
-        )
-        logprobs = {"content": [_scored_with_others(token) for token in piece.tokens]} if piece.tokens else None
-        ending = "tool_calls" if calls and reason == "stop" else reason
-        return {"index": delta.index, **shape, "logprobs": logprobs, "finish_reason": ending}
-
-
-def _message(text: str, calls: list[Json]) -> Json:
-    said = {"content": text or None, "tool_calls": calls} if calls else {"content": text}
-    return {"role": "assistant", **said}
-
-
-def _addition(text: str, calls: list[Json]) -> Json:
-    numbered = [{"index": index, **call} for index, call in enumerate(calls)]
-    return {name: value for name, value in (("content", text), ("tool_calls", numbered)) if value}
+    async def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+        for index in range(self._answers):
+            opening = {"role": "assistant", "content": ""}
+            yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+        async for piece in pieces:
+            addition: Json = {}
+            if piece.delta.text:
+                addition["content"] = piece.delta.text
+            calls = _tool_calls(piece)
+            if calls:
+                addition["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
+            if addition or piece.tokens or piece.delta.completion:
+                yield _chat_choice(piece, "delta", addition)
 
 
-def _name(token: Token) -> str:
-    """Part of a character is spelt as at OpenAI, so that two such tokens do not share a key."""
+def _tool_calls(piece: Piece) -> list[Json]:
+    completion = piece.delta.completion
+    return completion.tool_calls if completion else []
+
+
+def _chat_choice(piece: Piece, key: str, message: Json) -> Json:
+    completion = piece.delta.completion
+    reason: str | None = completion.finish_reason if completion else None
+    if reason == "stop" and _tool_calls(piece):
+        reason = "tool_calls"
+    logprobs = None
+    if piece.tokens:
+        logprobs = {"content": LazyList(_entry_with_alternatives(token) for token in piece.tokens)}
+    return {"index": piece.delta.index, key: message, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _entry_with_alternatives(token: Token) -> Json:
+    return _entry(token) | {"top_logprobs": [_entry(each) for each in token.alternatives]}
+
+
+def _entry(token: Token) -> Json:
+    return {"token": _token_name(token), "logprob": token.logprob, "bytes": list(token.utf8)}
+
+
+def _token_name(token: Token) -> str:
+    """Part of a character is written as at OpenAI, so that two such tokens do not share a key."""
     try:
-        return token.spelling.decode()
+        return token.utf8.decode()
     except UnicodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.spelling)
-
-
-def _likeliest(token: Token) -> dict[str, float | None]:
-    """The chosen token is always there. Of two that are spelt alike, the likelier is kept."""
-    likeliest: dict[str, float | None] = {}
-    for each in (*token.alternatives, token):
-        likeliest.setdefault(_name(each), each.logprob)
-    return likeliest
-
-
-def _scored_with_others(token: Token) -> Json:
-    return _scored(token) | {"top_logprobs": [_scored(each) for each in token.alternatives]}
-
-
-def _scored(token: Token) -> Json:
-    return {"token": _name(token), "logprob": token.logprob, "bytes": list(token.spelling)}
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)

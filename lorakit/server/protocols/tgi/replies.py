@@ -1,84 +1,101 @@
 """LoRAX's and TGI's replies. They have the fields of both, and each client ignores the other's."""
 
-import codecs
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from lorakit.server.protocols.tgi.bodies import GenerateBody
-from lorakit.server.service.protocol import Job, Json, Piece, Token
+from lorakit.results import Completion
+from lorakit.server.http.json_chunks import LazyList
+from lorakit.server.protocols.alignment import text_offsets, with_their_text
+from lorakit.server.protocols.tgi.bodies import Parameters
+from lorakit.server.service.protocol import Json, Piece
+from lorakit.server.service.tokens import Token, TokenSpans
 
 
 @dataclass(frozen=True)
 class Replies:
-    body: GenerateBody
-    job: Job
+    inputs: str
+    parameters: Parameters
+    seed: int | None  # of the first answer
 
     def whole(self, answers: list[Piece]) -> Json:
         best, *others = sorted(answers, key=_mean_logprob, reverse=True)
         reply: Json = {"generated_text": self._text(best)}
-        if self.body.parameters.details or self.body.parameters.decoder_input_details:
+        if self.parameters.details or self.parameters.decoder_input_details:
             reply["details"] = self._details(best)
             if others:
-                sequences = [{"generated_text": self._text(each), **self._details(each)} for each in others]
-                reply["details"]["best_of_sequences"] = sequences
+                sequences = ({"generated_text": self._text(each), **self._details(each)} for each in others)
+                reply["details"]["best_of_sequences"] = LazyList(sequences, at_a_time=1)
         return reply
 
     async def events(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Json, None]:
-        """One for each token. It waits while the engine holds back its text, which may be a stop string."""
-        waiting: list[Token] = []
-        text, count = "", 0
-        async for piece in pieces:
-            waiting, text = waiting + piece.tokens, text + piece.delta.text
-            if not piece.delta.completion and _is_held_back(waiting, text):
-                continue
-            for token, share in zip(waiting, _shares(waiting, text), strict=True):
+        """One for each token. The last also has the whole text."""
+        count = 0
+        async for piece in with_their_text(pieces):
+            count_after_piece = count + len(piece.tokens)
+            for token, text in zip(piece.tokens, _token_texts(piece), strict=True):
                 count += 1
-                event = {"index": count, "token": self._token(token, share), "generated_text": None, "details": None}
-                if self.body.parameters.top_n_tokens:
+                event = {"index": count, "token": self._token(token, text), "generated_text": None, "details": None}
+                if self.parameters.top_n_tokens:
                     event["top_tokens"] = self._top_tokens(token)
-                if piece.delta.completion and token is waiting[-1]:
-                    details = self._summary(piece) if self.body.parameters.details else None
-                    event |= {"generated_text": self._text(piece), "details": details}
+                if piece.delta.completion and count == count_after_piece:
+                    event["generated_text"] = self._text(piece)
+                    event["details"] = self._summary(piece) if self.parameters.details else None
                 yield event
-            waiting, text = [], ""
 
     def _text(self, last: Piece) -> str:
-        assert last.delta.completion is not None
-        return (self.body.inputs if self.body.parameters.return_full_text else "") + last.delta.completion.text
+        echo = self.inputs if self.parameters.return_full_text else ""
+        return echo + _completion(last).text
 
     def _summary(self, last: Piece) -> Json:
-        done, seed = last.delta.completion, self.job.settings.get("seed")
-        assert done is not None
-        ending = "stop_sequence" if self.body.parameters.stop and not last.tokens[-1].special else "eos_token"
+        completion = _completion(last)
         return {
-            "finish_reason": "length" if done.finish_reason == "length" else ending,
-            "prompt_tokens": done.prompt_tokens,
-            "input_length": done.prompt_tokens,
-            "generated_tokens": len(done.token_ids),
+            "finish_reason": self._finish_reason(last),
+            "prompt_tokens": completion.prompt_tokens,
+            "input_length": completion.prompt_tokens,
+            "generated_tokens": len(completion.token_ids),
             "skipped_tokens": 0,
-            "seed": None if seed is None else seed + last.delta.index,
+            "seed": None if self.seed is None else self.seed + last.delta.index,
         }
 
+    def _finish_reason(self, last: Piece) -> str:
+        if _completion(last).finish_reason == "length":
+            return "length"
+        stops = self.parameters.stop or []
+        token = last.tokens.last()
+        is_end_token = token.is_special and token.text not in stops
+        return "stop_sequence" if stops and not is_end_token else "eos_token"
+
     def _details(self, answer: Piece) -> Json:
-        shares = _shares(answer.tokens, answer.delta.text)
-        details = self._summary(answer) | {
-            "prefill": [_scored(token) for token in answer.prompt],
-            "tokens": [self._token(token, share) for token, share in zip(answer.tokens, shares, strict=True)],
-        }
-        if self.body.parameters.top_n_tokens:
-            details["top_tokens"] = [self._top_tokens(token) for token in answer.tokens]
+        details = self._summary(answer)
+        details["prefill"] = LazyList(map(_scored, answer.prompt.without_alternatives()))
+        details["tokens"] = LazyList(map(self._token, answer.tokens, _token_texts(answer)))
+        if self.parameters.top_n_tokens:
+            details["top_tokens"] = LazyList(map(self._top_tokens, answer.tokens))
         return details
 
     def _token(self, token: Token, text: str) -> Json:
-        entry = _scored(token) | {"text": text, "special": token.special, "skipped": False}
-        if count := self.body.parameters.return_k_alternatives:
+        entry = _scored(token) | {"text": text, "special": token.is_special, "skipped": False}
+        count = self.parameters.return_k_alternatives
+        if count:
             entry["alternative_tokens"] = [_scored(each) for each in token.alternatives[:count]]
         return entry
 
     def _top_tokens(self, token: Token) -> list[Json]:
-        likeliest = token.alternatives[: self.body.parameters.top_n_tokens]
-        return [_scored(each) | {"special": each.special} for each in likeliest]
+        likeliest = token.alternatives[: self.parameters.top_n_tokens]
+        return [_scored(each) | {"special": each.is_special} for each in likeliest]
+
+
+def tokenize_reply(text: str, spans: TokenSpans, truncate: int | None) -> LazyList:
+    kept = slice(-truncate if truncate else None, None)
+    rows = zip(spans.ids[kept], spans.starts[kept], spans.stops[kept], strict=True)
+    entries = ({"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in rows)
+    return LazyList(entries)
+
+
+def _completion(last: Piece) -> Completion:
+    assert last.delta.completion is not None
+    return last.delta.completion
 
 
 def _scored(token: Token) -> Json:
@@ -89,21 +106,17 @@ def _mean_logprob(answer: Piece) -> float:
     return fmean(answer.delta.logprobs or [0.0])
 
 
-def _is_held_back(tokens: list[Token], text: str) -> bool:
-    spelt = b"".join(token.spelling for token in tokens if not token.special).decode(errors="replace")
-    return spelt != text and spelt.startswith(text)
-
-
-def _shares(tokens: list[Token], text: str) -> list[str]:
-    """The text of each token. Those that are not special add up to `text`, which lacks any stop string."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    last = next((token for token in reversed(tokens) if not token.special), None)
-    shares, start = [], 0
+def _token_texts(piece: Piece) -> Iterator[str]:
+    """The text of each token. Those that are not special add up to the piece's text, which lacks any stop string."""
+    text = piece.delta.text
+    tokens = piece.tokens.without_alternatives()
+    offsets = text_offsets((token for token in tokens if not token.is_special), text)
+    next(offsets, None)  # each token's text ends where that of the next starts
+    start = 0
     for token in tokens:
-        if token.special:
-            shares.append(token.text)
+        if token.is_special:
+            yield token.text
             continue
-        stop = len(text) if token is last else start + len(decoder.decode(token.spelling))
-        shares.append(text[start:stop])
+        stop = next(offsets, len(text))
+        yield text[start:stop]
         start = stop
-    return shares

@@ -4,69 +4,78 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 
-from lorakit.server.http.connection import EventStream, while_connected
+from lorakit.server import limits
+from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
-from lorakit.server.http.failures import json_response
-from lorakit.server.http.limits import MOST_COPIES
+from lorakit.server.http.parsing import JsonRoute
+from lorakit.server.http.protocol import HttpProtocol
+from lorakit.server.http.replies import event_stream, json_reply
+from lorakit.server.options import ServerOptions
 from lorakit.server.protocols.tgi.bodies import GenerateBody
-from lorakit.server.protocols.tgi.replies import Replies
+from lorakit.server.protocols.tgi.errors import error_reply
+from lorakit.server.protocols.tgi.replies import Replies, tokenize_reply
 from lorakit.server.service.protocol import Service
 
+_SPAN_BYTES = 12  # an id, a start and a stop
 
-def tgi_routes(service: Service) -> APIRouter:
-    router = APIRouter()
 
-    async def answer(body: GenerateBody, http: Request, streaming: bool, in_array: bool = False) -> Response:
-        exchange, job = Exchange.of(http), body.job(streaming)
-        exchange.take_seats(job.copies)
+def _routes(service: Service, options: ServerOptions) -> APIRouter:
+    router = APIRouter(route_class=JsonRoute)
+
+    async def answer(body: GenerateBody, exchange: Exchange, streaming: bool, in_array: bool = False) -> Response:
+        job = body.job(streaming)
+        exchange.take_seats(job.answers)
         await exchange.submit(service, job)
+        replies = Replies(body.inputs, body.parameters, job.settings.get("seed"))
         if streaming:
-            return EventStream(http, Replies(body, job).events(exchange.pieces()))
-        reply = Replies(body, job).whole(await exchange.answers())
-        return json_response([reply] if in_array else reply)
+            return event_stream(exchange, replies.events(exchange.pieces()))
+        reply = replies.whole(await exchange.answers())
+        return json_reply(exchange, [reply] if in_array else reply)
 
     @router.post("/")
     async def generate_or_stream(body: GenerateBody, http: Request) -> Response:
-        return await while_connected(http.receive, answer(body, http, body.stream, in_array=True))
+        work = answer(body, Exchange.of(http), streaming=body.stream, in_array=True)
+        return await while_connected(http.receive, work)
 
     @router.post("/generate")
     async def generate(body: GenerateBody, http: Request) -> Response:
-        return await while_connected(http.receive, answer(body, http, streaming=False))
+        work = answer(body, Exchange.of(http), streaming=False)
+        return await while_connected(http.receive, work)
 
     @router.post("/generate_stream")
     async def generate_stream(body: GenerateBody, http: Request) -> Response:
-        return await while_connected(http.receive, answer(body, http, streaming=True))
+        work = answer(body, Exchange.of(http), streaming=True)
+        return await while_connected(http.receive, work)
 
     @router.post("/tokenize")
     async def tokenize(body: GenerateBody, http: Request) -> Response:
-        Exchange.of(http).take_seats(1)
-        tokens = (await service.tokenize(body.inputs, body.parameters.model()))[-(body.parameters.truncate or 0) :]
-        return json_response(
-            [
-                {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
-                for token, start, stop in tokens
-            ]
-        )
+        exchange = Exchange.of(http)
+        exchange.take_seats(1)
+        spans = await while_connected(http.receive, service.tokenize(body.inputs, body.parameters.model()))
+        exchange.take_memory(len(spans.ids) * _SPAN_BYTES)  # until the client has read them all
+        return json_reply(exchange, tokenize_reply(body.inputs, spans, body.parameters.truncate))
 
     @router.get("/info")
     async def info(http: Request) -> Response:
         about = await service.describe()
         longest = min(about.max_model_len, about.kv_cache_tokens)
-        return json_response(
-            {
-                "model_id": about.model,
-                "model_dtype": f"torch.{about.dtype}",
-                "model_device_type": about.device.partition(":")[0],
-                "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": Exchange.of(http).seats.limit,
-                "max_best_of": MOST_COPIES,
-                "max_input_length": longest - 1,
-                "max_input_tokens": longest - 1,
-                "max_total_tokens": longest,
-                "max_batch_total_tokens": about.kv_cache_tokens,
-                "router": "lorakit",
-                "version": version("lorakit"),
-            }
-        )
+        reply = {
+            "model_id": about.model,
+            "model_dtype": f"torch.{about.dtype}",
+            "model_device_type": about.device.partition(":")[0],
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": options.max_concurrent_requests,
+            "max_best_of": limits.MOST_COPIES,
+            "max_input_length": longest - 1,
+            "max_input_tokens": longest - 1,
+            "max_total_tokens": longest,
+            "max_batch_total_tokens": about.kv_cache_tokens,
+            "router": "lorakit",
+            "version": version("lorakit"),
+        }
+        return json_reply(Exchange.of(http), reply)
 
     return router
+
+
+TGI = HttpProtocol(_routes, error_reply)

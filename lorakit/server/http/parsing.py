@@ -1,0 +1,107 @@
+"""From a request's bytes to its route's pydantic model, off the event loop if there are many."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_type_hints
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from lorakit.server.http.connection import while_connected
+from lorakit.server.http.exchange import Exchange
+from lorakit.server.http.failures import NOT_AN_OBJECT, FieldError
+from lorakit.server.http.json_limits import parse_json
+
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+
+class JsonRoute(APIRoute):
+    """A route whose function takes a pydantic model as `body`. FastAPI alone would build it on the event loop."""
+
+    def get_route_handler(self) -> Handler:
+        handle = super().get_route_handler()
+        model = get_type_hints(self.endpoint).get("body")
+        if model is None:
+            return handle
+
+        async def handle_parsed(request: Request) -> Response:
+            return await handle(_ParsingRequest(request, model))
+
+        return handle_parsed
+
+
+class _ParsingRequest(Request):
+    def __init__(self, request: Request, model: type[BaseModel]) -> None:
+        super().__init__(request.scope, request.receive)
+        self._model = model
+
+    async def json(self) -> BaseModel:
+        """FastAPI validates what this gives, and passes an instance of the right model as it is."""
+        exchange = Exchange.of(self)
+        parse = partial(_parse_body, await self.body(), self._model)
+        if not exchange.is_large:
+            return parse()
+        return await while_connected(self.receive, exchange.offload(parse))
+
+
+def _parse_body(body: bytes, model: type[BaseModel]) -> BaseModel:
+    try:
+        document = parse_json(body)
+    except ValueError:
+        raise FieldError(NOT_AN_OBJECT) from None
+    if not isinstance(document, dict):
+        raise FieldError(NOT_AN_OBJECT)
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        problems = [_Problem.of(details, document) for details in error.errors()]
+        raise _refusal(problems) from None
+
+
+@dataclass(frozen=True)
+class _Problem:
+    path: list[str]  # to the value at fault
+    reason: str
+    is_unknown_field: bool
+
+    @staticmethod
+    def of(details: ErrorDetails, document: object) -> "_Problem":
+        is_from_our_validator = details["type"] == "value_error"
+        reason = str(details["ctx"]["error"]) if is_from_our_validator else details["msg"]
+        return _Problem(_path(details, document), reason[:300].rstrip("."), details["type"] == "extra_forbidden")
+
+
+def _refusal(problems: list[_Problem]) -> FieldError:
+    """About the first field that is wrong."""
+    first = problems[0]
+    if not first.path:
+        return FieldError(f"{first.reason}.")
+    problems = [problem for problem in problems if problem.path[:1] == first.path[:1]]
+    # Each branch of a union has its say. The one that got furthest is the one that was meant.
+    deepest = max(problems, key=lambda problem: len(problem.path))
+    field = ".".join(deepest.path)[:200]
+    if deepest.is_unknown_field:
+        return FieldError(f"The field {field!r} is not supported. Leave it out.", field)
+    reasons = dict.fromkeys(problem.reason for problem in problems if problem.path == deepest.path)
+    return FieldError(f"{field}: {', or '.join(reasons)}.", field)
+
+
+def _path(details: ErrorDetails, value: Any) -> list[str]:
+    """Pydantic's path also names the branches of unions. Following it through the body leaves those out."""
+    path: list[str] = []
+    steps = list(details["loc"])
+    absent = [steps.pop()] if details["type"] == "missing" else []
+    previous: int | str | None = None
+    for step in steps:
+        is_key = isinstance(value, dict) and step in value
+        is_index = isinstance(value, list) and isinstance(step, int)
+        # An item that is told apart by its "type" has that as its branch's name, and may have it as a key too.
+        is_tag = is_key and isinstance(previous, int) and value.get("type") == step
+        if (is_key or is_index) and not is_tag:
+            path.append(str(step))
+            value = value[step]
+        previous = step
+    return path + [str(step) for step in absent]

@@ -1,0 +1,42 @@
+"""What a request may cost the others. docs/server.md states these limits."""
+
+from dataclasses import dataclass
+
+from lorakit.base.errors import LorakitError
+
+MOST_BODY_BYTES = 64 * 2**20  # room for photos, in base64
+MOST_BYTES_HELD = 4 * MOST_BODY_BYTES  # for all requests together
+MOST_NESTING = 64
+MOST_VALUES = 500_000
+MOST_COPIES = 128  # answers to one prompt
+MOST_ANSWERS = 256  # prompts times copies
+MOST_ALTERNATIVES = 20
+# Each takes about 90 bytes until its reply has been sent.
+MOST_LOGPROBS = 4_000_000  # for the prompts of a request, and again for its answers
+MOST_LOGPROBS_HELD = 2 * MOST_LOGPROBS  # for the prompts of all requests together
+# In bytes, since each can become a token, and a token takes the tokenizer about 400 bytes.
+MOST_BYTES_TO_TOKENIZE = 2**20
+FETCH_SECONDS = 10.0
+STALL_SECONDS = 30.0  # for which a client may send nothing of its body, or read nothing of its reply
+
+
+class OverloadedError(LorakitError):
+    """A request that the server can take once others have ended."""
+
+
+@dataclass
+class Capacity:
+    """An amount that all requests share. Only the event loop may use it."""
+
+    limit: int
+    unit: str
+    used: int = 0
+
+    def take(self, amount: int) -> None:
+        # An idle server takes anything, or a large request would be told to retry for ever.
+        if self.used and self.used + amount > self.limit:
+            raise OverloadedError(f"The server is at its limit of {self.limit} {self.unit}. Try again shortly.")
+        self.used += amount
+
+    def give_back(self, amount: int) -> None:
+        self.used -= amount
