@@ -5,20 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import pytest
+import typer
 
 from lorakit import Trace
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import Sampling
-from lorakit.cli import flags
+from lorakit.cli.main import app
 
 
 def test_every_option_and_setting_is_a_flag():
-    assert set(flags._ENGINE) == {option.name for option in fields(EngineOptions)} - {"adapters", "draft_adapters"} | {
-        "model",
-        "adapter",
-        "draft_adapter",
-    }
-    assert {*flags._SAMPLING, *flags._SCORING} == {setting.name for setting in fields(Sampling)}
+    flags = {parameter.name for parameter in typer.main.get_command(app).commands["generate"].params}
+    options = {option.name for option in fields(EngineOptions)} - {"adapters", "draft_adapters"}
+    assert flags >= {"model", "adapter", "draft_adapter", *options, *(setting.name for setting in fields(Sampling))}
 
 
 def test_a_prompt_goes_through_the_template_and_the_first_adapter(run, engine, adapters):
