@@ -53,11 +53,11 @@ class Meter:
         self._layers, self._head = self._layers - last, hidden * config["vocab_size"] + last
         self.batches: list[Batch] = []
         self.kernel_seconds = 0.0
-        forward, read = Decoder.forward, _core.Pass.read
+        logits, read = Decoder.logits, _core.Pass.read
 
-        def counted(decoder, batch, cache):
+        def counted(decoder, ops, batch):
             self.batches.append(batch)
-            return forward(decoder, batch, cache)
+            return logits(decoder, ops, batch)
 
         def timed(ops, rows):
             started = time.perf_counter()
@@ -65,7 +65,7 @@ class Meter:
             self.kernel_seconds += time.perf_counter() - started
             return values
 
-        Decoder.forward, _core.Pass.read = counted, timed
+        Decoder.logits, _core.Pass.read = counted, timed
 
     def work(self, batch: Batch) -> tuple[float, float]:
         """The bytes that it must read, and its operations."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorakit.backends.protocol import Cache, CacheShape, Floats, Pass, Rows
+from lorakit.backends.protocol import CacheShape, Pass, Rows
 from lorakit.base.batch import Batch
 from lorakit.models.layers.block import Block, ResidualStream
 from lorakit.models.packing import Packed, Packer
@@ -32,10 +32,6 @@ class Decoder:
         self.modules = packer.modules()
         self.weight_bytes = packer.weight_bytes
         self._network = network
-
-    def forward(self, batch: Batch, cache: Cache) -> Floats:
-        ops = self.backend.begin(batch, cache)
-        return ops.read(self.logits(ops, batch))
 
     def logits(self, ops: Pass, batch: Batch) -> Rows:
         """Write every row's keys and values to the cache, and give [logit rows, vocabulary].

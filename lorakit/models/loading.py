@@ -127,7 +127,7 @@ def _load_foreign(repository: Repository, config: Any, options: EngineOptions) -
     # These take seconds to import, which a model on our own decoder should not pay.
     from transformers import AutoModelForCausalLM
 
-    from lorakit.models.foreign import ForeignDecoder
+    from lorakit.models.foreign.decoder import ForeignDecoder
 
     checkpoint = Checkpoint(repository)
     backend = reference_backend(options, checkpoint.main_dtype)
