@@ -1,11 +1,13 @@
 """Reads a model's config.json, and refuses a model that cannot run before its weights are fetched."""
 
+import math
 from typing import Any
 
 from transformers import AutoConfig
 
 from lorakit.base.errors import Detail, ModelError, first_line
 from lorakit.base.hub import Repository
+from lorakit.models import rope
 from lorakit.models.families import obstacle_to_decoder
 
 
@@ -36,6 +38,9 @@ def _reason_to_refuse(config: Any) -> str | None:
     kv_heads = getattr(config, "num_key_value_heads", None) or 1
     if heads % kv_heads:
         return "num_attention_heads is not a multiple of num_key_value_heads"
+    factor = rope.parameters_of(config).get("factor")
+    if factor is not None and not (isinstance(factor, int | float) and 0 < factor < math.inf):
+        return f"the factor of its RoPE scaling must be a positive number, not {factor!r}"
     return None
 
 
