@@ -1,6 +1,8 @@
 """Bounds the memory of images that are being decoded and cut into tiles, across all requests."""
 
+import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -10,6 +12,8 @@ from lorakit.base.errors import RequestError
 from lorakit.models.vision.decoding import MAX_PIXELS
 
 _CANCEL_CHECK_SECONDS = 0.05
+# Giving memory back takes tens of milliseconds, which a smaller claim is not worth.
+_TRIM_FROM_PIXELS = 4_000_000
 
 
 class PixelBudget:
@@ -35,7 +39,11 @@ class PixelBudget:
             with self._changed:
                 self._waiting.insert(0 if urgent else len(self._waiting), ticket)
                 self._wait_for_turn(ticket, pixels, cancelled or threading.Event())
-            yield
+            try:
+                yield
+            finally:
+                if pixels >= _TRIM_FROM_PIXELS:
+                    _give_back_freed_memory()
         finally:
             with self._changed:
                 self._granted.pop(ticket, None)
@@ -55,6 +63,17 @@ class PixelBudget:
 
     def _fits(self, pixels: int) -> bool:
         return not self._granted or sum(self._granted.values()) + pixels <= self.limit
+
+
+def _give_back_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, and the next image may come on another.
+
+    Without this, every thread that has prepared a large image goes on holding half a gigabyte.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):  # musl has none, and needs none
+            libc.malloc_trim(0)
 
 
 # One for the process, since its engines share its memory.

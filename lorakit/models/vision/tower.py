@@ -11,6 +11,7 @@ from torch import nn
 from transformers import AutoModel
 
 from lorakit.backends.protocol import Backend
+from lorakit.backends.torch.attention import without_cudnn_attention
 from lorakit.base.batch import Terms
 from lorakit.lora.base import plain_name
 from lorakit.models.packing import Packed, Packer
@@ -74,7 +75,11 @@ class Tower:
         torch.set_num_threads(getattr(self._backend, "threads", threads))
         self._active.terms = terms
         try:
-            with torch.no_grad(), torch.autocast(self._backend.device.type, enabled=False):
+            with (
+                torch.no_grad(),
+                torch.autocast(self._backend.device.type, enabled=False),
+                without_cudnn_attention(),  # it plans anew for each size of image
+            ):
                 yield self._model
         finally:
             self._active.terms = ()
