@@ -1,6 +1,5 @@
 """Rows of datasets as the input of `generate`."""
 
-import base64
 import json
 
 import pytest
@@ -72,9 +71,9 @@ def test_tools_and_images_as_datasets_saves_them():
     padded = {"function": {"name": "clock", "parameters": {"properties": {"hour": hour | {"enum": None}, "x": None}}}}
     for tools in ([padded], json.dumps([tool])):
         assert parsed({"prompt": "Hi", "tools": tools}).settings == {"tools": [tool]}
-    images = [{"bytes": base64.b64encode(b"pixels").decode(), "path": "gone.png"}, {"bytes": None, "path": "a.png"}]
-    assert parsed({"prompt": "Hi", "images": images}).settings == {"images": [b"pixels", "a.png"]}
-    assert parsed({"prompt": "Hi", "image": images[1]}).settings == {"images": ["a.png"]}
+    image = {"bytes": None, "path": "a.png"}
+    for column in ({"images": [image]}, {"image": image}):
+        assert parsed({"prompt": "Hi", **column}).settings == {"images": ["a.png"]}
 
 
 def test_ordinary_columns_are_extra():

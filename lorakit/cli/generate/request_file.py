@@ -40,7 +40,8 @@ def read_rows(path: Path) -> Rows:
         raise LorakitError("Cannot read ", path, f": {first_line(error)}.") from None
     text = decode(data, path)
     rows = _by_line(text)
-    if not any(map(_is_array, rows.values())) and not any(isinstance(row, NotJson) for row in rows.values()):
+    first = next(iter(rows.values()), None)
+    if not isinstance(first, NotJson) and not _is_array(first):
         return rows
 
     try:
@@ -49,7 +50,7 @@ def read_rows(path: Path) -> Rows:
         failure = error
     if "\0" in text and not any(isinstance(row, dict) for row in rows.values()):
         raise _not_text(path)
-    if text.lstrip().startswith("[") and isinstance(next(iter(rows.values())), NotJson):
+    if text.lstrip().startswith("[") and isinstance(first, NotJson):
         raise LorakitError(path, f" starts as a JSON array, but is not valid JSON: {first_line(failure)}.")
     return rows
 
@@ -91,7 +92,7 @@ def _across_lines(text: str) -> Iterator[object]:
     position = 0
     while start := _NEXT_VALUE.search(text, position):
         value, position = decoder.raw_decode(text, start.start())
-        if _is_array(value):
+        if isinstance(value, list) and _is_array(value):
             yield from value
         else:
             yield value

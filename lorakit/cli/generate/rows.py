@@ -1,6 +1,5 @@
 """From a row of a file to a request. A row of a dataset also has the right answer, which the model must not see."""
 
-import base64
 import difflib
 import json
 from contextlib import suppress
@@ -213,13 +212,9 @@ def _setting_like(column: str) -> str | None:
 
 
 def _stored_image(image: object) -> object:
-    """`datasets` saves an image as its bytes in base64, or else as its path."""
+    """`datasets` saves an image as an object, whose path says where its file is."""
     match image:
-        case {"bytes": str(encoded)}:
-            with suppress(ValueError):
-                return base64.b64decode(encoded, validate=True)
-            raise RequestError('An image\'s "bytes" must be in base64.')
-        case {"path": str(path)}:
+        case {"bytes": None, "path": str(path)}:
             return path
     return image
 
