@@ -137,9 +137,13 @@ def _describe(core: "EngineCore") -> str:
     # Listing reads each adapter's header, and start-up must not grow with their number.
     if folder and any(islice(folder.iterdir(), _MOST_ADAPTERS_LISTED, None)):
         names = [*core.registry.entries, f"those in {folder}"]
+        refusals = {}
     else:
         names = core.registry.names()
-    return (
-        f"Model: {stats['model']}, {stats['dtype']}, on the {stats['backend']} backend{level}\n"
-        f"Adapters: {', '.join(names) or 'none'}"
-    )
+        refusals = core.registry.refusals()
+    lines = [
+        f"Model: {stats['model']}, {stats['dtype']}, on the {stats['backend']} backend{level}",
+        f"Adapters: {', '.join(names) or 'none'}",
+        *(f"Left out {name}: {reason}" for name, reason in refusals.items()),
+    ]
+    return "\n".join(lines)

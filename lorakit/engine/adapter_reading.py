@@ -1,9 +1,7 @@
 """Builds the reader of a model's adapters."""
 
-import weakref
-
 from lorakit.base.hooks import Hooks
-from lorakit.base.hub import hub_id_of
+from lorakit.base.hub import ModelIdentity
 from lorakit.base.options import EngineOptions
 from lorakit.engine import sizes
 from lorakit.lora.base import Base
@@ -16,12 +14,13 @@ from lorakit.text.loading import TokenizerReader
 def make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionReader:
     backend = model.decoder.backend
     limit = options.adapter_memory or sizes.default_adapter_bytes(model.decoder)
+    identity = ModelIdentity.of(model.name, options.revision)
     return VersionReader(
-        backend,
-        Base(model.name, hub_id_of(model.name), model.modules, backend.dtype),
-        TokenizerReader(model.chat_tokenizer, model.config),
-        AdapterMemory(limit, hooks),
+        backend=backend,
+        base=Base(identity, model.config.model_type, model.modules, backend.dtype),
+        base_tokens=len(model.chat_tokenizer.tokenizer),
+        chat_tokenizers=TokenizerReader(model.chat_tokenizer, model.config),
+        memory=AdapterMemory(limit, hooks),
         evicts_named=options.adapter_memory is not None,
         allow_unknown_fields=options.allow_unknown_fields,
-        known=weakref.WeakValueDictionary(),
     )

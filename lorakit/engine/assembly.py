@@ -38,7 +38,8 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
         warn(f"That is an adapter, so its base {model.name} is loaded. Requests use {default_adapter!r} by default.")
 
     reporter = Reporter(Hooks())
-    registry = AdapterRegistry(make_reader(model, options, reporter.hooks), directory, reporter.hooks)
+    reader = make_reader(model, options, reporter.hooks)
+    registry = AdapterRegistry(reader, directory, reporter.hooks, is_watched=options.watch)
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
     draft = load_draft(model, options)

@@ -3,21 +3,32 @@
 from dataclasses import replace
 
 from lorakit.base.errors import ModelError, OptionError, warn
-from lorakit.base.hub import Repository
+from lorakit.base.hub import Repository, is_path
 from lorakit.base.names import default_name
 from lorakit.base.options import DEFAULT_MODEL, EngineOptions, Source
-from lorakit.lora.source import CONFIG_FILE, holds_adapter, open_source
+from lorakit.lora.checkpoints import holds_adapter
+from lorakit.lora.config import CONFIG_FILE, AdapterConfig
+from lorakit.lora.source import is_run_without_checkpoint, open_source
 
 
 def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source, EngineOptions, str | None]:
     """If `source` is an adapter, it joins those of the options, and the last result is its name there."""
-    name = default_name(source) if source is not None and _is_adapter(source, options) else None
-    if name:
+    default_adapter = None
+    if source is not None and _is_adapter(source, options):
+        default_adapter = default_name(source)
         adapter = f"{source}@{options.revision}" if options.revision else source
-        source, options = None, replace(options, revision=None, adapters={name: adapter, **options.adapters})
+        options = replace(options, revision=None, adapters={default_adapter: adapter, **options.adapters})
+        source = None
     # Read in any case: a mistyped adapter should be reported before a long download, not after it.
-    bases = {open_source(each).config(options.allow_unknown_fields).base_name for each in options.adapters.values()}
-    return _implied_model(bases) if source is None else source, options, name
+    configs = _read_configs(options)
+    if source is not None:
+        return source, options, None
+    if not options.adapters:
+        return DEFAULT_MODEL, options, None
+    model = _implied_model(configs)
+    if options.revision is None and not is_path(model):
+        options = replace(options, revision=_implied_revision(configs))
+    return model, options, default_adapter
 
 
 def _is_adapter(source: Source, options: EngineOptions) -> bool:
@@ -32,11 +43,28 @@ def _is_adapter(source: Source, options: EngineOptions) -> bool:
     return False
 
 
-def _implied_model(bases: set[str | None]) -> str:
-    if not bases:
-        return DEFAULT_MODEL
-    named = sorted(filter(None, bases))
-    if len(named) != 1:
-        found = f"several: {', '.join(named)}" if named else "none"
+def _read_configs(options: EngineOptions) -> list[AdapterConfig]:
+    configs = []
+    for source in options.adapters.values():
+        if not (options.watch and is_run_without_checkpoint(source)):
+            configs.append(open_source(source).config(options.allow_unknown_fields))
+    return configs
+
+
+def _implied_model(configs: list[AdapterConfig]) -> str:
+    if not configs:
+        raise OptionError("Say which model to load. The run has no checkpoint yet that would name its base.")
+    names = sorted({config.base_name for config in configs if config.base_name})
+    if len(names) != 1:
+        found = f"several: {', '.join(names)}" if names else "none"
         raise OptionError(f"Say which model to load. The adapters must name one base, and they name {found}.")
-    return named[0]
+    return names[0]
+
+
+def _implied_revision(configs: list[AdapterConfig]) -> str | None:
+    revisions = sorted({config.base_revision or "main" for config in configs if config.base_name})
+    if len(revisions) > 1:
+        raise OptionError(
+            f"Say which revision of the model to load. The adapters were trained on several: {', '.join(revisions)}."
+        )
+    return None if revisions == ["main"] else revisions[0]

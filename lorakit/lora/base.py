@@ -7,9 +7,8 @@ from typing import Literal
 
 import torch
 
-from lorakit.base.hub import hub_id_of
+from lorakit.base.hub import ModelIdentity
 
-_QUANTISED_COPY = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|fp16|bf16)\b.*$")
 # transformers has moved the parts of vision models about. These undo every layout that it has had.
 _RENAMINGS = (
     (re.compile(r"^(?:model\.)?language_model\.lm_head"), "lm_head"),
@@ -70,26 +69,25 @@ class Modules:
         if saved_name in self.targets:
             return saved_name
         inner = plain_name(saved_name)
+        if inner in self.targets:
+            return inner
         prefix = self.embedding.partition(".")[0]
-        return next((name for name in (inner, f"{prefix}.{inner}") if name in self.targets), None)
+        prefixed = f"{prefix}.{inner}"
+        return prefixed if prefixed in self.targets else None
 
 
 @dataclass(frozen=True)
 class Base:
-    name: str
-    hub_id: str | None  # as of the start: in another working folder, a relative path would pass for one
+    identity: ModelIdentity
+    model_type: str
     modules: Modules
     dtype: torch.dtype
 
+    @property
+    def name(self) -> str:
+        return self.identity.name
 
-def is_another_model(our_id: str | None, claimed: str | None) -> bool:
-    """Whether an adapter's base name surely means another model. A path or a mirror proves nothing."""
-    their_id = claimed and hub_id_of(claimed)
-    if not our_id or not their_id or "/" not in their_id:
-        return False
-    shorter, longer = sorted((_model_name(our_id), _model_name(their_id)), key=len)
-    return not longer.endswith(shorter)
-
-
-def _model_name(hub_id: str) -> str:
-    return _QUANTISED_COPY.sub("", hub_id.rpartition("/")[2].lower())
+    @property
+    def tied_head(self) -> str | None:
+        """The head's name, if it shares its weight with the embedding."""
+        return self.modules.head if self.modules.tied else None

@@ -1,4 +1,4 @@
-"""What is in an adapter, told without its base model."""
+"""What is in an adapter, told without loading its base model."""
 
 import math
 import re
@@ -6,67 +6,94 @@ from collections import defaultdict
 from typing import Any
 
 from lorakit.base.errors import AdapterError
-from lorakit.base.hub import hub_id_of
-from lorakit.lora.base import is_another_model
+from lorakit.base.hub import ModelIdentity
 from lorakit.lora.config import AdapterConfig
-from lorakit.lora.files import Tensors
+from lorakit.lora.files import Tensors, shapes_of
 from lorakit.lora.keys import SavedModule, kinds_of, sort_keys
-from lorakit.lora.source import AdapterSource, blaming
+from lorakit.lora.source import AdapterSource, errors_about, text_files
 from lorakit.lora.updates import checked_bits
-from lorakit.text.loading import TEXT_FILES
+from lorakit.lora.wrong_base import describe_wrong_base
 
 Description = dict[str, Any]
 
 _LAYER = re.compile(r"\.(\d+)\.")
+_NO_LAYER = -1
 
 
-def outline(source: AdapterSource, model: str | None, allow_unknown_fields: bool) -> Description:
+def summarize(source: AdapterSource, model: str | None, allow_unknown_fields: bool) -> Description:
     """From the config and the header alone."""
-    config, shapes = source.config(allow_unknown_fields), source.shapes()
-    with blaming(source.weights_path):
+    config = source.config(allow_unknown_fields)
+    shapes = source.shapes()
+    with errors_about(source.weights_path):
         modules = sort_keys(shapes, config)
-    adapted = [module for module in modules if module.has_lora]
-    is_foreign = model is not None and is_another_model(hub_id_of(model), config.base_name)
+    adapted = [module.name for module in modules if module.has_lora]
+    wrong_base = describe_wrong_base(config, ModelIdentity.of(model)) if model else None
     return {
         "path": str(source.weights_path),
         "kind": ["rsLoRA" if config.rank_stabilised else "LoRA", *kinds_of(modules, config)],
         "base": config.base_name,
-        "ranks": sorted({config.rank_of(module.name) for module in adapted}),
-        "targets": sorted({module.name.rpartition(".")[2] for module in adapted}),
+        "ranks": sorted({config.rank_of(name) for name in adapted}),
+        "targets": sorted({name.rpartition(".")[2] for name in adapted}),
         "parameters": sum(math.prod(shape) for shape in shapes.values()),
         "bytes": source.weights_path.stat().st_size if source.weights_path else None,
-        "suspicious": [f"It was trained on {config.base_name}, not on {model}."] if is_foreign else [],
+        "suspicious": [wrong_base] if wrong_base else [],
     }
 
 
 def describe(source: AdapterSource, model: str | None, allow_unknown_fields: bool) -> Description:
-    """The outline, and what only the tensors show."""
-    description = outline(source, model, allow_unknown_fields)
-    config, tensors = source.config(allow_unknown_fields), source.tensors()
-    with blaming(source.weights_path):
+    """The summary, and what only the tensors show."""
+    description = summarize(source, model, allow_unknown_fields)
+    config = source.config(allow_unknown_fields)
+    tensors = source.tensors()
+    with errors_about(source.weights_path):
         for key, tensor in tensors.items():
             checked_bits(key, tensor)
-        adapted = [module for module in sort_keys(tensors, config) if module.has_lora]
-        sizes = {module.name: _update_size(module, tensors, config) for module in adapted}
-    by_layer: dict[str, dict[str, float]] = defaultdict(dict)
-    for name in sorted(sizes, key=lambda name: (int(match[1]) if (match := _LAYER.search(name)) else -1, name)):
-        layer = _LAYER.search(name)
-        by_layer[layer[1] if layer else "outside"][name[layer.end() :] if layer else name] = sizes[name]
-    if idle := [name for name, size in sizes.items() if size == 0]:
-        where = "every module" if len(idle) == len(sizes) else f"{len(idle)} of {len(sizes)} modules, such as {idle[0]}"
-        description["suspicious"].append(f"The update is all zero in {where}, as it is before lora_B is trained.")
+        adapted = [module for module in sort_keys(shapes_of(tensors), config) if module.has_lora]
+        norms = {module.name: _update_norm(module, tensors, config) for module in adapted}
+    description["suspicious"] += _suspicions(norms, config)
+    description["scales"] = sorted({config.scale_of(name) for name in norms})
+    description["own_files"] = list(text_files(source.repository))
+    description["update_norms"] = _by_layer(norms)
+    return description
+
+
+def _suspicions(norms: dict[str, float], config: AdapterConfig) -> list[str]:
+    suspicions = []
+    untrained = [name for name, norm in norms.items() if norm == 0]
+    if untrained:
+        where = f"{len(untrained)} of {len(norms)} modules, such as {untrained[0]}"
+        if len(untrained) == len(norms):
+            where = "every module"
+        suspicions.append(f"The update is all zero in {where}, as it is before lora_B is trained.")
     if not config.base_name:
-        description["suspicious"].append("It names no base model.")
-    own_files = [name for name in TEXT_FILES if source.repository and source.repository.file(name)]
-    scales = sorted({config.scale_of(name) for name in sizes})
-    return description | {"scales": scales, "own_files": own_files, "update_norms": dict(by_layer)}
+        suspicions.append("It names no base model.")
+    return suspicions
 
 
-def _update_size(module: SavedModule, tensors: Tensors, config: AdapterConfig) -> float:
-    """The Frobenius norm of sBA, from two rank x rank products instead of BA itself."""
-    keys = module.keys
-    down, up = (keys["down"], keys["up"]) if "down" in keys else (keys["table_down"], keys["table_up"])
-    a, b = tensors[down].double(), tensors[up].double()
-    if a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] == config.rank_of(module.name):
-        raise AdapterError(f"{down} and {up} are not a pair of the config's rank. Is the config from another run?")
-    return abs(config.scale_of(module.name)) * math.sqrt(max(0.0, float(((a @ a.T) * (b.T @ b)).sum())))
+def _by_layer(norms: dict[str, float]) -> dict[str, dict[str, float]]:
+    by_layer: dict[str, dict[str, float]] = defaultdict(dict)
+    for name in sorted(norms, key=lambda name: (_split_layer(name)[0], name)):
+        layer, inner_name = _split_layer(name)
+        by_layer["outside" if layer == _NO_LAYER else str(layer)][inner_name] = norms[name]
+    return dict(by_layer)
+
+
+def _split_layer(name: str) -> tuple[int, str]:
+    """A module's layer, and its name within that."""
+    match = _LAYER.search(name)
+    return (int(match[1]), name[match.end() :]) if match else (_NO_LAYER, name)
+
+
+def _update_norm(module: SavedModule, tensors: Tensors, config: AdapterConfig) -> float:
+    """The Frobenius norm of scale * B @ A, from two rank x rank products instead of B @ A itself."""
+    down_key = module.keys.get("down") or module.keys["table_down"]
+    up_key = module.keys.get("up") or module.keys["table_up"]
+    down = tensors[down_key].double()
+    up = tensors[up_key].double()
+    rank = config.rank_of(module.name)
+    if down.ndim != 2 or up.ndim != 2 or len(down) != rank or up.shape[1] != rank:
+        raise AdapterError(
+            f"{down_key} and {up_key} are not a pair of the config's rank. Is the config from another run?"
+        )
+    square = float(((down @ down.T) * (up.T @ up)).sum())
+    return abs(config.scale_of(module.name)) * math.sqrt(max(0.0, square))

@@ -4,10 +4,16 @@ from dataclasses import dataclass
 
 from lorakit.base.errors import AdapterError
 from lorakit.base.hub import label_of
+from lorakit.lora.agreement import check_agreement
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Shapes
 from lorakit.lora.keys import Role, SavedModule, sort_keys
+
+_ANOTHER_BASE = "Is it for another base model?"
+_ANOTHER_CONFIG = "Is the config from another run?"
+# The axis of a LoRA matrix whose size the base decides. The other is the rank.
+_WIDTH_AXIS: dict[Role, int] = {"down": 1, "table_down": 1, "up": 0, "table_up": 0}
 
 
 @dataclass(frozen=True)
@@ -17,17 +23,8 @@ class Fit:
 
 
 def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
-    found: dict[str, SavedModule] = {}
-    for module in sort_keys(shapes, config):
-        name = base.modules.find(module.name)
-        if name is None:
-            raise AdapterError(
-                f"the tensor {module.first_key} matches no module of ", label_of(base.name), ". Is it for another base model?"
-            )
-        if found.setdefault(name, module) is not module:
-            raise AdapterError(
-                f"{module.first_key} and {found[name].first_key} are of the same module. Save one adapter alone."
-            )
+    found = _find_in_base(sort_keys(shapes, config), base)
+    check_agreement(found, config, base)
     if base.modules.tied:
         _follow_ties(found, config, base)
     vocabulary_size = _vocabulary_size(found, shapes, config, base)
@@ -37,61 +34,86 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
     }
     for name, module in found.items():
         target = base.modules.targets[name]
-        if target.kind == "fixed" and set(module.keys) != {"bias"}:
+        rows = table_rows.get(name, target.rows)
+        _check_shapes(module, shapes, _expected_shapes(module, target, rows, config))
+    in_order = {name: found[name] for name in base.modules.targets if name in found}
+    return Fit(in_order, vocabulary_size)
+
+
+def _find_in_base(modules: list[SavedModule], base: Base) -> dict[str, SavedModule]:
+    found: dict[str, SavedModule] = {}
+    for module in modules:
+        key = module.first_key
+        name = base.modules.find(module.name)
+        if name is None:
+            raise AdapterError(f"the tensor {key} matches no module of ", label_of(base.name), f". {_ANOTHER_BASE}")
+        if name in found:
+            raise AdapterError(f"{key} and {found[name].first_key} are of the same module. Save one adapter alone.")
+        if base.modules.targets[name].kind == "fixed" and set(module.keys) != {"bias"}:
             raise AdapterError(
-                f"the tensor {module.first_key} changes a vision tower's convolution or position table, which is "
+                f"the tensor {key} changes a vision tower's convolution or position table, which is "
                 "not supported. Leave it out of target_modules and modules_to_save."
             )
-        _check_shapes(module, shapes, _expected_shapes(module, target, table_rows.get(name, target.rows), config))
-    return Fit({name: found[name] for name in base.modules.targets if name in found}, vocabulary_size)
+        found[name] = module
+    return found
 
 
 def _follow_ties(found: dict[str, SavedModule], config: AdapterConfig, base: Base) -> None:
     """What PEFT writes into a tied table shows in both its places. LoRA and a saved copy stay in their own."""
-    embedding, head = base.modules.embedding, base.modules.head
+    embedding = base.modules.embedding
+    head = base.modules.head
+    if config.saves_whole(embedding) or config.saves_whole(head):
+        return
     ties: list[tuple[str, str, Role]] = [
         (embedding, head, "weight"),
         (head, embedding, "weight"),
         (embedding, head, "tokens"),
     ]
     for giver, taker, role in ties:
-        if (
-            giver in found
-            and role in found[giver].keys
-            and not config.saves_whole(giver)
-            and not config.saves_whole(taker)
-        ):
-            name = found[giver].name if role == "tokens" and taker not in found else taker
-            found.setdefault(taker, SavedModule(name)).keys.setdefault(role, found[giver].keys[role])
+        if giver not in found or role not in found[giver].keys:
+            continue
+        if taker not in found:
+            # The config lists trainable tokens under the name of the table that holds them.
+            found[taker] = SavedModule(found[giver].name if role == "tokens" else taker)
+        found[taker].keys.setdefault(role, found[giver].keys[role])
 
 
 def _vocabulary_size(found: dict[str, SavedModule], shapes: Shapes, config: AdapterConfig, base: Base) -> int:
-    sizes = []
-    for name in (base.modules.embedding, base.modules.head):
-        module = found.get(name, SavedModule(name))
-        saved = shapes[module.keys["weight"]] if "weight" in module.keys else []
-        size = saved[0] if saved else base.modules.targets[name].rows
-        trained = config.tokens_of(module.name) if "tokens" in module.keys else ()
-        added = {token for token in trained if token >= size}
-        if len(set(trained)) < len(trained) or max(added, default=size - 1) != size + len(added) - 1:
-            raise AdapterError(
-                f"trainable_token_indices repeats a token, or lies beyond the {size} rows of {name}. "
-                "If the model was resized, save the adapter with save_embedding_layers=True."
-            )
-        sizes.append(size + len(added))
-    if sizes[0] - sizes[1] != base.modules.input_only_tokens:
+    embedding_rows = _table_rows(base.modules.embedding, found, shapes, config, base)
+    head_rows = _table_rows(base.modules.head, found, shapes, config, base)
+    if embedding_rows - head_rows != base.modules.input_only_tokens:
         raise AdapterError(
-            f"it gives the embedding {sizes[0]} tokens and the head {sizes[1]}. "
+            f"it gives the embedding {embedding_rows} tokens and the head {head_rows}. "
             "Save it with save_embedding_layers=True, or with both in modules_to_save."
         )
-    return sizes[1]
+    return head_rows
+
+
+def _table_rows(name: str, found: dict[str, SavedModule], shapes: Shapes, config: AdapterConfig, base: Base) -> int:
+    """Those of the saved table or else the base's, and any trainable tokens that continue them."""
+    module = found.get(name, SavedModule(name))
+    saved_shape = shapes[module.keys["weight"]] if "weight" in module.keys else []
+    rows = saved_shape[0] if saved_shape else base.modules.targets[name].rows
+    trained = config.tokens_of(module.name) if "tokens" in module.keys else ()
+    added = {token for token in trained if token >= rows}
+    has_repeats = len(set(trained)) < len(trained)
+    has_gap = added != set(range(rows, rows + len(added)))
+    if has_repeats or has_gap:
+        raise AdapterError(
+            f"trainable_token_indices repeats a token, or lies beyond the {rows} rows of {name}. "
+            "If the model was resized, save the adapter with save_embedding_layers=True."
+        )
+    return rows + len(added)
 
 
 def _expected_shapes(module: SavedModule, target: Target, rows: int, config: AdapterConfig) -> dict[Role, list[int]]:
-    expected: dict[Role, list[int]] = {} if target.bias is None else {"bias": [rows]}
+    expected: dict[Role, list[int]] = {}
+    if target.bias is not None:
+        expected["bias"] = [rows]
     if target.kind in ("norm", "fixed"):
         return expected | {"weight": [rows]}
-    columns, rank = target.columns, config.rank_of(module.name)
+    columns = target.columns
+    rank = config.rank_of(module.name)
     expected["weight"] = [columns, rows] if target.transposed else [rows, columns]
     if "tokens" in module.keys:
         expected["tokens"] = [len(config.tokens_of(module.name)), columns]
@@ -103,9 +125,14 @@ def _expected_shapes(module: SavedModule, target: Target, rows: int, config: Ada
 def _check_shapes(module: SavedModule, shapes: Shapes, expected: dict[Role, list[int]]) -> None:
     for role, key in module.keys.items():
         if role not in expected:
-            raise AdapterError(f"the tensor {key} has no counterpart in the base model. Is it for another base model?")
-        if shapes[key] != expected[role] or 0 in shapes[key]:
-            width = {"down": 1, "table_down": 1, "up": 0, "table_up": 0}.get(role)
-            only_rank = width is not None and shapes[key][width : width + 1] == [expected[role][width]]
-            question = "Is the config from another run?" if only_rank else "Is it for another base model?"
-            raise AdapterError(f"the tensor {key} has shape {shapes[key]}, but {expected[role]} is needed. {question}")
+            raise AdapterError(f"the tensor {key} has no counterpart in the base model. {_ANOTHER_BASE}")
+        shape = shapes[key]
+        needed = expected[role]
+        if shape != needed:
+            question = _ANOTHER_CONFIG if _differs_only_in_rank(role, shape, needed) else _ANOTHER_BASE
+            raise AdapterError(f"the tensor {key} has shape {shape}, but {needed} is needed. {question}")
+
+
+def _differs_only_in_rank(role: Role, shape: list[int], needed: list[int]) -> bool:
+    axis = _WIDTH_AXIS.get(role)
+    return axis is not None and len(shape) == 2 and shape[axis] == needed[axis]

@@ -1,36 +1,48 @@
-"""Sorts an adapter's tensors by module and role, from their keys alone."""
+"""Sorts an adapter's tensors by module and role, from their keys and shapes alone."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from lorakit.base.errors import AdapterError
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.files import Shapes
+from lorakit.lora.targeting import without_wrappers
 
+# "down" and "up" are LoRA's A and B. On an embedding they are "table_down" and "table_up".
 Role: TypeAlias = Literal["down", "up", "table_down", "table_up", "up_bias", "magnitude", "tokens", "weight", "bias"]
 
-# `NAME` is the adapter's name, which a plain `state_dict()` leaves in.
+LORA_ROLES: tuple[Role, ...] = ("down", "up", "table_down", "table_up")
+
+# The adapter's name, which a plain `state_dict()` leaves in.
+_NAME = r"(?:\.[^.]+)"
+_OWN_TENSOR = rf"(?:token_adapter\.)?(?:base_layer\.|modules_to_save{_NAME}\.)?"
 _ENDINGS: dict[Role, str] = {
-    "down": r"lora_A(?:NAME)?\.weight",
-    "up": r"lora_B(?:NAME)?\.weight",
-    "table_down": r"lora_embedding_A(?:NAME)?",
-    "table_up": r"lora_embedding_B(?:NAME)?",
-    "up_bias": r"lora_B(?:NAME)?\.bias",
-    "magnitude": r"lora_magnitude_vector(?:NAME)?(?:\.weight)?",
-    "tokens": r"(?:token_adapter\.)?trainable_tokens_delta(?:NAME)?",
-    "weight": r"(?:token_adapter\.)?(?:base_layer\.|modules_to_save(?:NAME)\.)?weight",
-    "bias": r"(?:token_adapter\.)?(?:base_layer\.|modules_to_save(?:NAME)\.)?bias",
+    "down": rf"lora_A{_NAME}?\.weight",
+    "up": rf"lora_B{_NAME}?\.weight",
+    "table_down": rf"lora_embedding_A{_NAME}?",
+    "table_up": rf"lora_embedding_B{_NAME}?",
+    "up_bias": rf"lora_B{_NAME}?\.bias",
+    "magnitude": rf"lora_magnitude_vector{_NAME}?(?:\.weight)?",
+    "tokens": rf"(?:token_adapter\.)?trainable_tokens_delta{_NAME}?",
+    "weight": rf"{_OWN_TENSOR}weight",
+    "bias": rf"{_OWN_TENSOR}bias",
 }
-_KEY = re.compile(
-    r"(?P<module>.+?)\.(?:{})".format("|".join(f"(?P<{role}>{ending})" for role, ending in _ENDINGS.items())).replace(
-        "NAME", r"\.[^.]+"
-    )
-)
-_WRAPPERS = re.compile(r"^(?:(?:module\.)?base_model\.model\.)+")
+_ANY_ENDING = "|".join(f"(?P<{role}>{ending})" for role, ending in _ENDINGS.items())
+_KEY = re.compile(rf"(?P<module>.+?)\.(?:{_ANY_ENDING})")
+
+PEFT_PREFIX = "base_model.model."
+# DistributedDataParallel and DeepSpeed put this before every key.
+_PARALLEL_PREFIX = "module."
+_TINKER_HEAD = "unembed_tokens"
 # Copies that PEFT leaves beside a saved module's own tensor.
-_DUPLICATES = (".modules_to_save.weight", ".modules_to_save.bias", ".original_module.weight", ".original_module.bias")
+_DUPLICATES = (
+    ".modules_to_save.weight",
+    ".modules_to_save.bias",
+    ".original_module.weight",
+    ".original_module.bias",
+)
 _LONGEST_KEY = 1000
 
 
@@ -47,46 +59,89 @@ class SavedModule:
     def first_key(self) -> str:
         return next(iter(self.keys.values()))
 
+    @property
+    def is_tinker_head(self) -> bool:
+        """Tinker trains the head under a name of its own, which its config does not list."""
+        return f"{_TINKER_HEAD}." in self.first_key
 
-def sort_keys(keys: Iterable[str], config: AdapterConfig) -> list[SavedModule]:
-    modules: dict[str, SavedModule] = {}
-    for key in keys:
-        if key.endswith(_DUPLICATES) or any(word in key for word in config.training_extras):
+    @property
+    def is_renamed(self) -> bool:
+        """Whether its keys differ from PEFT's own, so that PEFT would not find them."""
+        return not self.first_key.startswith(f"{PEFT_PREFIX}{self.name}.")
+
+
+def sort_keys(shapes: Shapes, config: AdapterConfig) -> list[SavedModule]:
+    by_name: dict[str, SavedModule] = {}
+    for key, shape in shapes.items():
+        parsed = _parse_key(key, config.training_extras)
+        if parsed is None:
             continue
-        name, role = _parse_key(key)
-        module = modules.get(name) or modules.setdefault(name, SavedModule(name))
-        if module.keys.setdefault(role, key) != key:
-            raise AdapterError(f"{key} and {module.keys[role]} are the same weight. Save one adapter alone.")
-    for module in modules.values():
-        _check_roles(module, config)
-    _check_promises(list(modules.values()), config)
-    return list(modules.values())
+        name, role = parsed
+        _check_gathered(key, role, shape)
+        if name not in by_name:
+            by_name[name] = SavedModule(name)
+        keys = by_name[name].keys
+        if role in keys:
+            raise AdapterError(f"{key} and {keys[role]} are the same weight. Save one adapter alone.")
+        keys[role] = key
 
-
-@lru_cache(maxsize=4096)  # adapters of one model have the same keys, and a cold one is waited for
-def _parse_key(key: str) -> tuple[str, Role]:
-    plain = _WRAPPERS.sub("", key.replace("_orig_mod.", ""))  # which torch.compile inserts
-    match = _KEY.fullmatch(plain) if len(key) < _LONGEST_KEY else None
-    if match is None:
-        raise AdapterError(f"the tensor {key[:_LONGEST_KEY]} is of no kind that lorakit knows. Is it a LoRA adapter?")
-    return match["module"], next(role for role in _ENDINGS if match[role])
+    modules = list(by_name.values())
+    for module in modules:
+        _check_partners(module, config)
+        _check_settings(module, config)
+    _check_adapter(modules, config)
+    return modules
 
 
 def kinds_of(modules: list[SavedModule], config: AdapterConfig) -> list[str]:
     """What it has beyond plain LoRA, as far as the keys and the config show."""
     roles = {role for module in modules for role in module.keys}
+    with_weight = [module.name for module in modules if "weight" in module.keys]
     kinds = {
         "DoRA": config.dora,
         "activated LoRA": bool(config.invocation),
         "lora_bias": "up_bias" in roles,
         "saved biases": "bias" in roles,
-        "modules_to_save": any("weight" in module.keys and config.saves_whole(module.name) for module in modules),
+        "modules_to_save": any(map(config.saves_whole, with_weight)),
         "trainable tokens": "tokens" in roles,
     }
     return [kind for kind, present in kinds.items() if present]
 
 
-def _check_roles(module: SavedModule, config: AdapterConfig) -> None:
+@lru_cache(maxsize=4096)  # adapters of one model have the same keys, and a cold one is waited for
+def _parse_key(key: str, training_extras: tuple[str, ...]) -> tuple[str, Role] | None:
+    """The module and the role, or None for a tensor that inference does not use."""
+    plain = without_wrappers(key)
+    if plain.endswith(_DUPLICATES) or any(word in key for word in training_extras):
+        return None
+    # Whatever stands before PEFT's prefix belongs to something that held the model in training.
+    plain = plain.rpartition(PEFT_PREFIX)[2].removeprefix(_PARALLEL_PREFIX)
+    match = _KEY.fullmatch(plain) if len(key) < _LONGEST_KEY else None
+    if match is None:
+        raise AdapterError(f"the tensor {key[:_LONGEST_KEY]} is of no kind that lorakit knows. Is it a LoRA adapter?")
+    module = match["module"]
+    if module.endswith(_TINKER_HEAD):
+        module = "lm_head"
+    role = next(role for role in _ENDINGS if match[role])
+    return module, role
+
+
+def _check_gathered(key: str, role: Role, shape: list[int]) -> None:
+    """Training that shards weights across GPUs saves only placeholders or pieces, unless it gathers them first."""
+    if 0 in shape:
+        raise AdapterError(
+            f"the tensor {key} is empty, as after a save under DeepSpeed ZeRO-3 or FSDP that did not gather "
+            "the weights. Save with trainer.save_model() on every rank, and for ZeRO-3 set "
+            "stage3_gather_16bit_weights_on_model_save."
+        )
+    if role in LORA_ROLES and len(shape) == 1:
+        raise AdapterError(
+            f"the tensor {key} has shape {shape}, and is not a matrix. Is it one rank's piece of a "
+            "sharded model? Under FSDP, save a full state dict."
+        )
+
+
+def _check_partners(module: SavedModule, config: AdapterConfig) -> None:
     needs: list[tuple[Role, Role, str]] = [
         ("down", "up", "lora_B"),
         ("up", "down", "lora_A"),
@@ -95,31 +150,40 @@ def _check_roles(module: SavedModule, config: AdapterConfig) -> None:
         ("up_bias", "up", "lora_B.weight"),
     ]
     if config.dora:
-        needs += [("down", "magnitude", "lora_magnitude_vector"), ("table_down", "magnitude", "lora_magnitude_vector")]
+        needs.append(("down", "magnitude", "lora_magnitude_vector"))
+        needs.append(("table_down", "magnitude", "lora_magnitude_vector"))
     if config.lora_bias:
         needs.append(("up", "up_bias", "lora_B.bias"))
     for role, partner, partner_name in needs:
         if role in module.keys and partner not in module.keys:
             raise AdapterError(f"{module.keys[role]} has no {partner_name} beside it. Save the adapter again.")
-    switches: list[tuple[Role, bool, str]] = [
+
+
+def _check_settings(module: SavedModule, config: AdapterConfig) -> None:
+    settings: list[tuple[Role, bool, str]] = [
         ("magnitude", config.dora and module.has_lora, "use_dora"),
         ("up_bias", config.lora_bias, "lora_bias"),
         ("tokens", bool(config.trainable_tokens), "trainable_token_indices"),
     ]
-    for role, expected, setting in switches:
-        if role in module.keys and not expected:
+    for role, is_expected, setting in settings:
+        if role in module.keys and not is_expected:
             raise AdapterError(
                 f"{module.keys[role]} does not go with the config's {setting}. Is the config from another run?"
             )
 
 
-def _check_promises(modules: list[SavedModule], config: AdapterConfig) -> None:
+def _check_adapter(modules: list[SavedModule], config: AdapterConfig) -> None:
     if not any(module.has_lora for module in modules):
-        raise AdapterError("it holds no tensors of LoRA. Was the model wrapped by PEFT when it was saved?")
+        raise AdapterError(
+            "it holds no tensors of LoRA. Was the model wrapped by PEFT when it was saved? "
+            "Under DeepSpeed ZeRO-3 or FSDP, were its weights gathered?"
+        )
     if config.trainable_tokens and not any("tokens" in module.keys for module in modules):
         raise AdapterError("the config has trainable_token_indices, but no tensor holds their rows. Save it again.")
+    if not config.invocation:
+        return
     others = [kind for kind in kinds_of(modules, config) if kind != "activated LoRA"]
-    if config.invocation and any("table_down" in module.keys for module in modules):
+    if any("table_down" in module.keys for module in modules):
         others.append("LoRA on the embedding")
-    if config.invocation and others:
+    if others:
         raise AdapterError(f"activated LoRA with {others[0]} is not supported: that would change the base's prefix.")

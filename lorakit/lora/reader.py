@@ -1,10 +1,12 @@
 """Makes a version of an adapter from a source: checked, packed, and able to come back after an eviction."""
 
+import hashlib
 import tempfile
+import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -12,19 +14,26 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from lorakit.backends.protocol import Backend, PackedAdapter
-from lorakit.base.errors import AdapterError, Detail, first_line, warn
-from lorakit.lora.base import Base, is_another_model
+from lorakit.base.errors import AdapterError, Detail, first_line
+from lorakit.base.files import read_bytes
+from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, read_tensors
 from lorakit.lora.memory import AdapterMemory, Weights
-from lorakit.lora.source import AdapterSource, blaming
+from lorakit.lora.source import AdapterSource, errors_about, text_files
 from lorakit.lora.updates import AdapterContent, build_content
+from lorakit.lora.wrong_base import WrongBaseWarning, describe_wrong_base
 from lorakit.text.loading import TokenizerReader
 from lorakit.text.tokenizer import ChatTokenizer
+
+_MAX_TEXT_FILE_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
 class AdapterVersion:
+    # Of everything that affects an answer: the weights, and the files of its own tokenizer, templates and end tokens.
+    # It is the same under any name or path, and in any process.
+    digest: bytes
     weights: Weights
     chat_tokenizer: ChatTokenizer
     vocabulary_size: int
@@ -36,36 +45,88 @@ class AdapterVersion:
 class VersionReader:
     backend: Backend
     base: Base
+    base_tokens: int  # how many the base's tokenizer has
     chat_tokenizers: TokenizerReader
     memory: AdapterMemory
     evicts_named: bool  # those loaded by name count towards the bound only if the user set one
     allow_unknown_fields: bool
-    known: weakref.WeakValueDictionary[tuple[bytes, Path | None], Weights]
+    # By digest, and by the file that they come back from after an eviction. Versions with equal weights share them.
+    known: weakref.WeakValueDictionary[tuple[bytes, Path | None], Weights] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
     def read(self, name: str, source: AdapterSource, from_directory: bool, request_id: str | None) -> AdapterVersion:
-        config, tensors = source.config(self.allow_unknown_fields), source.tensors()
-        with blaming(source.weights_path or source.label):
+        config = source.config(self.allow_unknown_fields)
+        read_from_source = partial(source.tensors, self.base.tied_head)
+        tensors = read_from_source()
+        with errors_about(source.weights_path or source.label):
             content = build_content(tensors, config, self.base)
-        chat_tokenizer = self.chat_tokenizers.read(source.repository, content.vocabulary_size)
-        if is_another_model(self.base.hub_id, config.base_name):
-            warn(f"{source.label} names the base {config.base_name}. Its shapes fit {self.base.name}, so it is loaded.")
-        packed, digest = _pack_and_hash(self.backend, content)
-        key = digest, source.weights_path if from_directory else None
+        chat_tokenizer, text_digest = self._read_text_files(source, content.vocabulary_size)
+        source.require_unchanged()
+        self._warn_of_wrong_base(source, config)
+
+        packed, weights_digest = _pack_and_hash(self.backend, content)
+        key = weights_digest, source.weights_path if from_directory else None
         weights = self.known.get(key)
         if weights is None:
-            again = source.tensors if from_directory else _PrivateCopy(tensors) if self.evicts_named else None
-            reload = partial(_repack, self.backend, self.base, again, config, digest) if again else None
-            weights = Weights(name, digest, packed.nbytes, reload, sees_images=content.sees_images)
-            self.memory.require_room({weights})
+            weights = Weights(name, weights_digest, packed.nbytes, reload=None, sees_images=content.sees_images)
+            if from_directory or self.evicts_named:
+                read_again = read_from_source if from_directory else _PrivateCopy(tensors)
+                weights.reload = partial(_repack, self.backend, self.base, read_again, config, weights_digest)
+            self.memory.check_limit({weights})
             weights = self.known.setdefault(key, weights)
-        self.memory.offer(weights, packed, request_id)
-        return AdapterVersion(weights, chat_tokenizer, content.vocabulary_size, config.invocation, content.kinds)
+        self.memory.keep_if_possible(weights, packed, request_id)
+
+        digest = hashlib.sha256(weights_digest + text_digest).digest() if text_digest else weights_digest
+        return AdapterVersion(
+            digest=digest,
+            weights=weights,
+            chat_tokenizer=chat_tokenizer,
+            vocabulary_size=content.vocabulary_size,
+            invocation=config.invocation,
+            kinds=content.kinds,
+        )
+
+    def _read_text_files(self, source: AdapterSource, vocabulary_size: int) -> tuple[ChatTokenizer, bytes]:
+        """With a digest of the files, which is empty if there are none."""
+        if source.live and source.live.tokenizer is None:
+            self._refuse_added_tokens(vocabulary_size)
+        with source.text_repository() as repository:
+            chat_tokenizer = self.chat_tokenizers.read(repository, vocabulary_size)
+            return chat_tokenizer, _digest_of_files(text_files(repository))
+
+    def _refuse_added_tokens(self, vocabulary_size: int) -> None:
+        # A base may have more rows than tokens, so that adding tokens and resizing can even shrink the table.
+        is_resized = vocabulary_size != self.base.modules.vocabulary_size
+        if is_resized and vocabulary_size > self.base_tokens:
+            raise AdapterError(
+                f"The live model was resized to {vocabulary_size} tokens, and the base's tokenizer has only "
+                f"{self.base_tokens}. Give its own with tokenizer=, or give the Trainer in place of the model."
+            )
+
+    def _warn_of_wrong_base(self, source: AdapterSource, config: AdapterConfig) -> None:
+        difference = describe_wrong_base(config, self.base.identity)
+        if difference:
+            consequence = "Its shapes fit, so it is loaded, but it may answer worse than in training."
+            warnings.warn(f"{source.label}: {difference} {consequence}", WrongBaseWarning, stacklevel=2)
+
+
+def _digest_of_files(paths: dict[str, Path]) -> bytes:
+    if not paths:
+        return b""
+    digest = hashlib.sha256()
+    for name, path in sorted(paths.items()):
+        content = read_bytes(path, _MAX_TEXT_FILE_BYTES)
+        digest.update(repr((name, len(content))).encode())
+        digest.update(content)
+    return digest.digest()
 
 
 def _repack(
     backend: Backend, base: Base, read: Callable[[], Tensors], config: AdapterConfig, digest: bytes
 ) -> PackedAdapter:
-    packed, found = _pack_and_hash(backend, build_content(read(), config, base))
+    content = build_content(read(), config, base)
+    packed, found = _pack_and_hash(backend, content)
     if found != digest:
         raise AdapterError("Its file has changed since the request was made. Send the request again.")
     return packed
@@ -73,8 +134,8 @@ def _repack(
 
 def _pack_and_hash(backend: Backend, content: AdapterContent) -> tuple[PackedAdapter, bytes]:
     """Side by side, since both release the GIL and a request may be waiting."""
-    with ThreadPoolExecutor(1) as helper:
-        digest = helper.submit(content.digest)
+    with ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(content.digest)
         return backend.pack_adapter(content.updates), digest.result()
 
 
@@ -86,11 +147,11 @@ class _PrivateCopy:
             with tempfile.NamedTemporaryFile(prefix="lorakit-", suffix=".safetensors", delete=False) as file:
                 self._path = Path(file.name)
             weakref.finalize(self, self._path.unlink, missing_ok=True)
-            save_file({key: tensor.clone() for key, tensor in tensors.items()}, self._path)  # tied ones apart
+            # Cloned, since tied tables share memory, which safetensors refuses.
+            save_file({key: tensor.clone() for key, tensor in tensors.items()}, self._path)
         except (OSError, SafetensorError) as error:
-            raise AdapterError(
-                "adapter_memory needs room in TMPDIR for a copy of the adapter: ", Detail(first_line(error)), "."
-            ) from None
+            cause = Detail(first_line(error))
+            raise AdapterError("adapter_memory needs space in TMPDIR for a copy of the adapter: ", cause, ".") from None
 
     def __call__(self) -> Tensors:
         return read_tensors(self._path)

@@ -4,7 +4,9 @@ import threading
 from collections.abc import Callable
 
 from lorakit.base.errors import LorakitError, log
-from lorakit.lora.registry import AdapterRegistry, Entry
+from lorakit.lora.folder_state import FolderState
+from lorakit.lora.registry import AdapterRegistry, LocalAdapter
+from lorakit.lora.source import AdapterSource
 
 POLL_SECONDS = 1.0
 
@@ -15,8 +17,8 @@ class Watcher:
     def __init__(self, registry: AdapterRegistry, after_change: Callable[[], None]) -> None:
         self._registry = registry
         self._after_change = after_change
-        self._seen: dict[str, object] = {}
-        self._refused: dict[str, object] = {}
+        self._last_seen: dict[str, FolderState | None] = {}
+        self._refused: dict[str, FolderState | None] = {}
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -30,29 +32,31 @@ class Watcher:
             self._thread.join()
 
     def poll(self) -> None:
-        for name, entry in list(self._registry.entries.items()):
-            if entry.version.weights.packed or not entry.from_directory:  # an evicted one is read afresh anyway
-                self._check(name, entry)
+        seen = {}
+        for adapter in self._registry.local_adapters():
+            try:
+                source = adapter.reopen()
+            except LorakitError:  # its files are yet to come, are being replaced, or have gone
+                continue
+            seen[adapter.name] = source.state
+            # A save writes its files one after the other, so all must have stood still since the last look.
+            has_settled = source.state == self._last_seen.get(adapter.name)
+            is_new = source.state not in (adapter.state, self._refused.get(adapter.name))
+            if has_settled and is_new:
+                self._refresh(adapter, source)
+        self._last_seen = seen
 
     def _run(self) -> None:
         while not self._stopping.wait(POLL_SECONDS):
             self.poll()
 
-    def _check(self, name: str, entry: Entry) -> None:
+    def _refresh(self, adapter: LocalAdapter, source: AdapterSource) -> None:
         try:
-            source = entry.reopen() if entry.reopen else None
-        except LorakitError:  # its files are being replaced, or have gone
-            source = None
-        stamp = source.stamp() if source else None
-        # Weights and config are written one after the other, so both must have stood still since the last look.
-        settled, self._seen[name] = self._seen.get(name) == stamp, stamp
-        if source is None or not settled or stamp in (entry.stamp, self._refused.get(name)):
-            return
-        try:
-            self._registry.refresh(name, entry, source)
+            self._registry.refresh(adapter, source)
         except Exception as error:  # out of memory too, which must not end the watching
-            self._refused[name] = stamp
-            log.warning("The adapter %r keeps its loaded version. %s", name, error)
+            self._refused[adapter.name] = source.state
+            outcome = "keeps its loaded version" if adapter.state else "cannot be loaded"
+            log.warning("The adapter %r %s. %s", adapter.name, outcome, error)
         else:
-            log.info("The adapter %r was read again from %s.", name, source.label)
+            log.info("The adapter %r was read again from %s.", adapter.name, source.label)
             self._after_change()

@@ -114,8 +114,9 @@ def test_a_thousand_replacements_leave_memory_flat(make_engine, originals):
     assert replace(1000) - before < 50 * engine.stats()["adapter_bytes"]
 
 
-def test_watching_takes_each_whole_save_and_no_half_one(make_engine, folder, expected, caplog):
-    engine = make_engine(adapters=None, adapter_dir=folder)
+def test_watching_takes_each_whole_save_and_no_half_one(make_engine, folder, expected, caplog, monkeypatch):
+    monkeypatch.setattr(watcher, "POLL_SECONDS", 3600)
+    engine = make_engine(adapters=None, adapter_dir=folder, watch=True)
 
     def serves(polls):
         for _ in range(polls):

@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from lorakit import Engine, LorakitError
-from lorakit.lora.base import is_another_model
+from lorakit.lora.wrong_base import is_another_model
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
 

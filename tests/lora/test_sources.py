@@ -95,7 +95,7 @@ def test_mlx_layout(engine, adapters, tmp_path):
     assert_reads_as(engine, tmp_path, "plain")
 
 
-@pytest.mark.parametrize("claimed", [None, "/gone/model", "someone/model-bnb-4bit"])
+@pytest.mark.parametrize("claimed", [None, "/gone/model", "gone"])
 def test_an_odd_base_name_is_judged_by_shapes(engine, scratch_adapter, claimed):
     tiny.edit_json(scratch_adapter / CONFIG, base_model_name_or_path=claimed)
     assert_reads_as(engine, scratch_adapter, "plain")

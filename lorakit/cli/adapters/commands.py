@@ -44,15 +44,15 @@ def list_adapters(
     allow_unknown_fields: Lenient = False,
 ) -> None:
     """Show the adapters in a folder."""
-    from lorakit.lora.description import outline
+    from lorakit.lora.description import summarize
     from lorakit.lora.directory import AdapterDirectory
-    from lorakit.lora.source import open_source
 
-    directory, rows = AdapterDirectory(adapter_folder(folder or adapter_dir) or "adapters"), []
+    directory = AdapterDirectory(adapter_folder(folder or adapter_dir) or "adapters")
+    rows = []
     for name in directory.names():
         try:
-            source = open_source(directory.folder / name, allow_pickle=False)
-            rows.append({"name": name} | outline(source, model, allow_unknown_fields))
+            source = directory.open(name)
+            rows.append({"name": name} | summarize(source, model, allow_unknown_fields))
         except AdapterError as error:
             rows.append({"name": name, "error": str(error)})
     if as_json:
@@ -107,12 +107,13 @@ def verify(
 def convert(
     source: Source,
     output: Annotated[Path, typer.Argument(help="A new folder.")],
+    model: Model = None,
     allow_unknown_fields: Lenient = False,
 ) -> None:
     """Rewrite an adapter as plain PEFT safetensors: a pickle, a checkpoint, or one from mlx-lm."""
     from lorakit.lora import conversion
 
-    conversion.convert(_open(source), output, allow_unknown_fields)
+    conversion.convert(_open(source), output, allow_unknown_fields, model)
     note(f"Wrote {output}")
 
 
@@ -127,7 +128,9 @@ def load(
     """Load an adapter on a running server, replacing any of that name."""
     from lorakit.cli.server_client import ServerClient
 
-    name, source = parse_adapter(adapter, None) if source is None else (adapter, source)
+    name = adapter
+    if source is None:
+        name, source = parse_adapter(adapter, None)
     with closing(ServerClient(url, api_key, admin_key)) as server:
         server.load(name, source)
     note(f"Loaded {name}.")
@@ -151,7 +154,9 @@ def unload(
 def _open(argument: str) -> "AdapterSource":
     from lorakit.lora.source import open_source
 
-    source = open_source(parse_adapter(argument, adapter_folder(os.environ.get(_FOLDER_VARIABLE)))[1])
+    folder = adapter_folder(os.environ.get(_FOLDER_VARIABLE))
+    _, path_or_id = parse_adapter(argument, folder)
+    source = open_source(path_or_id)
     if source.choice:
         note(source.choice)
     return source

@@ -10,70 +10,86 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import disable_progress_bar
 
 from lorakit.base.errors import AdapterError, first_line
-from lorakit.base.hub import Repository
+from lorakit.base.hub import ModelIdentity, Repository
 from lorakit.cli.adapters.probe_image import ProbeImage
 from lorakit.lora.conversion import convert
+from lorakit.lora.keys import sort_keys
 from lorakit.lora.source import PICKLE_FILE, WEIGHTS_FILE, AdapterSource
 from lorakit.results import Completion
 
 
 def peft_scores(
     source: AdapterSource,
-    name: str,
+    base: ModelIdentity,
     completions: list[Completion],
     probe: ProbeImage | None,
     allow_unknown_fields: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Of the base, and then of the adapter."""
-    repository = Repository(name, AdapterError)
+    repository = Repository(base.name, AdapterError, base.revision)
     repository.file("config.json")  # which pins a hub id to the commit that is in the cache
-    where = {"revision": repository.revision, "subfolder": repository.subfolder}
+    model_class = AutoModelForImageTextToText if probe else AutoModelForCausalLM
     disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = _folder_for_peft(source, Path(scratch), allow_unknown_fields)
+        folder = Path(scratch)
+        if source.weights_path and _peft_reads_it(source):
+            folder = source.weights_path.parent  # so that our reader is under test too
+        else:
+            convert(source, folder, allow_unknown_fields, base.name)
         try:
-            model = (AutoModelForImageTextToText if probe else AutoModelForCausalLM).from_pretrained(
-                repository.location, dtype=torch.float32, attn_implementation="eager", **where
-            )
-            base = _scores(model, completions, probe)
+            model = repository.open_as(model_class, dtype=torch.float32, attn_implementation="eager")
+            base_scores = _scores(model, completions, probe)
             _resize_for(model, source)
-            return base, _scores(PeftModel.from_pretrained(model, folder), completions, probe)
+            return base_scores, _scores(PeftModel.from_pretrained(model, folder), completions, probe)
         except Exception as error:
             raise AdapterError(f"lorakit runs this adapter, but PEFT does not: {first_line(error)}.") from error
 
 
-def _folder_for_peft(source: AdapterSource, scratch: Path, allow_unknown_fields: bool) -> Path:
-    """Where PEFT would read these very weights itself, it must, so that our reader is under test too."""
+def _peft_reads_it(source: AdapterSource) -> bool:
+    """Whether PEFT, given the folder, would take these very weights and find their keys."""
     assert source.weights_path is not None
-    folder = source.weights_path.parent
-    if source.weights_path.name == (WEIGHTS_FILE if (folder / WEIGHTS_FILE).exists() else PICKLE_FILE):
-        return folder
-    convert(source, scratch, allow_unknown_fields)
-    return scratch
+    has_safetensors = source.weights_path.with_name(WEIGHTS_FILE).exists()
+    if source.weights_path.name != (WEIGHTS_FILE if has_safetensors else PICKLE_FILE):
+        return False
+    modules = sort_keys(source.shapes(), source.config(allow_unknown_fields=True))
+    return not any(module.is_renamed for module in modules)
 
 
 def _resize_for(model: Any, source: AdapterSource) -> None:
     """PEFT leaves it to its caller to make room for added tokens."""
-    table = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-    saved = (shape for key, shape in source.shapes().items() if f"{table}." in key and key.endswith("weight"))
-    trained = (token + 1 for tokens in source.config(True).trainable_tokens.values() for token in tokens)
-    rows = len(model.get_input_embeddings().weight)
-    if (size := max([next(saved, [rows])[0], *trained])) != rows:
-        model.resize_token_embeddings(size, mean_resizing=False)
+    embedding = model.get_input_embeddings()
+    table = next(name for name, module in model.named_modules() if module is embedding)
+    config = source.config(allow_unknown_fields=True)
+    shapes = source.shapes()
+    rows = len(embedding.weight)
+    for module in sort_keys(shapes, config):
+        if module.name.endswith(table) and "weight" in module.keys:
+            rows = shapes[module.keys["weight"]][0]
+    for tokens in config.trainable_tokens.values():
+        rows = max(rows, max(tokens, default=0) + 1)
+    if rows != len(embedding.weight):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+
+
+def _scores(model: Any, completions: list[Completion], probe: ProbeImage | None) -> torch.Tensor:
+    model.eval()
+    sequences = [completion.prompt_token_ids + completion.token_ids for completion in completions]
+    return torch.cat([_sequence_scores(model, tokens, probe) for tokens in sequences])
 
 
 @torch.no_grad()
-def _scores(model: Any, completions: list[Completion], probe: ProbeImage | None) -> torch.Tensor:
-    """NaN from the first token on that this model does not have."""
-    scores, size = [], len(model.get_input_embeddings().weight)
-    for completion in completions:
-        tokens = completion.prompt_token_ids + completion.token_ids
-        known = next((place for place, token in enumerate(tokens) if token >= size), len(tokens))
-        ids = torch.tensor(tokens[:known], dtype=torch.long)
-        row = torch.full((len(tokens) - 1,), torch.nan)
-        if known > 1:
-            image = probe.inputs(ids[None, :-1]) if probe else {}
-            logprobs = model.eval()(input_ids=ids[None, :-1], **image).logits[0].log_softmax(-1)
-            row[: known - 1] = logprobs.gather(1, ids[1:, None].clamp(max=logprobs.shape[1] - 1))[:, 0]
-        scores.append(row)
-    return torch.cat(scores)
+def _sequence_scores(model: Any, tokens: list[int], probe: ProbeImage | None) -> torch.Tensor:
+    """Of each token after the first. NaN from the first token on that this model does not have."""
+    rows = len(model.get_input_embeddings().weight)
+    known = next((place for place, token in enumerate(tokens) if token >= rows), len(tokens))
+    scores = torch.full((len(tokens) - 1,), torch.nan)
+    if known < 2:
+        return scores
+    ids = torch.tensor(tokens[:known], dtype=torch.long)
+    inputs = ids[None, :-1]
+    image_inputs = probe.inputs(inputs) if probe else {}
+    logprobs = model(input_ids=inputs, **image_inputs).logits[0].log_softmax(-1)
+    # Mllama's image token is in the embedding but not in the head. Its score is not used.
+    targets = ids[1:, None].clamp(max=logprobs.shape[1] - 1)
+    scores[: known - 1] = logprobs.gather(1, targets)[:, 0]
+    return scores

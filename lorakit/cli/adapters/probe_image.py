@@ -23,7 +23,8 @@ class ProbeImage:
         self.image = Image.merge("RGB", bands)
         self.prompt = f"Look at this picture: {vision.family.placeholder} It shows"
         self.token = vision.token
-        self.unsaid = [vision.token] if vision.token < vision.modules.vocabulary_size else []  # in the answer
+        can_be_generated = vision.token < vision.modules.vocabulary_size
+        self.banned_tokens = [vision.token] if can_be_generated else []
         _, (self._pixels,) = vision.family.cut(self.image)
 
     def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
@@ -32,7 +33,8 @@ class ProbeImage:
         if not is_image.any():
             return {}
         if "aspect_ratio_mask" in self._pixels:  # Mllama's text sees the image from its token on
-            return self._pixels | {
-                "cross_attention_mask": is_image.cumsum(1)[:, :, None, None] * self._pixels["aspect_ratio_mask"]
-            }
-        return self._pixels | ({"mm_token_type_ids": is_image} if "image_grid_thw" in self._pixels else {})
+            sees_image = is_image.cumsum(1)[:, :, None, None]
+            return self._pixels | {"cross_attention_mask": sees_image * self._pixels["aspect_ratio_mask"]}
+        if "image_grid_thw" in self._pixels:  # Qwen's positions depend on which tokens are the image
+            return self._pixels | {"mm_token_type_ids": is_image}
+        return self._pixels

@@ -12,26 +12,22 @@ Record = dict[str, Any]
 
 def print_list(rows: list[Record]) -> None:
     fields = ("name", "kind", "base", "ranks", "targets", "bytes")
-    table = Table(*(Column("size" if name == "bytes" else name, overflow="fold") for name in fields), box=None)
+    table = Table(*(Column(_heading(name), overflow="fold") for name in fields), box=None)
     for row in rows:
-        table.add_row(*(_spell(name, row.get(name)) for name in fields))
+        table.add_row(*(_format(name, row.get(name)) for name in fields))
     console().print(table)
     for row in rows:
-        for remark in [row["error"]] if "error" in row else row["suspicious"]:
+        remarks = [row["error"]] if "error" in row else row["suspicious"]
+        for remark in remarks:
             say(f"{row['name']}: {remark}", "yellow")
 
 
 def print_description(description: Record) -> None:
     facts = Table(Column(style="bold"), Column(overflow="fold"), box=None, show_header=False)
     for name in ("path", "kind", "base", "ranks", "scales", "targets", "parameters", "bytes", "own_files"):
-        facts.add_row("size" if name == "bytes" else name.replace("_", " "), _spell(name, description[name]))
-    layers = description["update_norms"]
-    modules = list(dict.fromkeys(module for sizes in layers.values() for module in sizes))
-    headings = (Column(harmless(module.rpartition(".")[2]), justify="right") for module in modules)
-    sizes = Table("layer", *headings, box=None)
-    for layer, norms in layers.items():
-        sizes.add_row(layer, *(f"{norms[module]:.3f}" if module in norms else "" for module in modules))
-    console().print(facts, "\nSize of the update (Frobenius norm of scale * B @ A):", sizes)
+        facts.add_row(_heading(name), _format(name, description[name]))
+    norms = _norms_table(description["update_norms"])
+    console().print(facts, "\nSize of the update (Frobenius norm of scale * B @ A):", norms)
     for remark in description["suspicious"]:
         say(f"Suspicious: {remark}", "yellow")
 
@@ -40,7 +36,8 @@ def print_verification(report: Record) -> None:
     say(f"Compared {report['compared']} log-probabilities on {report['model']} ({report['backend']} backend, float32).")
     say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
     say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
-    if rounded := report.get("quantized"):
+    rounded = report.get("quantized")
+    if rounded:
         say(
             f"On an {rounded['kind']} base, log-probabilities move by {rounded['mean_difference']:.2g} on average and "
             f"{rounded['largest_difference']:.2g} at most. The adapter itself moves them by "
@@ -48,11 +45,28 @@ def print_verification(report: Record) -> None:
             f"{rounded['same_likeliest_token']:.0%} of the positions."
         )
     say(report["verdict"], "green" if report["ok"] else "red")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}", "yellow")
 
 
-def _spell(name: str, value: Any) -> str:
+def _norms_table(layers: dict[str, dict[str, float]]) -> Table:
+    modules = list(dict.fromkeys(module for norms in layers.values() for module in norms))
+    columns = (Column(harmless(module.rpartition(".")[2]), justify="right") for module in modules)
+    table = Table("layer", *columns, box=None)
+    for layer, norms in layers.items():
+        cells = (f"{norms[module]:.3f}" if module in norms else "" for module in modules)
+        table.add_row(layer, *cells)
+    return table
+
+
+def _heading(name: str) -> str:
+    return "size" if name == "bytes" else name.replace("_", " ")
+
+
+def _format(name: str, value: Any) -> str:
     if isinstance(value, list):
-        return harmless(", ".join(f"{each:g}" if isinstance(each, float) else str(each) for each in value)) or "-"
+        items = (f"{item:g}" if isinstance(item, float) else str(item) for item in value)
+        return harmless(", ".join(items)) or "-"
     if isinstance(value, int):
         return decimal(value) if name == "bytes" else f"{value:,}"
     return harmless(value or "-")

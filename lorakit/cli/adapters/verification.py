@@ -1,5 +1,6 @@
 """Runs an adapter in lorakit and in PEFT on the same tokens, and compares their log-probabilities."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from lorakit.base.errors import AdapterError
+from lorakit.base.hub import ModelIdentity, is_path
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit, Request
 from lorakit.cli.adapters.peft_oracle import peft_scores
@@ -17,6 +19,7 @@ from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import complete
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.source import AdapterSource
+from lorakit.lora.wrong_base import WrongBaseWarning, describe_wrong_base
 from lorakit.results import Completion
 
 # A tuned model is so sure of its own answers that a wrong scale hides there. It shows on unfamiliar text.
@@ -26,8 +29,11 @@ _PROMPTS = [
 ]
 _NEW_TOKENS = DefaultLimit(16)
 _MOST_TRAINED_TOKENS = 16
+# Special tokens go in after so many of a prompt's own, so that most of it is scored under their effect.
+_INSERTION_POINT = 4
 # Well above what two honest float32 runs differ by.
 _LEAST_EFFECT = 1e-3
+_ADAPTER = "adapter"
 
 
 def compare_with_peft(
@@ -39,96 +45,146 @@ def compare_with_peft(
     quantize: str | None,
 ) -> dict[str, Any]:
     config = source.config(allow_unknown_fields)
-    if not (model := model or config.base_name):
-        raise AdapterError(f"{source.label} names no base model. Give one with --model.")
+    model, revision = _choose_base(source, config, model)
     EngineOptions.parse({"quantize": quantize})  # so that a slip is refused before the long part
-    options = {"dtype": "float32", "max_image_tiles": TILES, "allow_unknown_fields": allow_unknown_fields}
-    opened = partial(_open_core, model, adapters={"adapter": source.weights_path}, **options)
+    open_core = partial(
+        _open_core,
+        model,
+        revision=revision,
+        adapters={_ADAPTER: source.weights_path},
+        dtype="float32",
+        max_image_tiles=TILES,
+        allow_unknown_fields=allow_unknown_fields,
+    )
     # Each engine is closed before the next model loads, so that only one float32 copy is in memory.
-    with opened() as core:
+    with open_core() as core:
+        backend = core.stats()["backend"]
         probe = ProbeImage(core.model.vision) if core.model.vision else None
-        backend, completions = core.stats()["backend"], _run(core, prompts or _PROMPTS, config, probe)
+        completions = _run(core, prompts or _PROMPTS, config, probe)
+    served = ModelIdentity.of(model, revision)
     ours = torch.cat([_our_scores(completion) for completion in completions])
-    base, theirs = peft_scores(source, model, completions, probe, allow_unknown_fields)
-    scored = ~ours.isnan()  # Mllama's image token has no score
-    ours, base, theirs = ours[scored], base[scored], theirs[scored]
-    distances = (ours - base).nan_to_num(0.0).abs()
-    difference, distance = float((ours - theirs).abs().max()), float(distances.max())
-    return {
-        "ok": difference <= tolerance and distance > _LEAST_EFFECT,
-        "verdict": _verdict(difference <= tolerance, distance > _LEAST_EFFECT),
+    base, theirs = peft_scores(source, served, completions, probe, allow_unknown_fields)
+
+    is_scored = ~ours.isnan()  # Mllama's image token has no score
+    difference = float((ours - theirs)[is_scored].abs().max())
+    distances = (ours - base)[is_scored].nan_to_num(0.0).abs()
+    matches = difference <= tolerance
+    has_effect = float(distances.max()) > _LEAST_EFFECT
+    wrong_base = describe_wrong_base(config, served)
+    report: dict[str, Any] = {
+        "ok": matches and has_effect,
+        "verdict": _verdict(matches, has_effect),
+        "warnings": [f"{wrong_base} PEFT ran on the same wrong base."] if wrong_base else [],
         "largest_difference": difference,
-        "distance_from_base": distance,
+        "distance_from_base": float(distances.max()),
         "tolerance": tolerance,
-        "compared": len(ours),
+        "compared": len(distances),
         "model": model,
         "backend": backend,
-    } | ({"quantized": _rounding(opened, quantize, completions, probe, distances.mean())} if quantize else {})
+    }
+    if quantize:
+        effect = float(distances.mean())
+        report["quantized"] = _compare_quantized(open_core, quantize, completions, probe, effect)
+    return report
+
+
+def _choose_base(source: AdapterSource, config: AdapterConfig, model: str | None) -> tuple[str, str | None]:
+    """The model and its revision."""
+    if model:
+        return model, None
+    if not config.base_name:
+        raise AdapterError(source.label, " names no base model. Give one with --model.")
+    return config.base_name, None if is_path(config.base_name) else config.base_revision
 
 
 def _open_core(model: str, **options: Any) -> closing[EngineCore]:
-    return closing(assemble(model, EngineOptions.parse(options)))
+    with warnings.catch_warnings(action="ignore", category=WrongBaseWarning):  # the report says it
+        return closing(assemble(model, EngineOptions.parse(options)))
 
 
 def _generate(core: EngineCore, requests: list[Request], **settings: Any) -> list[Completion]:
-    completions = complete(core.prepare(requests, {"adapter": "adapter", **settings}, chat=False))
+    completions = complete(core.prepare(requests, {"adapter": _ADAPTER, **settings}, chat=False))
     assert isinstance(completions, list)
     return completions
+
+
+def _run(core: EngineCore, prompts: list[str], config: AdapterConfig, probe: ProbeImage | None) -> list[Completion]:
+    """Each prompt also gets the tokens without which some kinds of adapter do nothing."""
+    trained = sorted({token for tokens in config.trainable_tokens.values() for token in tokens})
+    inserted = [*config.invocation, *trained[:_MOST_TRAINED_TOKENS]]
+    requests = [Request(prompt) for prompt in prompts]
+    # PEFT would start an activated LoRA again at an invocation in the answer, and look for a second image.
+    banned = list(config.invocation[:1])
+    if probe:
+        requests.append(Request(probe.prompt, images=probe.image))
+        banned += probe.banned_tokens
+
+    extended = []
+    for request, tokenized in zip(requests, _generate(core, requests, max_tokens=1), strict=True):
+        ids = list(tokenized.prompt_token_ids)
+        ids[_INSERTION_POINT:_INSERTION_POINT] = inserted
+        extended.append(Request(ids, **request.settings))
+    completions = _generate(
+        core,
+        extended,
+        max_tokens=_NEW_TOKENS,
+        top_logprobs=1,
+        prompt_logprobs=True,
+        ignore_eos=True,
+        logit_bias=dict.fromkeys(banned, -1e9),
+    )
+    for completion in completions:
+        if completion.error:
+            raise AdapterError(completion.error)
+    return completions
+
+
+def _our_scores(completion: Completion) -> torch.Tensor:
+    prompt_scores = (completion.prompt_logprobs or [])[1:]
+    scores = [*prompt_scores, *(completion.logprobs or [])]
+    return torch.tensor([torch.nan if score is None else score for score in scores])
 
 
 def _verdict(matches: bool, has_effect: bool) -> str:
     if not matches:
         return "It does not match PEFT. If PEFT warned of missing keys, it is PEFT that left part of the adapter out."
-    return "It matches PEFT." if has_effect else "It matches PEFT, but changes nothing: it answers as the base does."
+    if not has_effect:
+        return "It matches PEFT, but changes nothing: it answers as the base does."
+    return "It matches PEFT."
 
 
-def _rounding(
-    opened: Callable[..., closing[EngineCore]],
+def _compare_quantized(
+    open_core: Callable[..., closing[EngineCore]],
     quantize: str,
     completions: list[Completion],
     probe: ProbeImage | None,
-    effect: torch.Tensor,
+    effect: float,
 ) -> dict[str, Any]:
     """The same tokens on the quantised base. `effect` is the adapter's own mean change."""
-    sequences = (each.prompt_token_ids + each.token_ids for each in completions)
-    requests = [Request(ids, images=probe.image if probe and probe.token in ids else None) for ids in sequences]
-    with opened(quantize=quantize) as core:
-        rounded = _generate(core, requests, max_tokens=0, prompt_logprobs=True, top_logprobs=1)
-    pairs = list(zip(completions, rounded, strict=True))
-    changes = torch.cat([(_our_scores(one) - _our_scores(other)).abs() for one, other in pairs])
-    alike = [a == b for one, other in pairs for a, b in zip(_likeliest(one), _likeliest(other), strict=True)]
+    requests = []
+    for completion in completions:
+        ids = completion.prompt_token_ids + completion.token_ids
+        image = probe.image if probe and probe.token in ids else None
+        requests.append(Request(ids, images=image))
+    with open_core(quantize=quantize) as core:
+        quantized = _generate(core, requests, max_tokens=0, prompt_logprobs=True, top_logprobs=1)
+
+    exact_scores = torch.cat([_our_scores(completion) for completion in completions])
+    quantized_scores = torch.cat([_our_scores(completion) for completion in quantized])
+    changes = (exact_scores - quantized_scores).abs()
+    is_same = _likeliest_tokens(completions) == _likeliest_tokens(quantized)
     return {
         "kind": quantize,
         "largest_difference": float(changes.nan_to_num(0.0).max()),
         "mean_difference": float(changes.nanmean()),
-        "mean_distance_from_base": float(effect),
-        "same_likeliest_token": sum(alike) / len(alike),
+        "mean_distance_from_base": effect,
+        "same_likeliest_token": int(is_same.sum()) / len(is_same),
     }
 
 
-def _likeliest(completion: Completion) -> list[int]:
-    ranked = [*(completion.prompt_top_logprobs or []), *(completion.top_logprobs or [])]
-    return [next(iter(each)) for each in ranked if each]
-
-
-def _run(core: EngineCore, prompts: list[str], config: AdapterConfig, probe: ProbeImage | None) -> list[Completion]:
-    """Each prompt also gets the tokens without which some kinds of adapter do nothing."""
-    trained = sorted({token for tokens in config.trainable_tokens.values() for token in tokens})[:_MOST_TRAINED_TOKENS]
-    requests = [*map(Request, prompts), *([Request(probe.prompt, images=probe.image)] if probe else [])]
-    encoded = [done.prompt_token_ids for done in _generate(core, requests, max_tokens=1)]
-    inputs = [
-        Request([*ids[:4], *config.invocation, *trained, *ids[4:]], **request.settings)
-        for ids, request in zip(encoded, requests, strict=True)
-    ]
-    # PEFT would start an activated LoRA again at an invocation in the answer, and look for a second image.
-    bias = dict.fromkeys([*config.invocation[:1], *(probe.unsaid if probe else ())], -1e9)
-    scores = {"top_logprobs": 1, "prompt_logprobs": True, "ignore_eos": True, "logit_bias": bias}
-    completions: list[Completion] = _generate(core, inputs, max_tokens=_NEW_TOKENS, **scores)
-    if error := next(filter(None, (completion.error for completion in completions)), None):
-        raise AdapterError(error)
-    return completions
-
-
-def _our_scores(completion: Completion) -> torch.Tensor:
-    scores = [*(completion.prompt_logprobs or [])[1:], *(completion.logprobs or [])]
-    return torch.tensor([torch.nan if score is None else score for score in scores])
+def _likeliest_tokens(completions: list[Completion]) -> torch.Tensor:
+    tokens = []
+    for completion in completions:
+        rankings = [*(completion.prompt_top_logprobs or []), *(completion.top_logprobs or [])]
+        tokens += [next(iter(ranking)) for ranking in rankings if ranking]
+    return torch.tensor(tokens)

@@ -25,12 +25,15 @@ class AdapterSelection:
 
     def start_in(self, prompt: list[int]) -> int | None:
         """The position from which the adapter acts, or None if it never does."""
-        size, wanted = len(self.invocation), list(self.invocation)
-        if self.lease is None or size == 0:
-            return 0 if self.lease else None
-        return next(
-            (start for start in range(len(prompt) - size, -1, -1) if prompt[start : start + size] == wanted), None
-        )
+        if self.lease is None:
+            return None
+        if not self.invocation:
+            return 0
+        invocation = list(self.invocation)
+        for start in reversed(range(len(prompt) - len(invocation) + 1)):
+            if prompt[start : start + len(invocation)] == invocation:
+                return start
+        return None
 
 
 class AdapterSelector:
@@ -54,24 +57,16 @@ class AdapterSelector:
 
     def _blend(self, given: Mapping[object, object], request_id: str | None) -> AdapterSelection:
         _check.whole("The number of adapters in a blend", len(given), 1, _MOST_IN_A_BLEND)
-        blend = {
-            _check.text("A name in a blend", name): _check.number(f"The weight of {name!r}", weight, -1e6, 1e6)
-            for name, weight in given.items()
-        }
+        blend = {}
+        for key, weight in given.items():
+            name = _check.text("A name in a blend", key)
+            blend[name] = _check.number(f"The weight of {name!r}", weight, -1e6, 1e6)
         versions = {name: self._resolve(name, request_id) for name in blend}
-        for name, version in versions.items():
-            if version.kinds:
-                raise RequestError(
-                    f"A blend takes plain LoRA and rsLoRA, and {name!r} has {version.kinds[0]}. Use it alone."
-                )
-        chat_tokenizers = [version.chat_tokenizer for version in versions.values()]
-        if any(_outline(chat_tokenizer) != _outline(chat_tokenizers[0]) for chat_tokenizer in chat_tokenizers):
-            raise RequestError(
-                f"{' and '.join(map(repr, blend))} differ in chat template or end tokens, so cannot be blended."
-            )
+        _check_blendable(versions)
+        chat_tokenizer = next(iter(versions.values())).chat_tokenizer
         terms = [(versions[name].weights, weight) for name, weight in blend.items() if weight]
         lease = self._registry.memory.lease(terms, request_id) if terms else None
-        return AdapterSelection(blend, lease, chat_tokenizers[0], self._base.vocabulary_size)
+        return AdapterSelection(blend, lease, chat_tokenizer, self._base.vocabulary_size)
 
     def _resolve(self, name: str, request_id: str | None) -> AdapterVersion:
         if name not in self._versions:
@@ -79,7 +74,18 @@ class AdapterSelector:
         return self._versions[name]
 
 
-def _outline(chat_tokenizer: ChatTokenizer) -> object:
+def _check_blendable(versions: dict[str, AdapterVersion]) -> None:
+    for name, version in versions.items():
+        if version.kinds:
+            kind = version.kinds[0]
+            raise RequestError(f"A blend takes plain LoRA and rsLoRA, and {name!r} has {kind}. Use it alone.")
+    first, *others = (_chat_format(version.chat_tokenizer) for version in versions.values())
+    if any(other != first for other in others):
+        names = " and ".join(map(repr, versions))
+        raise RequestError(f"{names} differ in chat template or end tokens, so cannot be blended.")
+
+
+def _chat_format(chat_tokenizer: ChatTokenizer) -> object:
     return (
         id(chat_tokenizer.tokenizer),
         chat_tokenizer.template or chat_tokenizer.tokenizer.chat_template,

@@ -11,7 +11,7 @@ from lorakit.engine.core import EngineCore
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.server.options import ServerOptions
 from lorakit.server.service.protocol import ModelChoice
-from lorakit.server.service.sources import Sources
+from lorakit.server.service.sources import AllowedSources
 
 # What clients of TGI, and huggingface-hub's, send when their user names no model.
 _PLACEHOLDERS = ("tgi", "dummy")
@@ -22,9 +22,10 @@ class Catalog:
         self._core = core
         self._base_names = {"", core().model.name, hub_id_of(core().model.name)}  # LoRAX's clients send ""
         folders = [*options.allow_folder, *self._registry.loaded_folders()]
-        self._sources = Sources(self._registry.served_folder, folders, options.allow_hub)
+        self._sources = AllowedSources(self._registry.served_folder, folders, options.allow_hub)
         # A thread each, so that a slow download holds up neither an admin nor the tokenising of prompts.
-        self._admin_thread, self._demand_thread = (ThreadPoolExecutor(1, "lorakit-load") for _ in range(2))
+        self._admin_thread = ThreadPoolExecutor(1, "lorakit-load")
+        self._request_thread = ThreadPoolExecutor(1, "lorakit-load")
 
     def loaded(self) -> list[str]:
         """Without those of the adapter folder, which come and go by themselves."""
@@ -33,7 +34,7 @@ class Catalog:
     def digest_of(self, name: str) -> bytes | None:
         """None unless it is among the `loaded`."""
         entry = self._registry.entries.get(name)
-        return entry.version.weights.digest if entry and not entry.from_directory else None
+        return entry.version.digest if entry and not entry.from_directory else None
 
     async def adapter_for(self, model: ModelChoice) -> ModelChoice:
         """As the engine's `adapter=`, where None is the base."""
@@ -53,9 +54,9 @@ class Catalog:
         """A path or a hub id may stand in place of a name, and is then loaded."""
         if "/" not in wanted or wanted in self._registry.entries:
             return wanted
-        name, source = await asyncio.to_thread(self._sources.on_demand, wanted, self.loaded())
+        name, source = await asyncio.to_thread(self._sources.for_request, wanted, self.loaded())
         if source and name not in self._registry.entries:
-            await asyncio.wrap_future(self._demand_thread.submit(self._load_once, name, source))
+            await asyncio.wrap_future(self._request_thread.submit(self._load_for_request, name, source))
         return name
 
     async def load(self, name: str, source: str | None, replace: bool) -> None:
@@ -65,7 +66,7 @@ class Catalog:
         await asyncio.wrap_future(self._admin_thread.submit(self._core().unload_adapter, name))
 
     def close(self) -> None:
-        for thread in (self._admin_thread, self._demand_thread):
+        for thread in (self._admin_thread, self._request_thread):
             thread.shutdown(wait=False, cancel_futures=True)
 
     @property
@@ -75,11 +76,12 @@ class Catalog:
     def _is_taken(self, name: str) -> bool:
         """By a damaged adapter too, which must be refused and not passed over for the base."""
         folder = self._registry.served_folder
-        return name in self._registry.entries or (folder is not None and os.path.lexists(folder / name))
+        is_in_folder = folder is not None and os.path.lexists(folder / name)
+        return is_in_folder or name in self._registry.entries
 
-    def _load_once(self, name: str, source: str) -> None:
-        if name not in self._registry.entries:
-            self._core().load_adapter(name, source)
+    def _load_for_request(self, name: str, source: str) -> None:
+        self._registry.load_for_request(name, source, self._sources.served)
+        self._core().driver.flush()
 
     def _load(self, name: str, source: str | None, may_replace: bool) -> None:
         if not may_replace and name in self.loaded():
@@ -87,7 +89,7 @@ class Catalog:
         if source is None:
             self._core().reload_adapter(name)
         else:
-            self._core().load_adapter(name, self._sources.to_load(source))
+            self._core().load_adapter(name, self._sources.for_admin(source))
 
 
 def already_loaded(name: str) -> AdapterError:

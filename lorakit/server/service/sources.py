@@ -6,39 +6,42 @@ from pathlib import Path
 
 from lorakit.base.errors import AdapterError
 from lorakit.base.hub import is_path
+from lorakit.lora.links import is_inside, real_path
 from lorakit.lora.source import open_source
 
 
-class Sources:
+class AllowedSources:
     def __init__(self, adapter_dir: Path | None, more_folders: Iterable[Path], allow_hub: bool) -> None:
-        self._served = [_real(adapter_dir)] if adapter_dir else []
-        self._folders = [*self._served, *map(_real, more_folders)]
+        self.served = [real_path(adapter_dir)] if adapter_dir else []  # for any client
+        self._admin_folders = [*self.served, *map(real_path, more_folders)]
         self._allow_hub = allow_hub
 
-    def to_load(self, source: str) -> str:
+    def for_admin(self, source: str) -> str:
         """What the engine may be given for an admin's `source`."""
-        if path := _find(source, self._folders):
-            return _weights_in(path, self._folders)
+        path = _find(source, self._admin_folders)
+        if path:
+            return _weights_in(path, self._admin_folders)
         if self._is_hub_id(source):
             return source
         # The same words whether or not it exists, so that a request cannot map the disk.
-        hub = "" if self._allow_hub else " The hub is off without --allow-hub."
+        about_hub = "" if self._allow_hub else " The hub is off without --allow-hub."
         raise AdapterError(
             "That path is not in the server's adapter folders. Check its spelling, copy the adapter "
-            f"under --adapter-dir, or start the server with --allow-folder DIR.{hub}"
+            f"under --adapter-dir, or start the server with --allow-folder DIR.{about_hub}"
         )
 
-    def on_demand(self, wanted: str, shadowed: Container[str]) -> tuple[str, str | None]:
+    def for_request(self, wanted: str, shadowed: Container[str]) -> tuple[str, str | None]:
         """For a path or a hub id in place of a name, as LoRAX takes: the name, and its source if it needs loading.
 
         A subfolder of the served folder goes by its own name, unless that is `shadowed` by an adapter from elsewhere.
         """
-        if (path := _find(wanted, self._served)) and path.is_dir():
-            parts = path.relative_to(self._served[0]).parts
+        path = _find(wanted, self.served)
+        if path and path.is_dir():
+            parts = path.relative_to(self.served[0]).parts
             if len(parts) == 1 and parts[0] not in shadowed:
                 return parts[0], None
             if parts and not any(part.startswith(".") for part in parts):
-                return "/".join([".", *parts]), _weights_in(path, self._served)
+                return "/".join([".", *parts]), _weights_in(path, self.served)
         return wanted, wanted if self._is_hub_id(wanted) else None
 
     def _is_hub_id(self, source: str) -> bool:
@@ -49,24 +52,13 @@ def _find(source: str, folders: list[Path]) -> Path | None:
     """A relative path may start from the working folder or from an adapter folder."""
     if not source.isprintable():
         return None
-    candidates = (_real(start / source) for start in (Path(), *folders))
-    return next((path for path in candidates if _is_inside(path, folders) and os.path.lexists(path)), None)
+    for start in (Path(), *folders):
+        path = real_path(start / source)
+        if is_inside(path, folders) and os.path.lexists(path):
+            return path
+    return None
 
 
 def _weights_in(path: Path, folders: list[Path]) -> str:
     """The file itself, so that no pickle can take its place between this check and the reading."""
-    weights = open_source(path).weights_path
-    assert weights is not None
-    if weights.suffix != ".safetensors":
-        raise AdapterError(weights, " is not safetensors. Run `lorakit adapters convert` on it.")
-    if not all(_is_inside(_real(entry), folders) for entry in weights.parent.iterdir()):
-        raise AdapterError(weights.parent, " has a link that leads out of the adapter folders. Copy the file in.")
-    return str(weights)
-
-
-def _is_inside(path: Path, folders: list[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+    return str(open_source(path, allow_pickle=False, within=folders).weights_path)

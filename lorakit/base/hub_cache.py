@@ -1,0 +1,78 @@
+"""What the Hugging Face hub's local cache can tell without asking the hub."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import huggingface_hub
+
+# Every model has one of these, and every adapter the other.
+_CONFIG_FILES = ("config.json", "adapter_config.json")
+# No loader asks for these, so they come only with a download of the whole repository.
+_SIGNS_OF_A_WHOLE_DOWNLOAD = ("README.md", ".gitattributes")
+# Beside the hub's own record of absent files, which it keeps only when a 404 names the commit. A mirror's may not.
+_ABSENT_ON_MIRROR = ".lorakit-absent"
+_ABSENT_ON_HUB = ".no_exist"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The cached files of one commit of a repository."""
+
+    root: Path
+    subfolder: str
+
+    @classmethod
+    def find(cls, hub_id: str, revision: str | None, subfolder: str = "") -> Self | None:
+        for config in _CONFIG_FILES:
+            name = f"{subfolder}/{config}".lstrip("/")
+            try:
+                path = huggingface_hub.try_to_load_from_cache(hub_id, name, revision=revision)
+            except (OSError, ValueError):  # the id and the revision may be anything that a config says
+                return None
+            if isinstance(path, str):
+                return cls.holding(Path(path), name, subfolder)
+        return None
+
+    @classmethod
+    def holding(cls, path: Path, name: str, subfolder: str) -> Self:
+        """`name` is the file's path in its repository."""
+        return cls(path.parents[name.count("/")], subfolder)
+
+    @property
+    def commit(self) -> str:
+        return self.root.name
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.subfolder
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a file that it lacks can be taken not to exist.
+
+        PEFT fetches only an adapter's config and weights, so its own chat template may simply not be here.
+        """
+        if not any(self.folder.glob("*.safetensors")):
+            return False
+        is_loaded_model = all((self.folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
+        return is_loaded_model or any((self.root / name).exists() for name in _SIGNS_OF_A_WHOLE_DOWNLOAD)
+
+    def has(self, name: str) -> bool:
+        return (self.root / name).is_file()
+
+    def is_absent_on_hub(self, name: str) -> bool:
+        return self._record(_ABSENT_ON_HUB, name).is_file()
+
+    def was_absent_on_mirror(self, name: str) -> bool:
+        return self._record(_ABSENT_ON_MIRROR, name).is_file()
+
+    def record_absent_on_mirror(self, name: str) -> None:
+        record = self._record(_ABSENT_ON_MIRROR, name)
+        with suppress(OSError):  # the cache may be read-only
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
+
+    def _record(self, kind: str, name: str) -> Path:
+        return self.root.parents[1] / kind / self.commit / name

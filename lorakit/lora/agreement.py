@@ -1,0 +1,104 @@
+"""Refuses an adapter whose config and tensors disagree, where PEFT would fail or leave tensors out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lorakit.base.errors import AdapterError
+from lorakit.lora.base import Base
+from lorakit.lora.config import AdapterConfig
+from lorakit.lora.keys import SavedModule
+from lorakit.lora.targeting import Targeting
+
+# An adapter's modules, by the base's names for them.
+Found = Mapping[str, SavedModule]
+
+_CURE = "Is the config from another run?"
+
+
+def check_agreement(found: Found, config: AdapterConfig, base: Base) -> None:
+    if config.targeting is None:
+        return
+    targeting = _with_default_targets(config.targeting, base)
+    _check_lora_is_targeted(found, targeting, config, base)
+    _check_saved_modules(found, config, base)
+    _check_trainable_tokens(found, config, base)
+    if config.keeps_tables_tied and base.modules.tied:
+        _check_head_follows_embedding(found, config, base)
+    # In a vision model our names are not those that the config was written for.
+    if config.starts_random and not base.modules.image_sites:
+        _check_targets_have_lora(found, targeting, config, base)
+
+
+def _with_default_targets(targeting: Targeting, base: Base) -> Targeting:
+    if targeting.included or targeting.all_linear:
+        return targeting
+    # PEFT takes seconds to import, and a config that it saved always names its targets.
+    from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+
+    return replace(targeting, included=frozenset(DEFAULT_TARGETS.get(base.model_type, ())))
+
+
+def _check_lora_is_targeted(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:
+    for name, module in found.items():
+        is_table = _is_table(name, base)
+        follows_its_twin = is_table and config.keeps_tables_tied and base.modules.tied
+        if not module.has_lora or module.is_tinker_head or follows_its_twin:
+            continue
+        setting = targeting.setting_against(module.name, name, is_table)
+        if setting is None and config.names_as_saved(module.name):
+            setting = "modules_to_save"
+        if setting:
+            raise AdapterError(
+                f"it has LoRA tensors for {module.name}, but the config's {setting} leaves that module out, "
+                f"so PEFT would ignore them. {_CURE}"
+            )
+
+
+def _check_saved_modules(found: Found, config: AdapterConfig, base: Base) -> None:
+    if not config.saved_modules:
+        return
+    for name, target in base.modules.targets.items():
+        if not config.names_as_saved(name):
+            continue
+        roles = found[name].keys if name in found else {}
+        if "weight" not in roles:
+            raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its weight. {_CURE}")
+        if target.bias is not None and "bias" not in roles:
+            raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its bias. {_CURE}")
+
+
+def _check_trainable_tokens(found: Found, config: AdapterConfig, base: Base) -> None:
+    holders = [module.name for module in found.values() if "tokens" in module.keys]
+    if base.tied_head and holders:
+        holders.append(base.tied_head)
+    for table in filter(None, config.trainable_tokens):
+        if not any(holder.endswith(table) for holder in holders):
+            raise AdapterError(f"trainable_token_indices names {table}, but no tensor holds its rows. {_CURE}")
+
+
+def _check_head_follows_embedding(found: Found, config: AdapterConfig, base: Base) -> None:
+    embedding = found.get(base.modules.embedding)
+    if embedding is None:
+        return
+    head = found.get(base.modules.head, SavedModule(base.modules.head))
+    lacks_lora = embedding.has_lora and not head.has_lora
+    lacks_weight = config.names_as_saved(embedding.name) and "weight" not in head.keys
+    if lacks_lora or lacks_weight:
+        raise AdapterError(f"ensure_weight_tying is set, but it has no tensors for {head.name}. {_CURE}")
+
+
+def _check_targets_have_lora(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:
+    """A target without tensors keeps its first values in PEFT. Those change nothing, unless they are random."""
+    for name, target in base.modules.targets.items():
+        has_lora = name in found and found[name].has_lora
+        if has_lora or target.kind not in ("linear", "embedding") or config.names_as_saved(name):
+            continue
+        if targeting.setting_against(name, name, _is_table(name, base)) is None:
+            raise AdapterError(
+                f"the config targets {name}, but it has no tensors for that module, and with "
+                f"init_lora_weights=false PEFT would give it random ones. {_CURE}"
+            )
+
+
+def _is_table(name: str, base: Base) -> bool:
+    return name in (base.modules.embedding, base.modules.head)
