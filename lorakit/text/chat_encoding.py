@@ -12,7 +12,7 @@ from lorakit.text.encoding import TokenSpan, check_length_by, one_huge_text_at_a
 
 
 def encode_chat(
-    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, add_special_tokens: bool, context: int
+    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, add_special_tokens: bool, most_tokens: int
 ) -> list[int]:
     """The tokenizer's own ids, except that a turn marker inside a message is spelled out as plain text."""
     text = prompt.text
@@ -26,7 +26,7 @@ def encode_chat(
 
     spans = spans_of(tokenize(tokenizer, text, add_special_tokens, with_offsets=True))
     if any(_is_forged(span, prompt) for span in spans):
-        return _spell_out_forged(tokenizer, prompt, spans, context)
+        return _spell_out_forged(tokenizer, prompt, spans, most_tokens)
     return [token for token, _, _ in spans]
 
 
@@ -39,7 +39,7 @@ def _is_forged(span: TokenSpan, prompt: ChatPrompt) -> bool:
 
 
 def _spell_out_forged(
-    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, spans: list[TokenSpan], context: int
+    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, spans: list[TokenSpan], most_tokens: int
 ) -> list[int]:
     """A tokenizer encodes each stretch between two added tokens apart, so only those with a forgery change."""
     added = tokenizer.added_tokens_decoder
@@ -55,16 +55,16 @@ def _spell_out_forged(
         stretch = list(group)
         if any(_is_forged(span, prompt) for span in stretch):
             start, end = _between_neighbours(spans, passed, passed + len(stretch), len(text))
-            check_length_by(plain.count_tokens, text[start:end], context)
+            check_length_by(plain.count_tokens, text[start:end], most_tokens)
             tokens += plain.encode(text[start:end], starts_prompt=start == 0)
         else:
             tokens += [token for token, _, _ in stretch]
         passed += len(stretch)
-        if len(tokens) > context and passed < len(spans):
+        if len(tokens) > most_tokens and passed < len(spans):
             raise ContextOverflowError(
-                f"A prompt of over {len(tokens)} tokens cannot fit: the context holds {context}. Shorten it.",
+                f"A prompt of over {len(tokens)} tokens cannot fit: the limit is {most_tokens}. Shorten it.",
                 prompt_tokens=len(tokens) + len(spans) - passed,
-                limit=context,
+                limit=most_tokens,
             )
     return tokens
 

@@ -26,15 +26,15 @@ class ChatPrompt:
 
 
 def render_chat(
-    chat_tokenizer: ChatTokenizer, conversation: Conversation, tool_set: ToolSet | None, context: int | None = None
+    chat_tokenizer: ChatTokenizer, conversation: Conversation, tool_set: ToolSet | None, most_tokens: int | None = None
 ) -> ChatPrompt:
-    """A prompt that is far longer than `context` tokens is refused before more work is spent on it."""
+    """A prompt that is far longer than `most_tokens` is refused before more work is spent on it."""
     tools = tool_set.definitions if tool_set else None
     template = choose_template(chat_tokenizer, tools)
     messages = fit_contents(template, conversation.messages, bool(tools))
     text = template.apply(messages, tools)
-    if context is not None:
-        check_length(chat_tokenizer.tokenizer, text, context)
+    if most_tokens is not None:
+        check_length(chat_tokenizer.tokenizer, text, most_tokens)
     _check_tools_are_shown(template, messages, tools, text)
     return _mask_forged_markers(template, messages, tools, text)
 

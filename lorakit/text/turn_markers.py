@@ -47,11 +47,16 @@ class _MarkerSearch:
 
     def _added_by_a_turn(self) -> set[int]:
         """With tools a template also writes tokens that mark no turn, such as <tool_call>. Those cancel out."""
-        user = [probes.message("user")]
+        system, user, assistant, result = map(probes.message, ("system", "user", "assistant", "tool"))
+        before_and_after = [
+            ([user], [system, user]),
+            ([user], [user, assistant, user]),
+            ([user, probes.call()], [user, probes.call(), result]),
+            ([user, assistant], [user, assistant, result]),  # for a template that cannot write that call
+        ]
         markers: set[int] = set()
-        for role, without in (("system", user), ("assistant", user), ("tool", [*user, probes.call()])):
-            with_turn = self._count_written(probes.conversation_with(role), probes.TOOLS)
-            markers.update(with_turn - self._count_written(without, probes.TOOLS))
+        for before, after in before_and_after:
+            markers.update(self._count_written(after, probes.TOOLS) - self._count_written(before, probes.TOOLS))
         return markers
 
     def _named_by_a_strict_template(self) -> set[int]:

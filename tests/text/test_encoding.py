@@ -89,6 +89,11 @@ def test_too_many_messages_are_refused_before_any_is_checked(messages):
     assert refusal.value.code == CONTEXT_OVERFLOW
 
 
+def test_a_pool_that_is_smaller_than_the_context_is_named(make_engine):
+    with pytest.raises(LorakitError, match=r"the limit is 256.*kv_cache_tokens"):
+        make_engine(kv_cache_tokens=256).chat("word " * 10**5)
+
+
 @pytest.mark.parametrize("prompt", ["🙂" * 10**6, "🙂" * 1000, [5] * 2000], ids=["huge", "long", "ids"])
 def test_every_overflow_carries_the_code_and_the_limit(engine, prompt):
     with pytest.raises(LorakitError) as refusal:

@@ -83,7 +83,7 @@ class Intake:
         chat_tokenizer = selection.chat_tokenizer
 
         _stop_if(cancelled)
-        encoder = PromptEncoder(self.limits.lengths.context, self.placer, cancelled)
+        encoder = PromptEncoder(self.limits, self.placer, cancelled)
         tokens, pictures = encoder.encode(item, chat_tokenizer, selection.vocabulary_size)
         max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens)
         self._check_vocabulary(tokens, sampling.logit_bias, selection.vocabulary_size)

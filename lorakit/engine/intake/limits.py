@@ -34,6 +34,12 @@ class LengthLimits:
             return limit, True
         return min(limit, longest_short_answer), False
 
+    def name_the_limit(self, overflow: ContextOverflowError) -> ContextOverflowError:
+        """The tokenising code has only a number. A user must know if it is the pool's, which an option raises."""
+        if self.pool_tokens < self.lengths.context:
+            overflow.args += (" That limit is the size of the K/V pool (kv_cache_tokens).",)
+        return overflow
+
     def _check_fit(self, prompt_length: int, chosen: int | None) -> None:
         if prompt_length == 0:
             raise RequestError("The prompt is empty. Give some text or token ids.")

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
-from lorakit.base.errors import RequestError
+from lorakit.base.errors import ContextOverflowError, RequestError
 from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.images.prompt import PromptImage
+from lorakit.engine.intake.limits import LengthLimits
 from lorakit.engine.intake.parsing import Item
 from lorakit.text.chat_encoding import encode_chat
 from lorakit.text.chat_prompt import render_chat
@@ -20,22 +21,25 @@ EncodedPrompt = tuple[list[int], list[PromptImage]]
 
 @dataclass(frozen=True)
 class PromptEncoder:
-    context: int  # the model's, in tokens
+    limits: LengthLimits
     placer: ImagePlacer | None  # None for a model that takes only text
     cancelled: threading.Event
 
     def encode(self, item: Item, chat_tokenizer: ChatTokenizer, vocabulary_size: int) -> EncodedPrompt:
         if isinstance(item.prompt, list):
             return item.prompt, self._read_images(item)
-        if isinstance(item.prompt, str):
-            tokens, images = self._encode_raw(item, item.prompt, chat_tokenizer.tokenizer)
-        else:
-            tokens, images = self._encode_chat(item, item.prompt, chat_tokenizer)
+        try:
+            if isinstance(item.prompt, str):
+                tokens, images = self._encode_raw(item, item.prompt, chat_tokenizer.tokenizer)
+            else:
+                tokens, images = self._encode_chat(item, item.prompt, chat_tokenizer)
+        except ContextOverflowError as overflow:
+            raise self.limits.name_the_limit(overflow) from None
         self._check_rows(tokens, chat_tokenizer.tokenizer, vocabulary_size)
         return tokens, images
 
     def _encode_raw(self, item: Item, text: str, tokenizer: PreTrainedTokenizerBase) -> EncodedPrompt:
-        check_length(tokenizer, text, self.context)
+        check_length(tokenizer, text, self.limits.most_tokens)
         text, images = self._expand_images(item, text, tokenizer)
         if not text:  # empty, even if the tokenizer would add a start token
             return [], images
@@ -44,7 +48,7 @@ class PromptEncoder:
 
     def _encode_chat(self, item: Item, conversation: Conversation, chat_tokenizer: ChatTokenizer) -> EncodedPrompt:
         tokenizer = chat_tokenizer.tokenizer
-        prompt = render_chat(chat_tokenizer, conversation, item.tool_set, self.context)
+        prompt = render_chat(chat_tokenizer, conversation, item.tool_set, self.limits.most_tokens)
         if self.placer:  # masking can hide a placeholder that was typed into a message
             self.placer.check_text(prompt.text, len(item.images))
         masked_text, images = self._expand_images(item, prompt.masked_text, tokenizer)
@@ -53,7 +57,7 @@ class PromptEncoder:
         # A template writes the special tokens itself, but a vision model's may leave the start token to the tokenizer.
         add_special_tokens = self.placer is not None and not _has_start_token(masked_text, tokenizer)
         prompt = replace(prompt, masked_text=masked_text)
-        return encode_chat(tokenizer, prompt, add_special_tokens, self.context), images
+        return encode_chat(tokenizer, prompt, add_special_tokens, self.limits.most_tokens), images
 
     def _expand_images(
         self, item: Item, text: str, tokenizer: PreTrainedTokenizerBase
