@@ -59,7 +59,9 @@ class Checkpoint:
             tensor: torch.Tensor = file.get_tensor(stored.key)
         if tensor.shape != shape:
             found = list(tensor.shape)
-            raise self._error(f"has {key} of shape {found}, but its config.json says {list(shape)}.")
+            raise self._error(
+                f"has {key} of shape {found}, but its config.json says {list(shape)}.",
+            )
         return tensor
 
     def read_rows(self, key: str, first: int, count: int) -> torch.Tensor:
@@ -90,7 +92,10 @@ def _weight_files(repository: Repository) -> Iterator[Path]:
     for name in _shard_names(repository):
         shard = repository.file(name)
         if shard is None:
-            raise ModelError(repository.label, f" lacks the shard {name}. Save or download it again.")
+            raise ModelError(
+                repository.label,
+                f" lacks the shard {name}. Save or download it again.",
+            )
         yield shard
 
 

@@ -1,4 +1,4 @@
-"""Reads a model's config.json, and refuses a model that cannot run before its weights are fetched."""
+"""Reads a model's config.json, and refuses what cannot run before any weights are fetched."""
 
 import math
 from typing import Any
@@ -14,7 +14,10 @@ from lorakit.models.families import obstacle_to_decoder
 def read_config(repository: Repository) -> Any:
     path = repository.file("config.json")
     if path is None:
-        raise ModelError(repository.label, " has no config.json, so it is not a transformers model.")
+        raise ModelError(
+            repository.label,
+            " has no config.json, so it is not a transformers model.",
+        )
     try:
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it dislikes

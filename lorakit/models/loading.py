@@ -50,7 +50,7 @@ class Model:
 
 
 def load_model(source: Source, options: EngineOptions) -> Model:
-    """The cheap checks come first, so that a model which cannot run is refused before its download."""
+    """The cheap checks come first, so that what cannot run is refused before its download."""
     repository = Repository(source, ModelError, options.revision)
     config = read_config(repository)
     text_config = config.get_text_config()
@@ -115,7 +115,8 @@ def _load_with_vision(
     family = read_family(repository, config, chat_tokenizer.tokenizer, options.max_image_tiles)
     checkpoint = Checkpoint(repository, plain_name)
     text_config = config.get_text_config()
-    text_config.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, text_config))
+    ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
+    text_config.tie_word_embeddings = any(ties)
     packer = _make_packer(checkpoint, options)
     network = families.family_of(text_config).build(packer)
     # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.

@@ -1,9 +1,9 @@
-"""What layers pack themselves with. It records the adapter sites and the caches that they declare."""
+"""What layers pack themselves with. It records the adapter sites and caches that they declare."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -46,9 +46,16 @@ class CacheLayers:
 
 
 class Packer:
-    """Modules go by their names in the checkpoint. Each one that is packed becomes an adapter site."""
+    """Modules go by their names in the checkpoint. Each packed one becomes an adapter site."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, *, int8: bool = False, first_site: int = 0) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        *,
+        int8: bool = False,
+        first_site: int = 0,
+    ) -> None:
         self.checkpoint = checkpoint
         self.backend = backend
         self.weight_bytes = 0
@@ -81,7 +88,13 @@ class Packer:
 
         read_table = self._row_reader(embedding, EMBEDDING)
         read_head = read_table if shares_table else self._row_reader(head, HEAD)
-        self.targets[EMBEDDING] = Target("embedding", embedding.site, input_tokens, hidden_size, read_table)
+        self.targets[EMBEDDING] = Target(
+            "embedding",
+            embedding.site,
+            input_tokens,
+            hidden_size,
+            read_table,
+        )
         self.targets[HEAD] = Target("linear", head.site, output_tokens, hidden_size, read_head)
         return embedding, head
 
@@ -99,7 +112,15 @@ class Packer:
         first_row = 0
         for module, size in outputs.items():
             read_rows = self._row_reader(packed, module, first_row)
-            self.targets[module] = Target("linear", packed.site, size, inputs, read_rows, biases.get(module), first_row)
+            self.targets[module] = Target(
+                "linear",
+                packed.site,
+                size,
+                inputs,
+                read_rows,
+                biases.get(module),
+                first_row,
+            )
             first_row += size
         return packed
 
@@ -124,11 +145,17 @@ class Packer:
     def unpacked_site(self, module: str, weight: torch.Tensor, bias: torch.Tensor | None) -> int:
         """A site for a module that stays in torch, such as a tower's norm or convolution."""
         site = next(self._sites)
-        self.targets[module] = Target("norm" if weight.ndim == 1 else "fixed", site, len(weight), 0, None, bias)
+        kind: Literal["norm", "fixed"] = "norm" if weight.ndim == 1 else "fixed"
+        self.targets[module] = Target(kind, site, len(weight), 0, None, bias)
         return site
 
-    def _row_reader(self, packed: Packed, module: str, first_row: int = 0) -> Callable[[int, int], torch.Tensor]:
-        """Adapters were trained on the unrounded weights, so those are what they are set against."""
+    def _row_reader(
+        self,
+        packed: Packed,
+        module: str,
+        first_row: int = 0,
+    ) -> Callable[[int, int], torch.Tensor]:
+        """Adapters were trained on the unrounded weights, so they are computed against those."""
         if not self._int8:
             return partial(self.backend.unpack_matrix, packed.weights)
         checkpoint = self.checkpoint

@@ -32,7 +32,7 @@ def parameters_of(config: Any, layer_type: str = FULL_ATTENTION) -> dict[str, An
 
 
 def frequencies(config: Any, layer_type: str, rotary_size: int) -> Frequencies:
-    """`rotary_size` is for plain RoPE. For the other kinds, transformers reads it from the config."""
+    """`rotary_size` is for plain RoPE. For the others, transformers reads it from the config."""
     parameters = parameters_of(config, layer_type)
     kind = parameters["rope_type"]
     if kind == "default":

@@ -25,7 +25,13 @@ class EncodeJob(NamedTuple):
 class ImageEncoder:
     """`tiles_per_step` bounds how long a step keeps its decoding neighbours waiting."""
 
-    def __init__(self, vision: Vision | None, cache: ImageCache, reporter: Reporter, tiles_per_step: int) -> None:
+    def __init__(
+        self,
+        vision: Vision | None,
+        cache: ImageCache,
+        reporter: Reporter,
+        tiles_per_step: int,
+    ) -> None:
         self.vision = vision
         self.cache = cache
         self.tiles_encoded = 0
@@ -141,7 +147,9 @@ class ImageEncoder:
             image.pixels = dict(enumerate(tiles[tile.index :], start=tile.index))
         rows = self.vision.encode(image.pixels[tile.index], terms)
         if len(rows) != (self.vision.family.memory_tokens or len(tile.positions)):
-            raise GenerationError(f"the tower gave {len(rows)} rows, so the processor does not go with the model")
+            raise GenerationError(
+                f"the tower gave {len(rows)} rows, so the processor does not go with the model",
+            )
         return rows
 
     def _drop_inputs(self, sequence: Sequence, images: PromptImages, tile: Tile) -> None:

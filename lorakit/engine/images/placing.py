@@ -6,7 +6,13 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from lorakit.base.errors import RequestError
-from lorakit.engine.images.prompt import EVERY_POSITION, PromptImage, PromptImages, Tile, VisibleRange
+from lorakit.engine.images.prompt import (
+    EVERY_POSITION,
+    PromptImage,
+    PromptImages,
+    Tile,
+    VisibleRange,
+)
 from lorakit.engine.images.reader import ImageReader
 from lorakit.lora.memory import Lease
 
@@ -15,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class ImagePlacer:
-    """Intake calls `check_text`, `read` and `expand` once for a prompt, and `place` for each answer."""
+    """A prompt goes through `check_text`, `read` and `expand`, and each answer through `place`."""
 
     def __init__(self, vision: "Vision") -> None:
         self.token = vision.token
@@ -32,7 +38,12 @@ class ImagePlacer:
                 "messages. For generate, write them in."
             )
 
-    def read(self, given: list[object], salt: str | None, cancelled: threading.Event) -> list[PromptImage]:
+    def read(
+        self,
+        given: list[object],
+        salt: str | None,
+        cancelled: threading.Event,
+    ) -> list[PromptImage]:
         """May wait for other requests' images to be decoded, until `cancelled` is set."""
         return self._reader.read(given, salt, cancelled)
 
@@ -51,7 +62,9 @@ class ImagePlacer:
         positions = [position for position, token in enumerate(tokens) if token == self.token]
         needed = sum(sum(image.layout.tile_tokens) for image in images)
         if len(positions) != needed:
-            raise RequestError(f"The prompt has {len(positions)} image tokens, and its images fill {needed}.")
+            raise RequestError(
+                f"The prompt has {len(positions)} image tokens, and its images fill {needed}.",
+            )
         if not images:
             return None
         adapter = lease.digest if lease and lease.sees_images else None
@@ -65,7 +78,7 @@ class ImagePlacer:
         return PromptImages(images, tiles)
 
     def _visible_ranges(self, images: list[PromptImage]) -> list[VisibleRange]:
-        """Text sees the latest run of neighbouring images. Before the first it sees all, and padding."""
+        """Text sees the latest run of neighbouring images. Before the first, it sees all."""
         everything = len(images) * self._vision.family.memory_tokens
         ranges = [VisibleRange(0, 0, everything, precedes_images=True)]
         first = stop = 0
@@ -94,7 +107,9 @@ def _place_tiles(images: list[PromptImage], positions: list[int], key_suffix: by
             filled = list(islice(remaining, count))
             run = range(filled[0], filled[-1] + 1)
             if len(run) != count:
-                raise RequestError(f"The tokens of image {image.index} are split by others. Give the prompt as text.")
+                raise RequestError(
+                    f"The tokens of image {image.index} are split by others. Give the prompt as text.",
+                )
             if index == 0:
                 image.position = run.start
             key = hashlib.sha256(b"tile" + image.digest + index.to_bytes(4) + key_suffix).digest()

@@ -31,7 +31,7 @@ class _KnownFile:
 
 
 class _Recent(Generic[_Value]):
-    """The latest values by digest. A salt keeps one client's speed from showing another's images."""
+    """The latest values by digest. The salt hides one client's images from another's timing."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -60,12 +60,25 @@ class ImageReader:
         self._waiting_lock = threading.Lock()
         self._waiting: weakref.WeakSet[PromptImage] = weakref.WeakSet()
 
-    def read(self, given: list[object], salt: str | None, cancelled: threading.Event) -> list[PromptImage]:
+    def read(
+        self,
+        given: list[object],
+        salt: str | None,
+        cancelled: threading.Event,
+    ) -> list[PromptImage]:
         if len(given) > MAX_IMAGES:
-            raise RequestError(f"A request takes at most {MAX_IMAGES} images, and this one has {len(given)}.")
+            raise RequestError(
+                f"A request takes at most {MAX_IMAGES} images, and this one has {len(given)}.",
+            )
         return [self._read(index, each, salt, cancelled) for index, each in enumerate(given)]
 
-    def _read(self, index: int, given: object, salt: str | None, cancelled: threading.Event) -> PromptImage:
+    def _read(
+        self,
+        index: int,
+        given: object,
+        salt: str | None,
+        cancelled: threading.Event,
+    ) -> PromptImage:
         name = f"Image {index}"
         source = read_source(name, given)
         size = read_size(name, source)
@@ -95,7 +108,9 @@ class ImageReader:
             try:
                 layout, tiles = self._vision.family.cut(pixels)
             except (ValueError, ArithmeticError) as error:
-                raise RequestError(f"The model's processor refused image {index}: {first_line(error)}.") from error
+                raise RequestError(
+                    f"The model's processor refused image {index}: {first_line(error)}.",
+                ) from error
             self._vision.warn_if_slow(layout)
             self._layouts.put(digest, salt, layout)
         kept = source if isinstance(source, bytes) else pixels

@@ -16,7 +16,11 @@ class Gemma2(Family):
         return Block(self.attention(packer, layer, index), self.mlp(packer, layer))
 
     def attention(
-        self, packer: Packer, layer: str, index: int, head_norms: tuple[Packed, Packed] | None = None
+        self,
+        packer: Packer,
+        layer: str,
+        index: int,
+        head_norms: tuple[Packed, Packed] | None = None,
     ) -> SelfAttention:
         return SelfAttention(
             packer,

@@ -28,7 +28,8 @@ class Mllama(Family):
             query_norm=self.norm(packer, f"{layer}.cross_attn.q_norm", shape.head_size),
             gate=_read_gate(packer, f"{layer}.cross_attn_attn_gate"),
         )
-        return Block(attention, AfterImages(mlp, _read_gate(packer, f"{layer}.cross_attn_mlp_gate")))
+        mlp_gate = _read_gate(packer, f"{layer}.cross_attn_mlp_gate")
+        return Block(attention, AfterImages(mlp, mlp_gate))
 
     def input_tokens(self) -> int:
         return super().input_tokens() + _INPUT_ONLY_TOKENS

@@ -23,7 +23,7 @@ _PROBE_TAIL = 4  # how many of them go in a second chunk, beside another sequenc
 
 
 class ForeignDecoder:
-    """Refuses a model whose answer changes when its rows are cut into chunks and mixed with others."""
+    """Refuses a model whose answer changes when its rows are chunked and mixed with others."""
 
     def __init__(self, model: Any, backend: ReferenceBackend) -> None:
         self.backend = backend
@@ -85,7 +85,9 @@ class ForeignDecoder:
         self.modules = attach_hooks(self._model, self._state, dry_run, len(_PROBE))
         shapes = self._state.key_shapes
         if len(shapes) != len(self._state.windows) or len(set(shapes)) != 1:
-            raise ModelError("not every layer has ordinary attention through transformers' attention interface.")
+            raise ModelError(
+                "not every layer has ordinary attention through transformers' attention interface.",
+            )
         self.cache_shape = CacheShape(len(shapes), *shapes[0])
 
     def _check_probe(self, expected: torch.Tensor) -> None:
@@ -97,13 +99,18 @@ class ForeignDecoder:
         neighbour = (1, 2)
         second = Batch(
             neighbour + _PROBE[cut:],
-            spans=(BatchSpan(len(neighbour), 0, blocks=(1,)), BatchSpan(_PROBE_TAIL, cut, blocks=(0,))),
+            spans=(
+                BatchSpan(len(neighbour), 0, blocks=(1,)),
+                BatchSpan(_PROBE_TAIL, cut, blocks=(0,)),
+            ),
             logit_rows=tuple(range(len(neighbour), len(neighbour) + _PROBE_TAIL)),
         )
         got = self.logits(self.backend.begin(second, cache), second).values.cpu()
         tolerance = 1e-3 if self.backend.dtype == torch.float32 else 0.1
         if not (got - expected).norm() <= tolerance * expected.norm():  # a NaN fails too
-            raise ModelError("its answer changes on a paged K/V cache, so its attention is not ordinary.")
+            raise ModelError(
+                "its answer changes on a paged K/V cache, so its attention is not ordinary.",
+            )
 
 
 def _windows(config: Any) -> list[int]:
@@ -126,7 +133,9 @@ def _paged_attention(
     """Takes [1, heads, rows, head size], and gives [1, rows, heads, head size]."""
     state: PassState = options["lorakit_state"]
     if options.get("s_aux") is not None or value.shape != key.shape:
-        raise ModelError("it has attention sinks, or values unlike its keys, which are not supported.")
+        raise ModelError(
+            "it has attention sinks, or values unlike its keys, which are not supported.",
+        )
     layer = len(state.key_shapes)
     _, kv_heads, _, head_size = key.shape
     state.key_shapes.append((kv_heads, head_size))

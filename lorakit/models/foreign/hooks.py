@@ -121,7 +121,7 @@ def _adapt_linear(
 
 
 def _hide_added_tokens(state: PassState, module: Any, inputs: Any) -> Any:
-    """The base's table has no rows for an adapter's own tokens. `_adapt_embedding` puts those in."""
+    """The base's table has no rows for an adapter's own tokens. `_adapt_embedding` adds them."""
     state.token_ids = inputs[0]
     return inputs[0].clamp(max=len(module.weight) - 1)
 

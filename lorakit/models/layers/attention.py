@@ -24,7 +24,7 @@ class AttentionShape:
 
 
 class SelfAttention:
-    """`head_norms` act on each head of the queries and of the keys, and `output_norm` on the result.
+    """`head_norms` act on each head of the queries and keys, and `output_norm` on the result.
 
     If it is `fused`, the checkpoint has one qkv_proj in the place of q_proj, k_proj and v_proj.
     """
@@ -56,7 +56,8 @@ class SelfAttention:
         self._norm = norm
         self._qkv = packer.linear(projections, shape.hidden_size, qkv_bias)
         self._head_norms = head_norms
-        self._output = packer.linear({f"{module}.o_proj": shape.hidden_size}, shape.query_size, output_bias)
+        output = {f"{module}.o_proj": shape.hidden_size}
+        self._output = packer.linear(output, shape.query_size, output_bias)
         self._output_norm = output_norm
 
     def forward(self, stream: ResidualStream, is_last: bool) -> bool:

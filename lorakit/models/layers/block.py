@@ -25,7 +25,7 @@ class ResidualStream:
         return self.ops.add_norm(self.hidden, self.update, self.update_scale, weights, site)
 
     def keep_logit_rows(self, rows: Rows) -> Rows:
-        """Drop the rows whose logits nobody wants, from the stream and from a mixer's own `rows`."""
+        """Drop the rows whose logits nobody wants, from the stream and from a mixer's `rows`."""
         self.has_only_logit_rows = True
         self.hidden = self.ops.select(self.hidden, self.batch.logit_rows)
         return self.ops.select(rows, self.batch.logit_rows)

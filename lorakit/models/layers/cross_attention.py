@@ -44,7 +44,7 @@ class CrossAttention:
 
 
 class AfterImages:
-    """A feed-forward layer that is scaled by a gate, and acts only from a request's first image on."""
+    """A feed-forward layer, scaled by a gate, that acts only from a request's first image on."""
 
     def __init__(self, feed_forward: FeedForward, gate: float) -> None:
         self._feed_forward = feed_forward

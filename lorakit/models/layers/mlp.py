@@ -15,7 +15,7 @@ class MlpShape:
 
 
 class GatedMlp:
-    """If it is `fused`, the checkpoint has one gate_up_proj in the place of gate_proj and up_proj."""
+    """If it is `fused`, the checkpoint has one gate_up_proj for gate_proj and up_proj."""
 
     def __init__(
         self,

@@ -29,7 +29,13 @@ class PixelBudget:
         self._granted: dict[object, int] = {}
 
     @contextmanager
-    def claim(self, pixels: int, cancelled: threading.Event | None = None, *, urgent: bool = False) -> Iterator[None]:
+    def claim(
+        self,
+        pixels: int,
+        cancelled: threading.Event | None = None,
+        *,
+        urgent: bool = False,
+    ) -> Iterator[None]:
         """Wait until the pixels fit, and hold them. A claim over the limit runs alone.
 
         An `urgent` claim goes to the head of the queue.

@@ -30,12 +30,16 @@ def read_file(name: str, given: object) -> bytes:
     elif _has_scheme(given, "data:"):
         data = _read_data_url(name, str(given))
     elif _has_scheme(given, "http://", "https://"):
-        raise RequestError(f"{name} is a web address, and the engine fetches nothing. Give its bytes or a data URL.")
+        raise RequestError(
+            f"{name} is a web address, and the engine fetches nothing. Give its bytes or a data URL.",
+        )
     elif isinstance(given, str | os.PathLike):
         data = _read_path(name, as_path(given))
     else:
         kind = type(given).__name__
-        raise RequestError(f"{name} must be a Pillow image, a path, bytes or a data URL, not {kind}.")
+        raise RequestError(
+            f"{name} must be a Pillow image, a path, bytes or a data URL, not {kind}.",
+        )
     if len(data) > MAX_FILE_BYTES:
         limit = f"{MAX_FILE_BYTES // 2**20} MiB"
         raise RequestError(f"{name} is over the limit of {limit}. Compress it, or scale it down.")
@@ -55,7 +59,9 @@ def _read_data_url(name: str, url: str) -> bytes:
             return base64.b64decode("".join(lines), validate=True)
         except ValueError:
             pass
-    raise RequestError(f"{name} is not a valid data URL. It must read data:image/png;base64,... or the like.")
+    raise RequestError(
+        f"{name} is not a valid data URL. It must read data:image/png;base64,... or the like.",
+    )
 
 
 def _read_path(name: str, path: Path) -> bytes:

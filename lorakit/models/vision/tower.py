@@ -102,7 +102,8 @@ class Tower:
             setattr(module, leaf, buffer.to(device))
         if "weight" in stored:
             site = packer.unpacked_site(name, stored["weight"], stored.get("bias"))
-            module.forward = partial(_adapted_forward, self._backend, self._active, site, module.forward, module)
+            adapted = partial(_adapted_forward, self._backend, self._active, site)
+            module.forward = partial(adapted, module.forward, module)
 
 
 def _adapted_forward(

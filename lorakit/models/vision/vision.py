@@ -46,7 +46,13 @@ def read_family(
 
 
 class Vision:
-    def __init__(self, family: VisionFamily, config: Any, checkpoint: Checkpoint, decoder: Decoder) -> None:
+    def __init__(
+        self,
+        family: VisionFamily,
+        config: Any,
+        checkpoint: Checkpoint,
+        decoder: Decoder,
+    ) -> None:
         self.family = family
         self.token: int = config.image_token_id
         self._backend = decoder.backend
@@ -111,8 +117,13 @@ class Vision:
             # A copy, since the backend's result is a view of a far larger buffer.
             return rows.float().clone(memory_format=torch.contiguous_format)
 
-    def make_memory(self, images: list[torch.Tensor], layouts: list[Layout], terms: Terms) -> ImageMemory:
-        """Cross-attention's keys and values, from the tower's rows for each of a request's images."""
+    def make_memory(
+        self,
+        images: list[torch.Tensor],
+        layouts: list[Layout],
+        terms: Terms,
+    ) -> ImageMemory:
+        """Cross-attention's keys and values, from the tower's rows for each image."""
         assert self._memory_shape is not None
         visible = []
         padding = []

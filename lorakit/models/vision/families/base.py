@@ -33,7 +33,13 @@ class VisionFamily(ABC):
     # With cross-attention, how many rows the tower gives for each image, padding included.
     memory_tokens: int = 0
 
-    def __init__(self, config: Any, processor: Any, placeholder: str, max_tiles: int | None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        processor: Any,
+        placeholder: str,
+        max_tiles: int | None,
+    ) -> None:
         self.placeholder = placeholder
         self._config = config
         self._processor = processor

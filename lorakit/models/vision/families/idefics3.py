@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of tiles, each with a label, and then the whole image as one more."""
+"""Idefics3 and SmolVLM: a grid of tiles, each with a label, and then the whole image."""
 
 from typing import Any
 

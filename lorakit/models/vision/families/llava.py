@@ -18,11 +18,19 @@ _SIGLIP = "siglip_vision_model"
 
 
 class Llava(VisionFamily):
-    def __init__(self, config: Any, processor: Any, placeholder: str, max_tiles: int | None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        processor: Any,
+        placeholder: str,
+        max_tiles: int | None,
+    ) -> None:
         super().__init__(config, processor, placeholder, max_tiles)
         tower = config.vision_config
         if tower.model_type not in (_CLIP, _SIGLIP):
-            raise ModelError(f"its tower is {tower.model_type}, and lorakit knows CLIP and SigLIP there")
+            raise ModelError(
+                f"its tower is {tower.model_type}, and lorakit knows CLIP and SigLIP there",
+            )
         self._tokens: int = (tower.image_size // tower.patch_size) ** 2
         if tower.model_type == _CLIP:
             self._tokens += 1  # the class token

@@ -18,7 +18,13 @@ _TOWER_INPUTS = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
 class Mllama(VisionFamily):
     image_modules = ("cross_attn.k_proj", "cross_attn.v_proj", "cross_attn.k_norm")
 
-    def __init__(self, config: Any, processor: Any, placeholder: str, max_tiles: int | None) -> None:
+    def __init__(
+        self,
+        config: Any,
+        processor: Any,
+        placeholder: str,
+        max_tiles: int | None,
+    ) -> None:
         super().__init__(config, processor, placeholder, max_tiles)
         tower = config.vision_config
         tiles = tower.max_num_tiles

@@ -2,7 +2,12 @@
 
 from PIL import Image
 
-from lorakit.models.vision.families.base import Layout, TilePixels, VisionFamily, within_aspect_ratio
+from lorakit.models.vision.families.base import (
+    Layout,
+    TilePixels,
+    VisionFamily,
+    within_aspect_ratio,
+)
 
 # Qwen has no tiles, so this area counts as one.
 _TILE_PIXELS = 448 * 448
