@@ -14,6 +14,7 @@ from lorakit.base.options import EngineOptions, Source
 from lorakit.base.settings import CHAT_SETTINGS, GENERATE_SETTINGS, Request
 from lorakit.base.signatures import with_keywords
 from lorakit.engine.assembly import assemble
+from lorakit.engine.comparison import Comparison, requests_to_compare
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.results import Completion
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from transformers import PreTrainedTokenizerBase
 
-    from lorakit.display.comparison import Comparison
     from lorakit.server.running import BackgroundServer
 
 Prompt: TypeAlias = str | list[int] | Request
@@ -147,8 +147,6 @@ class Engine:
 
         Without `max_tokens` they stop at 512 new tokens.
         """
-        from lorakit.display.comparison import Comparison, requests_to_compare
-
         requests = requests_to_compare(prompt, adapters, settings)
         return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
 

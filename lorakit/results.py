@@ -5,6 +5,8 @@ from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lorakit.base.events import FinishReason
+from lorakit.display.records import Answer
+from lorakit.display.wording import adapter_label
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 class Completion:
     """A finished answer. Only an engine makes one.
 
-    An end token is in `token_ids` but not in `text`, and so are the tokens of a stop string and of `tool_calls`.
+    `token_ids` also holds what `text` leaves out: an end token, a stop string and `tool_calls`.
     Log-probabilities are from the raw distribution, before temperature, penalties and biases.
     """
 
@@ -31,11 +33,14 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
     prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape, as messages hold them
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
     error: str | None = None
-    drafted: list[int] = field(default_factory=list, repr=False, compare=False)  # indices of accepted guesses
-    token_texts: list[str] | None = field(default=None, repr=False, compare=False)  # each token's share of `text`
-    _thumbnails: InitVar[Sequence[bytes]] = ()  # for the views, and no field, so that `asdict` gives JSON
+    # The indices of the tokens that speculation guessed.
+    drafted: list[int] = field(default_factory=list, repr=False, compare=False)
+    # Each token's share of `text`.
+    token_texts: list[str] | None = field(default=None, repr=False, compare=False)
+    # A small JPEG of each image, for the views. It is no field, so that `asdict` gives plain JSON.
+    _thumbnails: InitVar[Sequence[bytes]] = ()
 
     def __post_init__(self, _thumbnails: Sequence[bytes]) -> None:
         object.__setattr__(self, "_thumbnails", _thumbnails)
@@ -45,24 +50,38 @@ class Completion:
         return len(self.prompt_token_ids)
 
     def _repr_html_(self) -> str:
-        from lorakit.display.completion import completion_html
+        from lorakit.display.answer import answer_html  # which brings rich
 
-        return completion_html(self)
+        return answer_html(as_answer(self))
 
     def __rich__(self) -> "RenderableType":
-        from lorakit.display.completion import completion_rich
+        from lorakit.display.answer import answer_rich
 
-        return completion_rich(self)
+        return answer_rich(as_answer(self))
 
 
-def thumbnails_of(completion: Completion) -> list[bytes]:
-    """A small JPEG of each image of its request."""
-    return list(vars(completion)["_thumbnails"])
+def as_answer(completion: Completion) -> Answer:
+    """What the views draw of it."""
+    functions = [call["function"] for call in completion.tool_calls]
+    return Answer(
+        adapter=adapter_label(completion.adapter),
+        text=completion.text,
+        token_texts=completion.token_texts,
+        logprobs=completion.logprobs,
+        drafted=completion.drafted,
+        tool_calls=[(function["name"], function["arguments"]) for function in functions],
+        thumbnails=vars(completion)["_thumbnails"],
+        new_tokens=len(completion.token_ids),
+        prompt_tokens=completion.prompt_tokens,
+        cached_tokens=completion.cached_tokens,
+        seconds=completion.total_seconds,
+        ending=f"error: {completion.error}" if completion.error else completion.finish_reason,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What is new in answer number `index` of a stream. The last delta of each carries the `completion`."""
+    """What is new in answer number `index` of a stream. Its last delta carries the `completion`."""
 
     index: int
     text: str

@@ -1,7 +1,7 @@
 """What happens inside an engine, as immutable records."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal, TypeAlias
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 EvictionReason: TypeAlias = Literal["full", "cleared"]
@@ -24,13 +24,13 @@ class AdmitEvent(Event):
     resumed: bool
     prompt_token_ids: tuple[int, ...]
     cached_tokens: int
-    reusable_tokens: int  # the most that could have been cached: whole blocks, before the first needed logit
+    reusable_tokens: int  # the most that could have been cached: whole blocks that need no logits
     missed_key: str | None  # of the first block that could have been cached and was not
     prefix_caching: bool
     scores_prompt: bool  # prompt_logprobs needs the whole prompt computed
     adapter_version: str | None  # names the adapter's content
     salt: str | None  # a digest of cache_salt
-    queue_seconds: float  # since it was submitted or preempted, less adapter_load_seconds spent waiting
+    queue_seconds: float  # since it was submitted or preempted, less any wait for its adapter
     adapter_load_seconds: float  # reading its adapter: before it was submitted, or while it waited
     image_positions: tuple[int, ...] = ()  # the first token that depends on each image
     image_digests: tuple[str, ...] = ()  # of their pixels
@@ -48,7 +48,7 @@ class _SpanEvent(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PrefillEvent(_SpanEvent):
-    """The tokens from `start` to `stop` were computed: of the prompt, or again after a preemption."""
+    """The tokens from `start` to `stop` were computed: the prompt's, or any after a preemption."""
 
     kind: ClassVar[str] = "prefill"
     start: int
@@ -67,7 +67,7 @@ class DecodeEvent(_SpanEvent):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DraftEvent(Event):
-    """Tokens were guessed from `position` on, and checked in the step of the decode event before this."""
+    """Tokens were guessed from `position` on, and checked in the step of the last decode event."""
 
     kind: ClassVar[str] = "draft"
     drafter: str
@@ -88,7 +88,7 @@ class PreemptEvent(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EvictEvent(Event):
-    """Something cached went. `request_id` needed the room; `adapter` and `owner_request_id` had it."""
+    """Something left a cache. `request_id` needed the room that `owner_request_id` had."""
 
     kind: ClassVar[str] = "evict"
     cache: Literal["kv", "image", "adapter"]
@@ -104,11 +104,11 @@ class EvictEvent(Event):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ImageEvent(Event):
-    """A request needed a tile of an image, which was encoded, found encoded, or covered by its prefix hit."""
+    """A request needed a tile of an image, and `source` says where that came from."""
 
     kind: ClassVar[str] = "image"
     source: Literal["encoded", "image_cache", "prefix_cache"]
-    image: int | None  # its index in the request, or None for cross-attention's keys and values of them all
+    image: int | None  # its index in the request. None is cross-attention's keys and values
     tile: int
     tiles: int
     key: str
@@ -154,5 +154,15 @@ EVENT_TYPES: dict[str, type[Event]] = {
 
 
 def short(digest: bytes) -> str:
-    """How events spell a key, a version or a salt."""
+    """How events show a key, a version or a salt."""
     return digest[:8].hex()
+
+
+def stored_fields(event: Event) -> dict[str, Any]:
+    names = [each.name for each in fields(event) if each.name != "public_error"]
+    return {name: getattr(event, name) for name in names}
+
+
+def as_row(event: Event) -> dict[str, Any]:
+    """The event as a trace file and a server give it."""
+    return {"kind": event.kind, **stored_fields(event)}

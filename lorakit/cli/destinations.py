@@ -13,7 +13,7 @@ import typer
 
 from lorakit.base.checks import as_path
 from lorakit.base.errors import LorakitError, first_line
-from lorakit.tracing.writer import refuse_other_file
+from lorakit.tracing.files import TRACE_FILE
 
 if TYPE_CHECKING:
     from lorakit.engine.core import EngineCore
@@ -29,7 +29,7 @@ def _checked_trace(path: Path | None) -> Path | None:
     if path is None:
         return None
     path = _writable(path)
-    refuse_other_file(path)
+    TRACE_FILE.check_replaceable(path)
     return path
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import lorakit
 from lorakit.base.checks import as_path
 from lorakit.base.names import default_name
-from lorakit.tracing.wording import BASE
+from lorakit.display.wording import BASE
 
 BASE_NAMES = (BASE, "none")
 

@@ -1,1 +1,1 @@
-"""Views for notebooks and terminals: static HTML, and a rich twin of each."""
+"""Draws plain records for notebooks and terminals: each as static HTML, and for rich."""

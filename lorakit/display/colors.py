@@ -3,15 +3,18 @@
 from collections.abc import Iterable
 from itertools import cycle
 
-from lorakit.tracing.wording import BASE
+from lorakit.display.wording import BASE
 
-_GREY = "#8a8f98"
 ALARM = "#e5484d"
 HIT = "#2fa35c"
 POOL = "#5b8fb0"
-_ADAPTERS = ("#3b82f6", "#e08a00", "#a560e8", "#0fa8a8", "#e0609f", "#8ba619", "#b5764a", "#7478f0")
+_GREY = "#8a8f98"
+_PALETTE = ("#3b82f6", "#e08a00", "#a560e8", "#0fa8a8", "#e0609f", "#8ba619", "#b5764a", "#7478f0")
 
 
-def colors_of(labels: Iterable[str]) -> dict[str, str]:
-    """By sorted name, so that views of the same adapters agree."""
-    return dict(zip(sorted({*labels} - {BASE}), cycle(_ADAPTERS))) | {BASE: _GREY}
+def adapter_colors(labels: Iterable[str]) -> dict[str, str]:
+    """Given out in the order of names, so that views of the same adapters agree."""
+    names = sorted(set(labels) - {BASE})
+    colors = dict(zip(names, cycle(_PALETTE)))
+    colors[BASE] = _GREY
+    return colors

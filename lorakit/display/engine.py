@@ -1,4 +1,4 @@
-"""An engine's adapters and memory."""
+"""An engine's adapters and memory, drawn from its `stats()`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from lorakit.base.batch import BLOCK_TOKENS
-from lorakit.display.colors import POOL, colors_of
+from lorakit.display.colors import POOL, adapter_colors
 from lorakit.display.markup import FAINT, Html, aside, chip, join, table, tag, view
 from lorakit.display.printable import plain
-from lorakit.tracing.wording import counted
+from lorakit.display.wording import byte_size, counted
 
 _MOST_ADAPTERS_SHOWN = 24
 _BAR_CELLS = 30
@@ -20,55 +20,77 @@ _BAR_CELLS = 30
 class EngineView:
     def __init__(self, stats: Mapping[str, Any], adapters: list[str]) -> None:
         self._stats = stats
-        self._names = adapters[:_MOST_ADAPTERS_SHOWN]
-        self._colors = colors_of(self._names)
-        unlisted = len(adapters) - len(self._names)
-        self._after_names = f"and {unlisted:,} more" if unlisted else "" if adapters else "none"
-        blocks = stats["kv_cache_tokens"] / BLOCK_TOKENS
-        self._in_use, self._cached = stats["kv_blocks_in_use"] / blocks, stats["kv_blocks_cached"] / blocks
+        self._shown_adapters = adapters[:_MOST_ADAPTERS_SHOWN]
+        self._adapter_count = len(adapters)
+        self._colors = adapter_colors(self._shown_adapters)
+        pool_blocks = stats["kv_cache_tokens"] / BLOCK_TOKENS
+        self._share_in_use = stats["kv_blocks_in_use"] / pool_blocks
+        self._share_cached = stats["kv_blocks_cached"] / pool_blocks
 
     def html(self) -> str:
-        chips = (join([chip(name, self._colors[name]), " "]) for name in self._names)
-        rows = [("Adapters", join([*chips, self._after_names])), *self._rows(), ("Pool use", self._bar_html())]
-        return view(tag("b", self._stats["model"]), aside(self._setting()), table(rows))
+        chips = [join([chip(name, self._colors[name]), " "]) for name in self._shown_adapters]
+        rows = [
+            ("Adapters", join([*chips, self._after_adapters()])),
+            *self._rows(),
+            ("Pool use", self._bar_html()),
+        ]
+        return view(tag("b", self._stats["model"]), aside(self._subtitle()), table(rows))
 
     def rich(self) -> Group:
-        names = [plain(f"{name}  ", self._colors[name]) for name in self._names]
+        names = [plain(f"{name}  ", self._colors[name]) for name in self._shown_adapters]
         grid = Table.grid(padding=(0, 2))
-        grid.add_row(plain("Adapters", "bold"), Text.assemble(*names, self._after_names))
+        grid.add_row(plain("Adapters", "bold"), Text.assemble(*names, self._after_adapters()))
         for name, value in self._rows():
             grid.add_row(plain(name, "bold"), plain(value))
-        in_use, held = round(self._in_use * _BAR_CELLS), round((self._in_use + self._cached) * _BAR_CELLS)
-        grid.add_row(plain("Pool use", "bold"), plain(("█" * in_use).ljust(held, "▒").ljust(_BAR_CELLS, "·"), POOL))
-        return Group(plain(self._stats["model"], "bold"), plain(self._setting(), "dim"), grid)
+        grid.add_row(plain("Pool use", "bold"), self._bar_rich())
+        return Group(plain(self._stats["model"], "bold"), plain(self._subtitle(), "dim"), grid)
 
-    def _setting(self) -> str:
+    def _subtitle(self) -> str:
         stats = self._stats
-        level = f" ({stats['cpu_level']}, {counted(stats['threads'], 'thread')})" if stats["cpu_level"] else ""
-        return f"{stats['dtype']} · {stats['backend']} backend{level} · context of {stats['max_model_len']:,} tokens"
+        backend = f"{stats['backend']} backend"
+        if stats["cpu_level"]:
+            backend += f" ({stats['cpu_level']}, {counted(stats['threads'], 'thread')})"
+        return f"{stats['dtype']} · {backend} · context of {stats['max_model_len']:,} tokens"
+
+    def _after_adapters(self) -> str:
+        if self._adapter_count == 0:
+            return "none"
+        not_shown = self._adapter_count - len(self._shown_adapters)
+        return f"and {not_shown:,} more" if not_shown else ""
 
     def _rows(self) -> list[tuple[str, str]]:
         stats = self._stats
-        requests = f"{stats['requests_running']:,} running, {stats['requests_waiting']:,} waiting"
-        hits = f"{stats['cached_tokens']:,} of {counted(stats['prompt_tokens'], 'prompt token')} from the cache"
-        pool = f"{self._in_use:.0%} in use and {self._cached:.0%} cached, of {stats['kv_cache_tokens']:,} tokens"
-        images = f"{_size(stats['image_bytes'])} of {_size(stats['image_cache_memory'])}"
-        return [
-            ("Requests", f"{requests}, {stats['requests_finished']:,} finished; {hits}"),
-            ("Base weights", _size(stats["weight_bytes"])),
-            ("Adapter weights", f"{_size(stats['adapter_bytes'])} for the {stats['adapters_resident']:,} in memory"),
-            ("K/V pool", f"{_size(stats['kv_bytes'])}: {pool}"),
-            *([("Image cache", images)] if stats["image_cache_memory"] else []),
+        requests = (
+            f"{stats['requests_running']:,} running, {stats['requests_waiting']:,} waiting, "
+            f"{stats['requests_finished']:,} finished; {stats['cached_tokens']:,} of "
+            f"{counted(stats['prompt_tokens'], 'prompt token')} from the cache"
+        )
+        adapter_bytes = byte_size(stats["adapter_bytes"])
+        pool = (
+            f"{byte_size(stats['kv_bytes'])}: {self._share_in_use:.0%} in use and "
+            f"{self._share_cached:.0%} cached, of {stats['kv_cache_tokens']:,} tokens"
+        )
+        rows = [
+            ("Requests", requests),
+            ("Base weights", byte_size(stats["weight_bytes"])),
+            ("Adapter weights", f"{adapter_bytes} for the {stats['adapters_resident']:,} in memory"),
+            ("K/V pool", pool),
         ]
+        if stats["image_cache_memory"]:
+            limit = byte_size(stats["image_cache_memory"])
+            rows.append(("Image cache", f"{byte_size(stats['image_bytes'])} of {limit}"))
+        return rows
 
     def _bar_html(self) -> Html:
-        parts = (
-            tag("div", style=f"width:{share:.1%};background:{POOL};opacity:{opacity}")
-            for share, opacity in ((self._in_use, 1), (self._cached, 0.5))
+        return tag(
+            "div",
+            tag("div", style=f"width:{self._share_in_use:.1%};background:{POOL};opacity:1"),
+            tag("div", style=f"width:{self._share_cached:.1%};background:{POOL};opacity:0.5"),
+            style=f"display:flex;width:260px;height:10px;margin-top:5px;background:{FAINT}",
         )
-        return tag("div", *parts, style=f"display:flex;width:260px;height:10px;margin-top:5px;background:{FAINT}")
 
-
-def _size(count: int) -> str:
-    scale, unit = next((each for each in ((2**30, "GiB"), (2**20, "MiB")) if count >= each[0]), (2**10, "KiB"))
-    return f"{count / scale:,.1f} {unit}"
+    def _bar_rich(self) -> Text:
+        in_use = round(self._share_in_use * _BAR_CELLS)
+        held = round((self._share_in_use + self._share_cached) * _BAR_CELLS)
+        bar = "█" * in_use + "▒" * (held - in_use)
+        return plain(bar.ljust(_BAR_CELLS, "·"), POOL)

@@ -1,6 +1,7 @@
 """Builds HTML and SVG in which every plain string is escaped.
 
-Styles are inline, and colours are the page's own or translucent, so that a view suits any theme and changes no other.
+Styles are inline, and colours are either the page's own or translucent. So a view suits any theme,
+and changes nothing around it.
 """
 
 from collections.abc import Iterable
@@ -20,16 +21,20 @@ class Html(str):
 
 
 def join(children: Iterable[str]) -> Html:
-    return Html("".join(child if isinstance(child, Html) else escape(printable(child)) for child in children))
+    return Html("".join(map(_as_html, children)))
 
 
 def tag(element: str, /, *children: str, **attributes: object) -> Html:
     """In an attribute's name, "_" stands for "-", and is dropped at the end."""
-    pairs = (f' {name.rstrip("_").replace("_", "-")}="{join([str(value)])}"' for name, value in attributes.items())
-    return Html(f"<{element}{''.join(pairs)}>{join(children)}</{element}>")
+    opening = element
+    for keyword, value in attributes.items():
+        name = keyword.rstrip("_").replace("_", "-")
+        opening += f' {name}="{_as_html(str(value))}"'
+    return Html(f"<{opening}>{join(children)}</{element}>")
 
 
 def view(*children: str) -> str:
+    """The outermost element of everything that a notebook shows."""
     style = "font:13px/1.5 system-ui,sans-serif;text-align:left"
     return str(tag("div", *children, class_=f"lorakit {_NO_MATHEMATICS}", style=style))
 
@@ -39,25 +44,30 @@ def aside(*children: str) -> Html:
 
 
 def verbatim(*children: str) -> Html:
-    return tag("div", *children, style=f"{MONOSPACE};white-space:pre-wrap;overflow-wrap:anywhere;margin:4px 0")
+    style = f"{MONOSPACE};white-space:pre-wrap;overflow-wrap:anywhere;margin:4px 0"
+    return tag("div", *children, style=style)
 
 
 def chip(label: str, color: str) -> Html:
-    return tag("span", tag("span", "● ", style=f"color:{color}"), label, style="margin-right:12px;font-weight:600")
+    dot = tag("span", "● ", style=f"color:{color}")
+    return tag("span", dot, label, style="margin-right:12px;font-weight:600")
 
 
 def table(rows: Iterable[tuple[str, str]]) -> Html:
-    lines = (
-        tag("tr", tag("th", name, style=_CELL), tag("td", value, style=_CELL), style="background:none")
-        for name, value in rows
-    )
-    return tag("table", *lines, style="border-collapse:collapse;margin:4px 0;font:inherit;color:inherit")
+    lines = []
+    for name, value in rows:
+        cells = [tag("th", name, style=_CELL), tag("td", value, style=_CELL)]
+        lines.append(tag("tr", *cells, style="background:none"))
+    style = "border-collapse:collapse;margin:4px 0;font:inherit;color:inherit"
+    return tag("table", *lines, style=style)
 
 
-def page(title: str, body: Html) -> str:
-    head = tag(
-        "head", Html('<meta charset="utf-8"><meta name="color-scheme" content="light dark">'), tag("title", title)
-    )
-    return "<!doctype html>\n" + tag(
-        "html", head, tag("body", body, style="max-width:920px;margin:16px auto"), lang="en"
-    )
+def page(title: str, content: Html) -> str:
+    meta = Html('<meta charset="utf-8"><meta name="color-scheme" content="light dark">')
+    head = tag("head", meta, tag("title", title))
+    body = tag("body", content, style="max-width:920px;margin:16px auto")
+    return "<!doctype html>\n" + tag("html", head, body, lang="en")
+
+
+def _as_html(text: str) -> str:
+    return text if isinstance(text, Html) else escape(printable(text))

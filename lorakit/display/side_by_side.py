@@ -1,56 +1,67 @@
-"""Answers in columns, each marked where it departs from one of them."""
+"""Answers in columns, each marked where it departs from a reference answer."""
 
 from rich import box
 from rich.console import Group
 from rich.table import Table
 
-from lorakit.display.colors import colors_of
-from lorakit.display.completion import answer_html, answer_rich, facts_of, shading_notes, thumbnails_html
-from lorakit.display.markup import aside, chip, tag, view
+from lorakit.display.answer import legend_lines, statistics_line, text_html, text_rich, thumbnails_html
+from lorakit.display.colors import adapter_colors
+from lorakit.display.markup import Html, aside, chip, tag, view
 from lorakit.display.printable import plain
-from lorakit.results import Completion
-from lorakit.tracing.wording import adapter_label
+from lorakit.display.records import Answer, AnswerColumn
 
 _MOST_TERMINAL_COLUMNS = 4
+_GRID = "display:grid;grid-template-columns:repeat(auto-fit,minmax(200px,1fr));gap:16px;margin:4px 0"
 
 
 class SideBySide:
-    def __init__(
-        self, answers: list[Completion], reference: Completion, departures: list[int | None], notes: list[str]
-    ) -> None:
-        self._columns = list(zip(answers, departures, strict=True))
+    """`reference` is the answer of one of the columns."""
+
+    def __init__(self, columns: list[AnswerColumn], reference: Answer, notes: list[str]) -> None:
+        answers = [column.answer for column in columns]
+        self._columns = columns
         self._reference = reference
-        self._notes = [*notes, *shading_notes(answers)]
-        self._colors = colors_of(adapter_label(answer.adapter) for answer in answers)
+        self._notes = [*notes, *legend_lines(answers)]
+        self._colors = adapter_colors(answer.adapter for answer in answers)
 
     def html(self) -> str:
-        columns = []
-        for answer, departure in self._columns:
-            label = adapter_label(answer.adapter)
-            parts = chip(label, self._colors[label]), answer_html(answer, departure)
-            footer = map(aside, self._footer(answer, departure))
-            style = f"border-top:2px solid {self._colors[label]};padding-top:4px"
-            columns.append(tag("div", *parts, *footer, style=style))
-        grid = "display:grid;grid-template-columns:repeat(auto-fit,minmax(200px,1fr));gap:16px;margin:4px 0"
-        return view(thumbnails_html(self._reference), tag("div", *columns, style=grid), *map(aside, self._notes))
+        grid = tag("div", *map(self._column_html, self._columns), style=_GRID)
+        return view(thumbnails_html(self._reference), grid, *map(aside, self._notes))
 
     def rich(self) -> Group:
-        starts = range(0, len(self._columns), _MOST_TERMINAL_COLUMNS)
-        tables = (self._table(self._columns[start : start + _MOST_TERMINAL_COLUMNS]) for start in starts)
-        return Group(*tables, *(plain(note, "dim") for note in self._notes))
+        tables = []
+        for start in range(0, len(self._columns), _MOST_TERMINAL_COLUMNS):
+            tables.append(self._table(self._columns[start : start + _MOST_TERMINAL_COLUMNS]))
+        notes = [plain(note, "dim") for note in self._notes]
+        return Group(*tables, *notes)
 
-    def _table(self, columns: list[tuple[Completion, int | None]]) -> Table:
+    def _column_html(self, column: AnswerColumn) -> Html:
+        color = self._colors[column.answer.adapter]
+        return tag(
+            "div",
+            chip(column.answer.adapter, color),
+            text_html(column.answer, column.departure),
+            *map(aside, self._footer(column)),
+            style=f"border-top:2px solid {color};padding-top:4px",
+        )
+
+    def _table(self, columns: list[AnswerColumn]) -> Table:
         table = Table(box=box.SQUARE, expand=True, show_lines=True)
-        for answer, _ in columns:
-            label = adapter_label(answer.adapter)
+        texts = []
+        footers = []
+        for column in columns:
+            label = column.answer.adapter
             table.add_column(plain(label, self._colors[label]), ratio=1, overflow="fold")
-        table.add_row(*(answer_rich(*column) for column in columns))
-        table.add_row(*(plain("\n".join(self._footer(*column)), "dim") for column in columns))
+            texts.append(text_rich(column.answer, column.departure))
+            footers.append(plain("\n".join(self._footer(column)), "dim"))
+        table.add_row(*texts)
+        table.add_row(*footers)
         return table
 
-    def _footer(self, answer: Completion, departure: int | None) -> list[str]:
-        if answer is self._reference:
-            return [facts_of(answer)]
-        reference = adapter_label(self._reference.adapter)
-        verdict = f"same as {reference}" if departure is None else f"departs from {reference} at token {departure}"
-        return [verdict, facts_of(answer)]
+    def _footer(self, column: AnswerColumn) -> list[str]:
+        statistics = statistics_line(column.answer)
+        if column.answer is self._reference:
+            return [statistics]
+        if column.departure is None:
+            return [f"same as {self._reference.adapter}", statistics]
+        return [f"departs from {self._reference.adapter} at token {column.departure}", statistics]

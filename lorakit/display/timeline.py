@@ -4,98 +4,115 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from lorakit.base.events import DecodeEvent, Event, EvictEvent, PrefillEvent
-from lorakit.display.colors import colors_of
-from lorakit.tracing.request_history import RequestHistory
-from lorakit.tracing.wording import adapter_label, duration, short_id
+from lorakit.display.colors import adapter_colors
+from lorakit.display.records import Activity, PoolSample, RequestActivity
+from lorakit.display.wording import duration, short_id
 
 MOST_LANES = 40
 # Where phases share a column, the later one here is drawn.
 _PRECEDENCE = ("queue", "decode", "adapter load", "preemption", "prefill", "image")
 
 
-class Clock:
-    """Counts only the time in which some request was alive: a notebook or a server is idle for most of a trace."""
+class BusyClock:
+    """Counts only the time in which some request was alive. A notebook or a server is mostly idle."""
 
-    def __init__(self, stories: list[RequestHistory]) -> None:
+    def __init__(self, requests: list[RequestActivity]) -> None:
+        # One entry in each for every unbroken period of work.
         self._starts: list[float] = []
         self._stops: list[float] = []
         self._busy_before: list[float] = []
         self.busy_seconds = 0.0
-        for story in sorted(stories, key=lambda story: story.start):
-            if not self._stops or story.start > self._stops[-1]:
-                self._starts.append(story.start)
-                self._stops.append(story.start)
+        for request in sorted(requests, key=lambda request: request.start):
+            if not self._stops or request.start > self._stops[-1]:
+                self._starts.append(request.start)
+                self._stops.append(request.start)
                 self._busy_before.append(self.busy_seconds)
-            self.busy_seconds += max(0.0, story.stop - self._stops[-1])
-            self._stops[-1] = max(self._stops[-1], story.stop)
+            self.busy_seconds += max(0.0, request.stop - self._stops[-1])
+            self._stops[-1] = max(self._stops[-1], request.stop)
         self.idle_seconds = self._stops[-1] - self._starts[0] - self.busy_seconds
 
-    def share(self, time: float) -> float:
+    def progress(self, time: float) -> float:
         """How much of the busy time had passed, from 0 to 1."""
-        index = max(0, bisect_right(self._starts, time) - 1)
-        within = max(0.0, min(time, self._stops[index]) - self._starts[index])
-        return (self._busy_before[index] + within) / (self.busy_seconds or 1)
+        period = max(0, bisect_right(self._starts, time) - 1)
+        within = max(0.0, min(time, self._stops[period]) - self._starts[period])
+        return (self._busy_before[period] + within) / (self.busy_seconds or 1)
 
 
 @dataclass(frozen=True)
 class Lane:
-    request: str
+    request_id: str
     adapter: str
-    facts: str
+    caption: str
     phases: list[str | None]  # one for each column
-    hit: int | None  # the column where it reused a prefix
-    preemptions: list[int]
+    hit_column: int | None
+    preemption_columns: list[int]
 
 
 class Timeline:
-    """Needs at least one story. With more than MOST_LANES, the slowest get the lanes."""
+    """Needs at least one request. With more than MOST_LANES, the slowest get the lanes."""
 
-    def __init__(self, events: list[Event], stories: list[RequestHistory], columns: int) -> None:
+    def __init__(self, activity: Activity, columns: int) -> None:
         self.columns = columns
-        self.clock = Clock(stories)
-        slowest = sorted(stories, key=lambda story: story.seconds, reverse=True)[:MOST_LANES]
-        self.lanes = [self._lane(story) for story in sorted(slowest, key=lambda story: story.start)]
-        self.colors = colors_of(lane.adapter for lane in self.lanes)
-        self.evictions = sorted({self._column(event.time) for event in events if isinstance(event, EvictEvent)})
-        steps = {event.step: event for event in events if isinstance(event, PrefillEvent | DecodeEvent)}
-        self.pool_blocks = max((step.kv_blocks_total for step in steps.values()), default=0)
-        self.blocks_in_use, self.blocks_held = self._pool_use(list(steps.values()))
-        self.notes = []
-        if len(stories) > MOST_LANES:
-            self.notes.append(f"The lanes are the {MOST_LANES} slowest of {len(stories):,} requests.")
-        if self.clock.idle_seconds > self.clock.busy_seconds / 20:
-            self.notes.append(f"The axis leaves out {duration(self.clock.idle_seconds)} in which no request ran.")
+        self.clock = BusyClock(activity.requests)
 
-    def _lane(self, story: RequestHistory) -> Lane:
-        phases: list[str | None] = [None] * self.columns
-        for stretch in sorted(story.stretches, key=lambda stretch: _PRECEDENCE.index(stretch.phase)):
-            if stretch.phase == "adapter load" and stretch.seconds * self.columns < self.clock.busy_seconds / 2:
-                continue  # finding one that is in memory takes a moment too, and would look like a load
-            for column in self._columns(stretch.start, stretch.stop):
-                phases[column] = stretch.phase
-        cached = "" if story.prompt_tokens is None else f" · {story.cached_tokens}/{story.prompt_tokens} cached"
+        by_time_taken = sorted(activity.requests, key=lambda request: request.seconds, reverse=True)
+        shown = sorted(by_time_taken[:MOST_LANES], key=lambda request: request.start)
+        self.lanes = [self._lane(request) for request in shown]
+        self.colors = adapter_colors(lane.adapter for lane in self.lanes)
+        self.eviction_columns = self._columns_at(activity.eviction_times)
+
+        # For each column, the most blocks in use, and the most in use or cached.
+        self.blocks_in_use = [0] * columns
+        self.blocks_held = [0] * columns
+        self.pool_blocks = max((sample.total for sample in activity.pool_samples), default=0)
+        self._plot_pool(activity.pool_samples)
+
+        self.notes = []
+        request_count = len(activity.requests)
+        if request_count > MOST_LANES:
+            self.notes.append(f"The lanes are the {MOST_LANES} slowest of {request_count:,} requests.")
+        if self.clock.idle_seconds > self.clock.busy_seconds / 20:
+            idle = duration(self.clock.idle_seconds)
+            self.notes.append(f"The axis leaves out {idle} in which no request ran.")
+
+    def _lane(self, request: RequestActivity) -> Lane:
+        caption = duration(request.seconds) if request.is_finished else "unfinished"
+        if request.prompt_tokens is not None:
+            caption += f" · {request.cached_tokens}/{request.prompt_tokens} cached"
         return Lane(
-            request=short_id(story.request_id),
-            adapter=adapter_label(story.adapter),
-            facts=(duration(story.seconds) if story.finish else "unfinished") + cached,
-            phases=phases,
-            hit=self._column(story.admit.time) if story.admit and story.admit.cached_tokens else None,
-            preemptions=sorted({self._column(event.time) for event in story.preemptions}),
+            request_id=short_id(request.request_id),
+            adapter=request.adapter,
+            caption=caption,
+            phases=self._phases(request),
+            hit_column=None if request.hit_time is None else self._column_at(request.hit_time),
+            preemption_columns=self._columns_at(request.preemption_times),
         )
 
-    def _pool_use(self, steps: list[PrefillEvent | DecodeEvent]) -> tuple[list[int], list[int]]:
-        """Each column's most blocks in use, and most in use or cached. Between steps, the last step's hold."""
-        in_use, held = [0] * self.columns, [0] * self.columns
-        starts = [step.time - step.seconds for step in steps]
-        for step, start, stop in zip(steps, starts, [*starts[1:], math.inf], strict=False):
-            for column in self._columns(start, stop):
-                in_use[column] = max(in_use[column], step.kv_blocks_in_use)
-                held[column] = max(held[column], step.kv_blocks_in_use + step.kv_blocks_cached)
-        return in_use, held
+    def _phases(self, request: RequestActivity) -> list[str | None]:
+        phases: list[str | None] = [None] * self.columns
+        half_a_column = self.clock.busy_seconds / self.columns / 2
+        intervals = sorted(request.intervals, key=lambda each: _PRECEDENCE.index(each.phase))
+        for phase, start, stop in intervals:
+            # Finding an adapter that is in memory takes a moment too, and would look like a load.
+            if phase == "adapter load" and stop - start < half_a_column:
+                continue
+            for column in self._columns_between(start, stop):
+                phases[column] = phase
+        return phases
 
-    def _column(self, time: float) -> int:
-        return min(int(self.clock.share(time) * self.columns), self.columns - 1)
+    def _plot_pool(self, samples: list[PoolSample]) -> None:
+        stops = [sample.start for sample in samples[1:]] + [math.inf]
+        for sample, stop in zip(samples, stops, strict=False):
+            held = sample.in_use + sample.cached
+            for column in self._columns_between(sample.start, stop):
+                self.blocks_in_use[column] = max(self.blocks_in_use[column], sample.in_use)
+                self.blocks_held[column] = max(self.blocks_held[column], held)
 
-    def _columns(self, start: float, stop: float) -> range:
-        return range(self._column(start), self._column(stop) + 1)
+    def _column_at(self, time: float) -> int:
+        return min(int(self.clock.progress(time) * self.columns), self.columns - 1)
+
+    def _columns_at(self, times: list[float]) -> list[int]:
+        return sorted({self._column_at(time) for time in times})
+
+    def _columns_between(self, start: float, stop: float) -> range:
+        return range(self._column_at(start), self._column_at(stop) + 1)

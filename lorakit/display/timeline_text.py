@@ -1,5 +1,6 @@
 """A timeline in a terminal's cells, as wide as the terminal."""
 
+import math
 from dataclasses import dataclass
 
 from rich.cells import cell_len
@@ -7,59 +8,84 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from lorakit.base.events import Event
 from lorakit.display.colors import ALARM, HIT, POOL
 from lorakit.display.printable import plain
+from lorakit.display.records import Activity
 from lorakit.display.timeline import Lane, Timeline
-from lorakit.tracing.request_history import RequestHistory
-from lorakit.tracing.wording import adapter_label, clipped, duration
+from lorakit.display.wording import clipped, duration
 
-_CELLS = {"queue": "·", "adapter load": "~", "image": "▒", "prefill": "█", "decode": "━", "preemption": "┄"}
-_HIT, _PREEMPTED, _EVICTION = "◆", "✕", "▼"
-_LEVELS = " ▁▂▃▄▅▆▇█"
+_PHASE_SYMBOLS = {
+    "queue": "·",
+    "adapter load": "~",
+    "image": "▒",
+    "prefill": "█",
+    "decode": "━",
+    "preemption": "┄",
+}
+_MARK_SYMBOLS = {"cache hit": "◆", "preempted": "✕", "eviction": "▼"}
+_BARS = " ▁▂▃▄▅▆▇█"
 _NAME_CHARACTERS = 13
-_ID_AND_FACTS_CELLS = 38
+_ID_AND_CAPTION_CELLS = 38
 _FEWEST_COLUMNS = 10
 
 
 @dataclass(frozen=True)
 class TimelineText:
-    events: list[Event]
-    stories: list[RequestHistory]
+    activity: Activity
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        names = max(cell_len(clipped(adapter_label(story.adapter), _NAME_CHARACTERS)) for story in self.stories)
-        columns = max(_FEWEST_COLUMNS, options.max_width - _ID_AND_FACTS_CELLS - names)
-        timeline = Timeline(self.events, self.stories, columns)
-        grid = Table.grid(padding=(0, 1))
-        for _ in range(4):
-            grid.add_column(no_wrap=True)
-        for lane in timeline.lanes:
-            color = timeline.colors[lane.adapter]
-            name = plain(clipped(lane.adapter, _NAME_CHARACTERS), color)
-            grid.add_row(plain(lane.request), name, _cells(lane, color), plain(lane.facts, "dim"))
-        _add_pool(grid, timeline)
-        grid.add_row("", "", plain("0" + duration(timeline.clock.busy_seconds).rjust(columns - 1), "dim"))
-        yield grid
-        keys = _CELLS | {"cache hit": _HIT, "preempted": _PREEMPTED, "eviction": _EVICTION}
-        yield plain("  ".join(f"{cell} {name}" for name, cell in keys.items()), "dim")
-        yield from (plain(note, "dim") for note in timeline.notes)
+        timeline = Timeline(self.activity, self._columns_within(options.max_width))
+        yield _grid(timeline)
+        symbols = _PHASE_SYMBOLS | _MARK_SYMBOLS
+        yield plain("  ".join(f"{symbol} {name}" for name, symbol in symbols.items()), "dim")
+        for note in timeline.notes:
+            yield plain(note, "dim")
+
+    def _columns_within(self, width: int) -> int:
+        names = {clipped(request.adapter, _NAME_CHARACTERS) for request in self.activity.requests}
+        return max(_FEWEST_COLUMNS, width - _ID_AND_CAPTION_CELLS - max(map(cell_len, names)))
 
 
-def _cells(lane: Lane, color: str) -> Text:
-    cells = [(_CELLS[phase] if phase else " ", ALARM if phase == "preemption" else color) for phase in lane.phases]
-    if lane.hit is not None:
-        cells[lane.hit] = (_HIT, HIT)
-    for column in lane.preemptions:
-        cells[column] = (_PREEMPTED, ALARM)
+def _grid(timeline: Timeline) -> Table:
+    """Each row has a request's id, its adapter, a drawing and a caption."""
+    grid = Table.grid(padding=(0, 1))
+    for _ in range(4):
+        grid.add_column(no_wrap=True)
+    for lane in timeline.lanes:
+        color = timeline.colors[lane.adapter]
+        name = plain(clipped(lane.adapter, _NAME_CHARACTERS), color)
+        grid.add_row(plain(lane.request_id), name, _lane(lane, color), plain(lane.caption, "dim"))
+    if timeline.eviction_columns:
+        grid.add_row("", "", _evictions(timeline))
+    peak = max(timeline.blocks_in_use)
+    caption = f"peak {peak:,} of {timeline.pool_blocks:,} blocks"
+    grid.add_row("K/V pool", "", _pool(timeline, peak), plain(caption, "dim"))
+    axis = "0" + duration(timeline.clock.busy_seconds).rjust(timeline.columns - 1)
+    grid.add_row("", "", plain(axis, "dim"))
+    return grid
+
+
+def _lane(lane: Lane, color: str) -> Text:
+    cells = []
+    for phase in lane.phases:
+        symbol = _PHASE_SYMBOLS[phase] if phase else " "
+        cells.append((symbol, ALARM if phase == "preemption" else color))
+    if lane.hit_column is not None:
+        cells[lane.hit_column] = (_MARK_SYMBOLS["cache hit"], HIT)
+    for column in lane.preemption_columns:
+        cells[column] = (_MARK_SYMBOLS["preempted"], ALARM)
     return Text.assemble(*cells)
 
 
-def _add_pool(grid: Table, timeline: Timeline) -> None:
-    if timeline.evictions:
-        marks = "".join(_EVICTION if column in timeline.evictions else " " for column in range(timeline.columns))
-        grid.add_row("", "", plain(marks, ALARM))
-    peak = max(timeline.blocks_in_use)
-    levels = "".join(_LEVELS[-(-(len(_LEVELS) - 1) * blocks // (peak or 1))] for blocks in timeline.blocks_in_use)
-    facts = f"peak {peak:,} of {timeline.pool_blocks:,} blocks"
-    grid.add_row("K/V pool", "", plain(levels, POOL), plain(facts, "dim"))
+def _evictions(timeline: Timeline) -> Text:
+    cells = [" "] * timeline.columns
+    for column in timeline.eviction_columns:
+        cells[column] = _MARK_SYMBOLS["eviction"]
+    return plain("".join(cells), ALARM)
+
+
+def _pool(timeline: Timeline, peak: int) -> Text:
+    tallest = len(_BARS) - 1
+    # Rounded up, so that a pool that is in use at all shows.
+    heights = [math.ceil(tallest * blocks / (peak or 1)) for blocks in timeline.blocks_in_use]
+    return plain("".join(_BARS[height] for height in heights), POOL)

@@ -11,8 +11,8 @@ from lorakit.base.errors import LorakitError
 from lorakit.base.events import FinishReason
 from lorakit.base.sampling import Choice
 from lorakit.base.settings import Sampling
+from lorakit.display.wording import adapter_label
 from lorakit.results import Completion, Delta
-from lorakit.tracing.wording import adapter_label
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -6,7 +6,6 @@ from lorakit.base.errors import LorakitError
 
 FORMAT = "lorakit-trace"
 VERSION = 1
-MARK = f'"{FORMAT}"'.encode()  # near the start of a trace of any version
 
 
 class TraceError(LorakitError):

@@ -3,11 +3,10 @@
 import hashlib
 import secrets
 from array import array
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from lorakit.base.batch import BLOCK_TOKENS
-from lorakit.base.events import AdmitEvent, Event, EvictEvent, FinishEvent, ImageEvent
+from lorakit.base.events import AdmitEvent, Event, EvictEvent, FinishEvent, ImageEvent, stored_fields
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,58 +21,59 @@ class RedactedFinishEvent(FinishEvent):
     fingerprints: tuple[str, ...]  # one for each block that the answer filled
 
 
-def values_of(event: Event) -> dict[str, Any]:
-    """The fields that a trace stores."""
-    return {field.name: getattr(event, field.name) for field in fields(event) if field.compare}
-
-
 class Redactor:
-    """Every digest is keyed with a secret that is never stored, so a reader cannot test a guess at a prompt."""
+    """Hashes with a secret key that is never stored, so a reader cannot test a guess at a prompt."""
 
     def __init__(self) -> None:
         self._secret = secrets.token_bytes(16)
-        self._tails: dict[str | None, tuple[int, ...]] = {}  # of running prompts, after their last full block
+        # For each running request, the tokens of its prompt after the last full block.
+        self._tails: dict[str | None, tuple[int, ...]] = {}
 
     def redact(self, event: Event) -> Event:
         match event:
             case AdmitEvent():
-                return self._admit(event)
+                return self._redact_admit(event)
             case FinishEvent():
-                return self._finish(event)
+                return self._redact_finish(event)
             case EvictEvent():
-                image_key = event.image_key and self._digest(event.image_key.encode())
-                return replace(event, block_keys=self._digests(event.block_keys), image_key=image_key)
+                block_keys = tuple(map(self._hide, event.block_keys))
+                image_key = event.image_key and self._hide(event.image_key)
+                return replace(event, block_keys=block_keys, image_key=image_key)
             case ImageEvent():
-                return replace(event, key=self._digest(event.key.encode()))
+                return replace(event, key=self._hide(event.key))
         return event
 
-    def _admit(self, event: AdmitEvent) -> Event:
+    def _redact_admit(self, event: AdmitEvent) -> Event:
         prompt = event.prompt_token_ids
-        self._tails[event.request_id] = prompt[len(prompt) - len(prompt) % BLOCK_TOKENS :]
-        hidden: dict[str, Any] = {
-            "prompt_token_ids": (),
-            "missed_key": event.missed_key and self._digest(event.missed_key.encode()),
-            "salt": event.salt and self._digest(event.salt.encode()),
-            "image_digests": self._digests(event.image_digests),
-        }
-        return RedactedAdmitEvent(
-            **values_of(event) | hidden, prompt_tokens=len(prompt), fingerprints=self._fingerprints(prompt)
+        in_full_blocks = len(prompt) // BLOCK_TOKENS * BLOCK_TOKENS
+        self._tails[event.request_id] = prompt[in_full_blocks:]
+        fields = stored_fields(event)
+        fields.update(
+            prompt_token_ids=(),
+            prompt_tokens=len(prompt),
+            fingerprints=self._fingerprints(prompt),
+            missed_key=event.missed_key and self._hide(event.missed_key),
+            salt=event.salt and self._hide(event.salt),
+            image_digests=tuple(map(self._hide, event.image_digests)),
         )
+        return RedactedAdmitEvent(**fields)
 
-    def _finish(self, event: FinishEvent) -> Event:
+    def _redact_finish(self, event: FinishEvent) -> Event:
+        fields = stored_fields(event)
+        fields.update(token_ids=(), generated_tokens=len(event.token_ids), fingerprints=())
         tail = self._tails.pop(event.request_id, None)
-        return RedactedFinishEvent(
-            **values_of(replace(event, token_ids=())),
-            generated_tokens=len(event.token_ids),
-            fingerprints=() if tail is None else self._fingerprints(tail + event.token_ids[:-1]),
-        )
+        if tail is not None:
+            # The answer's last token is never computed, so it is in no block.
+            fields["fingerprints"] = self._fingerprints(tail + event.token_ids[:-1])
+        return RedactedFinishEvent(**fields)
 
     def _fingerprints(self, tokens: tuple[int, ...]) -> tuple[str, ...]:
-        stops = range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS)
-        return tuple(self._digest(array("I", tokens[stop - BLOCK_TOKENS : stop]).tobytes()) for stop in stops)
+        starts = range(0, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS)
+        blocks = (array("I", tokens[start : start + BLOCK_TOKENS]) for start in starts)
+        return tuple(self._digest(block.tobytes()) for block in blocks)
 
-    def _digests(self, keys: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(self._digest(key.encode()) for key in keys)
+    def _hide(self, key: str) -> str:
+        return self._digest(key.encode())
 
     def _digest(self, data: bytes) -> str:
         return hashlib.blake2b(data, key=self._secret, digest_size=8).hexdigest()

@@ -7,10 +7,12 @@ from lorakit.base.events import AdmitEvent, DecodeEvent, Event, FinishEvent, Ima
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 
 PHASES = ("queue", "adapter load", "image", "prefill", "decode", "preemption")
+# An eviction carries a request's id too, but is not about that request's time.
+_REQUEST_EVENTS = (AdmitEvent, PrefillEvent, DecodeEvent, ImageEvent, PreemptEvent, FinishEvent)
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class Interval:
     """Time that a request spent in one of the PHASES, and the event that told of it."""
 
     phase: str
@@ -35,7 +37,7 @@ class RequestHistory:
     finish: FinishEvent | None = None
     preemptions: list[PreemptEvent] = field(default_factory=list)
     tiles: list[ImageEvent] = field(default_factory=list)
-    stretches: list[Stretch] = field(default_factory=list)
+    intervals: list[Interval] = field(default_factory=list)
     _lost_tokens: int = 0  # the most that it had computed when it was preempted
 
     @property
@@ -52,8 +54,8 @@ class RequestHistory:
 
     @property
     def cached_tokens(self) -> int | None:
-        known = self.admit or self.finish
-        return known.cached_tokens if known else None
+        event = self.admit or self.finish
+        return event.cached_tokens if event else None
 
     @property
     def generated_tokens(self) -> int | None:
@@ -62,22 +64,22 @@ class RequestHistory:
         return len(self.finish.token_ids) if self.finish else None
 
     def seconds_in(self, phase: str) -> float:
-        return sum(stretch.seconds for stretch in self.stretches if stretch.phase == phase)
+        return sum(interval.seconds for interval in self.intervals if interval.phase == phase)
 
     def add(self, event: Event) -> None:
         self.stop = max(self.stop, event.time)
         match event:
             case AdmitEvent():
-                self._admitted(event)
+                self._add_admission(event)
             case PrefillEvent():
                 phase = "preemption" if event.start < self._lost_tokens else "prefill"
-                self._spent(phase, event.time, event.seconds, event)
+                self._add_interval(phase, event.time, event.seconds, event)
             case DecodeEvent():
-                self._spent("decode", event.time, event.seconds, event)
+                self._add_interval("decode", event.time, event.seconds, event)
             case ImageEvent():
                 self.tiles.append(event)
                 if event.source == "encoded":
-                    self._spent("image", event.time, event.seconds, event)
+                    self._add_interval("image", event.time, event.seconds, event)
             case PreemptEvent():
                 self.preemptions.append(event)
                 self._lost_tokens = max(self._lost_tokens, event.tokens)
@@ -85,36 +87,39 @@ class RequestHistory:
                 self.finish = event
                 self.start = min(self.start, event.time - event.total_seconds)
 
-    def _admitted(self, event: AdmitEvent) -> None:
+    def _add_admission(self, event: AdmitEvent) -> None:
         if not event.resumed:
             self.admit = event
         if event.adapter_load_seconds:
-            self._spent("adapter load", event.time - event.queue_seconds, event.adapter_load_seconds, event)
-        self._spent("preemption" if event.resumed else "queue", event.time, event.queue_seconds, event)
+            queued_at = event.time - event.queue_seconds
+            self._add_interval("adapter load", queued_at, event.adapter_load_seconds, event)
+        phase = "preemption" if event.resumed else "queue"
+        self._add_interval(phase, event.time, event.queue_seconds, event)
 
-    def _spent(self, phase: str, stop: float, seconds: float, event: Event) -> None:
+    def _add_interval(self, phase: str, stop: float, seconds: float, event: Event) -> None:
         start = stop - seconds
-        # A request is admitted during a step, whose first moments it has already spent in the queue.
-        if self.stretches:
-            start = min(max(start, self.stretches[-1].stop), stop)
-        self.stretches.append(Stretch(phase, start, stop - start, event))
+        # A request is admitted during a step, so the step's first moments are queue time already.
+        if self.intervals:
+            start = max(start, self.intervals[-1].stop)
+            start = min(start, stop)
+        self.intervals.append(Interval(phase, start, stop - start, event))
         self.start = min(self.start, start)
 
 
-def phases_of(stories: list[RequestHistory]) -> list[str]:
-    """Those worth a line: a text model's trace says nothing of images."""
-    return [phase for phase in PHASES if phase != "image" or any(story.tiles for story in stories)]
+def phases_to_show(histories: list[RequestHistory]) -> list[str]:
+    """A text model's trace says nothing of images."""
+    has_images = any(history.tiles for history in histories)
+    return [phase for phase in PHASES if has_images or phase != "image"]
 
 
 def gather_histories(events: Iterable[Event]) -> list[RequestHistory]:
     """In the order of their first events."""
-    stories: dict[str, RequestHistory] = {}
+    histories: dict[str, RequestHistory] = {}
     for event in events:
-        about_request = isinstance(
-            event, AdmitEvent | PrefillEvent | DecodeEvent | ImageEvent | PreemptEvent | FinishEvent
-        )
-        if about_request and (request_id := event.request_id):
-            if request_id not in stories:
-                stories[request_id] = RequestHistory(request_id, event.adapter, event.time, event.time)
-            stories[request_id].add(event)
-    return list(stories.values())
+        request_id = event.request_id
+        if not (request_id and isinstance(event, _REQUEST_EVENTS)):
+            continue
+        if request_id not in histories:
+            histories[request_id] = RequestHistory(request_id, event.adapter, event.time, event.time)
+        histories[request_id].add(event)
+    return list(histories.values())

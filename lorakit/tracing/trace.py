@@ -8,27 +8,30 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lorakit.base.checks import Checker, as_path
+from lorakit.base.checks import Checker
 from lorakit.base.errors import first_line
-from lorakit.base.events import Event
+from lorakit.base.events import Event, as_row
+from lorakit.display.records import Explanation, TraceSummary
+from lorakit.display.trace import trace_html, trace_page, trace_rich
+from lorakit.display.wording import adapter_label, counted, duration, short_id
 from lorakit.results import Completion
+from lorakit.tracing.chrome import chrome_trace
 from lorakit.tracing.explanation import explain
-from lorakit.tracing.exports import chrome_trace, row_of
+from lorakit.tracing.files import CHROME_FILE, HTML_FILE, checked_path
 from lorakit.tracing.header import Header, TraceError
 from lorakit.tracing.request_history import RequestHistory, gather_histories
+from lorakit.tracing.summary import summarize
 from lorakit.tracing.vocabulary import Vocabulary
-from lorakit.tracing.wording import counted
-from lorakit.tracing.writer import TraceWriter, cannot_write
+from lorakit.tracing.writer import TraceWriter
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-    from lorakit.display.trace import TraceView
 
 MAX_EVENTS = 200_000
 # Long prompts could fill the memory with few events, so their ids and keys have a limit of their own.
 _MAX_ITEMS = 2_000_000
 _ITEM_FIELDS = ("prompt_token_ids", "token_ids", "block_keys", "fingerprints")
+_MOST_EXPLAINED_ON_A_PAGE = 10
 
 _check = Checker(TraceError)
 
@@ -36,10 +39,11 @@ _check = Checker(TraceError)
 class Trace:
     """Made by `engine.trace()`, or read from a file by `Trace.open`.
 
-    `events` lists the newest events in order, and `dropped` counts the older ones that made way for them.
+    `events` lists the newest events in order, and `dropped` counts the older ones that made way.
     """
 
     def __init__(self, header: Header, vocabulary: Vocabulary, max_events: int, file: Path | None) -> None:
+        # An engine may be adding to these on another thread, so each reader works on a copy.
         self.events: list[Event] = []
         self.dropped = 0
         self._header = header
@@ -47,7 +51,7 @@ class Trace:
         self._max_events = _check.whole("max_events", max_events, 1)
         self._max_items = _MAX_ITEMS * max(1, self._max_events / MAX_EVENTS)
         self._items = 0
-        self._file = file and os.path.realpath(file)
+        self._own_file = os.path.realpath(file) if file else None
         self._file_notes: list[str] = []
 
     @staticmethod
@@ -60,11 +64,12 @@ class Trace:
             with source.open("rb") as file:
                 reader = TraceReader(source, file)
                 trace = Trace(reader.header, reader.vocabulary, max_events, source)
-                trace.dropped, trace._file_notes = reader.dropped, reader.notes
+                trace.dropped = reader.dropped
                 for event in reader.events():
                     trace._keep(event)
         except OSError as error:
-            raise TraceError(f"Cannot read {source}: {first_line(error)}.") from None
+            raise TraceError("Cannot read ", source, f": {first_line(error)}.") from None
+        trace._file_notes = reader.notes
         return trace
 
     @property
@@ -74,99 +79,117 @@ class Trace:
     @property
     def notes(self) -> list[str]:
         """A sentence for each way in which the trace is incomplete."""
-        dropped = (
-            f"Dropped the oldest {counted(self.dropped, 'event')} to bound memory. A larger max_events keeps more."
-        )
-        return [dropped, *self._file_notes] if self.dropped else [*self._file_notes]
+        notes = []
+        if self.dropped:
+            dropped = counted(self.dropped, "event")
+            notes.append(f"Dropped the oldest {dropped} to bound memory. A larger max_events keeps more.")
+        return notes + self._file_notes
 
     def explain(self, request: Completion | str | None = None) -> str:
         """Where a request's time went, and why its prefix missed the cache.
 
-        `request` is a Completion, its id or the start of that. Left out, it is the one that ended last.
+        `request` is a Completion, its id or the start of that. Left out, it is the last that ended.
         """
-        events = self.events.copy()  # the engine may be adding to them
-        story = self._find(gather_histories(events), request)
-        return explain(story, events, self._header, self._vocabulary, self.dropped)
+        events = self.events.copy()
+        history = self._find(gather_histories(events), request)
+        return self._explain(history, events)
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each event, as `pandas.DataFrame` takes them."""
-        return [row_of(event) for event in self.events.copy()]
+        return [as_row(event) for event in self.events.copy()]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the events that are in memory as JSON Lines, for `Trace.open` and `lorakit trace`."""
-        with closing(TraceWriter(self._destination(path), self._header, self._vocabulary, self.dropped)) as writer:
+        writer = TraceWriter(self._destination(path), self._header, self._vocabulary, self.dropped)
+        with closing(writer):
             for event in self.events.copy():
                 writer.write(event)
 
     def save_chrome(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome's trace format, which Perfetto opens."""
-        _write(self._destination(path), json.dumps(chrome_trace(self.events.copy(), self.model)))
+        destination = self._destination(path)
+        CHROME_FILE.write(destination, json.dumps(chrome_trace(self.events.copy(), self.model)))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline as a web page, with the slowest requests explained."""
-        _write(self._destination(path), self._view().page())
+        destination = self._destination(path)
+        events = self.events.copy()
+        histories = gather_histories(events)
+        slowest = sorted(histories, key=lambda history: history.seconds, reverse=True)
+        explanations = [
+            Explanation(_heading(history), self._explain(history, events))
+            for history in slowest[:_MOST_EXPLAINED_ON_A_PAGE]
+        ]
+        summary = summarize(self.model, events, histories, self.notes)
+        HTML_FILE.write(destination, trace_page(summary, explanations))
 
     def _repr_html_(self) -> str:
-        return self._view().html()
+        return trace_html(self._summary())
 
     def __rich__(self) -> RenderableType:
-        return self._view().rich()
+        return trace_rich(self._summary())
 
     def __repr__(self) -> str:
         dropped = f", {self.dropped:,} older ones dropped" if self.dropped else ""
         return f"<lorakit trace of {counted(len(self.events), 'event')}{dropped}>"
 
-    def _view(self) -> TraceView:
-        from lorakit.display.trace import TraceView
+    def _summary(self) -> TraceSummary:
+        events = self.events.copy()
+        return summarize(self.model, events, gather_histories(events), self.notes)
 
-        return TraceView(self)
+    def _explain(self, history: RequestHistory, events: list[Event]) -> str:
+        return explain(history, events, self._header, self._vocabulary, self.dropped)
 
     def _destination(self, path: object) -> Path:
         destination = checked_path(path)
-        if os.path.realpath(destination) == self._file:  # which may hold more than memory does
-            raise TraceError(f"{destination} is this trace's own file, so it is left alone. Choose another name.")
+        if os.path.realpath(destination) == self._own_file:  # which may hold more than memory does
+            raise TraceError(
+                destination,
+                " is this trace's own file, so it is left alone. Choose another name.",
+            )
         return destination
 
     def _keep(self, event: Event) -> None:
         self.events.append(event)
-        self._items += _items_in(event)
-        while len(self.events) > self._max_events or (self._items > self._max_items and len(self.events) > 1):
-            count = len(self.events) // 100 + 1  # many at once, since each deletion moves the whole list
-            self._items -= sum(map(_items_in, self.events[:count]))
+        self._items += _count_items(event)
+        while self._is_over_limit():
+            count = len(self.events) // 100 + 1  # many at once, since each deletion moves the list
+            self._items -= sum(map(_count_items, self.events[:count]))
             self.dropped += count
             del self.events[:count]
 
-    def _find(self, stories: list[RequestHistory], request: object) -> RequestHistory:
-        if request is None and stories:
-            return max(stories, key=lambda story: (story.finish is not None, story.stop))
+    def _is_over_limit(self) -> bool:
+        if len(self.events) > self._max_events:
+            return True
+        return self._items > self._max_items and len(self.events) > 1  # the newest always stays
+
+    def _find(self, histories: list[RequestHistory], request: object) -> RequestHistory:
         if not isinstance(request, Completion | str | None):
             raise _check.refuse("The request to explain", "one Completion or its id", request)
-        wanted = request.id if isinstance(request, Completion) else request or ""
-        start = wanted.rpartition("-")[2]  # a prefix such as "chatcmpl-" is no part of it
-        found = [story for story in stories if start and story.request_id.startswith(start)]
+        if not histories:
+            raise self._not_found("no requests")
+        if request is None:
+            return max(histories, key=lambda history: (history.finish is not None, history.stop))
+        wanted = request.id if isinstance(request, Completion) else request
+        start = wanted.rpartition("-")[2]  # a server puts a word such as "chatcmpl-" before the id
+        found = [history for history in histories if start and history.request_id.startswith(start)]
+        if not found:
+            raise self._not_found(f"no request {wanted[:100]!r}")
         if len(found) > 1:
             raise TraceError(f"{len(found)} requests have an id that starts with {wanted!r}. Give more of it.")
-        if not found:
-            missing = f"no request {wanted[:100]!r}" if stories else "no requests"
-            hint = self.notes[0] if self.dropped else "It holds only what ran while it was recording."
-            raise TraceError(f"This trace has {missing}. {hint}")
         return found[0]
 
-
-def checked_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise _check.refuse("A trace's path", "a file's name", path)
-    return as_path(path)
+    def _not_found(self, missing: str) -> TraceError:
+        hint = self.notes[0] if self.dropped else "It holds only what ran while it was recording."
+        return TraceError(f"This trace has {missing}. {hint}")
 
 
-def _write(destination: Path, text: str) -> None:
-    try:
-        destination.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise cannot_write(destination, error) from None
+def _heading(history: RequestHistory) -> str:
+    adapter = adapter_label(history.adapter)
+    return f"{short_id(history.request_id)} on {adapter}, {duration(history.seconds)}"
 
 
-def _items_in(event: Event) -> int:
+def _count_items(event: Event) -> int:
     if event.kind == "decode":  # nearly every event is one, and has none
         return 0
     return sum(len(getattr(event, name, ())) for name in _ITEM_FIELDS)

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
-}
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Vocabulary:
@@ -23,26 +23,28 @@ class Vocabulary:
         self.pieces: dict[int, bytes] = {}
         self._tokenizer = tokenizer
         # Some tokenizers drop the space before the first token, so each is decoded after this one.
-        self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False) if tokenizer is not None else []
+        self._anchor: list[int] = []
+        if tokenizer is not None:
+            self._anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def piece(self, token: int) -> bytes:
         if token not in self.pieces and self._tokenizer is not None:
             self.pieces[token] = _bytes_of(self._tokenizer, self._anchor, token)
         return self.pieces.get(token, f"<{token}>".encode())
 
-    def spell(self, tokens: Iterable[int]) -> str:
+    def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
 
 def _bytes_of(tokenizer: PreTrainedTokenizerBase, anchor: list[int], token: int) -> bytes:
-    before, after = (
-        str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False)) for tokens in (anchor, [*anchor, token])
-    )
+    before = str(tokenizer.decode(anchor, clean_up_tokenization_spaces=False))
+    after = str(tokenizer.decode([*anchor, token], clean_up_tokenization_spaces=False))
     text = after[len(before) :]
-    if "\N{REPLACEMENT CHARACTER}" in text:
+    if "\N{REPLACEMENT CHARACTER}" in text:  # part of a character, so read the token's own name
         name = str(tokenizer.convert_ids_to_tokens(token))
-        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
-            return bytes.fromhex(fallback[1])
+        byte_fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
+        if byte_fallback:
+            return bytes.fromhex(byte_fallback[1])
         if all(character in _BYTE_OF for character in name):
             return bytes(_BYTE_OF[character] for character in name)
     return text.encode()

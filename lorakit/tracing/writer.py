@@ -1,4 +1,4 @@
-"""Writes a trace as JSON Lines. Each line goes to the system at once, so a crash loses at most one."""
+"""Writes a trace as JSON Lines. Each line is flushed at once, so a crash loses at most one."""
 
 import json
 from contextlib import suppress
@@ -6,37 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lorakit.base.errors import first_line
-from lorakit.base.events import Event
-from lorakit.tracing.exports import row_of
-from lorakit.tracing.header import FORMAT, MARK, VERSION, Header, TraceError
+from lorakit.base.events import Event, as_row
+from lorakit.tracing.files import TRACE_FILE, cannot_write
+from lorakit.tracing.header import FORMAT, VERSION, Header
 from lorakit.tracing.vocabulary import Vocabulary
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def refuse_other_file(path: Path) -> None:
-    """An older trace may be replaced, and nothing else."""
-    try:
-        if path.is_file():
-            with path.open("rb") as file:
-                start = file.read(64)
-            if start and MARK not in start:
-                raise TraceError(f"{path} exists and is not a trace, so it is left alone. Choose another name.")
-    except OSError as error:
-        raise cannot_write(path, error) from None
-
-
-def cannot_write(path: Path, error: OSError) -> TraceError:
-    return TraceError(f"Cannot write {path}: {first_line(error)}.")
-
-
 class TraceWriter:
     def __init__(self, path: Path, header: Header, vocabulary: Vocabulary, dropped: int = 0) -> None:
-        refuse_other_file(path)
+        TRACE_FILE.check_replaceable(path)
         self._path = path
         self._vocabulary = vocabulary
-        self._spelled: set[int] = set()
+        self._written_tokens: set[int] = set()
         try:
             self._file = path.open("w", encoding="utf-8")
         except OSError as error:
@@ -44,17 +27,23 @@ class TraceWriter:
         self._write_line({"format": FORMAT, "version": VERSION, **asdict(header), "dropped": dropped})
 
     def write(self, event: Event) -> None:
-        row = row_of(event)
-        # The text of each token goes in once, so that reading needs no tokenizer.
+        row = as_row(event)
         tokens = row.get("prompt_token_ids") or row.get("token_ids")
-        if tokens and (new := {*tokens} - self._spelled):
-            self._write_line({"vocabulary": {token: _as_json(self._vocabulary.piece(token)) for token in sorted(new)}})
-            self._spelled |= new
+        if tokens:
+            self._write_vocabulary(tokens)
         self._write_line(row)
 
     def close(self) -> None:
         with suppress(OSError):  # only a line whose failure has been reported can still be waiting
             self._file.close()
+
+    def _write_vocabulary(self, tokens: tuple[int, ...]) -> None:
+        """The text of each token goes in once, so that reading needs no tokenizer."""
+        new_tokens = sorted(set(tokens) - self._written_tokens)
+        if new_tokens:
+            pieces = {token: _as_json(self._vocabulary.piece(token)) for token in new_tokens}
+            self._write_line({"vocabulary": pieces})
+            self._written_tokens.update(new_tokens)
 
     def _write_line(self, record: dict[str, Any]) -> None:
         try:

@@ -1,4 +1,5 @@
 import asyncio
+import bdb
 import dataclasses
 import signal
 import subprocess
@@ -100,6 +101,16 @@ def test_ctrl_c_gets_through_a_hook_that_never_returns(engine):
         engine.generate("Hello", **SHORT)
     tiny.assert_nothing_held(engine)
     assert engine.generate("Hello", **SHORT).token_ids == expected
+
+
+@pytest.mark.parametrize("leaving", [bdb.BdbQuit, SystemExit])
+def test_quitting_a_debugger_or_the_program_gets_through_a_hook(engine, leaving):
+    def leave(event):
+        raise leaving
+
+    with engine.on("decode", leave), pytest.raises(leaving):
+        engine.generate("Hello", **SHORT)
+    tiny.assert_nothing_held(engine)
 
 
 def test_a_debugger_in_a_hook_can_read_the_engine(model):

@@ -151,6 +151,24 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(engine, before_
     assert engine.generate("Hello", **SHORT).token_ids == expected
 
 
+def test_a_failure_keeps_its_paths_for_this_machine_only(engine, before_forward):
+    def fail(batch):
+        raise RuntimeError("cannot map /srv/private models/weights.bin")
+
+    before_forward(fail)
+    with (
+        engine.trace() as local,
+        engine._core.trace(None, text=False, max_events=9, public=True) as served,
+        pytest.raises(LorakitError) as failure,
+    ):
+        engine.generate("Hello")
+    for private in (str(failure.value), local.explain()):
+        assert "/srv/private models" in private
+    for public in (failure.value.public_message, served.explain(), str(served.rows())):
+        assert "RuntimeError" in public
+        assert "private" not in public
+
+
 def test_a_timeout_raised_by_a_signal_handler_reaches_its_program(engine, before_forward):
     def time_out(batch):
         raise TimeoutError

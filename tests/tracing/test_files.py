@@ -102,6 +102,35 @@ def test_only_an_older_trace_is_overwritten(engine, path):
     assert Trace.open(path).events == []
 
 
+OTHER_FILES = {
+    "weights": b"\x10\0\0\0\0\0\0\0{}",
+    "answers": b'{"prompt": "lorakit-trace", "text": "A format"}\n',
+    "a page": b'<!doctype html>\n<html lang="en"><head><title>Trace of an idea</title>',
+    "a profile": b'{"traceEvents": [{"ph": "X", "name": "aten::mm"}]}',
+}
+
+
+@pytest.mark.parametrize("method", ["save", "save_html", "save_chrome"])
+def test_saving_replaces_a_file_of_its_own_kind_and_no_other(tmp_path, method):
+    trace = Trace.open(VERSION_1)
+    contents = dict(OTHER_FILES)
+    for each in ("save", "save_html", "save_chrome"):
+        getattr(trace, each)(tmp_path / each)
+        contents[each] = (tmp_path / each).read_bytes()
+    own = contents.pop(method)
+
+    save = getattr(Trace.open(VERSION_1, max_events=3), method)
+    (tmp_path / "link").symlink_to(tmp_path / "other")
+    for content in contents.values():
+        (tmp_path / "other").write_bytes(content)
+        for name in ("other", "link"):
+            with pytest.raises(LorakitError, match="so it is left alone"):
+                save(tmp_path / name)
+        assert (tmp_path / "other").read_bytes() == content
+    save(tmp_path / method)
+    assert 0 < len((tmp_path / method).read_bytes()) < len(own)
+
+
 def test_a_trace_is_not_saved_over_its_own_file(engine, path):
     with engine.trace(path, max_events=1) as trace:
         engine.generate("Hello", max_tokens=1)

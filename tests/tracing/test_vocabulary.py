@@ -25,7 +25,7 @@ def sentencepiece_tokenizer():
 def test_tokens_that_split_a_character_are_spelled_whole(make, lead):
     tokenizer, text = make(), "a ab 日🙂 a"
     tokens, vocabulary = tokenizer.encode(text), Vocabulary(tokenizer)
-    assert vocabulary.spell(tokens) == lead + text
+    assert vocabulary.decode(tokens) == lead + text
     stream = TextStream(tokenizer.decode, (), [])
     for token in tokens:
         stream.push(token)

@@ -20,7 +20,7 @@ from lorakit.cli.flags import Flags, engine_flags
 from lorakit.cli.keys import ApiKey
 from lorakit.cli.opening import note_ignored, open_engine
 from lorakit.cli.terminal import console, note, progress_bar
-from lorakit.tracing.wording import BASE
+from lorakit.display.wording import BASE
 
 _DEFAULT_CONCURRENCY = 16
 _INTERRUPTED = 130

@@ -18,7 +18,7 @@ from lorakit.cli.repl.chat_file import OwnFiles, read_chat, save_chat
 from lorakit.cli.repl.conversation import Turn
 from lorakit.cli.repl.session import Session, excerpt
 from lorakit.cli.terminal import note
-from lorakit.tracing.wording import BASE, adapter_label, counted
+from lorakit.display.wording import BASE, adapter_label, counted
 
 _DEFAULT_COLUMNS = 4
 _KEYS = """\

@@ -8,7 +8,7 @@ from prompt_toolkit.document import Document
 from lorakit.base.errors import LorakitError
 from lorakit.cli.repl.commands import COMMANDS
 from lorakit.cli.repl.settings import DEFAULTS
-from lorakit.tracing.wording import BASE
+from lorakit.display.wording import BASE
 
 
 class CommandCompleter(Completer):

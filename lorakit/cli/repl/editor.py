@@ -16,7 +16,7 @@ from lorakit.base.errors import first_line
 from lorakit.cli.repl.completion import CommandCompleter
 from lorakit.cli.repl.session import Session
 from lorakit.cli.terminal import harmless, note
-from lorakit.tracing.wording import adapter_label
+from lorakit.display.wording import adapter_label
 
 
 def line_editor(session: Session, keep_history: bool) -> Callable[[], str]:

@@ -16,7 +16,7 @@ from lorakit.cli.repl.conversation import Messages, Settings
 from lorakit.cli.repl.responder import Outcome, Pieces
 from lorakit.cli.server_client import ServerClient
 from lorakit.cli.terminal import harmless
-from lorakit.tracing.wording import adapter_label
+from lorakit.display.wording import adapter_label
 
 
 class RemoteResponder:

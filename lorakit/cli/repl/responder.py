@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias
 from rich.console import RenderableType
 
 from lorakit.cli.repl.conversation import Messages, Settings
-from lorakit.tracing.wording import counted
+from lorakit.display.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True)

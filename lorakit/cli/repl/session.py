@@ -12,7 +12,7 @@ from lorakit.cli.repl.fitting import send_fitted
 from lorakit.cli.repl.responder import Outcome, Pieces, Responder
 from lorakit.cli.repl.screen import answer_writer
 from lorakit.cli.terminal import console, note, note_cut
-from lorakit.tracing.wording import adapter_label
+from lorakit.display.wording import adapter_label
 
 _MOST_DROPS_LISTED = 5
 

@@ -9,7 +9,7 @@ from functools import partial
 from prometheus_client import Metric
 
 from lorakit.base.errors import ClosedError, GenerationError, LorakitError
-from lorakit.base.events import AdmitEvent, Event
+from lorakit.base.events import AdmitEvent, Event, as_row
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.driver import BROKEN
 from lorakit.engine.loop.streams import Call
@@ -25,7 +25,6 @@ from lorakit.server.service.protocol import Description, Job, Json, ModelChoice
 from lorakit.server.service.tokenizing import TokenDecoder
 from lorakit.server.service.tokens import TokenSpans
 from lorakit.server.workers import Workers
-from lorakit.tracing.exports import row_of
 
 _EVENTS_KEPT = 20_000
 
@@ -92,7 +91,7 @@ class EngineService:
 
     async def events(self, limit: int) -> list[Json]:
         newest = self._trace.events[-limit:]
-        return await asyncio.to_thread(lambda: [row_of(event) for event in newest])
+        return await asyncio.to_thread(lambda: [as_row(event) for event in newest])
 
     async def explain(self, request_id: str) -> str:
         return await asyncio.to_thread(self._trace.explain, request_id)

@@ -1,4 +1,4 @@
-"""How explanations and views spell times, counts, requests and adapters."""
+"""How views and explanations write times, sizes, counts, requests and adapters."""
 
 from collections.abc import Mapping
 
@@ -9,11 +9,22 @@ _ID_CHARACTERS = 8
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:,.2f} s"
-    return f"{seconds * 1000:.{0 if seconds >= 0.01 else 1}f} ms"
+    if seconds >= 0.01:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds * 1000:.1f} ms"
+
+
+def byte_size(count: int) -> str:
+    if count >= 2**30:
+        return f"{count / 2**30:,.1f} GiB"
+    if count >= 2**20:
+        return f"{count / 2**20:,.1f} MiB"
+    return f"{count / 2**10:,.1f} KiB"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
 
 
 def short_id(request_id: str | None) -> str:
