@@ -105,6 +105,17 @@ class Repository:
         path = self.folder / name
         return path if os.path.isfile(path) else None  # noqa: PTH113  (Path's own raises without permission)
 
+    def first_of(self, preferred: str, other: str) -> str | None:
+        """The name of the first of these files that it has."""
+        try:
+            if self.file(preferred):
+                return preferred
+        except self._error as error:
+            # Until one file has been found, a mirror's bare 404 could mean an absent repository too.
+            if not _is_bare_404(error.__cause__):
+                raise
+        return other if self.file(other) else None
+
     def open_as(self, kind: Any, **options: Any) -> Any:
         """What a class of transformers makes of these files. No code of theirs is run."""
         # Otherwise transformers would retry for half a minute, for each file that the repository does not have.
@@ -157,14 +168,16 @@ class Repository:
 
     def _after_failure(self, name: str, error: Exception) -> Path | None:
         """A mirror may answer with a bare 404, which means an absent file only in a repository that it has."""
-        cause = error.__cause__ if isinstance(error, hub_errors.LocalEntryNotFoundError) else None
-        if self._snapshot and isinstance(cause, hub_errors.OfflineModeIsEnabled):
+        if self._snapshot and isinstance(error.__cause__, hub_errors.OfflineModeIsEnabled):
             return None
-        if self._snapshot and _status_of(cause) == 404:
+        if self._snapshot and _is_bare_404(error):
             self._snapshot.record_absent_on_mirror(name)
             return None
         what = f"{self.name!r} is not a folder here, and as a hub id it failed: "
-        raise self._error(what, _explain(name, error), ".") from error
+        if self._snapshot:
+            what = f"{name} of {self.name!r} cannot be fetched: "
+        cure = " To use only the files that are cached, set HF_HUB_OFFLINE=1." if self._snapshot else ""
+        raise self._error(what, _explain(error), ".", Detail(cure, public="")) from error
 
     @cached_property
     def _hub_is_down(self) -> bool:
@@ -184,7 +197,11 @@ def _status_of(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _explain(name: str, error: Exception) -> str | Detail:
+def _is_bare_404(error: BaseException | None) -> bool:
+    return isinstance(error, hub_errors.LocalEntryNotFoundError) and _status_of(error.__cause__) == 404
+
+
+def _explain(error: Exception) -> str | Detail:
     if isinstance(error, hub_errors.GatedRepoError):
         return "the repository is gated. Accept its terms on the hub, then run `hf auth login`"
     if isinstance(error, hub_errors.RepositoryNotFoundError):
@@ -192,7 +209,7 @@ def _explain(name: str, error: Exception) -> str | Detail:
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return "it has no such revision"
     if isinstance(error, hub_errors.LocalEntryNotFoundError):
-        what = f"{name} is not in the local cache, and the hub did not give it"
+        what = "it is not in the local cache, and the hub did not give it"
         cause = first_line(error.__cause__ or error)
-        return Detail(f"{what} ({cause}). To use only what is cached, set HF_HUB_OFFLINE=1", public=what)
+        return Detail(f"{what} ({cause})", public=what)
     return Detail(first_line(error))

@@ -34,7 +34,7 @@ def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source,
 def _is_adapter(source: Source, options: EngineOptions) -> bool:
     repository = Repository(source, ModelError, options.revision)
     if repository.folder is None:
-        return not repository.file("config.json") and bool(repository.file(CONFIG_FILE))
+        return repository.first_of("config.json", CONFIG_FILE) == CONFIG_FILE
     # Some trainers save the base's config beside an adapter, so only weights make a folder a model.
     if not any(repository.folder.glob("model*.safetensors")):
         return holds_adapter(repository.folder)

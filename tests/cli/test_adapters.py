@@ -127,6 +127,29 @@ def test_convert_never_overwrites_and_leaves_nothing_when_it_fails(run, scratch_
     assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
 
 
+@pytest.mark.parametrize(("output", "message"), [("out.GGUF", "GGUF is not supported"), ("a.safetensors", "folder")])
+def test_convert_refuses_the_name_of_a_file(run, adapters, tmp_path, output, message):
+    result = run("adapters", "convert", adapters["plain"], output)
+    assert (result.code, message in result.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_tinkers_head_is_read_converted_and_verified(run, engine, model, tmp_path):
+    clean = tiny.make_adapter(model, tmp_path / "clean", target_modules=[*tiny.PROJECTIONS, "lm_head"])
+    tinker = shutil.copytree(clean, tmp_path / "tinker")
+    tiny.edit_json(tinker / CONFIG, target_modules="all-linear")
+    pairs = {key: tensor for key, tensor in load_file(clean / WEIGHTS).items() if "lora" in key}
+    save_file({key.replace("lm_head", "model.unembed_tokens"): pairs[key] for key in pairs}, tinker / WEIGHTS)
+    engine.load_adapter("a", tinker)
+    tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, clean)
+    assert run("adapters", "verify", tinker).code == 0
+
+
+def test_verify_and_inspect_say_when_the_base_is_the_wrong_one(run, adapters, draft_model):
+    for command in ("verify", "inspect"):
+        shown = run("adapters", command, adapters["plain"], "--model", draft_model).out
+        assert "whose weights differ" in " ".join(shown.split())
+
+
 def test_load_and_unload_on_a_running_server(run, make_engine, adapters, tmp_path):
     shutil.copytree(adapters["plain"].parent, tmp_path / "runs")
     engine = make_engine(adapters=None)

@@ -48,6 +48,10 @@ def test_narrow_files_equal_peft(engine, model, scratch_adapter, dtype):
     [
         ("base_model.", "_orig_mod.base_model."),
         ("model.layers", "_orig_mod.model.layers"),
+        ("base_model.", "module._orig_mod.base_model."),
+        ("base_model.", "_forward_module.policy.base_model."),
+        (".self_attn", "._fsdp_wrapped_module._checkpoint_wrapped_module.self_attn"),
+        (".weight", ".default._fsdp_wrapped_module.weight"),
         (".weight", ".default.weight"),
         ("model.model.layers", "model.model.language_model.layers"),
         ("model.model.layers", "model.language_model.model.layers"),

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from lorakit import Engine, LorakitError, LorakitWarning
+from lorakit.lora.conversion import convert
+from lorakit.lora.source import open_source
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -93,6 +95,23 @@ def test_mlx_layout(engine, adapters, tmp_path):
     config = {"fine_tune_type": "lora", "iters": 100, "lora_parameters": {"rank": 4, "scale": 2.0, "dropout": 0.0}}
     (tmp_path / CONFIG).write_text(json.dumps(config))
     assert_reads_as(engine, tmp_path, "plain")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_mlx_lora_on_the_embedding_acts_on_a_tied_head_too(make_engine, tmp_path, tied):
+    model = tiny.make_model(tmp_path / "model", tie_word_embeddings=tied)
+    down, up = 0.05 * torch.randn(tiny.VOCABULARY, 4), 0.05 * torch.randn(4, 72)
+    tensors = {"model.embed_tokens.lora_a": down, "model.embed_tokens.lora_b": up}
+    save_file(tensors, tmp_path / "adapters.safetensors")
+    (tmp_path / CONFIG).write_text(json.dumps({"lora_parameters": {"rank": 4, "scale": 20.0}}))
+    fused = tiny.oracle(model)
+    fused.model.embed_tokens.weight.data += 20 * down @ up
+    with pytest.raises(LorakitError, match="--model"):
+        convert(open_source(tmp_path), tmp_path / "converted")
+    convert(open_source(tmp_path), tmp_path / "converted", model=str(model))
+    engine = make_engine(model, adapters={"mlx": tmp_path, "converted": tmp_path / "converted"})
+    assert tiny.distance(engine.generate(tiny.TEXT, adapter="mlx", **tiny.SCORED), fused) < 1e-3
+    assert answer(engine, "converted") == answer(engine, "mlx")
 
 
 @pytest.mark.parametrize("claimed", [None, "/gone/model", "gone"])
