@@ -71,20 +71,20 @@ soak: $(INSTALLED)
 	$(BIN)/pytest tests/soak/full.py --capture=no
 
 test-gpu: $(INSTALLED)
-	$(BIN)/python -c "import flashinfer, torch; assert torch.cuda.is_available(), 'torch finds no NVIDIA card'"
-	$(BIN)/pytest --timeout 1800 tests/cuda tests/gpu_parity.py $(ARGS)
+	$(BIN)/pytest tests/cuda/test_*.py tests/cuda/parity.py tests/backends/test_sampling_on_device.py \
+		--require-gpu --timeout 1800 $(ARGS)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
-# Our calls against the oldest and the newest FlashInfer, without a card or their gigabytes of dependencies.
+# Our calls against the oldest and the newest FlashInfer, without a GPU or their gigabytes of dependencies.
 test-flashinfer: $(INSTALLED)
 	set -e; for version in 0.7.0.post1 0.7.8; do \
 		folder=$(CURDIR)/build/flashinfer-$$version; \
 		test -d $$folder || $(BIN)/pip install --quiet --no-deps --target $$folder \
 			flashinfer-python==$$version "apache-tvm-ffi<0.2" einops ninja nvidia-ml-py tabulate; \
 		PYTHONPATH=$$folder PATH="$$folder/bin:$$PATH" FLASHINFER_WORKSPACE_BASE=$$folder \
-			$(BIN)/pytest tests/flashinfer_checks.py $(ARGS); \
+			$(BIN)/pytest tests/cuda/flashinfer_checks.py $(ARGS); \
 	done
 
 # What is written from the declarations of the settings and from the help text.
@@ -112,14 +112,14 @@ install: $(INSTALLED)
 clean:
 	rm -rf build dist $(VENV)
 
-# Without an NVIDIA card, torch's default Linux build is gigabytes of CUDA libraries that nothing would use.
+# Without an NVIDIA GPU, torch's default Linux build is gigabytes of CUDA libraries that nothing would use.
 # So take a CPU build: one that pip is already set up to find, or else one from torch's own index.
 $(VENV)/.torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lorakit needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --upgrade pip
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
-		echo "No NVIDIA card: looking for a CPU build of torch."; \
+		echo "No NVIDIA GPU: looking for a CPU build of torch."; \
 		$(BIN)/pip install --quiet "torch==2.13.0+cpu" 2>/dev/null \
 		|| $(BIN)/pip install --retries 1 --timeout 20 torch --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "None was found, so the default build will be installed."; \

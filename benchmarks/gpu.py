@@ -1,4 +1,4 @@
-"""The CUDA backend against its targets, offline, on a random model of Llama-3-8B's shape. Needs a card of 40 GB."""
+"""The CUDA backend against its targets, offline, on a random model of Llama-3-8B's shape. Needs a GPU of 40 GB."""
 
 import argparse
 import gc
@@ -98,12 +98,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--backend", default="cuda")
-    parser.add_argument("--bandwidth", type=float, help="the card's, in GB/s. By default that of a copy is measured")
+    parser.add_argument("--bandwidth", type=float, help="the GPU's, in GB/s. By default that of a copy is measured")
     parser.add_argument("--tiny", action="store_true", help="only see that this program runs, on a CPU")
     arguments = parser.parse_args()
     shape, device, backend = (TINY, "cpu", "auto") if arguments.tiny else (LLAMA_3_8B, "cuda", arguments.backend)
     if device == "cuda" and not torch.cuda.is_available():
-        raise SystemExit("torch finds no NVIDIA card.")
+        raise SystemExit("torch finds no NVIDIA GPU.")
     work = CACHE / ("random-tiny" if arguments.tiny else "random-llama-3-8b")
     write_model(work / "model", shape, device)
     write_adapters(json.loads((work / "model/config.json").read_text()), work, len(NAMES), 16, PROJECTIONS)

@@ -37,8 +37,8 @@ def style_of(head_size, window=0, cap=0.0):
     return AttentionStyle(torch.empty(0), torch.empty(0), 1.0, head_size**-0.5, window, cap)
 
 
-def random_cache(card, kv_heads, head_size, dtype):
-    cache = CudaCache(CacheShape(1, kv_heads, head_size), BLOCKS, dtype, card)
+def random_cache(gpu, kv_heads, head_size, dtype):
+    cache = CudaCache(CacheShape(1, kv_heads, head_size), BLOCKS, dtype, gpu)
     cache.slots.copy_(torch.randn(cache.slots.shape, generator=torch.Generator().manual_seed(0)))
     return cache
 

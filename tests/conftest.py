@@ -6,7 +6,7 @@ import time
 from functools import cache
 from pathlib import Path
 
-# Triton reads this when it is imported, which peft does. Without a card, its interpreter runs our kernels.
+# Triton reads this when it is imported, which peft does. Without a GPU, its interpreter runs our kernels.
 os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
 
 import pytest

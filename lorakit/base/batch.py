@@ -15,9 +15,9 @@ def blocks_for(tokens: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class ImageView:
-    """What a span sees in cross-attention: the tokens from `first` to `stop` of a Backend.pack_image_memory."""
+    """What a span sees in cross-attention: the tokens of `memory` from `first` to `stop`."""
 
-    memory: Any
+    memory: Any  # from Backend.pack_image_memory
     first: int
     stop: int
     precedes_images: bool = False
@@ -32,7 +32,8 @@ class BatchSpan:
     blocks: tuple[int, ...]
     terms: Terms = ()
     long_rope: bool = False
-    rotary: tuple[int, ...] = ()  # with M-RoPE, three positions for each row. Otherwise they are the cache's
+    # With M-RoPE, three positions for each row. Otherwise a row turns by its place in the sequence.
+    rotary: tuple[int, ...] = ()
     image: ImageView | None = None
 
 
@@ -43,4 +44,5 @@ class Batch:
     token_ids: tuple[int, ...]
     spans: tuple[BatchSpan, ...]
     logit_rows: tuple[int, ...]
-    image_rows: tuple[tuple[int, Any], ...] = ()  # a first row, and a float32 tensor to put there for the embeddings
+    # Each is a first row, and a float32 tensor that takes the place of the embeddings from there on.
+    image_rows: tuple[tuple[int, Any], ...] = ()

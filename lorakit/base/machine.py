@@ -1,6 +1,5 @@
 """How much of this machine the process may use, a container's limits included."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +11,15 @@ _GROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     for group in _control_groups("cpu"):
-        match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+        version_2 = _numbers(group / "cpu.max")
+        version_1 = _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        match version_2 or version_1:
             case [quota, period]:
-                cores = min(cores, max(1, math.floor(quota / period)))
+                cores = min(cores, max(1, quota // period))
     return cores
 
 

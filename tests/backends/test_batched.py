@@ -1,18 +1,24 @@
-"""The reference pass for cards against the plain one."""
+"""The reference pass for GPUs against the plain one."""
 
 import attention_cases as cases
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lorakit import LorakitError
+from lorakit.backends.devices import GPU
+from lorakit.backends.indexing import slots_of
 from lorakit.backends.protocol import CacheShape, LoraPair, Replacement, Update
 from lorakit.backends.torch import batched
-from lorakit.backends.torch.batched import BatchedBackend, BatchedPass
-from lorakit.backends.torch.reference import ReferencePass, ReferenceRows, slots_of
-from lorakit.base.batch import Batch, BatchSpan
+from lorakit.backends.torch.attention import without_cudnn_attention
+from lorakit.backends.torch.batched import BatchedPass
+from lorakit.backends.torch.operations import TorchRows
+from lorakit.backends.torch.reference import ReferenceBackend, ReferencePass
+from lorakit.base.batch import Batch, BatchSpan, ImageView
 
-BACKEND = BatchedBackend(torch.device("cpu"), torch.float32)
+BACKEND = ReferenceBackend(torch.device("cpu"), torch.float32)
+BACKEND.profile = GPU
 
 
 def random(*shape, seed=0):
@@ -48,7 +54,7 @@ def adapter(*ranks, seed=0, **others):
 
 def project(kind, batch):
     ops = kind(batch, torch.empty(0))
-    rows = ReferenceRows(random(len(batch.token_ids), 12), ops.terms)
+    rows = TorchRows(random(len(batch.token_ids), 12), ops.terms)
     return ops.linear(rows, BACKEND.pack_matrix([random(20, 12, seed=5)], random(20)), 0).values
 
 
@@ -91,3 +97,29 @@ def test_weights_and_adapters_that_do_not_fit_give_advice(monkeypatch):
         BACKEND.pack_matrix([random(2, 2)])
     with pytest.raises(LorakitError, match=r"the adapter\. .*adapter_memory"):
         adapter(1)
+
+
+@pytest.mark.parametrize("kind", [BatchedPass, ReferencePass])
+def test_attention_never_runs_on_cudnn(kind, monkeypatch):
+    attention, seen = functional.scaled_dot_product_attention, []
+
+    def watched(*arguments, **options):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*arguments, **options)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
+    image = ImageView(BACKEND.pack_image_memory(CacheShape(1, 1, 4), 3, [random(3, 8)]), 0, 3)
+    ops = kind(batch_of([BatchSpan(2, 0, (0,), image=image)]), torch.zeros(1, 2, 16, 1, 4))
+    ops.attend(*random(3, 2, 1, 4), 0, cases.style_of(4))
+    ops.cross_attention(TorchRows(random(2, 4), ops.terms), 0, 1.0)
+    assert seen == [False, False]
+    assert torch.backends.cuda.cudnn_sdp_enabled()  # for the user's own models
+
+
+def test_overlapping_suspensions_put_the_switch_back():
+    first, second = without_cudnn_attention(), without_cudnn_attention()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

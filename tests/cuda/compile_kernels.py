@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for real cards, with the arguments that Llama-3-8B gives them, and prints what came out.
+"""Compiles the Triton kernels for real GPUs, with the arguments that Llama-3-8B gives them, and prints what came out.
 
 It is a program of its own, because a process whose Triton interprets cannot also compile.
 """
@@ -12,10 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from lorakit.backends.cuda import lora_kernels, row_kernels
-from lorakit.backends.cuda.tiles import Term, Tile
+from lorakit.backends.cuda.tiles import RowTile, TileTerm
 
 
-class AbsentCard:
+class AbsentGpu:
     def __init__(self, architecture):
         self.architecture = architecture
 
@@ -38,7 +38,7 @@ def compile_instead(kernel, grid, *arguments, **constants):
         "binary_bytes": len(compiled.asm["cubin"]),
         "shared_bytes": compiled.metadata.shared,
         "tensor_cores": "mma" in assembly,
-        # Weights that were read two bytes at a time would waste most of the card's bandwidth.
+        # Weights that were read two bytes at a time would waste most of the GPU's bandwidth.
         "narrow_loads": len(re.findall(r"ld\.global\.b16", assembly)),
     }
     print(json.dumps(report))
@@ -48,7 +48,7 @@ def call_each_kernel(dtype):
     def narrow(*shape):
         return torch.empty(shape, dtype=dtype)
 
-    tiles, terms = (torch.empty(8, len(each._fields), dtype=torch.long) for each in (Tile, Term))
+    tiles, terms = (torch.empty(8, len(each._fields), dtype=torch.long) for each in (RowTile, TileTerm))
     lora_kernels.add_lora(narrow(8, 4096), narrow(8, 6144), lora_kernels.LoraTables(tiles, terms, 8, 48), 3)
     row_kernels.add_norm(torch.empty(8, 4096), narrow(8, 4096), 1.0, torch.empty(4096), 1e-5, narrow(8, 4096))
     heads = narrow(8, 6144)[:, :4096]
@@ -62,5 +62,5 @@ if __name__ == "__main__":
     lora_kernels.launch = row_kernels.launch = compile_instead
     for variant in sys.argv[1:]:
         architecture, dtype = variant.split(":")
-        triton.runtime.driver.set_active(AbsentCard(int(architecture)))
+        triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
         call_each_kernel(getattr(torch, dtype))

@@ -1,38 +1,80 @@
-"""With a card, these tests run on it. Without one, they run on a stand-in, and Triton interprets its kernels."""
+"""With a GPU, these tests run on it. Without one, they run on a stand-in, and Triton interprets its kernels.
+
+A run of the whole suite skips them where neither is possible. A run that asks for them fails there.
+"""
 
 import dataclasses
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
-if importlib.util.find_spec("triton") is None:  # it is built for Linux only
+FOLDER = Path(__file__).parent
+HAS_TRITON = importlib.util.find_spec("triton") is not None  # it is built for Linux only
+
+if not HAS_TRITON:
     collect_ignore_glob = ["test_*.py"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail unless tests/cuda can run on a real GPU")
+
+
+def pytest_configure(config):
+    if obstacle := obstacle_to_what_is_asked(config):
+        raise pytest.UsageError(f"The CUDA tests cannot run: {obstacle}.")
+
+
+def obstacle_to_what_is_asked(config):
+    if config.getoption("--require-gpu", False):
+        return obstacle_to_gpu()
+    named = [(config.invocation_params.dir / each.partition("::")[0]).resolve() for each in config.args]
+    if any(path.is_relative_to(FOLDER) for path in named):
+        return obstacle_to_both()
+    return None
+
+
+def obstacle_to_gpu():
+    if not torch.cuda.is_available():
+        return "torch finds no NVIDIA GPU"
+    if not (HAS_TRITON and importlib.util.find_spec("flashinfer")):
+        return "lorakit's cuda extra is not installed"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "TRITON_INTERPRET=1 keeps the kernels off the GPU"
+    return None
+
+
+def obstacle_to_both():
+    has_stand_in = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+    if has_stand_in or not obstacle_to_gpu():
+        return None
+    return f"{obstacle_to_gpu()}, and the stand-in for a GPU needs Triton with TRITON_INTERPRET=1"
+
+
 @pytest.fixture(scope="session")
-def make_card():
-    from host_card import HostCard
+def make_gpu():
+    from gpu_stand_in import StandInGpu
     from triton.runtime.interpreter import interpreter_builder
 
     from lorakit.backends.cuda.gpu import Gpu
 
-    if torch.cuda.is_available() and importlib.util.find_spec("flashinfer"):
+    if obstacle := obstacle_to_both():
+        pytest.skip(obstacle)
+    if not obstacle_to_gpu():
         return lambda: Gpu(torch.device("cuda", torch.cuda.current_device()))
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("a card needs lorakit's cuda extra, and the stand-in for one needs TRITON_INTERPRET=1")
     # Checking every integer operation for overflow takes most of the interpreter's time.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-    return lambda: HostCard(torch.device("cpu"))
+    return lambda: StandInGpu(torch.device("cpu"))
 
 
 @pytest.fixture
-def card(make_card):
-    return make_card()
+def gpu(make_gpu):
+    return make_gpu()
 
 
 @pytest.fixture
-def narrow(card):
+def narrow(gpu):
     """Triton's interpreter cannot multiply in bfloat16."""
-    return torch.bfloat16 if card.device.type == "cuda" else torch.float16
+    return torch.bfloat16 if gpu.device.type == "cuda" else torch.float16

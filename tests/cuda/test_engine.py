@@ -1,4 +1,6 @@
-"""Whole requests on the CUDA backend = PEFT: in float32 on the stand-in, and in float16 on a card."""
+"""Whole requests on the CUDA backend = PEFT: in float32 on the stand-in, and in float16 on a GPU."""
+
+import weakref
 
 import pytest
 import tiny
@@ -6,12 +8,15 @@ import tiny_vision
 import torch
 
 from lorakit import Engine, LorakitError, LorakitWarning, Request
-from lorakit.backends.cuda import attention, lora_kernels, row_kernels, stage, warm_up
+from lorakit.backends import devices
+from lorakit.backends.choice import reference_backend
+from lorakit.backends.cuda import attention, lora_kernels, row_kernels, warm_up
 from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.cuda.buckets import Bucket
 from lorakit.backends.cuda.graphs import Graphs
+from lorakit.backends.cuda.inputs import InputBuffers
+from lorakit.backends.sampling import on_device
 from lorakit.base.batch import Batch, BatchSpan
-from lorakit.engine import device_runner
 from lorakit.models import loading
 
 SHORT = tiny.SCORED | {"max_tokens": 3}
@@ -19,14 +24,21 @@ TOLERANCE = 0.05 if torch.cuda.is_available() else 1e-3
 
 
 @pytest.fixture(scope="module")
-def open_engine(make_card):
+def open_engine(make_gpu):
     engines = []
 
     def make(source, bucket_rows=(1,), **options):
-        card = make_card()
-        dtype = torch.float16 if card.device.type == "cuda" else torch.float32
+        gpu = make_gpu()
+        dtype = torch.float16 if gpu.device.type == "cuda" else torch.float32
+
+        def choose(options, stored):
+            return reference_backend(options, stored) if options.backend == "reference" else CudaBackend(gpu, dtype)
+
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loading, "choose_backend", lambda options, stored: CudaBackend(card, dtype))
+            patch.setattr(loading, "choose_backend", choose)
+            if gpu.device.type == "cpu":
+                patch.setattr(devices, "profile_of", lambda device: devices.GPU)
+                patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**32, 2**33))
             # The interpreter would take minutes to check every bucket.
             patch.setattr(warm_up, "buckets_up_to", lambda most: [Bucket(rows) for rows in bucket_rows])
             defaults = {"backend": "cuda", "speculative": "off", "kv_cache_tokens": 2048, "max_batch_tokens": 64}
@@ -106,7 +118,7 @@ def test_requests_on_one_document_cascade(shared, model, adapters, variants):
 
 
 def test_padding_counts_towards_a_graphs_cascade(shared):
-    graphs = shared._core.driver.stepper._runner._forward.__self__
+    graphs = shared._core.driver.stepper._runner.executor.graphs
 
     def cascades(*prefixes):
         spans = tuple(BatchSpan(1, 16, (prefix, 20 + index)) for index, prefix in enumerate(prefixes))
@@ -175,8 +187,10 @@ def lose_the_past(patch):
 
 def move_the_buffers(patch):
     """Right without a graph, and stale in one."""
-    put, kept = stage.Stage._put, []
-    patch.setattr(stage.Stage, "_put", after(put, lambda self, name, array: kept.append(self._buffers.pop(name, None))))
+    put, kept = InputBuffers._put, []
+    patch.setattr(
+        InputBuffers, "_put", after(put, lambda self, name, array: kept.append(self._tensors.pop(name, None)))
+    )
 
 
 def lack_nvcc(patch):
@@ -203,6 +217,18 @@ def test_the_self_check_names_a_fault(open_engine, model, monkeypatch, fault, me
 
 def test_a_failure_falls_back_aloud_on_a_reference_that_batches(open_engine, model, adapters, monkeypatch):
     lack_nvcc(monkeypatch)
+    first_try, start, free_memory = [], CudaBackend.start, devices.free_memory
+
+    def watched_start(backend, network, *others):
+        first_try.append(weakref.ref(network))
+        return start(backend, network, *others)
+
+    def free_once_the_first_try_is_gone(*arguments):
+        assert not any(network() for network in first_try)
+        return free_memory(*arguments)
+
+    monkeypatch.setattr(CudaBackend, "start", watched_start)
+    monkeypatch.setattr(devices, "free_memory", free_once_the_first_try_is_gone)
     with pytest.warns(LorakitWarning, match="slow reference backend: .*Could not find nvcc"):
         engine = open_engine(model, backend="auto", adapters=adapters)
     assert engine.stats()["backend"] == "reference"
@@ -212,16 +238,23 @@ def test_a_failure_falls_back_aloud_on_a_reference_that_batches(open_engine, mod
         assert_equals_peft(completion, model, adapters.get(name))
 
 
+def test_nothing_takes_over_on_a_gpu_that_a_kernel_has_left_unusable(open_engine, gpu, model, monkeypatch):
+    lack_nvcc(monkeypatch)
+    monkeypatch.setattr(type(gpu), "is_usable", lambda gpu: False)
+    with pytest.raises(LorakitError, match=r"GPU is unusable, since .*Could not find nvcc.*Restart Python"):
+        open_engine(model, backend="auto")
+
+
 def test_a_step_without_memory_gives_advice_and_the_engine_goes_on(shared, model, monkeypatch):
     def run_out(*arguments):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(device_runner, "sample", run_out)
+        patch.setattr(on_device, "sample", run_out)
         patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**29, 24 * 2**30))
         patch.setattr(torch.cuda, "memory_reserved", lambda device: 20 * 2**30)
         with pytest.raises(
-            LorakitError, match=r"step of 2 tokens.* 24.0 GiB.* 20.0 GiB.* 3.5 GiB.* 0.5 GiB.*kv_cache_tokens"
+            LorakitError, match=r"sampling 1 rows.* 24.0 GiB.* 20.0 GiB.* 3.5 GiB.* 0.5 GiB.*kv_cache_tokens"
         ):
             shared.generate([4, 5])
     assert_equals_peft(shared.generate([4, 5], **SHORT | {"max_tokens": 1}), model)

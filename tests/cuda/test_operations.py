@@ -23,7 +23,7 @@ def random(*shape, seed=0, scale=1.0):
 
 
 @pytest.fixture
-def compare(card, narrow):
+def compare(gpu, narrow):
     """Runs `operate(backend, ops, rows)` on both backends. A group is a span's rows and weighted updates."""
 
     def run(backend, values, groups, operate, shape):
@@ -39,7 +39,7 @@ def compare(card, narrow):
 
     def both(width, groups, operate, shape=CacheShape(1, 1, 2)):  # noqa: B008
         values = random(sum(group[0] for group in groups), width)
-        backends = CudaBackend(card, narrow), ReferenceBackend(torch.device("cpu"), torch.float32)
+        backends = CudaBackend(gpu, narrow), ReferenceBackend(torch.device("cpu"), torch.float32)
         got, expected = (run(backend, values, groups, operate, shape) for backend in backends)
         assert got.shape == expected.shape
         errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
@@ -94,8 +94,8 @@ def test_blends_gains_and_shifts_run_in_the_kernels(compare):
     compare(40, groups, project(150))
 
 
-def test_a_row_of_nan_stays_in_its_row(card, narrow):
-    backend, values = CudaBackend(card, narrow), random(3, 40)
+def test_a_row_of_nan_stays_in_its_row(gpu, narrow):
+    backend, values = CudaBackend(gpu, narrow), random(3, 40)
     values[1] = torch.nan
     terms = ((backend.pack_adapter({SITE: Update(pairs=[pair(3, 40, 0, 20)])}), 1.0),)
     batch = Batch((0, 1, 2), (BatchSpan(3, 0, (0,), terms),), ())

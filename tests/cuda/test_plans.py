@@ -11,7 +11,7 @@ from lorakit.backends.cuda.attention import PagedAttention
 from lorakit.backends.cuda.buckets import Bucket, buckets_up_to
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.pages import Reader, cascade_of, groups_of, padded_head_size
-from lorakit.backends.cuda.tiles import Term, Tiling, tiling_of
+from lorakit.backends.cuda.tiles import TileTerm, Tiling, tiling_of
 from lorakit.base.batch import Batch, BatchSpan
 
 SCRATCH = 99
@@ -22,8 +22,8 @@ SCRATCH = 99
     ("query_heads", "kv_heads", "head_size", "window", "cap"),
     [(4, 1, 64, 0, 0.0), (7, 1, 80, 0, 3.0), (2, 2, 96, 17, 0.0), (10, 2, 256, 16, 3.0), (2, 1, 128, 1, 0.0)],
 )
-def test_attention_from_the_plan_is_the_references(card, narrow, bucket, query_heads, kv_heads, head_size, window, cap):
-    cache = cases.random_cache(card, kv_heads, head_size, narrow)
+def test_attention_from_the_plan_is_the_references(gpu, narrow, bucket, query_heads, kv_heads, head_size, window, cap):
+    cache = cases.random_cache(gpu, kv_heads, head_size, narrow)
     attention, style = PagedAttention(cache, bucket), cases.style_of(head_size, window, cap)
     steps = [(cases.random_spans(seed, 32), cascading) for seed in range(8) for cascading in (False, True)]
     assert sum(group.blocks > 0 for spans, _ in steps for group in groups_of(spans)) > 10
@@ -54,10 +54,10 @@ def test_a_block_that_rows_of_the_step_write_is_not_shared():
     assert [group.blocks for group in groups_of(spans)] == [1]
 
 
-def test_head_sizes(card, narrow):
+def test_head_sizes(gpu, narrow):
     assert [padded_head_size(size) for size in (12, 64, 80, 96, 128, 256)] == [64, 64, 128, 128, 128, 256]
     with pytest.raises(LorakitError, match="these have 512"):
-        cases.random_cache(card, 1, 512, narrow)
+        cases.random_cache(gpu, 1, 512, narrow)
 
 
 @pytest.mark.parametrize(("rows", "largest"), [(1, 1), (2, 2), (50, 64), (64, 64), (2048, 256)])
@@ -67,17 +67,17 @@ def test_the_largest_bucket_holds_the_largest_step(rows, largest):
 
 def test_a_bucket_refuses_what_would_overrun_a_buffer():
     class Adapter:
-        widest = 385
+        max_ranks = 385
 
-    def holds(*spans, slots=0, adapters=()):
+    def holds(*spans, shrunk_rows=0, adapters=()):
         batch = Batch((0,) * sum(span.rows for span in spans), spans, ())
-        return Bucket(128, pages=300).holds(batch, Tiling([], [Term()] * slots, slots, set(adapters)))
+        return Bucket(128, pages=300).holds(batch, Tiling([], [TileTerm()] * shrunk_rows, shrunk_rows, set(adapters)))
 
-    assert holds(decoding(1, rows=64), decoding(2, rows=64), slots=144)
+    assert holds(decoding(1, rows=64), decoding(2, rows=64), shrunk_rows=144)
     assert not holds(decoding(1, rows=64), decoding(2, rows=65))
     assert not holds(decoding(1, rows=66))
     assert not holds(decoding(*range(45)))
-    assert not holds(decoding(1), slots=145)
+    assert not holds(decoding(1), shrunk_rows=145)
     assert not holds(decoding(1), adapters=[Adapter()])
 
 
@@ -88,7 +88,7 @@ def test_cascade_is_used_from_where_it_measured_faster(pays_from, threshold):
         assert variant.bucket.holds(batch, tiling_of([]))
         return 1.0 if not variant.cascading else 0.9 if 16 * group.blocks >= pays_from else 0.99
 
-    cache = SimpleNamespace(scratch_block=SCRATCH, card=SimpleNamespace(seconds=lambda run: run()))
+    cache = SimpleNamespace(scratch_block=SCRATCH, gpu=SimpleNamespace(seconds=lambda run: run()))
     graphs = Graphs(None, cache, [Bucket(8)])
     graphs.run = seconds_of
     assert warm_up._cascade_threshold(graphs, Bucket(8)) == threshold

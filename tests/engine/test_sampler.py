@@ -115,3 +115,24 @@ def test_the_likeliest_tokens_at_each_position_of_the_prompt(make_engine, model)
     assert (torch.tensor([list(each.values()) for each in rest]) - values).abs().max() < 1e-3
     assert engine.generate(prompt, max_tokens=0, prompt_logprobs=True).prompt_top_logprobs is None
     assert engine.generate(prompt, max_tokens=1, top_logprobs=3).prompt_top_logprobs is None
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_extreme_penalty_on_huge_logits_leaves_the_neighbours_alone(engine, model, tmp_path):
+    adapter = tiny.make_adapter(model, tmp_path, target_modules=["lm_head"])
+    tiny.edit_tensors(
+        adapter / "adapter_model.safetensors",
+        lambda tensors: {key: each * 1e16 for key, each in tensors.items() if "lora_" in key},
+    )
+    engine.load_adapter("loud", adapter)
+    extreme = Request(tiny.TEXT, adapter="loud", repetition_penalty=1e-9, temperature=1.0, top_p=0.9, seed=0)
+    loud, neighbour = engine.generate([extreme, "Hello"], **FREE)
+    assert set(loud.token_ids) <= set(loud.prompt_token_ids)
+    assert neighbour.token_ids == engine.generate("Hello", **FREE).token_ids
+
+
+def test_a_callers_autocast_changes_no_bit(make_engine, backend):
+    engine = make_engine(backend=backend, prefix_caching=False)
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = engine.generate(tiny.TEXT, **tiny.SCORED)
+    assert under_autocast.logprobs == engine.generate(tiny.TEXT, **tiny.SCORED).logprobs

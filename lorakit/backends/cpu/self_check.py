@@ -3,15 +3,22 @@
 import numpy as np
 import torch
 
-from lorakit.backends.protocol import AttentionStyle, Backend, CacheShape, Floats, LoraPair, Update
+from lorakit.backends.protocol import AttentionStyle, Backend, CacheShape, Floats, LoraPair, Matrix, Update
 from lorakit.base.batch import Batch, BatchSpan
 
 # Rows enough for a product to widen its weights ahead, and inputs enough for several such slabs.
-_ROWS, _WIDTH, _DEEP_WIDTH, _HEAD_SIZE, _RANK = 40, 144, 300, 72, 5
+_ROWS = 40
+_WIDTH = 144
+_DEEP_WIDTH = 300
+_HEAD_SIZE = 72
+_RANK = 5
+_ADAPTED_SITE = 0
+_PLAIN_SITE = 1
 
 
 def agrees(backend: Backend, trusted: Backend) -> bool:
-    got, expected = _exercise(backend), _exercise(trusted)
+    got = _exercise(backend)
+    expected = _exercise(trusted)
     # A level may round its inputs to bfloat16. A broken one is off by about the size of the values.
     tolerance = 1e-4 if backend.dtype == torch.float32 else 5e-2
     return bool(np.abs(got - expected).max() <= tolerance * np.abs(expected).max())
@@ -23,16 +30,27 @@ def _exercise(backend: Backend) -> Floats:
     def random(outputs: int, inputs: int) -> torch.Tensor:
         return torch.randn(outputs, inputs, generator=generator, device="cpu").div(inputs**0.5)
 
-    adapter = backend.pack_adapter({0: Update(pairs=[LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), 3, 0.5)])})
-    spans = (BatchSpan(_ROWS - 1, 0, (2, 0, 3), ((adapter, 1.0),)), BatchSpan(1, 0, (1,)))
-    batch = Batch(tuple(range(_ROWS)), spans, (4, _ROWS - 2, _ROWS - 1))
-    ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, _HEAD_SIZE), 4))
+    def matrix(outputs: int, inputs: int) -> Matrix:
+        return backend.pack_matrix([random(outputs, inputs)])
+
+    pair = LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), first_output=3, scale=0.5)
+    adapter = backend.pack_adapter({_ADAPTED_SITE: Update(pairs=[pair])})
+    prompt = BatchSpan(_ROWS - 1, 0, blocks=(2, 0, 3), terms=((adapter, 1.0),))
+    single_token = BatchSpan(1, 0, blocks=(1,))
+    batch = Batch(tuple(range(_ROWS)), (prompt, single_token), logit_rows=(4, _ROWS - 2, _ROWS - 1))
+    cache = backend.allocate_cache(CacheShape(1, 1, _HEAD_SIZE), 4)
     norm = backend.pack_norm(torch.ones(_WIDTH), 1e-5)
     frequencies = random(1, _HEAD_SIZE // 2)[0]
-    style = AttentionStyle(frequencies, frequencies, amplitude=1.0, scale=_HEAD_SIZE**-0.5, window=17, cap=5.0)
-    hidden = ops.embed(backend.pack_matrix([random(_ROWS, _WIDTH)]), batch.token_ids, 1)
-    rows = ops.linear(ops.add_norm(hidden, None, 1.0, norm, 2), backend.pack_matrix([random(2 * _WIDTH, _WIDTH)]), 0)
-    rows = ops.add_norm(hidden, ops.attention(rows, 0, backend.pack_attention(style)), 1.0, norm, 2)
-    rows = ops.linear(ops.select(rows, batch.logit_rows), backend.pack_matrix([random(2 * _DEEP_WIDTH, _WIDTH)]), 3)
+    style = AttentionStyle(frequencies, frequencies, 1.0, scale=_HEAD_SIZE**-0.5, window=17, cap=5.0)
+
+    ops = backend.begin(batch, cache)
+    hidden = ops.embed(matrix(_ROWS, _WIDTH), batch.token_ids, _PLAIN_SITE)
+    rows = ops.add_norm(hidden, None, 1.0, norm, _PLAIN_SITE)
+    rows = ops.linear(rows, matrix(2 * _WIDTH, _WIDTH), _ADAPTED_SITE)
+    rows = ops.attention(rows, 0, backend.pack_attention(style))
+    rows = ops.add_norm(hidden, rows, 1.0, norm, _PLAIN_SITE)
+    rows = ops.select(rows, batch.logit_rows)
+    rows = ops.linear(rows, matrix(2 * _DEEP_WIDTH, _WIDTH), _PLAIN_SITE)
     rows = ops.gated_activation(rows, backend.pack_activation("silu"))
-    return ops.read(ops.linear(rows, backend.pack_matrix([random(_WIDTH, _DEEP_WIDTH)]), 4))
+    rows = ops.linear(rows, matrix(_WIDTH, _DEEP_WIDTH), _PLAIN_SITE)
+    return ops.read(rows)

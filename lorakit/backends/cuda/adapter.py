@@ -1,7 +1,7 @@
 """An adapter as one buffer on the GPU, which begins with a directory of what it holds.
 
 A kernel is given only the buffer's address, in a table that is written anew each step. So no graph holds anything of
-an adapter, and there are no slots to size, fill or clear.
+an adapter, and there is no pool of adapters to size, fill or clear.
 """
 
 from collections.abc import Callable, Mapping
@@ -62,13 +62,13 @@ class CudaAdapter:
 
     def __init__(self, updates: Mapping[int, Update], dtype: torch.dtype, upload: Upload) -> None:
         self.sites = max(updates, default=-1) + 1
-        self.widest = max((sum(pair.up.shape[1] for pair in each.pairs) for each in updates.values()), default=0)
         # The sites at which the kernels do not do everything.
         self.torch_sites = {site for site, each in updates.items() if each.replacement or each.norm is not None}
         layout = _Layout(dtype)
         directory = torch.zeros(self.sites, len(SiteEntry._fields), dtype=torch.long)
         layout.add(directory, torch.long)
         sites = {site: _Site(update, layout) for site, update in updates.items()}
+        self.max_ranks = max((site.entry.ranks for site in sites.values()), default=0)
         for site, laid_out in sites.items():
             directory[site] = torch.tensor(laid_out.entry)
         self.nbytes = layout.nbytes
@@ -86,7 +86,8 @@ class _Layout:
     def add(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> _Part:
         part = _Part(self.nbytes, tensor, dtype or self._dtype)
         self._parts.append(part)
-        self.nbytes += -(-tensor.numel() * part.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        self.nbytes += tensor.numel() * part.dtype.itemsize
+        self.nbytes += -self.nbytes % ALIGNMENT
         return part
 
     def fill(self, buffer: torch.Tensor) -> None:
@@ -106,26 +107,38 @@ class _Site:
             self.entry = self.entry._replace(gain=gain.place, shift=shift.place, gain_count=len(gain.tensor))
         self._norm = None if update.norm is None else layout.add(update.norm, torch.float32)
         self._replacement: list[_Part] = []
-        if new := update.replacement:
+        if update.replacement:
+            new = update.replacement
             self._replacement = [layout.add(new.indices, torch.long), layout.add(new.rows)]
-            self._replacement += [] if new.bias is None else [layout.add(new.bias)]
+            if new.bias is not None:
+                self._replacement.append(layout.add(new.bias))
 
     def _add_pairs(self, pairs: list[LoraPair], layout: _Layout) -> None:
         self._down = layout.add(torch.cat([pair.down for pair in pairs]))
-        entries, ranks = [], 0
+        entries = []
+        ranks = 0
         for pair in pairs:
-            (outputs, rank), before = pair.up.shape, pair.first_output % ALIGNMENT
-            up = layout.add(functional.pad(pair.up.T, (before, -(before + outputs) % ALIGNMENT)))
-            columns = up.tensor.shape[1]
-            entries.append(
-                PairEntry(up.place, pair.first_output - before, columns, ranks, rank, float_bits(pair.scale))
+            outputs, rank = pair.up.shape
+            before = pair.first_output % ALIGNMENT
+            after = -(before + outputs) % ALIGNMENT
+            up = layout.add(functional.pad(pair.up.T, (before, after)))
+            entry = PairEntry(
+                up=up.place,
+                first_column=pair.first_output - before,
+                columns=before + outputs + after,
+                first_rank=ranks,
+                rank=rank,
+                scale=float_bits(pair.scale),
             )
+            entries.append(entry)
             self._pairs.append((pair, up))
             ranks += rank
-        self.entry = SiteEntry(self._down.place, ranks, layout.add(torch.tensor(entries), torch.long).place, len(pairs))
+        table = layout.add(torch.tensor(entries), torch.long)
+        self.entry = SiteEntry(self._down.place, ranks, table.place, len(pairs))
 
     def within(self, buffer: torch.Tensor) -> Update:
-        update, start = Update(norm=self._norm.within(buffer) if self._norm else None), 0
+        update = Update(norm=self._norm.within(buffer) if self._norm else None)
+        start = 0
         for pair, up in self._pairs:
             down = self._down.within(buffer).narrow(0, start, len(pair.down))
             own_columns = up.within(buffer).narrow(1, pair.first_output % ALIGNMENT, len(pair.up))

@@ -20,7 +20,7 @@ from lorakit.base.batch import BLOCK_TOKENS, BatchSpan
 _MOST_MERGED_ELEMENTS = 8192
 
 
-class _Kind(NamedTuple):
+class _LayerKind(NamedTuple):
     """What a plan fixes."""
 
     query_heads: int
@@ -35,43 +35,49 @@ class PagedAttention:
     def __init__(self, cache: CudaCache, bucket: Bucket | None) -> None:
         self._cache = cache
         self._bucket = bucket
-        self._own: dict[_Kind, _Level] = {}
-        self._shared: dict[_Kind, _Level] = {}
+        self._own: dict[_LayerKind, _Level] = {}
+        self._shared: dict[_LayerKind, _Level] = {}
         self._spans: Sequence[BatchSpan] = ()
         self._cascade: Cascade | None = None
 
     @property
-    def gains_by_cascade(self) -> bool:
+    def can_cascade(self) -> bool:
         return any(map(self._can_cascade, self._own))
 
     def plan(self, spans: Sequence[BatchSpan], cascade: Cascade | None) -> None:
         """A kind of layer that has not run yet is planned when it does."""
-        self._spans, self._cascade = [BatchSpan(each.rows, each.first_position, each.blocks) for each in spans], cascade
+        # Without their adapters and images, which must not outlive the step.
+        self._spans = [BatchSpan(each.rows, each.first_position, each.blocks) for each in spans]
+        self._cascade = cascade
         for kind in list(self._own):
             self._plan(kind)
 
     def run(self, queries: torch.Tensor, layer: int, style: AttentionStyle, is_shared: torch.Tensor) -> torch.Tensor:
         """[rows, heads, padded head size] to the same. The rows' own keys and values are in the cache already."""
-        kind, pages = _Kind(queries.shape[1], style.scale, style.window, style.cap), self._cache.pages[layer]
+        kind = _LayerKind(queries.shape[1], style.scale, style.window, style.cap)
+        keys, values = self._cache.pages[layer]
         if kind not in self._own:
             self._plan(kind)
-        arguments = {"q": queries, "paged_kv_cache": (pages[0], pages[1])}
+        arguments = {"q": queries, "paged_kv_cache": (keys, values)}
         out = torch.empty_like(queries)
         if not (self._cascade and self._can_cascade(kind)):
             self._own[kind].wrapper.run(**arguments, out=out)
             return out
+        shared = torch.empty_like(out)
         _, sums = self._own[kind].wrapper.run(**arguments, out=out, return_lse=True)
-        shared, shared_sums = self._shared[kind].wrapper.run(**arguments, out=torch.empty_like(out), return_lse=True)
+        _, shared_sums = self._shared[kind].wrapper.run(**arguments, out=shared, return_lse=True)
         merge = self._cache.gpu.flashinfer.merge_state_in_place
         merge(v=out, s=sums, v_other=shared, s_other=shared_sums, mask=is_shared)
         return out
 
-    def _can_cascade(self, kind: _Kind) -> bool:
-        # A window's edge lies elsewhere for each row, and the shared level has no mask.
-        return not kind.window and kind.query_heads * self._cache.pages.shape[-1] <= _MOST_MERGED_ELEMENTS
+    def _can_cascade(self, kind: _LayerKind) -> bool:
+        if kind.window:  # its edge lies elsewhere for each row, and the shared level has no mask
+            return False
+        return kind.query_heads * self._cache.pages.shape[-1] <= _MOST_MERGED_ELEMENTS
 
-    def _plan(self, kind: _Kind) -> None:
-        bucket, cascade = self._bucket, self._cascade if self._can_cascade(kind) else None
+    def _plan(self, kind: _LayerKind) -> None:
+        bucket = self._bucket
+        cascade = self._cascade if self._can_cascade(kind) else None
         if kind not in self._own:
             self._own[kind] = _Level(self._cache, kind, bucket, is_own=True)
         self._own[kind].plan(cascade.own if cascade else readers_of(self._spans))
@@ -82,9 +88,12 @@ class PagedAttention:
 
 
 class _Level:
-    """One FlashInfer wrapper. Its cascade wrapper is two of these, but cannot be held to the offline `fa2` kernels."""
+    """One FlashInfer wrapper, for the spans' own pasts or for their shared prefixes.
 
-    def __init__(self, cache: CudaCache, kind: _Kind, bucket: Bucket | None, is_own: bool) -> None:
+    FlashInfer's cascade wrapper is two of these, but cannot be held to the offline `fa2` kernels.
+    """
+
+    def __init__(self, cache: CudaCache, kind: _LayerKind, bucket: Bucket | None, is_own: bool) -> None:
         self._cache = cache
         self._kind = kind
         self._is_own = is_own
@@ -108,7 +117,8 @@ class _Level:
         )
 
     def plan(self, readers: Sequence[Reader]) -> None:
-        kind, pages = self._kind, self._cache.pages
+        kind = self._kind
+        pages = self._cache.pages
         table = page_table(readers, self._cache.scratch_block, self._readers)
         # The planner reads three of these on the host, and would wait for a copy of the fourth from there.
         self.wrapper.plan(

@@ -9,9 +9,9 @@ from lorakit.backends.cuda.adapter import CudaAdapter
 from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.gpu import Gpu
 from lorakit.backends.cuda.graphs import Graphs
+from lorakit.backends.cuda.inputs import InputBuffers
 from lorakit.backends.cuda.operations import CudaPass
 from lorakit.backends.cuda.pages import padded_head_size
-from lorakit.backends.cuda.stage import Stage
 from lorakit.backends.cuda.start_up import failure_of
 from lorakit.backends.cuda.warm_up import warm_up
 from lorakit.backends.devices import GPU, LOWER_THE_SIZES
@@ -38,7 +38,7 @@ class CudaBackend(TorchBackend):
 
     def begin(self, batch: Batch, cache: CudaCache) -> CudaPass:
         """A pass on its own. An engine's steps go through `Graphs`, which keeps FlashInfer's wrappers."""
-        return CudaPass(Stage(cache).load(batch))
+        return CudaPass(InputBuffers(cache).load(batch))
 
     def start(self, network: Network, blocks: int, max_rows: int) -> "CudaExecutor":
         """Builds the kernels, captures the graphs and checks both."""

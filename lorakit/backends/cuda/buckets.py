@@ -23,7 +23,7 @@ class Bucket:
 
     @property
     def terms(self) -> int:
-        """Also the number of slots, which is never below that of terms."""
+        """Also the number of shrunk rows, which is never below that of terms."""
         return self.rows + min(3 * self.rows, _MOST_TERMS_FOR_BLENDS)
 
     @property
@@ -36,8 +36,8 @@ class Bucket:
             all(span.rows <= _MOST_SPAN_ROWS for span in batch.spans)
             and len(batch.token_ids) <= self.rows
             and sum(len(span.blocks) for span in batch.spans) + 2 * self.rows <= self.pages
-            and tiling.slots <= self.terms
-            and tiling.widest <= self.ranks
+            and tiling.shrunk_rows <= self.terms
+            and tiling.max_ranks <= self.ranks
         )
 
     def holds_cascade(self, cascade: Cascade) -> bool:
@@ -56,4 +56,5 @@ class Bucket:
 
 def buckets_up_to(rows: int) -> list[Bucket]:
     """Powers of two. While a step is bound by reading the weights, its padding is nearly free."""
-    return [Bucket(2**power) for power in range((min(rows, MOST_ROWS) - 1).bit_length() + 1)]
+    highest_power = (min(rows, MOST_ROWS) - 1).bit_length()
+    return [Bucket(2**power) for power in range(highest_power + 1)]

@@ -10,18 +10,23 @@ from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.base.errors import ModelError
 
 LEAST_BLOCKS = 56  # which the self-check uses
+_TILE_HEIGHTS = (16, 64, 128)  # the query rows that a program of FlashInfer takes
 
 
 class CudaCache:
     def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, gpu: Gpu) -> None:
         if shape.head_size > HEAD_SIZES[-1]:
-            raise ModelError(f"they take heads of {HEAD_SIZES[-1]} elements at most, and these have {shape.head_size}")
+            limit = f"they take heads of {HEAD_SIZES[-1]} elements at most"
+            raise ModelError(f"{limit}, and these have {shape.head_size}")
         self.shape = shape
         self.gpu = gpu
-        self.scratch_block = max(blocks, LEAST_BLOCKS)  # the pool does not know of it: it is for rows that only pad
-        size = (shape.layers, 2, self.scratch_block + 1, BLOCK_TOKENS, shape.heads, padded_head_size(shape.head_size))
+        # For rows that only pad. The engine's pool does not know of it.
+        self.scratch_block = max(blocks, LEAST_BLOCKS)
+        head_size = padded_head_size(shape.head_size)
+        size = (shape.layers, 2, self.scratch_block + 1, BLOCK_TOKENS, shape.heads, head_size)
         self.pages = torch.zeros(size, dtype=dtype, device=gpu.device)
-        self.slots = self.pages.flatten(2, 3)[..., : shape.head_size]  # as the reference backend sees them
+        # The same memory, as the reference pass reads it.
+        self.slots = self.pages.flatten(2, 3)[..., : shape.head_size]
         self._workspace: torch.Tensor | None = None
 
     def discard(self) -> None:
@@ -30,7 +35,8 @@ class CudaCache:
     def workspace(self, query_heads: int) -> torch.Tensor:
         """For the partial results of long pasts that are split among programs. All of a model's plans share it."""
         if self._workspace is None:
-            nbytes = workspace_bytes(query_heads, self.shape.heads, self.pages.shape[-1], self.gpu.multiprocessors)
+            kv_heads, head_size = self.pages.shape[-2:]
+            nbytes = workspace_bytes(query_heads, kv_heads, head_size, self.gpu.multiprocessors)
             self._workspace = torch.zeros(nbytes, dtype=torch.uint8, device=self.gpu.device)
         return self._workspace
 
@@ -41,11 +47,13 @@ def workspace_bytes(query_heads: int, kv_heads: int, head_size: int, multiproces
     It splits into as many tiles as fill the GPU twice, and for a graph keeps room for the most that the rows can make.
     """
     group = query_heads // kv_heads
-    queries, filling = MOST_ROWS * group, 2 * multiprocessors // kv_heads
-    own_tile = 16 if group <= 16 else 64 if group <= 64 else 128
+    queries = MOST_ROWS * group
+    filling_tiles = 2 * multiprocessors // kv_heads
+    tallest = _TILE_HEIGHTS[-1]
+    decoding_height = next((height for height in _TILE_HEIGHTS if group <= height), tallest)
     tile_rows = max(
-        filling * 128,
-        queries + MOST_ROWS * own_tile,
-        queries + Bucket(MOST_ROWS).shared_readers * 128,
+        filling_tiles * tallest,
+        queries + MOST_ROWS * decoding_height,
+        queries + Bucket(MOST_ROWS).shared_readers * tallest,
     )
     return query_heads * tile_rows * (head_size + 1) * 4 + 2**20

@@ -1,32 +1,31 @@
 """Runs a step from a captured graph where one fits it, and operation by operation where none does."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lorakit.backends.cuda.buckets import Bucket
 from lorakit.backends.cuda.cache import CudaCache
-from lorakit.backends.cuda.operations import CudaPass
+from lorakit.backends.cuda.inputs import InputBuffers, StepInputs
+from lorakit.backends.cuda.operations import CudaPass, CudaRows
 from lorakit.backends.cuda.pages import cascade_of, groups_of
-from lorakit.backends.cuda.stage import Stage, Step
 from lorakit.backends.cuda.tiles import Tiling, tiling_of
 from lorakit.backends.indexing import row_terms
-from lorakit.backends.protocol import Pass, Rows
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch
 
-# A decoder's work on one batch, up to its logits.
-Layers = Callable[[Pass, Batch], Rows]
+# A network's `logits`: its work on one batch, through the operations of a pass.
+Layers = Callable[[Any, Batch], CudaRows]
 
 
 class Variant(NamedTuple):
     """What decides which kernels a step starts. Which adapters it has does not."""
 
-    bucket: Bucket | None  # None runs without a graph
-    adapted: bool
-    cascading: bool
+    bucket: Bucket | None = None  # None runs without a graph
+    adapted: bool = False
+    cascading: bool = False
 
 
 class Graphs:
@@ -34,9 +33,9 @@ class Graphs:
         self.layers = layers
         self.cache = cache
         self.buckets = buckets
-        # For a bucket in which cascade measured faster, how many reads of a token it has to save for that.
+        # For a bucket in which cascade measured faster: how many reads of a token it has to save.
         self.cascade_thresholds: dict[Bucket, int] = {}
-        self.stages = {bucket: Stage(cache, bucket) for bucket in (None, *buckets)}
+        self.buffers = {bucket: InputBuffers(cache, bucket) for bucket in (None, *buckets)}
         self._replays: dict[Variant, Callable[[], None]] = {}
         self._logits: torch.Tensor | None = None
         self._embedding_site = -1
@@ -44,47 +43,61 @@ class Graphs:
 
     def choose(self, batch: Batch) -> Variant:
         tiling = tiling_of(row_terms(batch.spans))
-        bucket = next((each for each in self.buckets if len(batch.token_ids) <= each.rows), self.buckets[-1])
-        fits = bucket.holds(batch, tiling) and self._needs_only_kernels(batch, tiling)
-        cascading = False
-        if threshold := self.cascade_thresholds.get(bucket):
-            groups = list(groups_of(batch.spans))
-            cascading = sum(group.saved_tokens for group in groups) >= threshold
-            if cascading and fits:  # padding may need a reader of its own
-                padded = list(groups_of(bucket.pad(batch, self.cache.scratch_block).spans))
-                cascading = bucket.holds_cascade(cascade_of(padded, self.cache.scratch_block))
-        return Variant(bucket if fits else None, bool(tiling.tiles), cascading)
+        adapted = bool(tiling.tiles)
+        bucket = self._nearest_bucket(len(batch.token_ids))
+        cascading = self._cascade_pays(batch, bucket)
+        if not (bucket.holds(batch, tiling) and self._needs_only_kernels(batch, tiling)):
+            return Variant(None, adapted, cascading)
+        return Variant(bucket, adapted, cascading and self._holds_cascade(batch, bucket))
 
     def run(self, batch: Batch, variant: Variant) -> torch.Tensor:
-        step = self.load(batch, variant)
+        """Gives [logit rows, vocabulary], on the GPU."""
+        inputs = self.load(batch, variant)
         if variant.bucket is None:
-            logits: torch.Tensor = self.layers(CudaPass(step), batch).values
-            return logits
+            return self.layers(CudaPass(inputs), batch).values
         wanted = send(batch.logit_rows, self.cache.pages.device, np.int64)
         self._replays[variant]()
         assert self._logits is not None
         return self._logits[wanted]
 
-    def load(self, batch: Batch, variant: Variant) -> Step:
-        return self.stages[variant.bucket].load(batch, variant.cascading, variant.adapted)
+    def load(self, batch: Batch, variant: Variant) -> StepInputs:
+        return self.buffers[variant.bucket].load(batch, variant.cascading, variant.adapted)
 
     def capture(self, variant: Variant) -> None:
         """Captures a step that is all padding."""
-        step = self.load(Batch((), (), ()), variant)
+        inputs = self.load(Batch((), (), ()), variant)
 
         def run() -> None:
-            logits = self.layers(ops := CudaPass(step), step.batch).values
-            self._embedding_site, self._sites = ops.embedding_site, ops.sites
+            ops = CudaPass(inputs)
+            logits = self.layers(ops, inputs.batch).values
+            self._embedding_site = ops.embedding_site
+            self._sites = ops.sites
             if self._logits is None:  # one for all graphs, which would otherwise each keep their own
                 self._logits = logits.new_empty(self.buckets[-1].rows, logits.shape[1])
             self._logits[: len(logits)].copy_(logits)
 
         self._replays[variant] = self.cache.gpu.capture(run)
 
+    def _nearest_bucket(self, rows: int) -> Bucket:
+        """The smallest that has so many rows, or else the largest."""
+        return next((bucket for bucket in self.buckets if rows <= bucket.rows), self.buckets[-1])
+
+    def _cascade_pays(self, batch: Batch, bucket: Bucket) -> bool:
+        if bucket not in self.cascade_thresholds:
+            return False
+        saved_tokens = sum(group.saved_tokens for group in groups_of(batch.spans))
+        return saved_tokens >= self.cascade_thresholds[bucket]
+
+    def _holds_cascade(self, batch: Batch, bucket: Bucket) -> bool:
+        scratch_block = self.cache.scratch_block
+        padded = bucket.pad(batch, scratch_block)  # padding may need a reader of its own
+        return bucket.holds_cascade(cascade_of(list(groups_of(padded.spans)), scratch_block))
+
     def _needs_only_kernels(self, batch: Batch, tiling: Tiling) -> bool:
         """What runs through torch operations depends on the batch, so no graph has it."""
         if batch.image_rows or any(span.image for span in batch.spans):
             return False
-        return not any(
-            each.torch_sites & self._sites or self._embedding_site in each.updates for each in tiling.adapters
-        )
+        for adapter in tiling.adapters:
+            if adapter.torch_sites & self._sites or self._embedding_site in adapter.updates:
+                return False
+        return True

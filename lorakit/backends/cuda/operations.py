@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from lorakit.backends.cuda import lora_kernels, row_kernels
+from lorakit.backends.cuda.inputs import StepInputs
 from lorakit.backends.cuda.lora_kernels import LoraTables
-from lorakit.backends.cuda.stage import Step
 from lorakit.backends.cuda.tiles import tiling_of
 from lorakit.backends.indexing import row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
@@ -41,21 +41,21 @@ class CudaRows:
 class CudaPass:
     """What a graph captures reads the step's tensors and never its batch, since a replay runs no Python."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, inputs: StepInputs) -> None:
         self.embedding_site = -1
         self.sites: set[int] = set()  # of the projections and norms that have run
-        self._step = step
-        self._cache = step.stage.cache
+        self._inputs = inputs
+        self._cache = inputs.buffers.cache
         self._dtype = self._cache.pages.dtype
-        self._torch_sites = {site for adapter in step.tiling.adapters for site in adapter.torch_sites}
+        self._torch_sites = {site for adapter in inputs.tiling.adapters for site in adapter.torch_sites}
         self._turns: dict[AttentionStyle, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def embed(self, table: TorchMatrix, token_ids: Sequence[int], site: int) -> CudaRows:
-        step = self._step
-        assert token_ids is step.batch.token_ids
+        inputs = self._inputs
+        assert token_ids is inputs.batch.token_ids
         self.embedding_site = site
-        terms = row_terms(step.batch.spans)
-        return CudaRows(embed(table.weight, step.token_ids, terms, site), terms, step.tables)
+        terms = row_terms(inputs.batch.spans)
+        return CudaRows(embed(table.weight, inputs.token_ids, terms, site), terms, inputs.tables)
 
     def overwrite(self, rows: CudaRows, first_row: int, values: torch.Tensor) -> None:
         rows.values[first_row : first_row + len(values)] = values
@@ -65,10 +65,10 @@ class CudaPass:
         if site in self._torch_sites:
             outputs = adapted_linear(rows.values, matrix, rows.terms, site)
             return rows.with_values(outputs.to(self._dtype))
-        inputs = rows.values.to(self._dtype)
-        outputs = functional.linear(inputs, matrix.weight, matrix.bias)
-        if rows.tables and len(inputs) and self._may_adapt(site):
-            lora_kernels.add_lora(inputs, outputs, rows.tables, site)
+        values = rows.values.to(self._dtype)
+        outputs = functional.linear(values, matrix.weight, matrix.bias)
+        if rows.tables and len(values) and self._may_adapt(site):
+            lora_kernels.add_lora(values, outputs, rows.tables, site)
         return rows.with_values(outputs)
 
     def add_norm(self, hidden: CudaRows, update: CudaRows | None, scale: float, norm: TorchNorm, site: int) -> CudaRows:
@@ -103,19 +103,19 @@ class CudaPass:
         scale_rows(rows.values, factors)
 
     def attention(self, rows: CudaRows, layer: int, style: AttentionStyle) -> CudaRows:
-        step = self._step
+        inputs = self._inputs
         head_size = self._cache.shape.head_size
         if style not in self._turns:
-            self._turns[style] = rope_turns(style, step.rotary.T, step.long_rope)
+            self._turns[style] = rope_turns(style, inputs.rotary.T, inputs.long_rope)
         cosines, sines = self._turns[style]
         heads = rows.values.unflatten(1, (-1, head_size))
-        queries = row_kernels.rotate_and_store(heads, cosines, sines, step.slots, self._cache.pages[layer])
+        queries = row_kernels.rotate_and_store(heads, cosines, sines, inputs.slots, self._cache.pages[layer])
         with self._cache.gpu.current():
-            padded = step.stage.attention.run(queries, layer, style, step.is_shared)
+            padded = inputs.buffers.attention.run(queries, layer, style, inputs.is_shared)
         return rows.with_values(padded[..., :head_size].flatten(1).contiguous())
 
     def cross_attention(self, rows: CudaRows, layer: int, scale: float) -> CudaRows:
-        return rows.with_values(cross_attention(rows.values, self._step.batch.spans, layer, scale))
+        return rows.with_values(cross_attention(rows.values, self._inputs.batch.spans, layer, scale))
 
     def gated_activation(self, rows: CudaRows, activation: TorchActivation) -> CudaRows:
         return rows.with_values(row_kernels.gated_activation(rows.values, activation is functional.silu))
@@ -126,13 +126,13 @@ class CudaPass:
         values = rows.values[send(indices, rows.values.device, np.int64)]
         terms = [rows.terms[index] for index in indices]
         tiling = tiling_of(terms)
-        tables = self._step.stage.load_tiling(tiling) if tiling.tiles else None
+        tables = self._inputs.buffers.load_tiling(tiling) if tiling.tiles else None
         return CudaRows(values, terms, tables)
 
     def read(self, rows: CudaRows) -> Floats:
         return rows.values.float().cpu().numpy()
 
     def _may_adapt(self, site: int) -> bool:
-        if self._step.stage.bucket is not None:
+        if self._inputs.buffers.bucket is not None:
             return True  # a graph will run for adapters that nobody has loaded yet
-        return any(site in adapter.updates for adapter in self._step.tiling.adapters)
+        return any(site in adapter.updates for adapter in self._inputs.tiling.adapters)

@@ -31,7 +31,7 @@ class PageTable:
     last_page_tokens: Indices  # [readers], from 1 to a whole block
 
 
-class Group(NamedTuple):
+class SharedPrefixGroup(NamedTuple):
     """Neighbouring spans whose past begins with the same `blocks` blocks."""
 
     spans: Sequence[BatchSpan]
@@ -57,23 +57,27 @@ def padded_head_size(head_size: int) -> int:
 
 
 def cache_slots(spans: Sequence[BatchSpan]) -> list[int]:
-    return [
-        span.blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS
-        for span in spans
-        for position in range(span.first_position, span.first_position + span.rows)
-    ]
+    """Where each row's key and value go."""
+    slots = []
+    for span in spans:
+        for position in range(span.first_position, span.first_position + span.rows):
+            index, offset = divmod(position, BLOCK_TOKENS)
+            slots.append(span.blocks[index] * BLOCK_TOKENS + offset)
+    return slots
 
 
 def readers_of(spans: Sequence[BatchSpan], skipped_blocks: int = 0) -> list[Reader]:
-    skipped = skipped_blocks * BLOCK_TOKENS
-    return [
-        Reader(span.rows, span.blocks[skipped_blocks:], span.first_position + span.rows - skipped) for span in spans
-    ]
+    readers = []
+    for span in spans:
+        tokens = span.first_position + span.rows - skipped_blocks * BLOCK_TOKENS
+        readers.append(Reader(span.rows, span.blocks[skipped_blocks:], tokens))
+    return readers
 
 
 def page_table(readers: Sequence[Reader], scratch_block: int, size: int = 0) -> PageTable:
     """A graph has a fixed number of readers, `size`. Those that it lacks have no rows."""
-    readers = [*readers, *[Reader(0, (scratch_block,), 1)] * (size - len(readers))]
+    padding = [Reader(0, (scratch_block,), 1)] * (size - len(readers))
+    readers = [*readers, *padding]
     pages = [reader.blocks[: blocks_for(reader.tokens)] for reader in readers]
     return PageTable(
         row_starts=np.cumsum([0, *(reader.rows for reader in readers)], dtype=np.int32),
@@ -83,31 +87,34 @@ def page_table(readers: Sequence[Reader], scratch_block: int, size: int = 0) -> 
     )
 
 
-def groups_of(spans: Sequence[BatchSpan]) -> Iterator[Group]:
+def groups_of(spans: Sequence[BatchSpan]) -> Iterator[SharedPrefixGroup]:
     """A span joins the group before it if that saves reading, even though the shared prefix may get shorter."""
-    group = Group(spans[:1], 0)
+    group = SharedPrefixGroup(spans[:1], 0)
     for span in spans[1:]:
         leader = group.spans[0]
         # Only whole blocks that lie before every row, since the shared level has no causal mask.
-        most = min(group.blocks or leader.first_position // BLOCK_TOKENS, span.first_position // BLOCK_TOKENS)
-        joined = Group([*group.spans, span], _common_length(leader.blocks, span.blocks, most))
+        so_far = group.blocks or leader.first_position // BLOCK_TOKENS
+        most = min(so_far, span.first_position // BLOCK_TOKENS)
+        joined = SharedPrefixGroup([*group.spans, span], _common_length(leader.blocks, span.blocks, most))
         if joined.saved_tokens > group.saved_tokens:
             group = joined
         else:
             yield group
-            group = Group([span], 0)
+            group = SharedPrefixGroup([span], 0)
     yield group
 
 
-def cascade_of(groups: Sequence[Group], scratch_block: int) -> Cascade:
+def cascade_of(groups: Sequence[SharedPrefixGroup], scratch_block: int) -> Cascade:
     shared: list[Reader] = []
     is_shared: list[bool] = []
     for group in groups:
         rows = sum(span.rows for span in group.spans)
         if group.blocks:
             shared.append(Reader(rows, group.spans[0].blocks, group.blocks * BLOCK_TOKENS))
-        else:  # every row must be in the level, so those that share nothing read one token of junk together
-            earlier = shared.pop().rows if is_shared and not is_shared[-1] else 0
+        else:
+            # Every row must be in the level, so neighbours that share nothing read one token of junk together.
+            follows_unshared = is_shared and not is_shared[-1]
+            earlier = shared.pop().rows if follows_unshared else 0
             shared.append(Reader(earlier + rows, (scratch_block,), 1))
         is_shared += [group.blocks > 0] * rows
     own = [reader for group in groups for reader in readers_of(group.spans, group.blocks)]

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from lorakit.backends.cuda.launching import launch
 
-# Narrow rows are taken several at a time, until a program has about this many elements.
+# Short rows are taken several at a time, until a program has about this many elements.
 _PROGRAM_ELEMENTS = 2048
 
 
@@ -22,9 +22,11 @@ def add_norm(
 
     All three are [rows, columns] with the same strides, and `out` may be `hidden`.
     """
-    size, heads = len(weight), hidden.shape[1] // len(weight)
+    size = len(weight)
+    heads = hidden.shape[1] // size
     block = triton.next_power_of_2(size)
-    runs, at_once = len(hidden) * heads, max(1, _PROGRAM_ELEMENTS // block)
+    runs = len(hidden) * heads
+    at_once = max(1, _PROGRAM_ELEMENTS // block)
     launch(
         _add_norm,
         (triton.cdiv(runs, at_once),),
@@ -39,9 +41,10 @@ def add_norm(
 
 def gated_activation(values: torch.Tensor, is_silu: bool) -> torch.Tensor:
     """[rows, 2 * width] to [rows, width]. The other activation is GELU by tanh."""
-    out = values.new_empty(len(values), values.shape[1] // 2)
+    width = values.shape[1] // 2
+    out = values.new_empty(len(values), width)
     grid = (triton.cdiv(out.numel(), _PROGRAM_ELEMENTS),)
-    launch(_gated_activation, grid, values, out, len(out), width=out.shape[1], is_silu=is_silu, block=_PROGRAM_ELEMENTS)
+    launch(_gated_activation, grid, values, out, len(out), width=width, is_silu=is_silu, block=_PROGRAM_ELEMENTS)
     return out
 
 
@@ -53,7 +56,8 @@ def rotate_and_store(
     heads: [rows, query heads + 2 * kv heads, head size]. cosines, sines: [rows, pairs].
     cache: [2, blocks, block tokens, kv heads, padded size].
     """
-    (rows, count, size), (kv_heads, padded) = heads.shape, cache.shape[-2:]
+    rows, count, size = heads.shape
+    kv_heads, padded = cache.shape[-2:]
     queries = heads.new_empty(rows, count - 2 * kv_heads, padded)
     at_once = _PROGRAM_ELEMENTS // padded
     launch(
@@ -78,7 +82,8 @@ def _add_norm(
 ):  # fmt: skip
     run = tl.program_id(0).to(tl.int64) * at_once + tl.arange(0, at_once)[:, None]
     column = tl.arange(0, block)[None, :]
-    places, inside = run // heads * stride + run % heads * size + column, (run < runs) & (column < size)
+    places = run // heads * stride + run % heads * size + column
+    inside = (run < runs) & (column < size)
     values = tl.load(hidden + places, inside, 0.0).to(tl.float32)
     if update is not None:
         values += scale * tl.load(update + places, inside, 0.0).to(tl.float32)
@@ -92,7 +97,8 @@ def _gated_activation(values, out, rows, width: tl.constexpr, is_silu: tl.conste
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     inside = index < rows.to(tl.int64) * width
     gates = values + index // width * (2 * width) + index % width
-    gate, up = tl.load(gates, inside, 0.0).to(tl.float32), tl.load(gates + width, inside, 0.0).to(tl.float32)
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + width, inside, 0.0).to(tl.float32)
     # (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
     logit = gate if is_silu else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
     tl.store(out + index, gate * tl.sigmoid(logit) * up, inside)
@@ -105,17 +111,23 @@ def _rotate_and_store(
     pairs: tl.constexpr, at_once: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0).to(tl.int64) * at_once + tl.arange(0, at_once)[:, None]
-    row, head = run // (query_heads + 2 * kv_heads), run % (query_heads + 2 * kv_heads)
+    row = run // (query_heads + 2 * kv_heads)
+    head = run % (query_heads + 2 * kv_heads)
     column = tl.arange(0, padded)[None, :]
-    inside, is_query, is_value = row < rows, head < query_heads, head >= query_heads + kv_heads
+    inside = row < rows
+    is_query = head < query_heads
+    is_value = head >= query_heads + kv_heads
 
     # Element i pairs with i + pairs. What does not turn has a cosine of 1 and a sine of 0.
-    turns, is_first = inside & ~is_value & (column < 2 * pairs), column < pairs
+    turns = inside & ~is_value & (column < 2 * pairs)
+    is_first = column < pairs
     angle = row * pairs + tl.where(is_first, column, column - pairs)
     own = tl.load(heads + run * size + column, inside & (column < size), 0.0).to(tl.float32)
-    partner = tl.load(heads + run * size + tl.where(is_first, column + pairs, column - pairs), turns, 0.0)
+    partner_column = tl.where(is_first, column + pairs, column - pairs)
+    partner = tl.load(heads + run * size + partner_column, turns, 0.0).to(tl.float32)
+    cosine = tl.load(cosines + angle, turns, 1.0)
     sine = tl.load(sines + angle, turns, 0.0)
-    turned = own * tl.load(cosines + angle, turns, 1.0) + partner.to(tl.float32) * tl.where(is_first, -sine, sine)
+    turned = own * cosine + partner * tl.where(is_first, -sine, sine)
 
     cached = (tl.load(slots + row, inside, 0) * kv_heads + head - query_heads) * padded + column
     tl.store(queries + (row * query_heads + head) * padded + column, turned, inside & is_query)

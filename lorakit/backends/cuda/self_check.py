@@ -1,4 +1,4 @@
-"""Holds the CUDA backend to the reference backend, on this GPU and on the model's own weights and shapes."""
+"""Holds the CUDA backend to the reference backend, on this GPU and the model's own weights and shapes."""
 
 import math
 from collections.abc import Sequence
@@ -13,20 +13,25 @@ from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.backends.torch.operations import TorchMatrix, TorchRows
 from lorakit.backends.torch.reference import ReferencePass
-from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan
+from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, Terms
 
 # Of a row's length. Rounding to bfloat16 gives about a tenth of this, and a fault several times as much.
 _TOLERANCE = 0.05
-# Where scores are huge, one key that rounds the other way moves a head's whole result. That is rare, so it is
-# allowed of a row, and not of the mean.
+# Where scores are huge, one key that rounds the other way moves a head's whole result. That is rare,
+# so it is allowed of a row, and not of the mean.
 _ATTENTION_TOLERANCE = 0.25
-_SEQUENCES, _PAST_BLOCKS = 8, 8
+
+_SEQUENCES = 8
+_BLEND = 1  # the sequence that runs on a blend
+_MOST_BLEND_ROWS = 8  # each takes two rows between the LoRA kernels, and a graph has few to spare
+_LONG_ROPE = 2  # the sequence that has long RoPE
+_PAST_BLOCKS = 8
 _OWN_BLOCKS = (LEAST_BLOCKS - _PAST_BLOCKS) // _SEQUENCES
 _PROMPT_ROWS = (19, 1, 3, 1, 2, 17, 1, 1)
 # FlashInfer has other kernels for over 16 and over 64 query rows a request.
 _TALL_SPANS = (17, 65)
-# Long enough for FlashInfer to split it. The last sequence's past reaches beyond the window, up to the second figure.
-_PAST_TOKENS, _MOST_PAST_TOKENS = 272, 8400
+_PAST_TOKENS = 272  # enough for FlashInfer to split it
+_MOST_PAST_TOKENS = 8400  # of the last sequence, whose past reaches beyond the window
 
 
 class MismatchError(Exception):
@@ -34,43 +39,45 @@ class MismatchError(Exception):
 
 
 class SelfCheck:
-    """A short greedy generation for a few sequences, which takes one step with each variant that it is given."""
+    """A short greedy generation for a few sequences. It takes one step with each variant to check."""
 
     def __init__(self, backend: TorchBackend, graphs: Graphs) -> None:
         self._graphs = graphs
         self._generator = torch.Generator().manual_seed(0)
+        # For each sequence: its next token, its made-up past, what it has computed since, and its adapters.
         self._tokens = list(range(_SEQUENCES))
-        self._computed = [0] * _SEQUENCES
         self._pasts = [0] * _SEQUENCES
-        self._terms: list[tuple[tuple[Any, float], ...]] = [()] * _SEQUENCES
-        # A first step on the base model shows which kinds of layer, and which shapes of matrix, there are.
-        seen = self._step(Variant(None, False, False), [2])
+        self._computed = [0] * _SEQUENCES
+        self._terms: list[Terms] = [()] * _SEQUENCES
+
+        # A first step on the base model shows which kinds of layer, and shapes of matrix, there are.
+        seen = self._step(Variant(), [2])
         self._make_up_pasts(graphs.cache, max(style.window for style in seen.styles))
         for rows in _TALL_SPANS:
-            self._step(Variant(None, False, False), [rows])
+            self._step(Variant(), [rows])
             self._computed[0] = 0
-        plain = backend.pack_adapter(self._updates(seen.matrices, (16,), gained=False))
-        ragged = backend.pack_adapter(self._updates(seen.matrices, (5, 51), gained=True))
-        other = backend.pack_adapter(self._updates(seen.matrices, (8, 8, 8), gained=False))
-        self._terms = [((plain, 1.0),), ((plain, 1.0),), ((ragged, 1.0),), ()] * 2
-        self._terms[1] = (plain, 0.5), (other, -0.75)
-        self._step(Variant(None, True, False), _PROMPT_ROWS)
+        self._make_up_adapters(backend, seen.matrices)
+        self._step(Variant(adapted=True), _PROMPT_ROWS)
 
     def check(self, variant: Variant) -> None:
-        """The step leaves rows for padding, and verifies drafts once it has more rows than there are sequences."""
-        rows = variant.bucket.rows - variant.bucket.rows // 4 if variant.bucket else _SEQUENCES
-        count = min(rows, _SEQUENCES)
-        spans = [rows // count + (index < rows % count) for index in range(count)]
-        spans[1:2] = [min(each, 8) for each in spans[1:2]]  # the blend's rows take two slots each
-        self._step(variant, spans, keeps_all=False)
+        """The step leaves rows for padding, and verifies drafts once it has more rows than sequences."""
+        total = _SEQUENCES
+        if variant.bucket:
+            total = variant.bucket.rows - variant.bucket.rows // 4
+        count = min(total, _SEQUENCES)
+        rows = [total // count + (index < total % count) for index in range(count)]
+        if count > _BLEND:
+            rows[_BLEND] = min(rows[_BLEND], _MOST_BLEND_ROWS)
+        self._step(variant, rows, keeps_all=False)
 
     def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> "_Lockstep":
-        graphs, batch = self._graphs, self._batch(rows, variant.adapted)
-        # Before the other run, which would leave the right keys and values for a graph that fails to write them.
+        graphs = self._graphs
+        batch = self._batch(rows, variant.adapted)
+        # The graph runs first, or the other run would write the keys and values that it may fail to.
         replayed = graphs.run(batch, variant).clone() if variant.bucket else None
-        step = graphs.load(batch, variant)
-        lockstep = _Lockstep(CudaPass(step), ReferencePass(step.batch, graphs.cache.slots))
-        logits = graphs.layers(lockstep, step.batch).values
+        inputs = graphs.load(batch, variant)
+        lockstep = _Lockstep(CudaPass(inputs), ReferencePass(inputs.batch, graphs.cache.slots))
+        logits = graphs.layers(lockstep, inputs.batch).values
         if variant.bucket and replayed is not None:
             logits = logits[list(batch.logit_rows)]
             _compare(f"the graph for {variant.bucket.rows} rows", replayed, logits)
@@ -80,49 +87,73 @@ class SelfCheck:
         return lockstep
 
     def _batch(self, rows: Sequence[int], adapted: bool) -> Batch:
-        token_ids, spans, logit_rows = list[int](), [], []
+        token_ids: list[int] = []
+        spans = []
+        logit_rows = []
         for index, count in enumerate(rows):
-            past, first_own = self._pasts[index], _PAST_BLOCKS + index * _OWN_BLOCKS
-            # The first half of the sequences share their past. The others' begin with different blocks.
-            shift = 0 if index < _SEQUENCES // 2 else index
-            blocks = [(block + shift) % _PAST_BLOCKS for block in range(past // BLOCK_TOKENS)]
-            blocks += range(first_own, first_own + _OWN_BLOCKS)
-            terms = self._terms[index] if adapted else ()
-            spans.append(BatchSpan(count, past + self._computed[index], tuple(blocks), terms, long_rope=index == 2))
+            span = BatchSpan(
+                rows=count,
+                first_position=self._pasts[index] + self._computed[index],
+                blocks=self._blocks(index),
+                terms=self._terms[index] if adapted else (),
+                long_rope=index == _LONG_ROPE,
+            )
+            spans.append(span)
+            # A prompt goes on from its last row. Later spans go on from their first, as after wrong drafts.
+            is_prompt = self._computed[index] == 0
+            logit_rows.append(len(token_ids) + (count - 1 if is_prompt else 0))
             token_ids += [self._tokens[index], *range(3, count + 2)]
-            logit_rows.append(len(token_ids) - (count if self._computed[index] else 1))
         return Batch(tuple(token_ids), tuple(spans), tuple(logit_rows))
 
+    def _blocks(self, index: int) -> tuple[int, ...]:
+        # The first half of the sequences share their past. The others' begin with different blocks.
+        shift = 0 if index < _SEQUENCES // 2 else index
+        past = [(block + shift) % _PAST_BLOCKS for block in range(self._pasts[index] // BLOCK_TOKENS)]
+        first_own = _PAST_BLOCKS + index * _OWN_BLOCKS
+        return (*past, *range(first_own, first_own + _OWN_BLOCKS))
+
     def _make_up_pasts(self, cache: CudaCache, window: int) -> None:
-        """Random keys and values cost nothing to compute, and a few blocks can stand for a past of any length."""
+        """Random keys and values cost nothing to compute, and a few blocks can stand for any length."""
         past = cache.pages[:, :, :_PAST_BLOCKS, ..., : cache.shape.head_size]
         past.copy_(self._random(*past.shape[1:]))
-        longest = min(max(window, _PAST_TOKENS), _MOST_PAST_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS + 2 * BLOCK_TOKENS
+        reach = min(max(window, _PAST_TOKENS), _MOST_PAST_TOKENS)
+        longest = (reach // BLOCK_TOKENS + 2) * BLOCK_TOKENS
         self._pasts = [_PAST_TOKENS] * (_SEQUENCES - 1) + [longest]
         self._computed = [0] * _SEQUENCES
 
-    def _updates(self, matrices: dict[int, torch.Tensor], ranks: Sequence[int], gained: bool) -> dict[int, Update]:
-        """Pairs side by side, about as strong as the weights, so that a fault in them cannot pass for rounding."""
-        updates = {}
-        for site, weight in matrices.items():
-            (outputs, inputs), size = weight.shape, float(weight[:1024].float().square().mean().sqrt())
-            share, update = outputs // len(ranks), Update()
-            for index, rank in enumerate(ranks):
-                down, up = self._random(rank, inputs) * size, self._random(share, rank) / math.sqrt(rank)
-                update.pairs.append(LoraPair(down, up, index * share, 0.7))
-            if gained:
-                update.gain_and_shift = 1 + 0.3 * self._random(share), size * self._random(share)
-            updates[site] = update
-        return updates
+    def _make_up_adapters(self, backend: TorchBackend, matrices: dict[int, torch.Tensor]) -> None:
+        def adapter(*ranks: int, has_gain: bool = False) -> Any:
+            updates = {site: self._update(weight, ranks, has_gain) for site, weight in matrices.items()}
+            return backend.pack_adapter(updates)
+
+        plain = adapter(16)
+        ragged = adapter(5, 51, has_gain=True)
+        other = adapter(8, 8, 8)
+        self._terms = [((plain, 1.0),), ((plain, 1.0),), ((ragged, 1.0),), ()] * 2
+        self._terms[_BLEND] = (plain, 0.5), (other, -0.75)
+
+    def _update(self, weight: torch.Tensor, ranks: Sequence[int], has_gain: bool) -> Update:
+        """Pairs side by side, about as strong as the weights, so that a fault cannot pass for rounding."""
+        outputs, inputs = weight.shape
+        magnitude = float(weight[:1024].float().square().mean().sqrt())
+        share = outputs // len(ranks)
+        update = Update()
+        for index, rank in enumerate(ranks):
+            down = self._random(rank, inputs) * magnitude
+            up = self._random(share, rank) / math.sqrt(rank)
+            update.pairs.append(LoraPair(down, up, index * share, 0.7))
+        if has_gain:
+            update.gain_and_shift = 1 + 0.3 * self._random(share), magnitude * self._random(share)
+        return update
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator, device="cpu")
 
 
 class _Lockstep:
-    """A pass that repeats an operation on the reference backend, the first time that it meets it with these shapes.
+    """A pass that repeats an operation on the reference pass, the first time that it has these shapes.
 
-    Both start from the same rows each time, so rounding does not add up, and a mismatch names its operation.
+    Both start from the same rows, so rounding does not add up, and a mismatch names its operation.
     """
 
     def __init__(self, ops: CudaPass, reference: ReferencePass) -> None:
@@ -130,31 +161,43 @@ class _Lockstep:
         self.styles: list[AttentionStyle] = []
         self._ops = ops
         self._reference = reference
-        self._met: set[tuple[object, ...]] = set()
+        self._checked: set[tuple[object, ...]] = set()
 
     def __getattr__(self, name: str) -> Any:
         return lambda *arguments: self._call(name, arguments)
 
     def _call(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        key = (name, *map(_outline, arguments), *(arguments[3:] if name == "normalize" else ()))
-        if key in self._met:
-            return getattr(self._ops, name)(*arguments)
-        self._met.add(key)
+        operation = getattr(self._ops, name)
+        signature = (name, *map(_outline, arguments))
+        if name == "normalize":
+            signature += arguments[3:]  # which heads
+        if signature in self._checked:
+            return operation(*arguments)
+        self._checked.add(signature)
         if name == "linear":
-            self.matrices[arguments[2]] = arguments[1].weight
+            _, matrix, site = arguments
+            self.matrices[site] = matrix.weight
         self.styles += [each for each in arguments if isinstance(each, AttentionStyle)]
-        copies = [
-            TorchRows(each.values.to(torch.float32, copy=True), each.terms) if isinstance(each, CudaRows) else each
-            for each in arguments
-        ]
-        got, expected = getattr(self._ops, name)(*arguments), getattr(self._reference, name)(*copies)
-        for own, other in zip((got, *arguments), (expected, *copies), strict=True):  # some work in place
+
+        copies = [_for_reference(each) for each in arguments]
+        got = operation(*arguments)
+        expected = getattr(self._reference, name)(*copies)
+        # The arguments too, since some operations work in place.
+        for own, other in zip((got, *arguments), (expected, *copies), strict=True):
             if isinstance(own, CudaRows):
-                _compare(f"{name} on {list(own.values.shape)}", own.values, other.values, name == "attention")
+                subject = f"{name} on {list(own.values.shape)}"
+                _compare(subject, own.values, other.values, is_attention=name == "attention")
         return got
 
 
+def _for_reference(argument: object) -> object:
+    if isinstance(argument, CudaRows):
+        return TorchRows(argument.values.to(torch.float32, copy=True), argument.terms)
+    return argument
+
+
 def _outline(argument: object) -> object:
+    """What of an argument decides which kernel runs."""
     match argument:
         case CudaRows():
             return argument.values.shape
@@ -168,9 +211,10 @@ def _outline(argument: object) -> object:
 
 
 def _compare(subject: str, got: torch.Tensor, expected: torch.Tensor, is_attention: bool = False) -> None:
-    """A row that the model's own numbers make infinite, as float16 can, says nothing about a kernel."""
     lengths = expected.float().norm(dim=1)
-    errors = ((got.float() - expected.float()).norm(dim=1) / (lengths + 1e-6))[lengths.isfinite()]
-    most = _ATTENTION_TOLERANCE if is_attention else _TOLERANCE
-    if len(errors) and not (errors.mean() <= _TOLERANCE and errors.max() <= most):
+    errors = (got.float() - expected.float()).norm(dim=1) / (lengths + 1e-6)
+    # A row that the model's own numbers make infinite, as float16 can, says nothing about a kernel.
+    errors = errors[lengths.isfinite()]
+    row_tolerance = _ATTENTION_TOLERANCE if is_attention else _TOLERANCE
+    if len(errors) and not (errors.mean() <= _TOLERANCE and errors.max() <= row_tolerance):
         raise MismatchError(f"{subject} is off by {float(errors.max()):.0%} in the self-check")

@@ -19,46 +19,49 @@ _LEAST_GAIN = 1.03
 
 
 @torch.inference_mode()
-def warm_up(backend: TorchBackend, layers: Layers, cache: CudaCache, most_rows: int) -> Graphs:
+def warm_up(backend: TorchBackend, layers: Layers, cache: CudaCache, max_rows: int) -> Graphs:
     """Raises whatever goes wrong. No block of the cache may be in use."""
-    graphs = Graphs(layers, cache, buckets_up_to(most_rows))
-    first_stage = "Building the CUDA kernels (minutes, the first time)"
-    with cache.gpu.current(), tqdm(desc=first_stage, total=len(graphs.buckets)) as progress:
-        check = SelfCheck(backend, graphs)
+    graphs = Graphs(layers, cache, buckets_up_to(max_rows))
+    building = "Building the CUDA kernels (minutes, the first time)"
+    with cache.gpu.current(), tqdm(desc=building, total=len(graphs.buckets)) as progress:
+        self_check = SelfCheck(backend, graphs)
         progress.set_description("Capturing CUDA graphs")
         # The largest goes first, so that the others fit in the memory that it leaves.
         for bucket in reversed(graphs.buckets):
-            _prepare(graphs, check, bucket)
+            _capture_variants(graphs, self_check, bucket)
             progress.update()
         if graphs.cascade_thresholds:
-            check.check(Variant(None, True, True))
+            self_check.check(Variant(None, adapted=True, cascading=True))
     return graphs
 
 
-def _prepare(graphs: Graphs, check: SelfCheck, bucket: Bucket) -> None:
+def _capture_variants(graphs: Graphs, self_check: SelfCheck, bucket: Bucket) -> None:
     def capture(*, adapted: bool, cascading: bool) -> None:
-        graphs.capture(variant := Variant(bucket, adapted, cascading))
-        check.check(variant)
+        variant = Variant(bucket, adapted, cascading)
+        graphs.capture(variant)
+        self_check.check(variant)
 
     capture(adapted=False, cascading=False)
     capture(adapted=True, cascading=False)
-    if bucket.rows >= _LEAST_CASCADE_ROWS and graphs.stages[bucket].attention.gains_by_cascade:
-        capture(adapted=False, cascading=True)
-        if threshold := _cascade_threshold(graphs, bucket):
-            capture(adapted=True, cascading=True)
-            graphs.cascade_thresholds[bucket] = threshold
+    if bucket.rows < _LEAST_CASCADE_ROWS or not graphs.buffers[bucket].attention.can_cascade:
+        return
+    capture(adapted=False, cascading=True)
+    threshold = _cascade_threshold(graphs, bucket)
+    if threshold:
+        capture(adapted=True, cascading=True)
+        graphs.cascade_thresholds[bucket] = threshold
 
 
 def _cascade_threshold(graphs: Graphs, bucket: Bucket) -> int | None:
     """Times whole steps, planning included, in which every row decodes after the same prefix."""
-    cache = graphs.cache
+    gpu = graphs.cache.gpu
+    scratch_block = graphs.cache.scratch_block
     for tokens in _PREFIX_TOKENS:
-        prefix = (block % cache.scratch_block for block in range(tokens // BLOCK_TOKENS))
-        spans = (BatchSpan(1, tokens, (*prefix, cache.scratch_block)),) * bucket.rows
-        batch = Batch((0,) * bucket.rows, spans, tuple(range(bucket.rows)))
-        plain, cascading = (
-            cache.gpu.seconds(partial(graphs.run, batch, Variant(bucket, False, each))) for each in (False, True)
-        )
+        prefix = [block % scratch_block for block in range(tokens // BLOCK_TOKENS)]
+        span = BatchSpan(1, tokens, (*prefix, scratch_block))
+        batch = Batch((0,) * bucket.rows, (span,) * bucket.rows, tuple(range(bucket.rows)))
+        plain = gpu.seconds(partial(graphs.run, batch, Variant(bucket)))
+        cascading = gpu.seconds(partial(graphs.run, batch, Variant(bucket, cascading=True)))
         if plain > _LEAST_GAIN * cascading:
             return (bucket.rows - 1) * tokens
     return None

@@ -62,7 +62,7 @@ class BatchedPass(TorchPass):
             runs, pairs = zip(*members, strict=True)
             self._add_pairs(inputs, outputs, runs, pairs)
         for own, update, _ in updates:
-            apply_gain_and_shift(outputs[own], update)
+            apply_gain_and_shift(outputs, own, update)
         return rows.with_values(outputs)
 
     def attend(

@@ -62,7 +62,7 @@ def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[Te
             outputs[rows, replacement.indices] = replaced.float()
         for pair in update.pairs:
             _add_expanded(outputs[rows], functional.linear(inputs[rows], pair.down), pair, weight)
-        apply_gain_and_shift(outputs[rows], update)
+        apply_gain_and_shift(outputs, rows, update)
     return outputs
 
 
@@ -77,14 +77,14 @@ def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[Terms], site: 
             outputs[rows] = torch.where(is_replaced[:, None], replacement.rows[places], outputs[rows])
         for pair in update.pairs:
             _add_expanded(outputs[rows], pair.down[ids[rows]], pair, weight)
-        apply_gain_and_shift(outputs[rows], update)
+        apply_gain_and_shift(outputs, rows, update)
     return outputs
 
 
-def apply_gain_and_shift(outputs: torch.Tensor, update: Update) -> None:
+def apply_gain_and_shift(outputs: torch.Tensor, rows: slice, update: Update) -> None:
     if update.gain_and_shift:
         gain, shift = update.gain_and_shift
-        outputs[:, : len(gain)].mul_(gain).add_(shift)
+        outputs[rows, : len(gain)].mul_(gain).add_(shift)
 
 
 def _add_expanded(outputs: torch.Tensor, shrunk: torch.Tensor, pair: LoraPair, weight: float) -> None:

@@ -1,4 +1,4 @@
-// FlashInfer's planner as a library for ctypes. It is host code, and needs of a card only the answers below.
+// FlashInfer's planner as a library for ctypes. It is host code, and needs of a GPU only the answers below.
 
 #include <cuda_runtime.h>
 
@@ -12,7 +12,7 @@ static cudaError_t absent_device(int* index) {
 static cudaError_t absent_attribute(int* value, cudaDeviceAttr which, int) {
   *value = which == cudaDevAttrMultiProcessorCount            ? card_multiprocessors
            : which == cudaDevAttrComputeCapabilityMajor       ? 8
-           : which == cudaDevAttrMaxSharedMemoryPerBlockOptin ? 99 * 1024  // the least of any card since Ampere
+           : which == cudaDevAttrMaxSharedMemoryPerBlockOptin ? 99 * 1024  // the least of any GPU since Ampere
                                                               : 0;
   return cudaSuccess;
 }

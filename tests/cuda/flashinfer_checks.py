@@ -1,4 +1,4 @@
-"""Our calls against the installed FlashInfer, without a card. `make test-flashinfer` runs this for two versions.
+"""Our calls against the installed FlashInfer, without a GPU. `make test-flashinfer` runs this for two versions.
 
 FlashInfer's own Python takes each call, down to the compiled module that it would load. Its planner, which is host
 code, is compiled and run. Its kernels are compiled for the variants that our calls ask for, and are not run.
@@ -15,19 +15,20 @@ from types import SimpleNamespace
 from unittest import mock
 
 import attention_cases as cases
-import host_card
+import gpu_stand_in
 import pytest
 import torch
 
 from lorakit.backends.cuda.attention import PagedAttention
 from lorakit.backends.cuda.buckets import MOST_ROWS, Bucket, buckets_up_to
 from lorakit.backends.cuda.cache import workspace_bytes
-from lorakit.backends.cuda.gpu import import_flashinfer
+from lorakit.backends.cuda.start_up import failure_of
+from lorakit.backends.cuda.toolchain import import_flashinfer
 from lorakit.base.batch import BLOCK_TOKENS, BatchSpan
 
-os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")  # in place of asking the card
+os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")  # in place of asking the GPU
 flashinfer = import_flashinfer()
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
+assert shutil.which("nvcc"), "these checks need nvcc on PATH"
 
 # Type, query heads, key heads, head size, window and cap. Together they have each switch of the kernel both ways.
 VARIANTS = {
@@ -60,13 +61,13 @@ class CompiledModule:
         assert all(each.dtype == torch.int32 for each in table)
         causal = mask_mode == flashinfer.utils.MaskMode.CAUSAL.value
         settings = {"causal": causal, "window_left": window_left, "sm_scale": scale, "logits_soft_cap": cap}
-        host_card.attend(q, keys, values, table, out, lse, **settings)
+        gpu_stand_in.attend(q, keys, values, table, out, lse, **settings)
 
-    merge_state_in_place = staticmethod(host_card.merge)
+    merge_state_in_place = staticmethod(gpu_stand_in.merge)
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """The real package, with its builds noted and not made, and with torch's streams and pinned memory left out."""
     module, specs, empty = CompiledModule(), {}, torch.empty
     for cached in (flashinfer.prefill.get_batch_prefill_module, flashinfer.cascade.get_cascade_module):
@@ -84,9 +85,9 @@ def card(monkeypatch):
     )
 
 
-def run_steps(card, variant, bucket, seeds):
+def run_steps(gpu, variant, bucket, seeds):
     dtype, query_heads, kv_heads, head_size, window, cap = VARIANTS[variant]
-    cache = cases.random_cache(card, kv_heads, head_size, dtype)
+    cache = cases.random_cache(gpu, kv_heads, head_size, dtype)
     attention, style = PagedAttention(cache, bucket), cases.style_of(head_size, window, cap)
     errors = [
         cases.error_of_a_step(attention, cache, bucket, cases.random_spans(seed, 32), query_heads, style, cascading)
@@ -98,15 +99,15 @@ def run_steps(card, variant, bucket, seeds):
 
 @pytest.mark.parametrize("bucket", [None, Bucket(32)], ids=["eager", "graph"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_what_reaches_the_compiled_module_is_the_right_attention(card, variant, bucket):
-    errors = run_steps(card, variant, bucket, range(10))
+def test_what_reaches_the_compiled_module_is_the_right_attention(gpu, variant, bucket):
+    errors = run_steps(gpu, variant, bucket, range(10))
     assert len(errors) >= 18
     assert max(errors) < 0.04  # a few roundings to bfloat16, of values up to 4
 
 
 def test_the_merge_takes_our_keywords():
     assert list(inspect.signature(flashinfer.merge_state_in_place).parameters) == list(
-        inspect.signature(host_card.merge).parameters
+        inspect.signature(gpu_stand_in.merge).parameters
     )
 
 
@@ -127,36 +128,43 @@ def planned(planner, multiprocessors, row_starts, page_starts, *numbers):
     return int(out[0]), tuple(out[1:].tolist())
 
 
-@needs_nvcc
 @pytest.mark.parametrize("heads", [(32, 8, 128), (32, 32, 128), (28, 4, 128), (9, 3, 64), (8, 1, 256), (71, 1, 64)])
 @pytest.mark.parametrize("window", [0, 4096])
-def test_the_planner_fits_the_workspace_and_keeps_what_a_graph_captured(card, planner, heads, window):
+def test_the_planner_fits_the_workspace_and_keeps_what_a_graph_captured(gpu, planner, heads, window):
     query_heads, kv_heads, head_size = heads
-    cache, style = cases.random_cache(card, kv_heads, head_size, torch.bfloat16), cases.style_of(head_size, window)
-    card.module.paged_run = card.module.merge_state_in_place = lambda *arguments: None
+    cache, style = cases.random_cache(gpu, kv_heads, head_size, torch.bfloat16), cases.style_of(head_size, window)
+    gpu.module.paged_run = gpu.module.merge_state_in_place = lambda *arguments: None
     for bucket in (None, *buckets_up_to(MOST_ROWS)):
         attention, rows = PagedAttention(cache, bucket), bucket.rows if bucket else 2048
         long_past = [BatchSpan(count, 30000, (0,) * 2100) for count in (1, min(rows, 65), 1 if bucket else rows)]
-        card.module.plans.clear()
+        gpu.module.plans.clear()
         for spans in [*(cases.random_spans(seed, rows) for seed in range(8)), *((span,) for span in long_past)]:
             for cascading in (False, True):
                 cases.run_a_step(attention, cache, bucket, spans, query_heads, style, cascading)
         for multiprocessors in (20, 132):
-            results = [(plan[3], *planned(planner, multiprocessors, *plan)) for plan in card.module.plans]
+            results = [(plan[3], *planned(planner, multiprocessors, *plan)) for plan in gpu.module.plans]
             assert max(nbytes for _, nbytes, _ in results) <= workspace_bytes(*heads, multiprocessors)
             frozen = {(readers, figures) for readers, _, figures in results}
             assert bucket is None or len(frozen) == len(dict(frozen))
 
 
-@needs_nvcc
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_nvcc_builds_what_we_ask_for(card, variant, tmp_path, monkeypatch):
-    # The link names the driver's library, which comes with a card. An empty one will do, since nothing is loaded.
+def test_nvcc_builds_what_we_ask_for(gpu, variant, tmp_path, monkeypatch):
+    # The link names the driver's library, which comes with a GPU. An empty one will do, since nothing is loaded.
     subprocess.run(["c++", "-shared", "-x", "c++", os.devnull, "-o", tmp_path / "libcuda.so"], check=True)
     monkeypatch.setenv("LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
-    run_steps(card, variant, None, [0])
-    assert card.specs
-    for spec in card.specs.values():
+    run_steps(gpu, variant, None, [0])
+    assert gpu.specs
+    for spec in gpu.specs.values():
         spec.build(verbose=False, need_lock=True)
         assert spec.get_library_path().stat().st_size > 0
+
+
+def test_a_failed_build_shows_the_compilers_words(gpu, tmp_path):
+    source = tmp_path / "broken.cu"
+    source.write_text("#include <no_such_header.h>\n")
+    spec = flashinfer.jit.core.gen_jit_spec("lorakit_broken", [source])
+    with pytest.raises(RuntimeError) as raised:
+        spec.build(verbose=False, need_lock=True)
+    assert "no_such_header.h: No such file" in str(failure_of(raised.value))

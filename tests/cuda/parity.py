@@ -1,4 +1,4 @@
-"""The CUDA backend against PEFT in bfloat16, at Llama-3-8B's widths. It needs a card: `make test-gpu` runs it.
+"""The CUDA backend against PEFT in bfloat16, at Llama-3-8B's widths. It needs a GPU: `make test-gpu` runs it.
 
 The oracle is float32 PEFT, and the measure of what bfloat16 may cost is PEFT's own bfloat16.
 """
@@ -9,7 +9,7 @@ import torch
 
 from lorakit import Engine, Request
 
-# Four layers of the 32, so that the float32 oracle fits on the card beside the engine.
+# Four layers of the 32, so that the float32 oracle fits on the GPU beside the engine.
 SHAPE = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    assert DEVICE == "cpu" or torch.cuda.is_available(), "torch finds no NVIDIA card"
+    assert DEVICE == "cpu" or torch.cuda.is_available(), "torch finds no NVIDIA GPU"
     folder = tmp_path_factory.mktemp("parity")
     model = tiny.make_model(folder / "model", dtype=torch.bfloat16, **SHAPE)
     return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in KINDS.items()}

@@ -1,4 +1,4 @@
-"""A stand-in for `Card`, so that the rest of the CUDA backend runs on a CPU.
+"""A stand-in for `Gpu`, so that the rest of the CUDA backend runs on a CPU.
 
 Attention is computed in plain torch from the plan that FlashInfer would get, which tests the plan and says nothing
 of FlashInfer. A graph is a recording of operations with the very tensors and numbers that they had, so whatever a
@@ -52,8 +52,8 @@ def merge(v, s, v_other, s_other, mask):
 
 
 class Planned:
-    def __init__(self, card, *, use_cuda_graph, **options):
-        self._card = card
+    def __init__(self, gpu, *, use_cuda_graph, **options):
+        self._gpu = gpu
         self._buffers = [options[f"{name}_buf"] for name in TABLE] if use_cuda_graph else None
 
     def plan(self, **plan):
@@ -66,11 +66,11 @@ class Planned:
                 buffer[: len(plan[name])] = plan[name]
             self._table = self._buffers
         self._settings = {name: plan[name] for name in ("causal", "window_left", "sm_scale", "logits_soft_cap")}
-        self._card.plans += 1
+        self._gpu.plans += 1
 
     def run(self, *, q, paged_kv_cache, out, return_lse=False):
         lse = torch.empty(q.shape[:2]) if return_lse else None
-        self._card.kernel(attend, q, *paged_kv_cache, self._table, out, lse, **self._settings)
+        self._gpu.kernel(attend, q, *paged_kv_cache, self._table, out, lse, **self._settings)
         return (out, lse) if return_lse else out
 
 
@@ -83,7 +83,7 @@ class _Recorder(TorchDispatchMode):
         call = partial(operation, *arguments, **options or {})
         result = call()
         if not isinstance(result, torch.Tensor | list | tuple) or "lift_fresh" in str(operation):
-            raise RuntimeError(f"{operation} crosses between the host and the card, which a capture forbids")
+            raise RuntimeError(f"{operation} crosses between the host and the GPU, which a capture forbids")
         if isinstance(result, torch.Tensor):  # the others are splits, which are views
             self._steps.append(partial(_repeat, call, result))
         return result
@@ -94,7 +94,7 @@ def _repeat(call, result):
         result.copy_(again)
 
 
-class HostCard:
+class StandInGpu:
     multiprocessors = 1
     current = contextlib.nullcontext
 
@@ -113,6 +113,9 @@ class HostCard:
 
     def synchronize(self):
         pass
+
+    def is_usable(self):
+        return True
 
     def upload(self, nbytes, fill):
         fill(buffer := torch.full((nbytes,), 255, dtype=torch.uint8))  # NaN, wherever nothing is written
