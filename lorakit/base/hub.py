@@ -108,12 +108,14 @@ class Repository:
     def first_of(self, preferred: str, other: str) -> str | None:
         """The name of the first of these files that it has."""
         try:
-            if self.file(preferred):
-                return preferred
+            path = self.file(preferred)
         except self._error as error:
             # Until one file has been found, a mirror's bare 404 could mean an absent repository too.
-            if not _is_bare_404(error.__cause__):
+            if not _is_bare_404(error.__cause__) or not self.file(other):
                 raise
+            path = self.file(preferred)
+        if path:
+            return preferred
         return other if self.file(other) else None
 
     def open_as(self, kind: Any, **options: Any) -> Any:

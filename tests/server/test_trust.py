@@ -160,7 +160,7 @@ def test_paths_stay_inside_the_adapter_folders(serve, make_engine, folder, monke
         assert served.complete(model=str(path)).status_code == 404, path
     (folder / "runs" / "checkpoint-5" / "chat_template.jinja").symlink_to(secret / "README.md")
     assert "leads out" in served.load("new", "runs").text
-    assert served.engine.adapters == ["plain", "runs"]
+    assert served.engine.adapters == ["plain"]
     (folder / "runs" / "checkpoint-5" / "chat_template.jinja").unlink()
     for path in (folder / "runs", "runs/checkpoint-5", "served/plain", folder / "plain" / WEIGHTS):
         assert served.load("new", path, load_inplace=True).status_code == 200, path
