@@ -73,7 +73,10 @@ class EngineView:
         rows = [
             ("Requests", requests),
             ("Base weights", byte_size(stats["weight_bytes"])),
-            ("Adapter weights", f"{adapter_bytes} for the {stats['adapters_resident']:,} in memory"),
+            (
+                "Adapter weights",
+                f"{adapter_bytes} for the {stats['adapters_resident']:,} in memory",
+            ),
             ("K/V pool", pool),
         ]
         if stats["image_cache_memory"]:

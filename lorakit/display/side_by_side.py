@@ -4,7 +4,13 @@ from rich import box
 from rich.console import Group
 from rich.table import Table
 
-from lorakit.display.answer import legend_lines, statistics_line, text_html, text_rich, thumbnails_html
+from lorakit.display.answer import (
+    legend_lines,
+    statistics_line,
+    text_html,
+    text_rich,
+    thumbnails_html,
+)
 from lorakit.display.colors import adapter_colors
 from lorakit.display.markup import Html, aside, chip, tag, view
 from lorakit.display.printable import plain

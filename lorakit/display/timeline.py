@@ -1,4 +1,4 @@
-"""Lays a trace out on a fixed number of lanes and columns, so that no view grows with its events."""
+"""Lays a trace out on a bounded grid of lanes and columns, so that no view grows with it."""
 
 import math
 from bisect import bisect_right
@@ -14,7 +14,7 @@ _PRECEDENCE = ("queue", "decode", "adapter load", "preemption", "prefill", "imag
 
 
 class BusyClock:
-    """Counts only the time in which some request was alive. A notebook or a server is mostly idle."""
+    """Counts only the time in which some request was alive: most of a trace may be idle."""
 
     def __init__(self, requests: list[RequestActivity]) -> None:
         # One entry in each for every unbroken period of work.
@@ -70,7 +70,9 @@ class Timeline:
         self.notes = []
         request_count = len(activity.requests)
         if request_count > MOST_LANES:
-            self.notes.append(f"The lanes are the {MOST_LANES} slowest of {request_count:,} requests.")
+            self.notes.append(
+                f"The lanes are the {MOST_LANES} slowest of {request_count:,} requests.",
+            )
         if self.clock.idle_seconds > self.clock.busy_seconds / 20:
             idle = duration(self.clock.idle_seconds)
             self.notes.append(f"The axis leaves out {idle} in which no request ran.")

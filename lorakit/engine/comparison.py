@@ -19,13 +19,19 @@ if TYPE_CHECKING:
 _check = Checker(RequestError)
 
 
-def requests_to_compare(prompt: object, adapters: object, settings: Mapping[str, Any]) -> list[Request]:
+def requests_to_compare(
+    prompt: object,
+    adapters: object,
+    settings: Mapping[str, Any],
+) -> list[Request]:
     settings = dict(settings)
     if isinstance(prompt, Request):
         settings.update(prompt.settings)
         prompt = prompt.prompt
     if "adapter" in settings:
-        raise RequestError("compare takes a list of adapters, as in adapters=[None, 'sql'], and no adapter=.")
+        raise RequestError(
+            "compare takes a list of adapters, as in adapters=[None, 'sql'], and no adapter=.",
+        )
     if settings.get("max_tokens") is None:
         settings["max_tokens"] = DEFAULT_MAX_TOKENS
     return [Request(prompt, **settings, adapter=adapter) for adapter in _as_list(adapters)]
@@ -74,7 +80,8 @@ class Comparison(list[Completion]):
 
     def _reached_limit(self, completion: Completion) -> bool:
         """The end of the context gives "length" too."""
-        return completion.finish_reason == "length" and len(completion.token_ids) == self._max_tokens
+        is_cut = completion.finish_reason == "length"
+        return is_cut and len(completion.token_ids) == self._max_tokens
 
     def _reference_index(self) -> int:
         adapters = [completion.adapter for completion in self]

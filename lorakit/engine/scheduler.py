@@ -96,7 +96,7 @@ class Scheduler:
         return plan.spans
 
     def _reserve_or_preempt(self, sequence: Sequence) -> None:
-        """Find room for a sequence's newest token, at the cost of the newest sequences if need be."""
+        """Find room for a sequence's last token. The newest sequences may lose theirs."""
         while sequence in self.running:
             if self.cache_manager.reserve(sequence, len(sequence.tokens)):
                 return

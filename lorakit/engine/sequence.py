@@ -68,7 +68,7 @@ class Sequence:
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float | None] = field(default_factory=list)  # from the second token on
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    drafted: list[int] = field(default_factory=list)  # indices of the accepted guesses in the answer
+    drafted: list[int] = field(default_factory=list)  # indices of its accepted guesses
     takes_drafts: bool = True
     delivered: int = 0  # how many tokens of the answer have gone out in deltas
     first_token_seconds: float | None = None
@@ -77,7 +77,7 @@ class Sequence:
 
     @property
     def adapter_name(self) -> str | None:
-        """How events spell the adapter."""
+        """The adapter as events name it."""
         return adapter_label(self.adapter) if isinstance(self.adapter, dict) else self.adapter
 
     @property
@@ -135,7 +135,12 @@ class Sequence:
         self.images = None
         self.grammar = None
         self.text.flush()
-        ranks_prompt = self.sampling.prompt_logprobs and self.sampling.top_logprobs
+        prompt_logprobs = None
+        prompt_top_logprobs = None
+        if self.sampling.prompt_logprobs:
+            prompt_logprobs = [None, *self.prompt_logprobs]  # nothing predicts the first token
+            if self.sampling.top_logprobs:
+                prompt_top_logprobs = [None, *self.prompt_top_logprobs]
         return Completion(
             id=self.id,
             text=self.text.whole(),
@@ -150,8 +155,8 @@ class Sequence:
             total_seconds=time.perf_counter() - self.submitted_at,
             logprobs=self.logprobs if self.sampling.logprobs else None,
             top_logprobs=self.top_logprobs if self.sampling.top_logprobs else None,
-            prompt_logprobs=[None, *self.prompt_logprobs] if self.sampling.prompt_logprobs else None,
-            prompt_top_logprobs=[None, *self.prompt_top_logprobs] if ranks_prompt else None,
+            prompt_logprobs=prompt_logprobs,
+            prompt_top_logprobs=prompt_top_logprobs,
             tool_calls=self._tool_calls(),
             error=str(error) if error else None,
             _thumbnails=thumbnails,

@@ -12,7 +12,12 @@ from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.loading import Model
 
 
-def gather_stats(model: Model, registry: AdapterRegistry, limits: LengthLimits, stepper: Stepper) -> dict[str, Any]:
+def gather_stats(
+    model: Model,
+    registry: AdapterRegistry,
+    limits: LengthLimits,
+    stepper: Stepper,
+) -> dict[str, Any]:
     """Does not wait for a running step, so figures that are read during one may be a step apart."""
     backend = model.decoder.backend
     scheduler = stepper.scheduler

@@ -33,7 +33,11 @@ def chrome_trace(events: list[Event], model: str) -> dict[str, Any]:
     return {"traceEvents": records, "displayTimeUnit": "ms"}
 
 
-def _request_thread(history: RequestHistory, thread: int, origin: float) -> Iterator[dict[str, Any]]:
+def _request_thread(
+    history: RequestHistory,
+    thread: int,
+    origin: float,
+) -> Iterator[dict[str, Any]]:
     name = f"{short_id(history.request_id)} {adapter_label(history.adapter)}"
     yield _record(_METADATA, "thread_name", thread, {"name": name})
     for interval in history.intervals:
@@ -64,7 +68,13 @@ def _instants_and_counters(
         yield _record(_INSTANT, event.kind, thread, _scalar_fields(event), ts=time, s="t")
 
 
-def _record(kind: str, name: str, thread: int, args: dict[str, Any], **more: object) -> dict[str, Any]:
+def _record(
+    kind: str,
+    name: str,
+    thread: int,
+    args: dict[str, Any],
+    **more: object,
+) -> dict[str, Any]:
     return {"ph": kind, "name": name, "pid": 1, "tid": thread, "args": args, **more}
 
 

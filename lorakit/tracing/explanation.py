@@ -3,7 +3,14 @@
 from collections import Counter
 from itertools import takewhile
 
-from lorakit.base.events import DecodeEvent, DraftEvent, Event, EvictEvent, PreemptEvent, PrefillEvent
+from lorakit.base.events import (
+    DecodeEvent,
+    DraftEvent,
+    Event,
+    EvictEvent,
+    PreemptEvent,
+    PrefillEvent,
+)
 from lorakit.display.wording import adapter_phrase, counted, duration, short_id
 from lorakit.tracing.header import Header
 from lorakit.tracing.misses import CacheMiss
@@ -34,7 +41,8 @@ def explain(
     lines += [*_time_table(history, earlier_events, drafts), ""]
     if drafts:
         steps = counted(len(drafts), "step")
-        lines.append(f"Speculation ({drafts[0].drafter}): {describe_acceptance(drafts)}, in {steps}.")
+        acceptance = describe_acceptance(drafts)
+        lines.append(f"Speculation ({drafts[0].drafter}): {acceptance}, in {steps}.")
     if history.tiles:
         lines += [_tile_sources(history), *_tile_eviction(history, events)]
     if history.cached_tokens is not None and history.prompt_tokens is not None:
@@ -69,12 +77,18 @@ def _outcome(history: RequestHistory) -> list[str]:
 def _missing_admission(history: RequestHistory, dropped: int) -> str:
     has_run = history.intervals or history.generated_tokens or history.cached_tokens
     if not (dropped or has_run):
-        return "The trace holds no work for it: it ended in the queue, or ran only before the trace began."
+        cause = "it ended in the queue, or ran only before the trace began"
+        return f"The trace holds no work for it: {cause}."
     cause = "The trace has dropped its oldest events" if dropped else "The trace began too late"
-    return f"{cause} and lacks this request's admission, so it cannot tell why, or time what came before."
+    consequence = "it cannot tell why, or time what came before"
+    return f"{cause} and lacks this request's admission, so {consequence}."
 
 
-def _time_table(history: RequestHistory, earlier_events: list[Event], drafts: list[DraftEvent]) -> list[str]:
+def _time_table(
+    history: RequestHistory,
+    earlier_events: list[Event],
+    drafts: list[DraftEvent],
+) -> list[str]:
     accepted_drafts = sum(draft.accepted for draft in drafts)
     details = {
         "adapter load": _adapter_eviction(history, earlier_events),

@@ -1,4 +1,4 @@
-"""The kinds of file that a trace is written to. Each replaces only an older file of its own kind."""
+"""The kinds of file that a trace is written to. Each replaces only a file of its own kind."""
 
 import os
 from dataclasses import dataclass

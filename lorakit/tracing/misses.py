@@ -99,9 +99,8 @@ class CacheMiss:
         request_id = short_id(other.admit.request_id)
         opening = f"Request {request_id} began with the same {other.shared_tokens:,} tokens"
         if other.shares_cache:
-            return (
-                f"{opening}, but was stopped or preempted before it had computed the block at token {self._position}."
-            )
+            block = f"the block at token {self._position}"
+            return f"{opening}, but was stopped or preempted before it had computed {block}."
         reason = self._why_not_shared(other.admit)
         return f"{opening}, but ran {reason}. Such requests share nothing in the cache."
 
@@ -111,7 +110,8 @@ class CacheMiss:
         reasons = []
         if theirs.adapter_version != ours.adapter_version:
             if theirs.adapter == ours.adapter:
-                versions = f"{short_id(theirs.adapter_version)}, not {short_id(ours.adapter_version)}"
+                their_version = short_id(theirs.adapter_version)
+                versions = f"{their_version}, not {short_id(ours.adapter_version)}"
                 reasons.append(f"on another version of {our_adapter} ({versions})")
             else:
                 their_adapter = adapter_phrase(theirs.adapter)
@@ -122,8 +122,11 @@ class CacheMiss:
 
     def _first_seen(self) -> str:
         if self._position:
-            return f"The hit came from a request outside this trace. From token {self._position} on, it is first seen."
-        start = "like it" if self.header.text else f"with the same {self.header.block_tokens} tokens"
+            rest = f"From token {self._position} on, it is first seen."
+            return f"The hit came from a request outside this trace. {rest}"
+        start = "like it"
+        if not self.header.text:
+            start = f"with the same {self.header.block_tokens} tokens"
         return f"The prompt is first seen here: no earlier one in the trace starts {start}."
 
     def _other_image(self, other: EarlierRequest) -> str:
@@ -145,8 +148,8 @@ class CacheMiss:
         if not self.header.text:
             last = position + self.header.block_tokens - 1
             return [
-                f"It differs from an earlier prompt {request} between tokens {position} and {last}. "
-                "The trace has no text to show."
+                f"It differs from an earlier prompt {request} between tokens {position} and "
+                f"{last}. The trace has no text to show.",
             ]
         part = "prompt" if position < len(other.admit.prompt_token_ids) else "answer"
         shared, theirs = self._text_around(other.units, position)

@@ -59,7 +59,10 @@ class PromptMatcher:
         )
 
     def nearest(self, earlier: list[EarlierRequest]) -> EarlierRequest | None:
-        """Of those that match up to the missed block, one that is alike after it too, or else the best."""
+        """The best of those that match up to the missed block.
+
+        One that is alike again after the difference goes first: it is most likely the same prompt.
+        """
         cached_tokens = self._admit.cached_tokens
         candidates = [each for each in reversed(earlier) if each.shared_tokens >= cached_tokens]
         candidates.sort(key=_rank, reverse=True)

@@ -50,7 +50,9 @@ class TraceReader:
                 yield event
         for kind, count in self._unknown_kinds.items():
             skipped = counted(count, "event")
-            self.notes.append(f"Skipped {skipped} of the kind {kind!r}, which needs a newer lorakit.")
+            self.notes.append(
+                f"Skipped {skipped} of the kind {kind!r}, which needs a newer lorakit.",
+            )
 
     def _read_header(self) -> tuple[Header, int]:
         """Also gives the number of events that were dropped before the file was saved."""
@@ -94,11 +96,13 @@ class TraceReader:
 
     def _add_pieces(self, pieces: object) -> None:
         for token, piece in _PIECES.validate_python(pieces).items():
-            self.vocabulary.pieces[token] = piece.encode() if isinstance(piece, str) else bytes(piece)
+            as_bytes = piece.encode() if isinstance(piece, str) else bytes(piece)
+            self.vocabulary.pieces[token] = as_bytes
 
     def _damaged(self, line_number: int, error: Exception) -> TraceError:
         cure = " Delete that line to read the rest." if line_number > 1 else ""
-        return TraceError(self._path, f" is damaged at line {line_number} ({_reason(error)}).{cure}")
+        reason = _reason(error)
+        return TraceError(self._path, f" is damaged at line {line_number} ({reason}).{cure}")
 
 
 def _parse_record(line: bytes) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Recording(Trace):
         self.close()
 
     def _has_own_file(self) -> bool:
-        """A forked child must leave its parent's file alone, and may find the lock held for ever."""
+        """A forked child leaves its parent's file alone, whose lock it may find held for ever."""
         return self._writer is not None and os.getpid() == self._process_id
 
     def _record(self, event: Event) -> None:
@@ -77,7 +77,7 @@ class Recording(Trace):
         try:
             if self._writer:
                 self._writer.write(event)
-        except TraceError as error:  # a full disk must stop neither the engine nor the trace in memory
+        except TraceError as error:  # a full disk must not stop the engine
             self._writer = None
             note = f"{error} The file ends at step {event.step}, and the trace goes on in memory."
             self._file_notes.append(note)

@@ -6,7 +6,14 @@ from array import array
 from dataclasses import dataclass, replace
 
 from lorakit.base.batch import BLOCK_TOKENS
-from lorakit.base.events import AdmitEvent, Event, EvictEvent, FinishEvent, ImageEvent, stored_fields
+from lorakit.base.events import (
+    AdmitEvent,
+    Event,
+    EvictEvent,
+    FinishEvent,
+    ImageEvent,
+    stored_fields,
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,7 +29,7 @@ class RedactedFinishEvent(FinishEvent):
 
 
 class Redactor:
-    """Hashes with a secret key that is never stored, so a reader cannot test a guess at a prompt."""
+    """Hashes with a secret that is never stored, so a reader cannot test a guess at a prompt."""
 
     def __init__(self) -> None:
         self._secret = secrets.token_bytes(16)

@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lorakit.base.events import AdmitEvent, DecodeEvent, Event, FinishEvent, ImageEvent, PreemptEvent, PrefillEvent
+from lorakit.base.events import (
+    AdmitEvent,
+    DecodeEvent,
+    Event,
+    FinishEvent,
+    ImageEvent,
+    PreemptEvent,
+    PrefillEvent,
+)
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 
 PHASES = ("queue", "adapter load", "image", "prefill", "decode", "preemption")
@@ -120,6 +128,11 @@ def gather_histories(events: Iterable[Event]) -> list[RequestHistory]:
         if not (request_id and isinstance(event, _REQUEST_EVENTS)):
             continue
         if request_id not in histories:
-            histories[request_id] = RequestHistory(request_id, event.adapter, event.time, event.time)
+            histories[request_id] = RequestHistory(
+                request_id,
+                event.adapter,
+                event.time,
+                event.time,
+            )
         histories[request_id].add(event)
     return list(histories.values())

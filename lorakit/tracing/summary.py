@@ -4,7 +4,13 @@ from collections import Counter, defaultdict
 from statistics import median
 
 from lorakit.base.events import DecodeEvent, DraftEvent, Event, EvictEvent, PrefillEvent
-from lorakit.display.records import Activity, PhaseInterval, PoolSample, RequestActivity, TraceSummary
+from lorakit.display.records import (
+    Activity,
+    PhaseInterval,
+    PoolSample,
+    RequestActivity,
+    TraceSummary,
+)
 from lorakit.display.wording import adapter_label, counted, duration
 from lorakit.tracing.explanation import describe_acceptance
 from lorakit.tracing.request_history import RequestHistory, phases_to_show
@@ -12,7 +18,12 @@ from lorakit.tracing.request_history import RequestHistory, phases_to_show
 _MOST_ADAPTERS = 8
 
 
-def summarize(model: str, events: list[Event], histories: list[RequestHistory], notes: list[str]) -> TraceSummary:
+def summarize(
+    model: str,
+    events: list[Event],
+    histories: list[RequestHistory],
+    notes: list[str],
+) -> TraceSummary:
     totals = []
     if histories:
         totals = [_counts(events, histories), _times(histories), *_speculation(events)]
@@ -68,7 +79,7 @@ def _speculation(events: list[Event]) -> list[str]:
     if not drafts:
         return []
     busiest = sorted(drafts, key=lambda adapter: -len(drafts[adapter]))[:_MOST_ADAPTERS]
-    rates = [f"{adapter_label(adapter)} {describe_acceptance(drafts[adapter])}" for adapter in busiest]
+    rates = [f"{adapter_label(name)} {describe_acceptance(drafts[name])}" for name in busiest]
     return [f"Speculation: {' · '.join(rates)}"]
 
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 MAX_EVENTS = 200_000
-# Long prompts could fill the memory with few events, so their ids and keys have a limit of their own.
+# Long prompts could fill the memory with few events, so ids and keys have their own limit.
 _MAX_ITEMS = 2_000_000
 _ITEM_FIELDS = ("prompt_token_ids", "token_ids", "block_keys", "fingerprints")
 _MOST_EXPLAINED_ON_A_PAGE = 10
@@ -42,7 +42,13 @@ class Trace:
     `events` lists the newest events in order, and `dropped` counts the older ones that made way.
     """
 
-    def __init__(self, header: Header, vocabulary: Vocabulary, max_events: int, file: Path | None) -> None:
+    def __init__(
+        self,
+        header: Header,
+        vocabulary: Vocabulary,
+        max_events: int,
+        file: Path | None,
+    ) -> None:
         # An engine may be adding to these on another thread, so each reader works on a copy.
         self.events: list[Event] = []
         self.dropped = 0
@@ -82,7 +88,8 @@ class Trace:
         notes = []
         if self.dropped:
             dropped = counted(self.dropped, "event")
-            notes.append(f"Dropped the oldest {dropped} to bound memory. A larger max_events keeps more.")
+            cure = "A larger max_events keeps more."
+            notes.append(f"Dropped the oldest {dropped} to bound memory. {cure}")
         return notes + self._file_notes
 
     def explain(self, request: Completion | str | None = None) -> str:
@@ -99,7 +106,7 @@ class Trace:
         return [as_row(event) for event in self.events.copy()]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the events that are in memory as JSON Lines, for `Trace.open` and `lorakit trace`."""
+        """Write the events in memory as JSON Lines, for `Trace.open` and `lorakit trace`."""
         writer = TraceWriter(self._destination(path), self._header, self._vocabulary, self.dropped)
         with closing(writer):
             for event in self.events.copy():
@@ -176,7 +183,9 @@ class Trace:
         if not found:
             raise self._not_found(f"no request {wanted[:100]!r}")
         if len(found) > 1:
-            raise TraceError(f"{len(found)} requests have an id that starts with {wanted!r}. Give more of it.")
+            raise TraceError(
+                f"{len(found)} requests have an id that starts with {wanted!r}. Give more of it.",
+            )
         return found[0]
 
     def _not_found(self, missing: str) -> TraceError:

@@ -17,7 +17,7 @@ _BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
 
 
 class Vocabulary:
-    """Asks the tokenizer once for each token. Without one, it knows the `pieces` that a file gave it."""
+    """Asks the tokenizer once for each token. Without one, it knows only a file's `pieces`."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self.pieces: dict[int, bytes] = {}

@@ -15,7 +15,13 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class TraceWriter:
-    def __init__(self, path: Path, header: Header, vocabulary: Vocabulary, dropped: int = 0) -> None:
+    def __init__(
+        self,
+        path: Path,
+        header: Header,
+        vocabulary: Vocabulary,
+        dropped: int = 0,
+    ) -> None:
         TRACE_FILE.check_replaceable(path)
         self._path = path
         self._vocabulary = vocabulary
@@ -24,7 +30,9 @@ class TraceWriter:
             self._file = path.open("w", encoding="utf-8")
         except OSError as error:
             raise cannot_write(path, error) from None
-        self._write_line({"format": FORMAT, "version": VERSION, **asdict(header), "dropped": dropped})
+        self._write_line(
+            {"format": FORMAT, "version": VERSION, **asdict(header), "dropped": dropped},
+        )
 
     def write(self, event: Event) -> None:
         row = as_row(event)

@@ -1,4 +1,4 @@
-"""The keys of the prefix cache. A block's key is a hash of everything that its contents depend on."""
+"""The keys of the prefix cache. Each is a hash of all that a block's contents depend on."""
 
 import hashlib
 from array import array
@@ -15,7 +15,12 @@ def root_key(salt: str | None, long_rope: bool) -> bytes:
     return key.digest()
 
 
-def block_key(parent: bytes, tokens: list[int], adapter: tuple[bytes, int] | None, images: bytes) -> bytes:
+def block_key(
+    parent: bytes,
+    tokens: list[int],
+    adapter: tuple[bytes, int] | None,
+    images: bytes,
+) -> bytes:
     """`adapter` is a digest and the position from which it acts, for a block that it touches."""
     key = hashlib.sha256(b"block" + parent + b"tokens" + array("I", tokens).tobytes())
     if adapter is not None:

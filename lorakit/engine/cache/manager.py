@@ -80,7 +80,7 @@ class CacheManager:
         sequence.computed = 0
 
     def clear(self) -> list[CachedBlock]:
-        """Forget every cached prefix, and return what was forgotten. Sequences keep their blocks."""
+        """Forget every cached prefix, and return its blocks. Running sequences keep theirs."""
         return self._pool.forget()
 
     def usage(self) -> CacheUsage:
@@ -94,7 +94,7 @@ class CacheManager:
         )
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        """A key for each full block, each hashed only once. There are none without prefix caching."""
+        """A key for each full block, hashed only once. There are none without prefix caching."""
         keys = sequence.block_keys
         if self.prefix_caching:
             for index in range(len(keys), len(sequence.tokens) // BLOCK_TOKENS):

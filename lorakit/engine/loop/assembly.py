@@ -30,7 +30,14 @@ def make_stepper(
     images = ImageEncoder(model.vision, image_cache, reporter, tiles_per_step)
     max_batch_tokens = sizes.batch_tokens(decoder, options)
     max_prompt_logits = sizes.scored_tokens(decoder)
-    scheduler = Scheduler(cache_manager, adapters, images, reporter, max_batch_tokens, max_prompt_logits)
+    scheduler = Scheduler(
+        cache_manager,
+        adapters,
+        images,
+        reporter,
+        max_batch_tokens,
+        max_prompt_logits,
+    )
     speculator = None
     if drafter and cache_manager.can_rewind:
         speculator = Speculator(

@@ -18,7 +18,7 @@ from lorakit.engine.loop.stepper import Stepper
 # How soon a caller that waits on another thread's step notices Ctrl-C.
 _POLL_SECONDS = 0.05
 
-BROKEN = "The engine failed in a way that it cannot recover from, and must be started again. Its log says why."
+BROKEN = "The engine cannot recover from a failure, and must be started again. Its log says why."
 
 
 class Driver:
@@ -54,7 +54,9 @@ class Driver:
 
     def refuse_inside_hook(self) -> None:
         if self._turn_holder is threading.current_thread():
-            raise RequestError("A hook cannot wait for an answer: the engine stands still until the hook returns.")
+            raise RequestError(
+                "A hook cannot wait for an answer: the engine stands still until the hook returns.",
+            )
 
     def wait_until(self, ready: Callable[[], bool]) -> None:
         """Block until `ready()`, and run steps meanwhile unless the background thread does."""
@@ -121,7 +123,7 @@ class Driver:
             raise
 
     def _release_turn(self, with_events: bool) -> bool:
-        """Fails while changes or output are waiting, since nobody else might come to handle them."""
+        """Refuses while changes or output are waiting: nobody else might come to handle them."""
         with self._condition:
             if self._changes or self.stepper.has_output(with_events):
                 return False
@@ -131,7 +133,11 @@ class Driver:
 
     def _wake(self) -> None:
         if self._is_at_rest() and self._needs_background():
-            self._background = threading.Thread(target=self._step_in_background, name="lorakit", daemon=True)
+            self._background = threading.Thread(
+                target=self._step_in_background,
+                name="lorakit",
+                daemon=True,
+            )
             self._background.start()
         self._condition.notify_all()
 

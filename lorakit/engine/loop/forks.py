@@ -1,8 +1,8 @@
 """Keeps a forked process from waiting for threads that it does not have.
 
-A child gets a copy of every lock, but only the thread that forked. Whatever another thread was doing
-stays half done there, with its locks held for ever. So an idle engine on the CPU works in the child,
-and any other is refused.
+A child gets a copy of every lock, but only the thread that forked. What another thread was doing
+stays half done there, with its locks held for ever. So an idle engine on the CPU works in the
+child, and any other is refused.
 """
 
 import ctypes

@@ -107,7 +107,12 @@ class Reporter:
             for_request_id=in_favor_of.id,
         )
 
-    def blocks_evicted(self, blocks: list[CachedBlock], reason: EvictionReason, in_favor_of: Sequence | None) -> None:
+    def blocks_evicted(
+        self,
+        blocks: list[CachedBlock],
+        reason: EvictionReason,
+        in_favor_of: Sequence | None,
+    ) -> None:
         """One event for each run of blocks that the same request computed."""
         if not self.hooks.wants(EvictEvent):
             return
@@ -141,7 +146,12 @@ class Reporter:
             seconds=seconds,
         )
 
-    def images_evicted(self, entries: list[Entry], reason: EvictionReason, in_favor_of: Sequence | None) -> None:
+    def images_evicted(
+        self,
+        entries: list[Entry],
+        reason: EvictionReason,
+        in_favor_of: Sequence | None,
+    ) -> None:
         for entry in entries:
             self.hooks.emit(
                 EvictEvent,

@@ -110,7 +110,7 @@ class Stepper:
         for sequence in self.scheduler.awaiting_adapter:
             error = sequence.lease.error if sequence.lease else None
             if error:
-                self._finish(sequence, "error", LorakitError(error))
+                self._finish(sequence, "error", error)
 
     def _encode_images(self, spans: list[Span]) -> list[Span]:
         """Returns the spans that can still run."""
@@ -197,7 +197,12 @@ class Stepper:
         if not is_from_kernel and threading.current_thread() is threading.main_thread():
             raise error
 
-    def _finish(self, sequence: Sequence, reason: FinishReason, error: LorakitError | None = None) -> None:
+    def _finish(
+        self,
+        sequence: Sequence,
+        reason: FinishReason,
+        error: LorakitError | None = None,
+    ) -> None:
         if sequence.finished:
             return
         self.scheduler.remove(sequence)

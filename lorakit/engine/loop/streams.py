@@ -1,4 +1,4 @@
-"""The caller's end of a call. Streamed or not, blocking or awaited, it reads deltas from an inbox."""
+"""The caller's end of a call. Streamed or not, blocking or awaited, it reads from an inbox."""
 
 import asyncio
 from collections import deque
@@ -30,10 +30,15 @@ class Call:
 class Inbox:
     """Where the deltas of one call arrive. With a `loop`, they can be awaited on it.
 
-    The sequences refer to its queue and not to the inbox, so an abandoned stream is collected at once.
+    The sequences refer only to its queue, so an abandoned stream is collected at once.
     """
 
-    def __init__(self, call: Call, streaming: bool, loop: asyncio.AbstractEventLoop | None = None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        streaming: bool,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
         self.call = call
         self.completions: dict[int, Completion] = {}
         self._deltas: deque[Delta] = deque()
@@ -69,7 +74,7 @@ class Inbox:
             self._arrived.clear()
 
     def pop(self) -> Delta:
-        """A lone request's failure is raised. In a batch it stays on its sequence and its Completion."""
+        """Raises a lone request's failure. In a batch, that is in its Completion instead."""
         delta = self._deltas.popleft()
         if delta.completion:
             self.completions[delta.index] = delta.completion
@@ -101,7 +106,10 @@ class Inbox:
 
 
 def _deliver(
-    deltas: deque[Delta], loop: asyncio.AbstractEventLoop | None, arrived: asyncio.Event, delta: Delta
+    deltas: deque[Delta],
+    loop: asyncio.AbstractEventLoop | None,
+    arrived: asyncio.Event,
+    delta: Delta,
 ) -> None:
     deltas.append(delta)
     if loop:
@@ -201,7 +209,7 @@ class AsyncStream:
 
 
 def complete(call: Call) -> Completion | list[Completion]:
-    call.driver.refuse_inside_hook()  # before submitting, which would raise more events for that hook
+    call.driver.refuse_inside_hook()  # first, since submitting would call that hook again
     inbox = Inbox(call, streaming=False)
     try:
         inbox.submit()
@@ -214,7 +222,8 @@ def complete(call: Call) -> Completion | list[Completion]:
 
 
 async def acomplete(prepare: Callable[[], Call]) -> Completion | list[Completion]:
-    inbox = Inbox(await asyncio.to_thread(prepare), streaming=False, loop=asyncio.get_running_loop())
+    call = await asyncio.to_thread(prepare)
+    inbox = Inbox(call, streaming=False, loop=asyncio.get_running_loop())
     try:
         inbox.submit()
         while not inbox.exhausted:

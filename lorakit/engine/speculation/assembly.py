@@ -33,7 +33,10 @@ def load_draft(model: Model, options: EngineOptions) -> Model | None:
 
 
 def make_drafter(
-    model: Model, draft: Model | None, options: EngineOptions, memory: sizes.MemoryPlan
+    model: Model,
+    draft: Model | None,
+    options: EngineOptions,
+    memory: sizes.MemoryPlan,
 ) -> tuple[Drafter | None, DraftAdapters]:
     is_wanted = options.speculative != "off" and options.speculative_tokens != 0
     if draft is None:

@@ -23,10 +23,10 @@ class _TimedStep(NamedTuple):
 
 
 class StepCosts:
-    """Rows are nearly free while the weights stream from memory, and cost their arithmetic past a knee.
+    """A step's first rows are nearly free, since it waits for the weights to stream from memory.
 
-    Only the place of that knee is kept, and no time. It is learnt from pairs of neighbouring steps,
-    so a machine whose speed drifts cannot mislead it.
+    Past a knee, each row costs its arithmetic. Only the place of that knee is kept. It is learnt
+    from pairs of neighbouring steps, so a machine whose speed drifts cannot mislead it.
     """
 
     def __init__(self, round_cost: float) -> None:
@@ -64,7 +64,12 @@ class StepCosts:
         correction = _clamp(round_seconds / step_seconds / self.round_cost, 0.5, 2.0)
         self.round_cost *= correction**_ROUND_COST_LEARNING_RATE
 
-    def best_lengths(self, rows: int, spare_rows: int, estimates: Mapping[_Key, DraftEstimate]) -> dict[_Key, int]:
+    def best_lengths(
+        self,
+        rows: int,
+        spare_rows: int,
+        estimates: Mapping[_Key, DraftEstimate],
+    ) -> dict[_Key, int]:
         """The draft lengths that give a step of `rows` the most expected tokens for its time."""
         # Each possible guess, as its chance of being kept, its depth in the draft, and its owner.
         guesses = []

@@ -1,4 +1,4 @@
-"""The draft model's adapters, each under the name of the main model's adapter that it guesses for."""
+"""The draft model's adapters, each under the name of the main adapter that it guesses for."""
 
 from collections.abc import Mapping
 
@@ -23,7 +23,9 @@ class DraftAdapters:
 
     def read(self, name: str, source: object) -> AdapterVersion:
         if self._reader is None:
-            raise AdapterError(f"A draft adapter for {name!r} needs a draft model: set speculative to one.")
+            raise AdapterError(
+                f"A draft adapter for {name!r} needs a draft model: set speculative to one.",
+            )
         return self._reader.read(name, open_source(source), from_directory=False, request_id=None)
 
     def pair(self, name: str, version: AdapterVersion | None) -> None:

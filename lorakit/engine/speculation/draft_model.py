@@ -12,13 +12,13 @@ from lorakit.lora.memory import Lease
 from lorakit.lora.reader import AdapterVersion
 
 _ONLY_KIND = DraftKind(0, prior_acceptance=0.65)
-# Once the draft model gives its own run less than this chance, another guess costs more than it brings.
+# Once the draft model gives its own run less than this chance, another guess does not pay.
 _LEAST_LOGPROB = math.log(0.3)
 
 
 @dataclass
 class _Shadow:
-    """A request as the draft model sees it: the same tokens, settings and seed, in blocks of its own."""
+    """The draft model's copy of a request: the same tokens, settings and seed, in other blocks."""
 
     sequence: Sequence
     # The tokens after `sequence.computed` that have keys and values, but may yet prove wrong.
@@ -75,7 +75,11 @@ class ModelDrafter:
     def next_kind(self, sequence: Sequence) -> DraftKind | None:
         return _ONLY_KIND if len(sequence.tokens) < self._context else None
 
-    def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
+    def propose(
+        self,
+        lengths: Mapping[Sequence, int],
+        may_stop_early: bool,
+    ) -> dict[Sequence, list[int]]:
         drafts: dict[Sequence, _Draft] = {}  # by the shadow's sequence, which is what spans name
         for request, length in lengths.items():
             # Past its context a draft model may have no position to give, and guesses badly anyway.
@@ -112,9 +116,9 @@ class ModelDrafter:
         return self._shadows[request]
 
     def _follow(self, shadow: _Shadow, request: Sequence) -> None:
-        """Take over the request's new tokens, and keep the work on those that were guessed right."""
+        """Take over the request's new tokens, and keep the work on those guessed right."""
         sequence = shadow.sequence
-        # A token that only the main model has becomes another. That can spoil a guess, but no answer.
+        # A token that only the main model has becomes another, which can spoil only a guess.
         last_token = sequence.vocabulary_size - 1
         new_tokens = request.tokens[len(sequence.tokens) :]
         sequence.tokens += [min(token, last_token) for token in new_tokens]
@@ -151,12 +155,12 @@ class ModelDrafter:
         sampling = replace(
             request.sampling,
             logit_bias={token: bias for token, bias in biases.items() if token < vocabulary_size},
-            # Only a greedy guess is right as often as it is probable: a sampled one shares its noise.
+            # For stopping early. A sampled guess shares its noise, so its probability says little.
             logprobs=request.sampling.temperature == 0,
             prompt_logprobs=False,
             top_logprobs=0,
         )
-        # The grammar is shared. A shadow only asks it, and so guesses nothing that it would rule out.
+        # The grammar is shared. A shadow only asks it, so as to guess nothing that it rules out.
         return replace(
             request,
             tokens=[],

@@ -25,7 +25,11 @@ class Drafter(Protocol):
     def next_kind(self, sequence: Sequence) -> DraftKind | None:
         """The kind of draft that it could make for this sequence now, if any. Must be cheap."""
 
-    def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
+    def propose(
+        self,
+        lengths: Mapping[Sequence, int],
+        may_stop_early: bool,
+    ) -> dict[Sequence, list[int]]:
         """Up to that many tokens for each sequence. `next_kind` has just been asked about each."""
 
     def release(self, sequence: Sequence) -> None: ...

@@ -14,7 +14,7 @@ _KINDS = {length: DraftKind(length, prior) for length, prior in _PRIOR_ACCEPTANC
 
 @dataclass
 class _NgramIndex:
-    """Where each n-gram last ended. The keys are hashes, since a collision costs only a bad guess."""
+    """Where each n-gram last ended. The keys are hashes: a collision costs only a bad guess."""
 
     ends: dict[int, int] = field(default_factory=dict)
     next_end: int = 1  # the first that is not indexed yet
@@ -46,7 +46,11 @@ class NgramDrafter:
                 return kind
         return None
 
-    def propose(self, lengths: Mapping[Sequence, int], may_stop_early: bool) -> dict[Sequence, list[int]]:
+    def propose(
+        self,
+        lengths: Mapping[Sequence, int],
+        may_stop_early: bool,
+    ) -> dict[Sequence, list[int]]:
         drafts = {}
         for sequence, length in lengths.items():
             start = self._indexes[sequence].match_end

@@ -158,7 +158,10 @@ def _count_rows(spans: list[Span]) -> int:
     return sum(span.stop - span.start for span in spans)
 
 
-def _longest_that_fit(estimates: dict[Sequence, DraftEstimate], spare_rows: int) -> dict[Sequence, int]:
+def _longest_that_fit(
+    estimates: dict[Sequence, DraftEstimate],
+    spare_rows: int,
+) -> dict[Sequence, int]:
     lengths = {}
     for sequence, estimate in estimates.items():
         lengths[sequence] = min(estimate.max_length, spare_rows)
