@@ -107,7 +107,10 @@ class Sequence:
             self.logprobs.append(choice.logprob)
         if choice.top_logprobs is not None:
             self.top_logprobs.append(choice.top_logprobs)
-        if choice.token in self.end_tokens or self.text.push(choice.token):
+        if choice.token in self.end_tokens:
+            self.text.push_special(choice.token)  # a stop string may end with it
+            return "stop"
+        if self.text.push(choice.token):
             return "stop"
         if self.grammar:
             self.grammar.advance(choice.token)

@@ -1,84 +1,134 @@
-"""Turns an answer's tokens into text as they come, and watches for stop strings."""
+"""Turns an answer's tokens into text as they come, and ends it at a stop string."""
 
 from collections.abc import Callable
 from itertools import pairwise
+
+from lorakit.text.parsers.protocol import OutputParser, Part, ToolCall
+from lorakit.text.stops import StopMatcher
+
+Decode = Callable[[list[int]], str]
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MOST_SILENT_TOKENS = 4
 
 
-class TextStream:
-    """Holds back the bytes of an unfinished character, and text that may turn out to be a stop string.
+class Detokenizer:
+    """Gives the text that each token adds, and holds back the bytes of an unfinished character.
 
     A token's text can depend on the token before it (a leading space), so each is decoded after
     some context, whose own text is then cut off. `context` is the end of the prompt.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], stops: tuple[str, ...], context: list[int]) -> None:
+    def __init__(self, decode: Decode, context: list[int]) -> None:
         self._decode = decode
-        self._stops = stops
-        self._context = [] if decode(context).endswith(_INCOMPLETE) else context
-        self._context_length = len(decode(self._context))
-        self._undecoded: list[int] = []
-        self._early = 0  # characters of the undecoded tokens that were whole, and have been added
-        self._held = ""
+        self._start_after([] if decode(context).endswith(_INCOMPLETE) else context)
+
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        whole = text.rstrip(_INCOMPLETE)
+        new_text = whole[self._given :]
+        if not text:  # special tokens have none, and a run of them must not be decoded again and again
+            del self._pending[:-_MOST_SILENT_TOKENS]
+        elif whole == text:
+            self._start_after(self._pending)
+        else:
+            self._given = max(self._given, len(whole))
+        return new_text
+
+    def flush(self) -> str:
+        """What is left when no more tokens will come: a character that was never finished."""
+        return self._pending_text()[self._given :]
+
+    def _start_after(self, context: list[int]) -> None:
+        self._context = context
+        self._context_length = len(self._decode(context))
+        self._pending: list[int] = []
+        self._given = 0  # how many characters of the pending tokens were whole, and have been given out
+
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[self._context_length :]
+
+
+class TextStream:
+    """One answer's text. Tokens pass through the detokenizer, the parser if there is one, and the stop matcher.
+
+    The parser takes calls of tools out of the text first, so stop strings do not count inside a call.
+    `decode` leaves special tokens out. `decode_special` writes them out, for stop strings that name one.
+    """
+
+    def __init__(
+        self,
+        decode: Decode,
+        stops: tuple[str, ...],
+        context: list[int],
+        decode_special: Decode | None = None,
+        parser: OutputParser | None = None,
+    ) -> None:
+        self._decode = decode
+        self._decode_special = decode_special if stops else None
+        self._detokenizer = Detokenizer(decode, context)
+        self._parser = parser
+        self._stop_matcher = StopMatcher(stops)
+        self._calls: list[ToolCall] = []
         self._pieces: list[str] = []
-        self._taken = 0
-        self._ends = [0]  # of the text decoded so far, held or not, after each token
-        self._stopped = False
+        self._pieces_taken = 0
+        self._token_ends = [0]  # the length of the text after each token, with what is held back
 
     def push(self, token: int) -> bool:
         """Add a token, and say whether a stop string has now appeared."""
-        self._undecoded.append(token)
-        text = self._pending_text()
-        whole = text.rstrip(_INCOMPLETE)
-        self._add(whole[self._early :])
-        if text and whole == text:
-            self._context, self._undecoded, self._early = self._undecoded, [], 0
-            self._context_length = len(self._decode(self._context))
-        elif not text:  # special tokens have none, and a run of them must not be decoded again and again
-            del self._undecoded[:-_MOST_SILENT_TOKENS]
-        else:
-            self._early = max(self._early, len(whole))
-        return self._stopped
+        new_text = self._detokenizer.push(token)
+        self._add(new_text)
+        if not new_text:
+            self.push_special(token)
+        return self._stop_matcher.stopped
+
+    def push_special(self, token: int) -> None:
+        """Match a token that adds no text, such as the end token, against the stop strings."""
+        if self._decode_special is None or self._decode([token]):
+            return
+        if written := self._decode_special([token]):
+            self._pieces.append(self._stop_matcher.push_special(written))
 
     def flush(self) -> None:
         """No more tokens will come, so nothing needs holding back."""
-        if not self._stopped:
-            self._pieces.append(self._held + self._pending_text()[self._early :])
+        rest = self._detokenizer.flush()
+        self._accept(self._parser.push(rest) + self._parser.flush() if self._parser else [rest])
+        self._pieces.append(self._stop_matcher.flush())
 
     def take(self) -> str:
-        """The text since the last call."""
-        start, self._taken = self._taken, len(self._pieces)
+        """The text since this was last asked for."""
+        start = self._pieces_taken
+        self._pieces_taken = len(self._pieces)
         return "".join(self._pieces[start:])
 
     def whole(self) -> str:
         return "".join(self._pieces)
 
-    def calls(self) -> list[tuple[str, str]]:
-        """The name and the arguments of each call of a tool. Plain text has none."""
-        return []
+    def calls(self) -> list[ToolCall]:
+        return self._calls
 
     def shares(self, tokens: int) -> list[str]:
         """The whole text, shared out among that many tokens. An end token, and a stop string's, get none."""
         text = self.whole()
-        ends = [*self._ends[:-1], *[len(text)] * (tokens + 2 - len(self._ends))]
+        ends = self._token_ends[:-1]  # the last token that was pushed also gets what was flushed
+        ends += [len(text)] * (tokens + 1 - len(ends))
         return [text[start:stop] for start, stop in pairwise(ends)]
 
-    def _pending_text(self) -> str:
-        return self._decode(self._context + self._undecoded)[self._context_length :]
-
     def _add(self, new_text: str) -> None:
-        self._ends.append(self._ends[-1] + len(new_text))
-        text = self._held + new_text
-        matches = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        self._stopped = bool(matches)
-        safe = min(matches) if matches else self._start_of_partial_stop(text)
-        self._pieces.append(text[:safe])
-        self._held = text[safe:]
+        length = self._accept(self._parser.push(new_text) if self._parser else [new_text])
+        self._token_ends.append(self._token_ends[-1] + length)
 
-    def _start_of_partial_stop(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
+    def _accept(self, parts: list[Part]) -> int:
+        """Keep the parts that come before any stop string, and say how many characters of text they hold."""
+        length = 0
+        for part in parts:
+            if self._stop_matcher.stopped:
+                break
+            if isinstance(part, str):
+                self._pieces.append(self._stop_matcher.push(part))
+                length += len(part)
+            else:
+                self._pieces.append(self._stop_matcher.flush())
+                self._calls.append(part)
+        return length

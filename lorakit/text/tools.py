@@ -12,6 +12,8 @@ from lorakit.base.settings import json_object_text
 
 _MOST_TOOLS = 128
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+# transformers' get_json_schema writes "return", which only the template reads.
+_FUNCTION_FIELDS = ("name", "description", "parameters", "strict", "return")
 _NO_ARGUMENTS = {"additionalProperties": False}
 
 _check = Checker(RequestError)
@@ -21,23 +23,23 @@ _check = Checker(RequestError)
 class Tool:
     name: str
     schema: str  # of its arguments, as JSON text
-    strict: bool  # whether a schema that cannot be enforced is refused
+    strict: bool  # whether its arguments must always fit that schema
 
 
 @dataclass(frozen=True)
 class ToolSet:
-    definitions: list[dict[str, Any]]  # as the template is given them
-    callable: list[Tool]  # only one, if tool_choice names it
+    definitions: list[dict[str, Any]]  # as the user gave them, for the template
+    tools: list[Tool]  # those that may be called: only one, if tool_choice names it
     choice: Literal["auto", "none", "required"]
-    several: bool  # whether one answer may hold more than one call
+    parallel_calls: bool  # whether one answer may hold more than one call
 
     @property
     def names(self) -> list[str]:
-        return [tool.name for tool in self.callable]
+        return [tool.name for tool in self.tools]
 
 
 def parse_tool_set(tools: object, tool_choice: object, parallel_tool_calls: object) -> ToolSet | None:
-    several = parallel_tool_calls is None or _check.flag("parallel_tool_calls", parallel_tool_calls)
+    parallel = parallel_tool_calls is None or _check.flag("parallel_tool_calls", parallel_tool_calls)
     if not isinstance(tools, list | tuple | None):
         raise _check.refuse("tools", "a list", tools)
     if not tools:
@@ -45,21 +47,23 @@ def parse_tool_set(tools: object, tool_choice: object, parallel_tool_calls: obje
             raise RequestError("tool_choice asks for a call, but there are no tools.")
         return None
     _check.whole("The number of tools", len(tools), 1, _MOST_TOOLS)
+
     definitions = [_parse_definition(f"tools[{index}]", tool) for index, tool in enumerate(tools)]
-    by_name = {each["function"]["name"]: _tool(each["function"]) for each in definitions}
-    if len(by_name) < len(definitions):
+    offered = [_tool(definition["function"]) for definition in definitions]
+    by_name = {tool.name: tool for tool in offered}
+    if len(by_name) < len(offered):
         raise RequestError("Two tools have the same name. Give each its own.")
+
     match tool_choice:
         case None | "auto":
-            return ToolSet(definitions, list(by_name.values()), "auto", several)
+            return ToolSet(definitions, offered, "auto", parallel)
         case "none" | "required":
-            return ToolSet(definitions, list(by_name.values()), tool_choice, several)
+            return ToolSet(definitions, offered, tool_choice, parallel)
         case {"type": "function", "function": {"name": str(name)}}:
             if name not in by_name:
-                raise RequestError(
-                    f"tool_choice names {name[:200]!r}, which is not in tools.{suggestion(name, by_name)}"
-                )
-            return ToolSet(definitions, [by_name[name]], "required", several=False)
+                hint = suggestion(name, by_name)
+                raise RequestError(f"tool_choice names {name[:200]!r}, which is not in tools.{hint}")
+            return ToolSet(definitions, [by_name[name]], "required", parallel_calls=False)
     expected = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
     raise _check.refuse("tool_choice", expected, tool_choice)
 
@@ -70,34 +74,45 @@ def parse_calls(name: str, calls: object) -> list[dict[str, Any]]:
         raise _check.refuse(name, "a list", calls)
     parsed = []
     for index, call in enumerate(calls):
-        function = _function(f"{name}[{index}]", call)
-        arguments = json_object_text(f"{name}[{index}].function.arguments", function.get("arguments") or {}, None)
-        parsed.append({**call, "type": "function", "function": {**function, "arguments": json.loads(arguments)}})
+        place = f"{name}[{index}]"
+        function = dict(_function_of(place, call))
+        arguments = function.get("arguments") or {}
+        function["arguments"] = json.loads(json_object_text(f"{place}.function.arguments", arguments, None))
+        parsed.append({**call, "type": "function", "function": function})
     return parsed
 
 
-def _function(name: str, holder: Any) -> Mapping[str, Any]:
-    is_function = isinstance(holder, Mapping) and holder.get("type") in (None, "function")
-    function = holder.get("function") if is_function else None
+def _function_of(place: str, tool_or_call: Any) -> Mapping[str, Any]:
+    is_function = isinstance(tool_or_call, Mapping) and tool_or_call.get("type") in (None, "function")
+    function = tool_or_call.get("function") if is_function else None
     if not isinstance(function, Mapping):
-        raise _check.refuse(name, 'a dict such as {"type": "function", "function": {"name": ...}}', holder)
-    if not _NAME.fullmatch(_check.text(f"{name}.function.name", function.get("name"))):
-        raise _check.refuse(f"{name}.function.name", "1 to 128 letters, digits or any of _-.:/", function["name"])
+        raise _check.refuse(place, 'a dict such as {"type": "function", "function": {"name": ...}}', tool_or_call)
+    name = _check.text(f"{place}.function.name", function.get("name"))
+    if not _NAME.fullmatch(name):
+        raise _check.refuse(f"{place}.function.name", "1 to 128 letters, digits or any of _-.:/", name)
     return function
 
 
-def _parse_definition(name: str, tool: object) -> dict[str, Any]:
-    function = {key: value for key, value in _function(name, tool).items() if value is not None}
-    _check.names("tool field", map(str, function), ("name", "description", "parameters", "strict"))
-    _check.text(f"{name}.function.description", function.get("description", ""))
-    _check.flag(f"{name}.function.strict", function.get("strict", True))
-    if "parameters" in function:
-        function["parameters"] = json.loads(json_object_text(f"{name}.function.parameters", function["parameters"]))
-        if (kind := function["parameters"].get("type", "object")) != "object":
-            raise _check.refuse(f"{name}.function.parameters.type", "'object'", kind)
-    return {"type": "function", "function": function}
+def _parse_definition(place: str, tool: Any) -> dict[str, Any]:
+    """A checked copy, with its keys in the user's order, since a template writes them into the prompt."""
+    function = _function_of(place, tool)
+    given = {field: value for field, value in function.items() if value is not None}
+    _check.names("tool field", map(str, given), _FUNCTION_FIELDS)
+    _check.text(f"{place}.function.description", given.get("description", ""))
+    _check.flag(f"{place}.function.strict", given.get("strict", False))
+
+    # The parameters have limits of their own, and may come as text.
+    rest = {field: None if field == "parameters" else value for field, value in function.items()}
+    definition: dict[str, Any] = json.loads(json_object_text(place, {**tool, "function": rest}, None))
+    if "parameters" in given:
+        parameters = json.loads(json_object_text(f"{place}.function.parameters", given["parameters"]))
+        if parameters.get("type", "object") != "object":
+            raise _check.refuse(f"{place}.function.parameters.type", "'object'", parameters["type"])
+        definition["function"]["parameters"] = parameters
+    return definition
 
 
 def _tool(function: dict[str, Any]) -> Tool:
     schema = {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
-    return Tool(function["name"], json.dumps(schema), function.get("strict", True))
+    schema.pop("nullable", None)  # the arguments are always an object
+    return Tool(function["name"], json.dumps(schema), strict=bool(function.get("strict")))

@@ -80,8 +80,8 @@ def answering(engine, monkeypatch):
     def flags(text):
         start = TextStream.__init__
 
-        def dictate(self, decode, stops, context):
-            start(self, decode, stops, context)
+        def dictate(self, *arguments):
+            start(self, *arguments)
             pieces = iter(re.findall(r"(?s).{1,5}", text))
             self.push = lambda token: self._add(next(pieces, ""))
 

@@ -15,7 +15,7 @@ import tiny
 
 from lorakit import Engine, LorakitError, Request
 from lorakit.text import sandbox
-from lorakit.text.grammars.grammar import Grammar, Lexicon
+from lorakit.text.grammars.grammar import Grammar, GrammarCompiler
 
 WORD = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -81,7 +81,7 @@ def test_an_open_bound_is_never_the_answer(engine, bounds):
 def test_neighbours_are_free_and_scores_stay_raw(engine, model):
     settings = {"max_tokens": 12, "logprobs": True, "prompt_logprobs": True}
     bound, free = engine.generate([Request("Hello", json_schema=PETS), Request("Hello")], **settings)
-    assert (bound.text[0], bound.finish_reason) == ("[", "length")
+    assert (bound.text.lstrip()[0], bound.finish_reason) == ("[", "length")
     assert tiny.essence(free) == tiny.essence(engine.generate("Hello", **settings))
     tiny.assert_equals_peft(bound, model)
 
@@ -131,7 +131,7 @@ def test_an_adapter_uses_its_own_added_tokens_and_end_token(make_engine, model, 
     # 302 is a row without a token, and END ends only the base's answers.
     own = Request("Hello", adapter="cat", logit_bias={300: 100, 301: 200, 302: 300, tiny.END: 300})
     cat, plain = engine.generate([own, Request("Hello")], json_schema=schema)
-    assert (cat.text, cat.token_ids[-1]) == ('"meowmeow"', 301)
+    assert (cat.text.strip(), cat.token_ids[-1]) == ('"meowmeow"', 301)
     assert_fits(plain, schema)
     assert plain.token_ids[-1] == tiny.END
 
@@ -160,7 +160,7 @@ def nested(depth):
         ({"$ref": "#/$defs/lost"}, "points at nothing"),
         (record(a={"maxlength": 3}), "'maxlength' at #/properties/a.*Did you mean 'maxLength'"),
         ({"items": {"anyOf": [{"uniqueItems": True}]}}, "'uniqueItems' at #/items/anyOf/0"),
-        ({"$ref": "#/x-hidden", "x-hidden": {"nullable": True}}, "'nullable' at #/x-hidden"),
+        ({"$ref": "#/x-hidden", "x-hidden": {"not": {}}}, "'not' at #/x-hidden"),
         ({"prefixItems": [WORD], "additionalItems": False}, "two ways to write a tuple"),
         ({"items": WORD, "additionalItems": False}, "needs a list in items"),
         ({"x-guidance": {"lenient": True}}, "x-guidance"),
@@ -177,11 +177,18 @@ def test_a_bad_schema_is_refused_before_any_step(engine, schema, message):
 
 def test_a_small_schema_that_unfolds_to_gigabytes_is_refused(engine, monkeypatch):
     monkeypatch.setattr(sandbox, "_MOST_SECONDS", 0.3)
+    choices = [{"anyOf": [{"required": [f"a{index}"]}, {"required": [f"b{index}"]}]} for index in range(40)]
+    with pytest.raises(LorakitError, match=r"json_schema cannot be compiled: it (runs for|needs) more than"):
+        engine.generate("Hello", json_schema={"allOf": choices})
+    assert_fits(engine.generate("Hello", json_schema=WORD), WORD)
+
+
+def test_references_are_not_unfolded(engine):
     links = [{"$ref": f"#/$defs/{index}", "type": "object"} for index in range(25)]
     definitions = {str(index): record(a=link, b=link) for index, link in enumerate(links[1:])} | {"24": {}}
-    with pytest.raises(LorakitError, match=r"json_schema cannot be compiled: it (runs for|needs) more than"):
-        engine.generate("Hello", json_schema={"$defs": definitions, **links[0]})
-    assert_fits(engine.generate("Hello", json_schema=WORD), WORD)
+    no_space = {token: -100 for text in " \n\t\r" for token in engine.tokenizer.encode(text)}
+    done = engine.generate("Hello", json_schema={"$defs": definitions, **links[0]}, logit_bias=no_space, max_tokens=6)
+    assert done.text in ('{"a":{', '{"b":{')
 
 
 def test_pydantics_schemas_work_as_they_come(engine):
@@ -224,7 +231,7 @@ def test_a_grammar_that_fails_midway_fails_alone(engine, monkeypatch):
 
 
 def test_steps_go_on_while_a_schema_compiles(engine, monkeypatch):
-    compile_, answers = Lexicon.compile, []
+    compile_, answers = GrammarCompiler.compile, []
 
     def compile_slowly(*arguments):
         other = threading.Thread(target=lambda: answers.append(engine.generate("Meanwhile", max_tokens=3)))
@@ -233,7 +240,7 @@ def test_steps_go_on_while_a_schema_compiles(engine, monkeypatch):
         assert answers
         return compile_(*arguments)
 
-    monkeypatch.setattr(Lexicon, "compile", compile_slowly)
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
     assert_fits(engine.generate("Hello", json_schema=WORD), WORD)
     assert len(answers) == 1
 

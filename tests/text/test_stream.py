@@ -1,3 +1,4 @@
+import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ def decode(tokens):
 
 def stream(tokens, stops=(), context=(), decode=decode):
     """The pieces, and whether a stop string ended them."""
-    text, pieces, stopped = TextStream(decode, tuple(stops), list(context)), [], False
+    text, pieces, stopped = TextStream(decode, tuple(stops), list(context), TOKENIZER.decode), [], False
     for token in tokens:
         stopped = text.push(token)
         pieces.append(text.take())
@@ -47,6 +48,32 @@ def test_no_part_of_a_stop_string_leaks_and_held_text_is_flushed(text, stops):
     pieces, stopped = stream(tokens, stops)
     assert stopped == (seen is not None)
     assert "".join(pieces) == (seen[: min(seen.find(stop) for stop in stops if stop in seen)] if stopped else text)
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "text", "stopped"),
+    [
+        ("OK<s>junk", "<s>", "OK", True),
+        ("OK\n<s>user: Hi", "\n<s>user", "OK", True),
+        ("OK\n<s>us", "\n<s>user", "OK\nus", False),
+        ("a<s><s>b<s><s><s></s>c", "<s></s>", "ab", True),
+        ("OK<s>junk", "<s", "OK", True),
+        ("OK<s>junk", "s", "OKjunk", False),
+        ("O<s>K!", "OK", "", True),
+        ("OK<s>junk", "</s>", "OKjunk", False),
+    ],
+)
+def test_a_stop_string_may_name_special_tokens(written, stop, text, stopped):
+    pieces, has_stopped = stream(TOKENIZER.encode(written), [stop])
+    assert ("".join(pieces), has_stopped) == (text, stopped)
+
+
+def test_the_engine_stops_at_a_special_token_and_at_a_string_that_ends_in_the_end_token(engine):
+    start = engine.tokenizer.convert_tokens_to_ids("<s>")
+    done = engine.generate("Hello", stop="<s>", logit_bias={start: 100}, max_tokens=5)
+    assert (done.token_ids, done.text, done.finish_reason) == ([start], "", "stop")
+    no_space = {token: -100 for text in " \n\t\r" for token in engine.tokenizer.encode(text)}
+    assert engine.generate("Hello", json_schema={"const": 123}, stop="3</s>", logit_bias=no_space).text == "12"
 
 
 def test_a_sentencepiece_space_survives_after_a_prompt_and_a_special_token():

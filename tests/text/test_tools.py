@@ -1,11 +1,17 @@
 """Calls of tools, in each format. A random model has no wish to call, so tests force it, or script its answer."""
 
+import decimal
 import json
+import pathlib
 import shutil
+from random import Random
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 import tiny
+from transformers.utils import get_json_schema
 
 from lorakit import Engine, LorakitError, Request
 from lorakit.backends.sampling import on_host
@@ -66,7 +72,7 @@ def say(engines, monkeypatch):
     """Chat with a model that wants to give these pieces of text and then end. Checks that a stream agrees."""
     sample_request = on_host.sample_request
 
-    def say(kind, *pieces, **settings):
+    def say(kind, *pieces, unchanged=False, **settings):
         engine = engines[kind]
         script = [token for piece in pieces for token in engine.tokenizer.encode(piece)]
 
@@ -82,9 +88,15 @@ def say(engines, monkeypatch):
         plain, deltas = engine.chat("Hello", **settings), list(engine.chat("Hello", stream=True, **settings))
         assert "".join(delta.text for delta in deltas) == plain.text == "".join(plain.token_texts)
         assert calls_of(deltas[-1].completion) == calls_of(plain)
+        if unchanged:
+            assert plain.token_ids == [*script, tiny.END]
         return plain
 
     return say
+
+
+def strict(tool):
+    return tool | {"function": tool["function"] | {"strict": True}}
 
 
 def calls_of(completion):
@@ -140,10 +152,58 @@ def test_none_forbids_a_call(say, kind):
     assert not done.text.startswith(("<tool_call>", '{"name": "weather", "parameters":'))
 
 
-def test_a_call_that_has_begun_must_fit_its_schema(say, kind):
-    ((name, arguments),) = calls_of(say(kind, written(kind, arguments='{"town": 7}')))
-    assert name == "weather"
-    jsonschema.validate(arguments, CITY)
+def test_a_call_must_fit_its_schema_only_if_it_is_strict_or_forced(say, kind):
+    unfit = written(kind, arguments='{"town": 7}')
+    assert calls_of(say(kind, unfit)) == [("weather", {"town": 7})]
+    for settings in ({"tools": [strict(WEATHER)]}, {"tool_choice": WEATHER}):
+        ((name, arguments),) = calls_of(say(kind, unfit, **settings))
+        assert name == "weather"
+        jsonschema.validate(arguments, CITY)
+
+
+def any_spelling(random, value):
+    """As JSON, with its keys in any order, in any ordinary spacing."""
+    if isinstance(value, dict):
+        keys = random.sample(list(value), len(value))
+        value = {key: json.loads(any_spelling(random, value[key])) for key in keys}
+    style = random.choice([{}, {"separators": (",", ":")}, {"separators": (" , ", " : ")}, {"indent": 2}])
+    return json.dumps(value, **style)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_valid_call_comes_through_in_any_order_and_spacing(say, kind, seed):
+    random = Random(f"{kind}{seed}")
+    word = {"type": "string"}
+    parameters = {"properties": {"city": word, "unit": word, "day": word}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "w", "parameters": parameters, "strict": seed % 2 == 0}}
+    arguments = {"city": "Oslo", "day": "Mon", "unit": "C"}
+
+    def space():
+        return random.choice(["", " ", "\n", "\n\n", " \r\n"])
+
+    if kind == "llama":
+        count = 1
+        call = {"name": "w", "parameters": arguments} | random.choice([{}, {"type": "function"}])
+        text = space() + random.choice(["", "<|python_tag|>"]) + any_spelling(random, call) + space()
+    else:
+        count = random.choice([1, 1, 2])
+        calls = [any_spelling(random, {"name": "w", "arguments": arguments}) for _ in range(count)]
+        text = space() + "".join(f"<tool_call>{space()}{call}{space()}</tool_call>{space()}" for call in calls)
+    choice = ["auto", "auto", "required"][seed % 3]
+    done = say(kind, text, tools=[tool, CLOCK], tool_choice=choice, max_tokens=400, unchanged=True)
+    assert (done.text, calls_of(done)) == ("", [("w", arguments)] * count)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
+def test_text_after_a_call_makes_up_no_other_and_is_kept(say, kind):
+    done = say(kind, "Wait.", written(kind), "\nI asked! And", stop="!")
+    assert (done.text, calls_of(done)) == ("Wait.\nI asked", [OSLO])
+
+
+def test_json_that_only_starts_like_a_call_is_an_answer(say):
+    for text in ('{"parameters": {"a": 1}}', '{"parameters": {}, "name": "Ada"}', ' {"parameters": oops'):
+        done = say("llama", text)
+        assert (done.text, done.tool_calls) == (text, [])
 
 
 @pytest.mark.parametrize(("choice", "limit"), [("auto", 46), ("required", 46), ("required", 3)])
@@ -166,17 +226,63 @@ def test_with_a_schema_the_answer_is_json_or_a_call(say):
     kind, settings = "hermes-spelt", {"json_schema": CITY}
     assert calls_of(say(kind, written(kind), **settings)) == [OSLO]
     assert say(kind, '{"city": "<tool_call>"}', **settings).text == '{"city": "<tool_call>"}'
-    jsonschema.validate(json.loads(say(kind, "Prose", **settings).text), CITY)
+    jsonschema.validate(json.loads(say(kind, "{Prose", **settings).text), CITY)
     jsonschema.validate(json.loads(say("llama", written("llama"), tool_choice="none", **settings).text), CITY)
     with pytest.raises(LorakitError, match="bare JSON"):
         say("llama", **settings)
 
 
-def test_a_schema_that_cannot_be_enforced_needs_strict_false(say):
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(say):
     function = {"name": "weather", "parameters": {"properties": {"days": {"uniqueItems": True}}}}
     with pytest.raises(LorakitError, match=r"tool 'weather'.*uniqueItems.*\"strict\": false"):
-        say("llama", tools=[{"function": function}])
-    assert calls_of(say("llama", written("llama"), tools=[{"function": function | {"strict": False}}])) == [OSLO]
+        say("llama", tools=[strict({"function": function})])
+    for choice in ("auto", "required"):
+        assert calls_of(say("llama", written("llama"), tools=[{"function": function}], tool_choice=choice)) == [OSLO]
+
+
+def forecast(city: str, unit: Literal["C", "F"] | None = None, days: tuple[int, int] | None = None) -> str:
+    """The weather.
+
+    Args:
+        city: Where
+        unit: Which degrees
+        days: From and to
+
+    Returns:
+        The forecast
+    """
+
+
+class Trip(pydantic.BaseModel):
+    stops: set[str]
+    price: decimal.Decimal
+    ticket: pathlib.Path
+    seats: dict[Literal["front", "back"], int]
+    back: "Trip | None" = None
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_tools_from_transformers_and_pydantic_work_as_they_come(engines, say, choice):
+    trip = {"stops": ["A"], "seats": {"back": 1}, "ticket": "a/b", "price": "9.5"}
+    cases = [
+        (get_json_schema(forecast), {"days": [1, 2], "unit": None, "city": "Oslo"}),
+        (strict(get_json_schema(forecast)), {"unit": None, "city": "Oslo"}),
+        ({"function": {"name": "book", "parameters": Trip.model_json_schema()}}, {"back": trip, **trip}),
+    ]
+    tokenizer = engines["llama"].tokenizer
+    for tool, arguments in cases:
+        name = tool["function"]["name"]
+        done = say("llama", written("llama", name, json.dumps(arguments)), tools=[tool], tool_choice=choice)
+        assert calls_of(done) == [(name, arguments)]
+        theirs = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], [tool])
+        assert done.prompt_token_ids == theirs["input_ids"]
+
+
+def test_a_forced_call_keeps_to_what_can_be_enforced_of_its_schema(say):
+    city = {"enum": ["Rome"], "format": "city"}
+    tool = {"function": {"name": "weather", "parameters": CITY | {"properties": {"city": city}, "not": {}}}}
+    done = say("llama", written("llama"), tools=[tool], tool_choice="required")
+    assert calls_of(done) == [("weather", {"city": "Rome"})]
 
 
 def test_a_call_and_its_result_go_back_into_the_conversation(engines, say, kind):

@@ -17,7 +17,7 @@ from lorakit.engine.intake.tokenizing import PromptEncoder
 from lorakit.engine.sequence import Sequence
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.text.chat_prompt import render_chat
-from lorakit.text.grammars.grammar import Lexicons
+from lorakit.text.grammars.grammar import GrammarCompilers
 from lorakit.text.grammars.shaping import shape_answer
 from lorakit.text.messages import Conversation
 from lorakit.text.tokenizer import ChatTokenizer
@@ -32,7 +32,7 @@ class Intake:
     given_as_model: str | None  # the name of an adapter that was given in the model's place
     limits: LengthLimits
     placer: ImagePlacer | None
-    lexicons: Lexicons = field(default_factory=Lexicons)
+    grammar_compilers: GrammarCompilers = field(default_factory=GrammarCompilers)
 
     @property
     def default_adapter(self) -> str | None:
@@ -91,7 +91,7 @@ class Intake:
 
         _stop_if(cancelled)
         continued = [] if isinstance(item.prompt, Conversation) else tokens
-        shape = shape_answer(self.lexicons, chat_tokenizer, sampling, item.tool_set, continued)
+        shape = shape_answer(self.grammar_compilers, chat_tokenizer, sampling, item.tool_set, continued)
 
         for copy, request_id in enumerate(request_ids):
             _stop_if(cancelled)

@@ -1,1 +1,1 @@
-"""How each model writes calls of tools, and how they are read from an answer."""
+"""A file for each model's syntax of calls: how to recognise it, its grammar, and how to read it from an answer."""

@@ -1,0 +1,150 @@
+"""Writes the values that schemas allow as rules in llguidance's Lark syntax.
+
+llguidance can compile a JSON schema itself, but then keys must come in the schema's order.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from lorakit.text.grammars import scalars
+from lorakit.text.grammars.key_patterns import key_matching
+from lorakit.text.grammars.objects import ObjectRules
+from lorakit.text.grammars.values import Array, Object, Option, Scalar, Value, values_in
+
+
+@dataclass(frozen=True)
+class JsonRules:
+    names: list[str]  # of the rule for each schema
+    layers: list[str]  # the definitions, for each grammar that runs side by side (see objects.py). Usually one
+
+
+def write_rules(roots: list[Value]) -> JsonRules:
+    return _Writer().run(roots)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._names: dict[Value, str] = {}
+        self._pending: list[Value] = []
+        self._definitions: dict[str, str] = {}  # names by their bodies, so that equal ones are written once
+        self._lines = [scalars.TERMINALS]
+        self._objects: dict[Object, ObjectRules] = {}
+
+    def run(self, roots: list[Value]) -> JsonRules:
+        names = [self._name_of(root) for root in roots]
+        while self._pending:
+            value = self._pending.pop()
+            self._lines.append(f"{self._names[value]}: {' | '.join(self._choices(value))}")
+
+        may_split = not self._can_be_in_two_large_objects(roots)
+        objects = [rules.layers(may_split) for rules in self._objects.values()]
+        layers = []
+        for index in range(max(map(len, objects), default=1)):
+            own = [each[min(index, len(each) - 1)] for each in objects]
+            layers.append("\n".join([*self._lines, *own]) + "\n")
+        return JsonRules(names, layers)
+
+    def _name_of(self, value: Value) -> str:
+        if value not in self._names:
+            self._names[value] = f"value_{len(self._names)}"
+            self._pending.append(value)
+        return self._names[value]
+
+    def _define(self, prefix: str, body: str) -> str:
+        if body not in self._definitions:
+            self._definitions[body] = f"{prefix}_{len(self._definitions)}"
+            self._lines.append(f"{self._definitions[body]}: {body}")
+        return self._definitions[body]
+
+    def _choices(self, value: Value) -> list[str]:
+        choices = []
+        terminals = []
+        for option in value.options:
+            if isinstance(option, Object):
+                choices.append(self._object(option))
+            elif isinstance(option, Array):
+                choices.append(self._array(option))
+            elif terminal := scalars.terminal_of(option):
+                terminals.append(terminal)
+            else:
+                choices += self._constrained_scalar(option)
+        if terminals:  # as one, since the lexer's work grows with their number
+            choices.append(self._define("SCALAR", " | ".join(terminals)))
+        return choices
+
+    def _constrained_scalar(self, scalar: Scalar) -> list[str]:
+        choices = [self._define("leaf", scalars.leaf_of(scalar))]
+        if scientific := scalars.scientific_terminal(scalar):
+            choices.append(self._define("SCIENTIFIC", scientific))
+        return choices
+
+    def _array(self, array: Array) -> str:
+        places = [*array.prefix, array.rest]
+        most = array.max_items
+        for index, value in enumerate(places):
+            if not value.is_possible:
+                most = index if most is None else min(most, index)
+                break
+        if most == 0:
+            return "OPEN_ARRAY CLOSE_ARRAY"
+
+        # Built from the end: first the items that repeat, then each one that has a place of its own.
+        fixed = (array.prefix or [array.rest])[:most]
+        items = ""
+        if most is None or most > len(fixed):
+            at_least = max(0, array.min_items - len(fixed))
+            at_most = "" if most is None else most - len(fixed)
+            items = f"(COMMA {self._name_of(array.rest)}){{{at_least},{at_most}}}"
+        for index in reversed(range(len(fixed))):
+            comma = "COMMA " if index else ""
+            optional = "?" if index >= array.min_items else ""
+            items = self._define("items", f"({comma}{self._name_of(fixed[index])} {items}){optional}")
+        return f"OPEN_ARRAY {items} CLOSE_ARRAY"
+
+    def _object(self, shape: Object) -> str:
+        keys = {key: self._define("KEY", scalars.string_spellings(key)) for key in shape.listed}
+        members = {
+            key: f"{keys[key]} COLON {self._name_of(value)}" for key, value in shape.listed.items() if value.is_possible
+        }
+        name = f"object_{len(self._objects)}"
+        self._objects[shape] = ObjectRules(name, shape, members, self._unlisted_member(shape, list(keys.values())))
+        return name
+
+    def _unlisted_member(self, shape: Object, listed_keys: list[str]) -> str | None:
+        if not shape.takes_unlisted:
+            return None
+        matching = {pattern: rf'"\"" {key_matching(pattern)} "\""' for pattern in shape.patterns}
+        # A pattern is matched against a key as it is written, so that must have no escapes.
+        any_key = "UNESCAPED_KEY" if matching else "ANY_KEY"
+        members = []
+        for pattern, value in shape.patterns.items():
+            if value.is_possible:
+                members.append(self._member(f"{any_key} & ({matching[pattern]})", listed_keys, value))
+        if shape.additional.is_possible:
+            members.append(self._member(any_key, [*listed_keys, *matching.values()], shape.additional))
+        return " | ".join(members)
+
+    def _member(self, key: str, excluded_keys: list[str], value: Value) -> str:
+        if excluded_keys:
+            key += f" & ~({' | '.join(excluded_keys)})"
+        return f"{self._define('OTHER_KEY', key)} COLON {self._name_of(value)}"
+
+    def _can_be_in_two_large_objects(self, roots: list[Value]) -> bool:
+        """If so, layers are unsound: one layer could accept the text as the first object, and another as the second."""
+        leading_to_large: set[Option] = {shape for shape, rules in self._objects.items() if rules.needs_layers}
+        if not leading_to_large:
+            return False
+        holders: dict[Option, list[Option]] = defaultdict(list)
+        for value in self._names:
+            for holder in value.options:
+                for inner in values_in(holder):
+                    for option in inner.options:
+                        holders[option].append(holder)
+        pending = list(leading_to_large)
+        while pending:
+            found = set(holders[pending.pop()]) - leading_to_large
+            leading_to_large |= found
+            pending += found
+        choices = [value.options for value in self._names]
+        choices.append([option for root in roots for option in root.options])
+        return any(len(leading_to_large.intersection(options)) > 1 for options in choices)
