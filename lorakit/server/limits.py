@@ -14,8 +14,8 @@ MOST_ALTERNATIVES = 20
 # Each takes about 90 bytes until its reply has been sent.
 MOST_LOGPROBS = 4_000_000  # for the prompts of a request, and again for its answers
 MOST_LOGPROBS_HELD = 2 * MOST_LOGPROBS  # for the prompts of all requests together
-# In bytes, since each can become a token, and a token takes the tokenizer about 400 bytes.
-MOST_BYTES_TO_TOKENIZE = 2**20
+MOST_CHARACTERS_TO_TOKENIZE = 2**20
+MOST_TOKENS_TO_TOKENIZE = 500_000  # each takes the tokenizer about 600 bytes, and an emoji can be four
 FETCH_SECONDS = 10.0
 STALL_SECONDS = 30.0  # for which a client may send nothing of its body, or read nothing of its reply
 

@@ -63,6 +63,14 @@ def test_text_to_tokenize_is_bounded(shared):
     for path in ("/tokenize", "/generate"):
         response = shared.post(path, {"inputs": "a" * (2**20 + 1), "parameters": {"truncate": 5}})
         assert (response.status_code, "at most 1048576" in response.text) == (422, True)
+        response = shared.post(path, {"inputs": "😀" * 200_000, "parameters": {"truncate": 5}})
+        assert (response.status_code, "the limit is 500000" in response.text) == (422, True)
+
+
+def test_too_many_messages_are_refused_before_any_is_looked_at(shared):
+    error = shared.post("/v1/chat/completions", {"messages": ["no message"] * 160_000}).json()["error"]
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
+    assert "the limit is 65536" in error["message"]
 
 
 @given(st.text('[]{}"\\,a'), st.integers(60, 68))

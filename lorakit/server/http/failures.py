@@ -15,9 +15,10 @@ NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: applica
 class FieldError(HTTPException):
     """A body that does not have its route's shape. FastAPI lets only an HTTPException out of a body's parsing."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, cause: LorakitError | None = None) -> None:
         super().__init__(400, message)
         self.field = field
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def describe(error: Exception) -> Failure:
         case LorakitError():
             return _describe_ours(error)
         case FieldError():
-            return Failure(400, error.detail, error.field)
+            return Failure(400, error.detail, error.field, error=error.cause)
         case RequestValidationError():
             return _describe_parameter(error)
         case HTTPException():

@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from lorakit.base.errors import LorakitError
 from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.failures import NOT_AN_OBJECT, FieldError
@@ -66,12 +67,17 @@ class _Problem:
     path: list[str]  # to the value at fault
     reason: str
     is_unknown_field: bool
+    cause: Exception | None  # what one of our validators raised
 
     @staticmethod
     def of(details: ErrorDetails, document: object) -> "_Problem":
-        is_from_our_validator = details["type"] == "value_error"
-        reason = str(details["ctx"]["error"]) if is_from_our_validator else details["msg"]
-        return _Problem(_path(details, document), reason[:300].rstrip("."), details["type"] == "extra_forbidden")
+        cause = details["ctx"]["error"] if details["type"] == "value_error" else None
+        return _Problem(
+            path=_path(details, document),
+            reason=str(cause or details["msg"])[:300].rstrip("."),
+            is_unknown_field=details["type"] == "extra_forbidden",
+            cause=cause,
+        )
 
 
 def _refusal(problems: list[_Problem]) -> FieldError:
@@ -83,6 +89,8 @@ def _refusal(problems: list[_Problem]) -> FieldError:
     # Each branch of a union has its say. The one that got furthest is the one that was meant.
     deepest = max(problems, key=lambda problem: len(problem.path))
     field = ".".join(deepest.path)[:200]
+    if isinstance(deepest.cause, LorakitError):
+        return FieldError(deepest.cause.public_message, field, deepest.cause)
     if deepest.is_unknown_field:
         return FieldError(f"The field {field!r} is not supported. Leave it out.", field)
     reasons = dict.fromkeys(problem.reason for problem in problems if problem.path == deepest.path)

@@ -16,7 +16,7 @@ from lorakit.server.workers import Workers
 
 # More than the cores, since they also wait for an adapter's files and for the sandbox.
 _THREADS = min(32, (os.cpu_count() or 1) + 4)
-# Tokenising a large text can take half a gigabyte.
+# Tokenising a large text can take hundreds of megabytes.
 _THREADS_FOR_LARGE_TEXT = 2
 _LARGE_TEXT_CHARACTERS = 2**14
 
@@ -80,5 +80,6 @@ def _prepare(core: EngineCore, job: Job, adapter: ModelChoice, cancelled: thread
 
 
 def _tokenize(core: EngineCore, text: str, adapter: ModelChoice) -> TokenSpans:
-    check_text_to_tokenize(text)
-    return token_spans(core.intake.chat_tokenizer_of(adapter).tokenizer, text)
+    tokenizer = core.intake.chat_tokenizer_of(adapter).tokenizer
+    check_text_to_tokenize(tokenizer, text)
+    return token_spans(tokenizer, text)

@@ -10,6 +10,7 @@ from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError
 from lorakit.server import limits
 from lorakit.server.service.tokens import Tokens, TokenSpans
+from lorakit.text.encoding import check_length, tokenize
 from lorakit.tracing.vocabulary import Vocabulary
 
 
@@ -39,28 +40,22 @@ class TokenDecoder:
         return frozenset(token for token, added in added_tokens.items() if added.special)
 
 
-def check_text_to_tokenize(text: str) -> None:
-    """For text that the context does not bound. Characters are counted first, since that copies nothing."""
-    most = limits.MOST_BYTES_TO_TOKENIZE
-    if len(text) > most or len(Checker(RequestError).text("The text", text).encode()) > most:
-        raise RequestError(f"A text to tokenise or to truncate may have at most {most} bytes of UTF-8. Shorten it.")
+def check_text_to_tokenize(tokenizer: PreTrainedTokenizerBase, text: str) -> None:
+    """For text that the context does not bound."""
+    most_characters = limits.MOST_CHARACTERS_TO_TOKENIZE
+    Checker(RequestError).whole("The number of characters to tokenise", len(text), 0, most_characters)
+    check_length(tokenizer, text, limits.MOST_TOKENS_TO_TOKENIZE)
 
 
 def last_tokens(tokenizer: PreTrainedTokenizerBase, text: str, count: int) -> list[int]:
-    check_text_to_tokenize(text)
-    return list(tokenizer.encode(text, verbose=False)[-count:])
+    check_text_to_tokenize(tokenizer, text)
+    return list(tokenize(tokenizer, text, add_special_tokens=True)["input_ids"][-count:])
 
 
 def token_spans(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool = True) -> TokenSpans:
     if not tokenizer.is_fast:
         raise RequestError("This tokenizer cannot tell where its tokens are in a text, since it has no tokenizer.json.")
-    encoded = tokenizer(
-        text,
-        add_special_tokens=add_special_tokens,
-        return_offsets_mapping=True,
-        return_attention_mask=False,
-        verbose=False,
-    )
+    encoded = tokenize(tokenizer, text, add_special_tokens, with_offsets=True)
     spans = encoded["offset_mapping"]
     return TokenSpans(
         ids=array("I", encoded["input_ids"]),
@@ -87,8 +82,10 @@ def _starts(spans: TokenSpans, text: str) -> list[int]:
     starts = []
     covered = 0  # how much of the text the tokens so far stand for
     for start, stop in zip(spans.starts, spans.stops, strict=True):
-        is_added = stop == 0  # by the tokenizer, so it stands for no text
-        is_trimmed = text[covered:start].isspace()  # some tokenizers leave a token's space out of its span
-        starts.append(covered if is_added or is_trimmed else start)
+        if stop == 0:  # the tokenizer added it, so it stands for no text
+            start = covered
+        while start > covered and text[start - 1].isspace():  # some tokenizers leave a token's space out of its span
+            start -= 1
+        starts.append(start)
         covered = max(covered, stop)
     return starts

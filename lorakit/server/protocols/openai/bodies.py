@@ -19,6 +19,7 @@ from lorakit.server.protocols.bodies import (
 )
 from lorakit.server.protocols.openai.messages import Message
 from lorakit.server.service.protocol import Job, Json
+from lorakit.text.messages import check_message_count
 
 # Every other setting of the engine is a field of the same name.
 _ASKED_FOR_OTHERWISE = ("logprobs", "top_logprobs", "prompt_logprobs", "json_schema")
@@ -169,6 +170,14 @@ class ChatBody(Body):
     tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_first(cls, messages: object) -> object:
+        """The engine would refuse too many as well, but only after each had been validated here."""
+        if isinstance(messages, list):
+            check_message_count(len(messages))
+        return messages
 
     def job(self) -> Job:
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens

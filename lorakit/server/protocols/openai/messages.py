@@ -49,6 +49,6 @@ class Message(StrictModel):
     def arguments_texts(self) -> Iterator[str]:
         """Those of its calls, which are JSON inside a string."""
         for call in self.tool_calls or ():
-            function = call.get("function", call)
+            function = call.get("function")
             if isinstance(function, dict) and isinstance(function.get("arguments"), str):
                 yield function["arguments"]
