@@ -72,6 +72,8 @@ class ServerClient:
     def failures_explained(self) -> Iterator[None]:
         try:
             yield
+        except LorakitError:  # the server's own refusal, which may be a ValueError too
+            raise
         except httpx2.HTTPError as error:
             raise LorakitError(f"No answer from {self.url}: {first_line(error)}. Is its server running?") from None
         except (ValueError, LookupError, TypeError):

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import tiny
 
+from lorakit import Request
 from lorakit.engine.intake.intake import Intake
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "chat-version-1.json"
@@ -42,6 +43,8 @@ def sent(monkeypatch):
 
     def record(self, messages, *more, **named):
         call = prepare(self, messages, *more, **named)
+        if isinstance(messages, list) and len(messages) == 1 and isinstance(messages[0], Request):  # from a server
+            messages = messages[0].prompt
         if isinstance(messages, list) and isinstance(messages[0], dict):
             conversations.append([message["content"] for message in messages])
         return call
