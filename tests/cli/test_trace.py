@@ -68,6 +68,8 @@ def test_a_server_keeps_text_only_when_asked(run, model, monkeypatch, flags):
         (["trace", "requests"], "requests is not a lorakit trace"),
         (["trace", "kept", "--explain", "zz"], "has no request 'zz'"),
         (["trace", "kept", "--html", "./kept"], "--html is the same file as the trace"),
+        (["trace", STORED, "--html", "requests"], "left alone"),
+        (["trace", STORED, "--chrome", "kept"], "left alone"),
         (["trace", "kept", "--html", "missing/page"], "Cannot write"),
         (["serve", "--model", "./missing", "--trace", "missing/trace"], "Cannot write"),
         (["chat", "--model", "./missing", "--trace", "requests"], "exists and is not a trace"),

@@ -47,6 +47,8 @@ def test_the_kept_traces_have_every_kind_field_and_choice():
                 seen[record.get("kind"), name].append(value)
     for shape in [*EVENT_TYPES.values(), RedactedAdmitEvent, RedactedFinishEvent]:
         for field in fields(shape):
+            if field.name == "public_error":  # which is never stored
+                continue
             values = seen[shape.kind, field.name]
             assert any(values), field.name
             if field.type is bool or get_origin(field.type) is Literal:

@@ -90,7 +90,7 @@ def write_requests(out):
         {"messages": [{"role": "user", "content": "Time?"}], "max_tokens": 99, **tools},
         {"prompt": "Hi", "adapter": None, "json_schema": {"const": 7}, "cache_salt": "mine"},
         {"prompt": "Hi", "ignore_eos": True, "images": []},
-        {"prompt": "Spam?", "completion": "Yes.", "label": 1, "adapter": "pickle"},
+        {"prompt": "Spam?", "completion": "Yes.", "label": 1, "adapter": "mlx"},
         {"messages": [{"role": "user", "content": "Time?"}, {"role": "assistant", "tool_calls": [CLOCK]}]},
         {"prompt": "Hi", "temperature": -1},
     ]

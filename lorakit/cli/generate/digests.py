@@ -57,7 +57,7 @@ class Digester:
         if isinstance(adapter, str):
             adapter = {adapter: 1}
         blend = adapter if isinstance(adapter, dict) else {}
-        versions = [[name, blend[name], self._registry.resolve(name).weights.digest] for name in sorted(blend)]
+        versions = [[name, blend[name], self._registry.resolve(name).digest] for name in sorted(blend)]
         return _digest(versions)
 
 

@@ -1,0 +1,27 @@
+"""Answer files whose lines say what they were made from. Every later release must resume this one."""
+
+import json
+import shutil
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from lorakit.cli.main import app
+
+KEPT = Path(__file__).with_name("version-2")
+MODELS = Path(__file__).with_name("version-1")
+
+
+def test_an_answer_file_is_resumed(tmp_path):
+    """If this fails, a digest has changed, and users' unfinished files would be refused."""
+    output = shutil.copy(KEPT / "answers.jsonl", tmp_path)
+    flags = ["--model", MODELS / "base", "--adapter-dir", MODELS / "converted", "--device", "cpu", "--max-tokens", 3]
+    flags += ["--input", KEPT / "requests.jsonl", "--output", output]
+    result = CliRunner().invoke(app, ["generate", *map(str, flags)])
+    *kept, failed = (KEPT / "answers.jsonl").read_text().splitlines()
+    assert f"has answers to {len(kept)} of" in result.stderr, result.exception
+    *answers, again = Path(output).read_text().splitlines()
+    assert answers == kept
+    assert json.loads(again).keys() >= json.loads(failed).keys()
+    fields = {name for line in kept for name in json.loads(line)}
+    assert fields >= {"version", "digests", "expected", "expected_tool_calls", "extra"}
