@@ -28,7 +28,7 @@ from lorakit.backends.transfer import send
 from lorakit.base.errors import GenerationError
 from lorakit.base.sampling import Choice
 
-# Sampling takes some 30 bytes for each logit that it works on, so this keeps it near 250 MB.
+# Sampling takes up to 36 bytes for each logit that it works on, so this keeps it near 300 MB.
 _SLICE_LOGITS = 2**23
 _LEAST_WEIGHT = torch.finfo(torch.float32).tiny
 
