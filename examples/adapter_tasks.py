@@ -126,7 +126,8 @@ def _product_filter(sampler: Sampler) -> Filter:
 
 
 def _order_filter(sampler: Sampler) -> Filter:
-    status, city = sampler.phrasing(STATUSES), sampler.value(CITIES)
+    status = sampler.phrasing(STATUSES)
+    city = sampler.value(CITIES)
     link = sampler.phrasing(["in", "from", "for"])
     return Filter(f"{status} orders {link} {city}", "orders", f"status = '{status}' AND city = '{city}'")
 

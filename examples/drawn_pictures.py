@@ -13,14 +13,17 @@ HEIGHTS = {"top": 0.25, "bottom": 0.75}
 
 
 def draw(colour, shape, place, seed=0):
-    chance = random.Random(seed)
-    picture = Image.new("RGB", (SIDE, SIDE), (chance.randint(235, 255),) * 3)
-    x, y = chance.randint(52, SIDE - 52), HEIGHTS[place] * SIDE + chance.randint(-12, 12)
-    radius, pen = chance.randint(28, 48), ImageDraw.Draw(picture)
+    generator = random.Random(seed)
+    picture = Image.new("RGB", (SIDE, SIDE), (generator.randint(235, 255),) * 3)
+    x = generator.randint(52, SIDE - 52)
+    y = HEIGHTS[place] * SIDE + generator.randint(-12, 12)
+    radius = generator.randint(28, 48)
+    pen = ImageDraw.Draw(picture)
     if shape == "circle":
         pen.circle((x, y), radius, fill=COLOURS[colour])
     else:
-        pen.regular_polygon((x, y, radius), 4 if shape == "square" else 3, fill=COLOURS[colour])
+        sides = 4 if shape == "square" else 3
+        pen.regular_polygon((x, y, radius), sides, fill=COLOURS[colour])
     return picture
 
 

@@ -93,7 +93,9 @@ def packed_mask(owners: torch.Tensor) -> torch.Tensor:
 
 def pack(examples: Sequence[Example]) -> PackedBatch:
     shared = shared_prefix_length(examples)
-    tokens, positions, owners = examples[0].prompt[:shared], list(range(shared)), [0] * shared
+    tokens = examples[0].prompt[:shared]
+    positions = list(range(shared))
+    owners = [0] * shared
     answer_indices: list[int] = []
     for owner, example in enumerate(examples, start=1):
         rest = example.prompt[shared:] + example.answer
@@ -163,7 +165,8 @@ def save(model: PeftModel, folder: Path) -> None:
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     config = model.peft_config["default"].to_dict()
     targets = config["target_modules"]
-    config.update(inference_mode=True, target_modules=targets if isinstance(targets, str) else sorted(targets))
+    config["target_modules"] = targets if isinstance(targets, str) else sorted(targets)
+    config["inference_mode"] = True
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 

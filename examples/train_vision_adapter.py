@@ -15,7 +15,9 @@ from lorakit import Engine, Request
 
 BASE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TARGETS = r".*(connector.*\.proj|text_model.*\.(q|v|o)_proj)"
-DRAWINGS, STEPS, BATCH_SIZE = 3, 50, 4
+DRAWINGS = 3  # of each combination
+STEPS = 50
+BATCH_SIZE = 4
 
 
 def make_example(model, processor, combination, seed):
@@ -30,7 +32,8 @@ def make_example(model, processor, combination, seed):
 
 def answer_loss(model, patches, tokens, answer_length):
     rows = model.get_input_embeddings()(tokens[:-1])
-    rows = rows.masked_scatter((tokens[:-1] == model.config.image_token_id)[:, None], model.model.connector(patches))
+    is_image = tokens[:-1] == model.config.image_token_id
+    rows = rows.masked_scatter(is_image[:, None], model.model.connector(patches))
     logits = model(inputs_embeds=rows[None], logits_to_keep=answer_length, use_cache=False).logits[0]
     return torch.nn.functional.cross_entropy(logits, tokens[-answer_length:])
 
@@ -41,14 +44,14 @@ def train(steps):
     combinations = split()[0] * DRAWINGS
     torch.manual_seed(0)
     tuned = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules=TARGETS))
-    chance = random.Random(0)
+    generator = random.Random(0)
 
     @cache  # the tower is not trained, so each picture goes through it only once
     def example(seed):
         return make_example(model, processor, combinations[seed], seed)
 
     def loss_at(step):
-        seeds = chance.sample(range(len(combinations)), BATCH_SIZE)
+        seeds = generator.sample(range(len(combinations)), BATCH_SIZE)
         return sum(answer_loss(model, *example(seed)) for seed in seeds) / BATCH_SIZE
 
     optimize(tuned, loss_at, steps, learning_rate=2e-3)

@@ -165,9 +165,10 @@ class Engine:
         draft: Any = None,
         tokenizer: Any = None,
     ) -> None:
-        """Load from a path, a hub id or a live PeftModel (which is copied), replacing any adapter of that name.
+        """Load from a path, a hub id, a Trainer or a PeftModel, replacing any adapter of that name.
 
         Running requests finish on the version that they began with. If loading fails, nothing changes.
+        A model in memory is copied. `tokenizer` is the one that it trains with, which a Trainer brings itself.
         `draft` is an adapter of the draft model, to guess for this one.
         """
         self._core.load_adapter(name, source, revision=revision, subfolder=subfolder, draft=draft, tokenizer=tokenizer)

@@ -65,14 +65,17 @@ class FolderState:
         if remaining > 0:
             time.sleep(min(remaining, QUIET_SECONDS))  # a file server's clock may be ahead of ours
 
-    def is_continued_by(self, later: Self) -> bool:
-        """Whether `later` is the rest of the save that this state was part of, and not the next save."""
+    def was_incomplete(self, later: Self) -> bool:
+        """Whether `later` shows that this state was an unfinished save, and not a whole one that was replaced."""
         if later.weights == self.weights or later.text_files.keys() - self.text_files.keys():
             return True
-        # Trainers write the weights first, so new weights begin a new save. But a copy may write the config first.
-        if self.config is None or self.weights is None or later.config != self.config:
-            return False
-        return self.config.changed - self.weights.changed > QUIET_SECONDS
+        # Trainers write the weights first, so new weights begin a new save, unless this state was a mix of two.
+        if self.config is None or self.weights is None:
+            return True
+        oldest = min(each.changed for each in (self.config, *self.text_files.values()) if each)
+        has_stale_file = self.weights.changed - oldest > QUIET_SECONDS
+        has_stale_weights = self.config.changed - self.weights.changed > QUIET_SECONDS  # a copy in another order
+        return has_stale_file or has_stale_weights
 
     def _seconds_since_a_write(self) -> float:
         stamps = (self.weights, self.config, *self.text_files.values())

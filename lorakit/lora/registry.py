@@ -236,7 +236,7 @@ class AdapterRegistry:
         state = entry.state.now()
         if state == entry.state:
             entry.may_be_incomplete = is_recent
-        elif not entry.state.is_continued_by(state):
+        elif not entry.state.was_incomplete(state):
             entry.may_be_incomplete = False  # following later saves is what watching is for
         elif state != entry.refused_state:
             try:

@@ -67,7 +67,18 @@ def test_a_request_between_weights_and_config_does_not_keep_the_mix(serving, ser
     assert scores(engine, "a") == scores(engine, "new")
 
 
-def test_without_watching_a_later_save_changes_nothing(make_engine, served, adapters):
+def test_a_mix_is_dropped_even_if_the_next_request_comes_a_whole_save_later(make_engine, served, adapters):
+    engine = make_engine(adapter_dir=served)
+    tiny.edit_json(served / "a" / CONFIG, lora_alpha=3)
+    time.sleep(2 * folder_state.QUIET_SECONDS)
+    shutil.copy(adapters["plain"] / WEIGHTS, served / "a")
+    assert scores(engine, "a") != scores(engine, "plain")
+    shutil.copytree(adapters["wide"], served / "a", dirs_exist_ok=True)
+    assert scores(engine, "a") == scores(engine, "wide")
+
+
+def test_without_watching_a_later_save_changes_nothing(make_engine, served, adapters, monkeypatch):
+    monkeypatch.setattr(folder_state, "QUIET_SECONDS", 1.0)  # so that a busy machine's copy still counts as one save
     engine = make_engine(adapter_dir=served)
     engine.load_adapter("named", served / "a")
     before = scores(engine, "a")

@@ -74,7 +74,7 @@ def compare_with_peft(
     report: dict[str, Any] = {
         "ok": matches and has_effect,
         "verdict": _verdict(matches, has_effect),
-        "warnings": [f"{wrong_base} PEFT ran on the same wrong base."] if wrong_base else [],
+        "warnings": [f"{wrong_base} PEFT ran on the same base, so a match does not help."] if wrong_base else [],
         "largest_difference": difference,
         "distance_from_base": float(distances.max()),
         "tolerance": tolerance,
