@@ -8,11 +8,20 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.base.errors import ContextOverflowError, RequestError
 from lorakit.text.chat_prompt import ChatPrompt
-from lorakit.text.encoding import TokenSpan, check_length_by, one_huge_text_at_a_time, spans_of, tokenize
+from lorakit.text.encoding import (
+    TokenSpan,
+    check_length_by,
+    one_huge_text_at_a_time,
+    spans_of,
+    tokenize,
+)
 
 
 def encode_chat(
-    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, add_special_tokens: bool, most_tokens: int
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: ChatPrompt,
+    add_special_tokens: bool,
+    most_tokens: int,
 ) -> list[int]:
     """The tokenizer's own ids, except that a turn marker inside a message is spelled out as plain text."""
     text = prompt.text
@@ -33,7 +42,9 @@ def encode_chat(
 def _is_forged(span: TokenSpan, prompt: ChatPrompt) -> bool:
     """Going by the token also catches a look-alike that the tokenizer normalises into a marker."""
     token, start, end = span
-    if token not in prompt.markers or start == end:  # what the tokenizer adds by itself covers no text
+    if token not in prompt.markers:
+        return False
+    if start == end:  # the tokenizer added it by itself
         return False
     return prompt.markers[token].strip() not in prompt.masked_text[start:end]
 
@@ -69,8 +80,16 @@ def _spell_out_forged(
     return tokens
 
 
-def _between_neighbours(spans: list[TokenSpan], first: int, stop: int, text_length: int) -> tuple[int, int]:
-    """Where the text of spans[first:stop] lies. Their own offsets may leave out white space at its edges."""
+def _between_neighbours(
+    spans: list[TokenSpan],
+    first: int,
+    stop: int,
+    text_length: int,
+) -> tuple[int, int]:
+    """Where the text of spans[first:stop] lies.
+
+    Their own offsets may leave out white space at its edges.
+    """
     start = spans[first - 1][2] if first > 0 else 0
     if stop < len(spans):
         _, next_start, next_end = spans[stop]
@@ -80,14 +99,18 @@ def _between_neighbours(spans: list[TokenSpan], first: int, stop: int, text_leng
 
 
 class _PlainEncoder:
-    """The same tokenizer without its added tokens. It shares the vocabulary, so it is cheap to make."""
+    """The same tokenizer without its added tokens.
+
+    It shares the vocabulary, so it is cheap to make.
+    """
 
     def __init__(self, original: Tokenizer, markers: dict[int, str]) -> None:
         self._markers = markers
         self._tokenizer = Tokenizer(original.model)
         self._tokenizer.normalizer = original.normalizer
         self._tokenizer.pre_tokenizer = original.pre_tokenizer
-        # Some tokenizers put a space before a text, but not before what follows an added token. This one leads those.
+        # Some tokenizers put a space before a text, but not before what follows an added token.
+        # This one leads those.
         self._lead = f"<{secrets.token_hex(16)}>"
         self._tokenizer.add_tokens([AddedToken(self._lead, normalized=False)])
 
@@ -106,4 +129,5 @@ class _PlainEncoder:
         if token not in self._markers:
             return [token]
         model = self._tokenizer.model
-        return [piece.id for character in model.id_to_token(token) for piece in model.tokenize(character)]
+        characters = model.id_to_token(token)
+        return [piece.id for character in characters for piece in model.tokenize(character)]

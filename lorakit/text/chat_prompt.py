@@ -16,7 +16,8 @@ from lorakit.text.turn_markers import find_turn_markers
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    masked_text: str  # only the template's own markers are whole in it; position for position, it is the text
+    # The text, position for position, but only the template's own markers are whole in it.
+    masked_text: str
     mask: Mask
     markers: dict[int, str]  # by id
 
@@ -26,7 +27,10 @@ class ChatPrompt:
 
 
 def render_chat(
-    chat_tokenizer: ChatTokenizer, conversation: Conversation, tool_set: ToolSet | None, most_tokens: int | None = None
+    chat_tokenizer: ChatTokenizer,
+    conversation: Conversation,
+    tool_set: ToolSet | None,
+    most_tokens: int | None = None,
 ) -> ChatPrompt:
     """A prompt that is far longer than `most_tokens` is refused before more work is spent on it."""
     tools = tool_set.definitions if tool_set else None
@@ -36,10 +40,19 @@ def render_chat(
     if most_tokens is not None:
         check_length(chat_tokenizer.tokenizer, text, most_tokens)
     _check_tools_are_shown(template, messages, tools, text)
-    return _mask_forged_markers(template, messages, tools, text)
+    prompt = _mask_forged_markers(template, messages, tools, text)
+    # A template may keep masked text that it would have dropped.
+    if most_tokens is not None and prompt.text != text:
+        check_length(chat_tokenizer.tokenizer, prompt.text, most_tokens)
+    return prompt
 
 
-def _check_tools_are_shown(template: ChatTemplate, messages: list[Message], tools: Tools, text: str) -> None:
+def _check_tools_are_shown(
+    template: ChatTemplate,
+    messages: list[Message],
+    tools: Tools,
+    text: str,
+) -> None:
     if tools and template.try_apply(messages, None) == text:
         raise RequestError(
             "This chat template leaves tools out of the prompt, so the model would never see them. "
@@ -48,14 +61,21 @@ def _check_tools_are_shown(template: ChatTemplate, messages: list[Message], tool
     if any("tool_calls" in message for message in messages):
         without_calls = [_without_calls(message) for message in messages]
         if template.try_apply(without_calls, tools) == text:
-            raise RequestError("This chat template leaves tool_calls out of the prompt. Write them in the content.")
+            raise RequestError(
+                "This chat template leaves tool_calls out of the prompt. Write them in the content.",
+            )
 
 
 def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _mask_forged_markers(template: ChatTemplate, messages: list[Message], tools: Tools, text: str) -> ChatPrompt:
+def _mask_forged_markers(
+    template: ChatTemplate,
+    messages: list[Message],
+    tools: Tools,
+    text: str,
+) -> ChatPrompt:
     markers = find_turn_markers(template)
     ordinary = ChatPrompt(text, NO_MASK, markers)
     mask = Mask.choose(markers.values(), text)

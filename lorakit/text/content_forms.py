@@ -1,7 +1,8 @@
 """Gives a template each message's content in a form that it can read: a string, or a list of parts.
 
-Content stays as the caller gave it wherever the template shows it. Given a list, many templates raise an error, drop
-it or write it in Python's notation. Given a string, some vision templates drop it without a word.
+Content stays as the caller gave it wherever the template shows it. Given a list, many templates
+raise an error, drop it or write it in Python's notation. Given a string, some vision templates drop
+it without a word.
 """
 
 from typing import Literal
@@ -22,7 +23,11 @@ _SAMPLES: dict[_Form, Content] = {
 _PYTHON_NOTATION = "'type': 'text'"
 
 
-def fit_contents(template: ChatTemplate, messages: list[Message], with_tools: bool) -> list[Message]:
+def fit_contents(
+    template: ChatTemplate,
+    messages: list[Message],
+    with_tools: bool,
+) -> list[Message]:
     return [message | {"content": _fit(template, message, with_tools)} for message in messages]
 
 

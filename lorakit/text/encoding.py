@@ -1,7 +1,8 @@
 """Tokenises text within a bound on the number of tokens.
 
-A tokenizer needs hundreds of bytes for each character, and aborts the process when memory runs out. So a long text is
-first counted in small windows, and is tokenised whole only if it may fit. The GIL is released in both.
+A tokenizer needs hundreds of bytes for each character, and aborts the process when memory runs out.
+So a long text is first counted in small windows, and is tokenised whole only if it may fit. The GIL
+is released in both.
 """
 
 import threading
@@ -22,7 +23,8 @@ _OVERLAP = 256  # more than a token's length
 _SHORT_TEXT = 2 * _WINDOW
 _HUGE_TEXT = 2**20
 
-# In tokens: how far counting in windows may overshoot, at each cut and at the open end of the last window.
+# In tokens: how far counting in windows may overshoot, at each cut and at the open end of the last
+# window.
 _SLACK_AT_A_CUT = 4
 _SLACK_AT_THE_END = 4 * _OVERLAP
 
@@ -31,7 +33,10 @@ _huge_text_lock = threading.Lock()
 
 
 def check_length(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: int) -> None:
-    """Refuses a text that surely has more than `most_tokens`. One that passes may still have a few too many."""
+    """Refuses a text that surely has more than `most_tokens`.
+
+    One that passes may still have a few too many.
+    """
 
     def count_tokens(window: str) -> int:
         return len(tokenizer.encode(window, add_special_tokens=False, verbose=False))
@@ -42,12 +47,13 @@ def check_length(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: int
 def check_length_by(count_tokens: Callable[[str], int], text: str, most_tokens: int) -> None:
     if len(text) <= _SHORT_TEXT:
         return
-    # A run of spaces has so few tokens that megabytes of it must be counted, but its windows are all the same.
+    # A run of spaces has so few tokens that megabytes of it must be counted, but its windows are
+    # all the same.
     count_tokens = lru_cache(maxsize=256)(count_tokens)
     total = 0
     for start in range(0, len(text), _WINDOW):
-        # A cut splits a token into several. The overlap is cut at the same places as the two windows that share it, so
-        # taking its tokens away also takes those extra ones away.
+        # A cut splits a token into several. The overlap is cut at the same places as the two
+        # windows that share it, so taking its tokens away also takes those extra ones away.
         overlap = text[max(start - _OVERLAP, 0) : start]
         window = text[start : start + _WINDOW]
         total += count_tokens(overlap + window) - count_tokens(overlap) - _SLACK_AT_A_CUT
@@ -57,21 +63,28 @@ def check_length_by(count_tokens: Callable[[str], int], text: str, most_tokens: 
 
 
 def tokenize(
-    tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, with_offsets: bool = False
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    add_special_tokens: bool,
+    with_offsets: bool = False,
 ) -> BatchEncoding:
     """For a text that has passed `check_length`."""
     with one_huge_text_at_a_time(text):
-        return tokenizer(
+        encoded: BatchEncoding = tokenizer(
             text,
             add_special_tokens=add_special_tokens,
             return_offsets_mapping=with_offsets,
             return_attention_mask=False,
             verbose=False,
         )
+    return encoded
 
 
 def one_huge_text_at_a_time(text: str) -> AbstractContextManager[object]:
-    """Megabytes of very long tokens can fit a context. Several such texts at once could use up the memory."""
+    """Megabytes of very long tokens can fit a context.
+
+    Several such texts at once could use up the memory.
+    """
     return _huge_text_lock if len(text) > _HUGE_TEXT else nullcontext()
 
 
@@ -80,7 +93,11 @@ def spans_of(encoded: BatchEncoding) -> list[TokenSpan]:
     return [(token, start, end) for token, (start, end) in pairs]
 
 
-def encode_with_offsets(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: int) -> list[TokenSpan]:
+def encode_with_offsets(
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    most_tokens: int,
+) -> list[TokenSpan]:
     """The tokens of a raw prompt. More than `most_tokens` are refused."""
     check_length(tokenizer, text, most_tokens)
     spans = spans_of(tokenize(tokenizer, text, add_special_tokens=True, with_offsets=True))

@@ -1,4 +1,4 @@
-"""Reads the tokenizer, chat template and end tokens of a model, or of an adapter that has its own."""
+"""Reads the tokenizer, chat template and end tokens of a model or an adapter."""
 
 import hashlib
 import weakref
@@ -19,7 +19,13 @@ from lorakit.text.tokenizer import ChatTokenizer, Templates
 _SETTINGS_FILE = "tokenizer_config.json"
 _GENERATION_FILE = "generation_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKENIZER_FILES = (*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json", _SETTINGS_FILE)
+_TOKENIZER_FILES = (
+    *_VOCABULARY_FILES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    _SETTINGS_FILE,
+)
 # Every file of an adapter that is read here, and so can change its answers.
 TEXT_FILES = (*_TOKENIZER_FILES, *TEMPLATE_FILES, _GENERATION_FILE)
 
@@ -33,22 +39,28 @@ def load_chat_tokenizer(repository: Repository, config: Any) -> ChatTokenizer:
     text_config = config.get_text_config()
     is_vision_model = text_config is not config
     try:
-        stated_end_tokens = _read_end_tokens(repository) or _token_set(getattr(text_config, "eos_token_id", None))
+        end_tokens = _read_end_tokens(repository)
         processor_template = _read_processor_template(repository) if is_vision_model else None
     except AdapterError as error:
         raise ModelError(*error.args) from None
 
-    end_tokens = stated_end_tokens | _own_end_token(tokenizer, getattr(text_config, "vocab_size", len(tokenizer)))
+    end_tokens = end_tokens or _token_set(getattr(text_config, "eos_token_id", None))
+    vocabulary_size = getattr(text_config, "vocab_size", len(tokenizer))
+    end_tokens |= _own_end_token(tokenizer, vocabulary_size)
     if not is_vision_model:
         return ChatTokenizer(tokenizer, None, end_tokens)
-    # The processor's template is the one that knows images. The tokenizer's may be another, or missing.
+    # The processor's template is the one that knows images. The tokenizer's may be another, or
+    # missing.
     unused_template = normalize_templates(tokenizer.chat_template)
     tokenizer.chat_template = processor_template or tokenizer.chat_template
     return ChatTokenizer(tokenizer, None, end_tokens, has_images=True, unused_template=unused_template)
 
 
 class TokenizerReader:
-    """Reads what adapters bring. A trainer saves the tokenizer into every checkpoint, so each one is loaded once."""
+    """Reads what adapters bring.
+
+    A trainer saves the tokenizer into every checkpoint, so each one is loaded once.
+    """
 
     def __init__(self, base: ChatTokenizer, model_config: Any) -> None:
         self._base = base
@@ -62,7 +74,8 @@ class TokenizerReader:
             return self._base
         base_template = normalize_templates(self._base.tokenizer.chat_template)
         own_template = read_templates(repository, _SETTINGS_FILE)
-        if own_template in (base_template, self._base.unused_template):  # a trainer saves a copy of the base's
+        # A trainer saves a copy of the base's, which needs no sandbox.
+        if own_template in (base_template, self._base.unused_template):
             own_template = None
         template = own_template or base_template
 
@@ -75,15 +88,16 @@ class TokenizerReader:
 
         end_tokens = _read_end_tokens(repository) or self._base.end_tokens
         end_tokens |= _own_end_token(tokenizer, vocabulary_size)
-        if own_template:
-            return replace(
-                self._base, tokenizer=tokenizer, template=template, end_tokens=end_tokens, sandbox=self._sandbox
-            )
+
+        # Most adapters differ in nothing, and then share what is known about the base's template.
+        own = self._base
         if tokenizer is not self._base.tokenizer:
-            return replace(self._base, tokenizer=tokenizer, template=template, end_tokens=end_tokens)
-        if end_tokens != self._base.end_tokens:
-            return replace(self._base, end_tokens=end_tokens)
-        return self._base
+            own = replace(own, tokenizer=tokenizer, template=template)
+        if own_template:
+            own = replace(own, template=own_template, sandbox=self._sandbox)
+        if end_tokens != own.end_tokens:
+            own = replace(own, end_tokens=end_tokens)
+        return own
 
     def _load_once(self, repository: Repository, vocabulary_path: Path) -> PreTrainedTokenizerBase:
         digest = _digest_tokenizer_files(repository)
@@ -109,7 +123,8 @@ def _load_base_tokenizer(repository: Repository, config: Any) -> PreTrainedToken
     except Exception as error:  # each format has a parser of its own, with its own errors
         cause = Detail(_explain_failure(_find_vocabulary(repository), error))
         raise ModelError("The tokenizer of ", repository.label, " cannot be loaded: ", cause, ".") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes when the files are missing
+    # When the files are missing, transformers makes a tokenizer of the special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ModelError(repository.label, " has no tokenizer. Save one there with save_pretrained.")
     return tokenizer
 
@@ -147,12 +162,22 @@ def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
     return tokenizer.get_vocab(), special, tokenizer.bos_token, tokenizer.eos_token, sample
 
 
-def _check_rows(tokenizer: PreTrainedTokenizerBase, template: Templates | None, rows: int, path: Path) -> None:
-    """A pad token is often added without resizing the model. That does no harm, since no prompt needs it."""
+def _check_rows(
+    tokenizer: PreTrainedTokenizerBase,
+    template: Templates | None,
+    rows: int,
+    path: Path,
+) -> None:
+    """A pad token is often added without resizing the model.
+
+    That does no harm, since no prompt needs it.
+    """
     if len(tokenizer) <= rows:
         return
-    added = tokenizer.added_tokens_decoder
-    harmless = {token for token, entry in added.items() if entry.special and entry.content not in str(template)}
+    harmless = set()
+    for token, added in tokenizer.added_tokens_decoder.items():
+        if added.special and added.content not in str(template):
+            harmless.add(token)
     harmless -= {tokenizer.bos_token_id, tokenizer.eos_token_id}
     needed = next((token for token in range(rows, len(tokenizer)) if token not in harmless), None)
     if needed is not None:
@@ -171,7 +196,8 @@ def _read_end_tokens(repository: Repository) -> frozenset[int]:
 
 def _own_end_token(tokenizer: PreTrainedTokenizerBase, vocabulary_size: int) -> frozenset[int]:
     """Trainers end each example with this token, and often leave the config naming another."""
-    return frozenset(token for token in _token_set(tokenizer.eos_token_id) if token < vocabulary_size)
+    tokens = _token_set(tokenizer.eos_token_id)
+    return frozenset(token for token in tokens if token < vocabulary_size)
 
 
 def _token_set(ids: object) -> frozenset[int]:

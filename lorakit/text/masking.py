@@ -1,8 +1,9 @@
 """Tells the turn markers that a template wrote from those that came out of the messages.
 
-The chat is rendered a second time, with the first and last characters of markers (often < and >) swapped for stand-ins
-wherever the caller wrote them. A marker that is whole in that text is the template's. Swapping characters, and not
-whole markers, also catches one that the template puts together from several parts or fields.
+The chat is rendered a second time, with the first and last characters of markers (often < and >)
+swapped for stand-ins wherever the caller wrote them. A marker that is whole in that text is the
+template's. Swapping characters, and not whole markers, also catches one that the template puts
+together from several parts or fields.
 """
 
 import json
@@ -13,7 +14,8 @@ from typing import Any
 
 from lorakit.base.errors import RequestError
 
-# Rare ideographs. They have no case and are printable, so Jinja's filters and Python's repr leave them as they are.
+# Rare ideographs. They have no case and are printable, so Jinja's filters and Python's repr leave
+# them as they are.
 _STAND_INS = range(0x20000, 0x2A6D7)
 # Templates look for these to drop earlier thoughts, and must still find them.
 _THOUGHT_TAG = re.compile("(</?think>)")
@@ -57,7 +59,8 @@ class Mask:
         return masked
 
     def _mask_text(self, text: str) -> str:
-        # Templates go by words such as "role" and "user", which must survive a marker that starts with a letter.
+        # Templates go by words such as "role" and "user", which must survive a marker that starts
+        # with a letter.
         if text.isidentifier() and not any(marker in text for marker in self.markers):
             return text
         pieces = _THOUGHT_TAG.split(text)

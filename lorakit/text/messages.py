@@ -12,7 +12,8 @@ Message = dict[str, Any]
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image"}
 Content = str | list[Part]
 
-# Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the same limit.
+# Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the
+# same limit.
 MOST_MESSAGES = 2**16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -70,7 +71,8 @@ def _check_size(messages: Sequence[object]) -> None:
     check_message_count(len(messages))
     for key, counted in (("content", "parts"), ("tool_calls", "tool calls")):
         values = (message.get(key) for message in messages if isinstance(message, Mapping))
-        check_message_count(sum(len(value) for value in values if isinstance(value, list | tuple)), counted)
+        count = sum(len(value) for value in values if isinstance(value, list | tuple))
+        check_message_count(count, counted)
 
 
 def _image_parts(messages: list[Message]) -> list[Part]:
@@ -130,7 +132,8 @@ def _parse_part(name: str, part: object) -> Part:
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return {"type": "image", "image": url}
         case {"type": "image_url", **rest}:
-            raise _check.refuse(f"{name}.image_url", 'a dict such as {"url": "data:..."}', rest.get("image_url"))
+            expected = 'a dict such as {"url": "data:..."}'
+            raise _check.refuse(f"{name}.image_url", expected, rest.get("image_url"))
         case {"type": "image", **rest}:  # transformers' own form
             sources = [rest[key] for key in ("image", "path", "url") if key in rest]
             return {"type": "image", "image": sources[0] if sources else None}

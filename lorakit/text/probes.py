@@ -1,4 +1,7 @@
-"""Made-up messages for finding out what a template does. Its source and the model's name can both mislead."""
+"""Made-up messages for finding out what a template does.
+
+Its source and the model's name can both mislead.
+"""
 
 from lorakit.text.messages import Content, Message
 
@@ -24,11 +27,15 @@ def message(role: str, content: Content = TEXT) -> Message:
 
 def call() -> Message:
     function = {"name": "probe", "arguments": {}}
-    return message("assistant", "") | {"tool_calls": [{"id": _CALL_ID, "type": "function", "function": function}]}
+    calls = [{"id": _CALL_ID, "type": "function", "function": function}]
+    return message("assistant", "") | {"tool_calls": calls}
 
 
 def conversation_with(role: str, content: Content = TEXT, others: Content = TEXT) -> list[Message]:
-    """The shortest usual conversation in which `role` says `content`. The user's other messages say `others`."""
+    """The shortest usual conversation in which `role` says `content`.
+
+    The user's other messages say `others`.
+    """
     own = message(role, content)
     user = message("user", others)
     conversations = {

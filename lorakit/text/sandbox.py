@@ -114,7 +114,8 @@ def _stop_all(workers: list[_Worker]) -> None:
 def _work() -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError, OSError):  # macOS has no such limit, and a container's may be lower already
+    # macOS has no such limit, and a container's may be lower already.
+    with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
     for line in sys.stdin.buffer:
         reply = _answer(*json.loads(line))

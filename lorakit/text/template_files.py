@@ -1,6 +1,7 @@
-"""Reads the chat templates that are saved in a folder, from each place that transformers keeps them."""
+"""Reads a folder's chat templates, from each place where transformers keeps them."""
 
 from pathlib import Path
+from typing import Any
 
 from lorakit.base.errors import AdapterError
 from lorakit.base.files import read_bytes, read_json
@@ -32,14 +33,22 @@ def read_templates(repository: Repository, settings_file: str | None = None) -> 
 
 def normalize_templates(stated: object) -> Templates | None:
     """One spelling for each choice of templates, so that equal ones compare equal."""
-    if isinstance(stated, list):  # as tokenizer_config.json has named ones
-        stated = {str(entry.get("name")): entry.get("template") for entry in stated if isinstance(entry, dict)}
-    if not isinstance(stated, dict):
-        stated = {"default": stated}
-    named = {name: stated[name] for name in _NAMES if stated.get(name) and isinstance(stated[name], str)}
+    named = {}
+    for name, source in _name_each(stated):
+        if name in _NAMES and isinstance(source, str) and source:
+            named[name] = source
     if "tool_use" in named:
         return named
     return named.get("default")
+
+
+def _name_each(stated: object) -> list[tuple[Any, object]]:
+    if isinstance(stated, dict):
+        return list(stated.items())
+    if isinstance(stated, list):  # as tokenizer_config.json has them
+        entries = [entry for entry in stated if isinstance(entry, dict)]
+        return [(entry.get("name"), entry.get("template")) for entry in entries]
+    return [("default", stated)]
 
 
 def _read_source(path: Path) -> str:

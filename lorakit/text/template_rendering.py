@@ -1,6 +1,7 @@
 """Renders an adapter's chat template inside the sandbox.
 
-transformers would take seconds to import there, so this gives a template the same names and filters without it.
+transformers would take seconds to import there, so this gives a template the same names and filters
+without it.
 """
 
 import json
@@ -33,7 +34,11 @@ def _format_now(pattern: str) -> str:
 
 
 def _to_json(
-    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: object,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 

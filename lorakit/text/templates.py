@@ -1,4 +1,4 @@
-"""Chooses a chat template and runs it: as transformers does, or in the sandbox if an adapter brought it."""
+"""Chooses a chat template and runs it, in the sandbox if an adapter brought it."""
 
 import json
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ from lorakit.text.tokenizer import ChatTokenizer
 
 Tools = list[dict[str, Any]] | None
 
-# transformers tidies the messages before a template sees them. This template writes the result down for the sandbox.
+# transformers tidies the messages before a template sees them. This template writes the result down
+# for the sandbox.
 _DUMP_VARIABLES = (
     "{{ {'messages': messages, 'tools': tools, 'documents': documents,"
     " 'add_generation_prompt': add_generation_prompt} | tojson }}"
 )
+_RENDER_IN_SANDBOX = "lorakit.text.template_rendering:render"
 
-# An adapter's template may add this much to its input, which may itself grow by escapes and indents.
+# An adapter's template may add this much to its input, which may itself grow by escapes and
+# indents.
 _MOST_ADDED_CHARACTERS = 2**20
 _MOST_GROWTH = 4
 
@@ -60,7 +63,7 @@ class ChatTemplate:
         most_characters = _MOST_ADDED_CHARACTERS + _MOST_GROWTH * len(dumped)
         variables = self.chat_tokenizer.tokenizer.special_tokens_map | json.loads(dumped)
         del dumped  # a copy of a prompt that may be huge
-        return str(sandbox.run("lorakit.text.template_rendering:render", self.source, variables, most_characters))
+        return str(sandbox.run(_RENDER_IN_SANDBOX, self.source, variables, most_characters))
 
 
 def choose_template(chat_tokenizer: ChatTokenizer, tools: Tools) -> ChatTemplate:

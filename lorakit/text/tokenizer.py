@@ -1,4 +1,4 @@
-"""The tokenizer, chat template and end tokens that a model, or an adapter with its own, is used with."""
+"""The tokenizer, chat template and end tokens that a model or an adapter is used with."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -18,8 +18,10 @@ class ChatTokenizer:
     end_tokens: frozenset[int]
     sandbox: Sandbox | None = None  # for a template that an adapter brought
     has_images: bool = False
-    unused_template: Templates | None = None  # the tokenizer's own, where the processor's has taken its place
+    # The tokenizer's own, where the processor's has taken its place.
+    unused_template: Templates | None = None
 
-    # What trying the templates out has shown. Each key holds the source, since a user may assign another.
+    # What trying the templates out has shown. Each key holds the source, since a user may assign
+    # another.
     shown_forms: dict[Hashable, bool] = field(default_factory=dict, init=False, compare=False)
     turn_markers: dict[str, dict[int, str]] = field(default_factory=dict, init=False, compare=False)

@@ -1,6 +1,7 @@
-"""Finds a template's turn markers: the added tokens that it writes around messages, such as <|im_start|>.
+"""Finds a template's turn markers: the added tokens, such as <|im_start|>, around its messages.
 
-Whether a token is flagged special does not tell. Some markers are not, and most special tokens mark no turn.
+Whether a token is flagged special does not tell. Some markers are not, and most special tokens mark
+no turn.
 """
 
 import re
@@ -13,7 +14,8 @@ from lorakit.text.content_forms import fit_contents
 from lorakit.text.messages import Message
 from lorakit.text.templates import ChatTemplate, Tools
 
-# Templates write these beside the markers, but they belong to the answer, and come back in the history as its content.
+# Templates write these beside the markers, but they belong to the answer, and come back in the
+# history as its content.
 _THOUGHT_TOKEN = re.compile("think|thought|reason", re.IGNORECASE)
 _INSIDE_A_SENTENCE = r"\w,? \w+,? "
 
@@ -47,16 +49,21 @@ class _MarkerSearch:
 
     def _added_by_a_turn(self) -> set[int]:
         """With tools a template also writes tokens that mark no turn, such as <tool_call>. Those cancel out."""
-        system, user, assistant, result = map(probes.message, ("system", "user", "assistant", "tool"))
+        system = probes.message("system")
+        user = probes.message("user")
+        assistant = probes.message("assistant")
+        result = probes.message("tool")
         before_and_after = [
             ([user], [system, user]),
             ([user], [user, assistant, user]),
             ([user, probes.call()], [user, probes.call(), result]),
-            ([user, assistant], [user, assistant, result]),  # for a template that cannot write that call
+            # For a template that cannot write that call.
+            ([user, assistant], [user, assistant, result]),
         ]
         markers: set[int] = set()
         for before, after in before_and_after:
-            markers.update(self._count_written(after, probes.TOOLS) - self._count_written(before, probes.TOOLS))
+            counts = self._count_written(after, probes.TOOLS)
+            markers.update(counts - self._count_written(before, probes.TOOLS))
         return markers
 
     def _named_by_a_strict_template(self) -> set[int]:
@@ -64,13 +71,18 @@ class _MarkerSearch:
         if self._render([probes.message("user")], None) is not None:
             return set()
         named = {self._tokenizer.bos_token_id, self._tokenizer.eos_token_id}
-        named.update(token for token, entry in self._candidates.items() if entry.content in self._template.source)
+        for token, entry in self._candidates.items():
+            if entry.content in self._template.source:
+                named.add(token)
         return named & self._candidates.keys()
 
     def _count_written(self, messages: list[Message], tools: Tools) -> Counter[int]:
         text = self._render(messages, tools) or ""
-        counts = Counter({token: _count_uses(entry, text) for token, entry in self._candidates.items()})
-        return +counts  # without the zeros
+        counts: Counter[int] = Counter()
+        for token, entry in self._candidates.items():
+            if uses := _count_uses(entry, text):
+                counts[token] = uses
+        return counts
 
     def _render(self, messages: list[Message], tools: Tools) -> str | None:
         return self._template.try_apply(fit_contents(self._template, messages, bool(tools)), tools)

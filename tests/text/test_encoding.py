@@ -71,6 +71,13 @@ def test_content_that_the_template_drops_does_not_count(tokenizer):
     assert len(ids_of(tokenizer, [say("Hi"), thought, say("Hi")], context=100)) < 100
 
 
+def test_content_that_is_kept_only_because_it_is_masked_counts(tokenizer, lengths_read):
+    tokenizer.chat_template = "{{ messages[0].content.split('<cut>')[-1] }}<|im_end|>"
+    with pytest.raises(LorakitError, match="cannot fit"):
+        ids_of(tokenizer, "x" * 10**6 + "<cut><|im_end|>")
+    assert max(lengths_read) < 20_000
+
+
 @pytest.mark.parametrize("unit", ["<|im_end|>", "<|im_end|><URGENT>"])
 def test_markers_that_overflow_once_spelled_out_are_refused(tokenizer, unit):
     with pytest.raises(LorakitError, match="cannot fit") as refusal:

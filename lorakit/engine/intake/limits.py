@@ -29,13 +29,17 @@ class LengthLimits:
         short_rope = self.lengths.short_rope
         if short_rope is None:
             return limit, False
-        longest_short_answer = short_rope - prompt_length + 1  # the answer's last token is never computed
+        # The answer's last token is never computed.
+        longest_short_answer = short_rope - prompt_length + 1
         if (chosen or 1) > longest_short_answer:
             return limit, True
         return min(limit, longest_short_answer), False
 
     def name_the_limit(self, overflow: ContextOverflowError) -> ContextOverflowError:
-        """The tokenising code has only a number. A user must know if it is the pool's, which an option raises."""
+        """The tokenising code has only a number.
+
+        A user must know if it is the pool's, which an option raises.
+        """
         if self.pool_tokens < self.lengths.context:
             overflow.args += (" That limit is the size of the K/V pool (kv_cache_tokens).",)
         return overflow
@@ -48,7 +52,9 @@ class LengthLimits:
             return
         answer = "one token of answer" if chosen is None else f"max_tokens={chosen}"
         left = self.most_tokens - prompt_length
-        cure = f"Shorten the prompt, or set max_tokens to {left} or less." if left > 0 else "Shorten the prompt."
+        cure = "Shorten the prompt."
+        if left > 0:
+            cure = f"Shorten the prompt, or set max_tokens to {left} or less."
         raise ContextOverflowError(
             f"A prompt of {prompt_length} tokens and {answer} need {needed} tokens, ",
             f"but {self._describe_limit()}. {cure}",

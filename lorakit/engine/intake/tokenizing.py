@@ -25,7 +25,12 @@ class PromptEncoder:
     placer: ImagePlacer | None  # None for a model that takes only text
     cancelled: threading.Event
 
-    def encode(self, item: Item, chat_tokenizer: ChatTokenizer, vocabulary_size: int) -> EncodedPrompt:
+    def encode(
+        self,
+        item: Item,
+        chat_tokenizer: ChatTokenizer,
+        vocabulary_size: int,
+    ) -> EncodedPrompt:
         if isinstance(item.prompt, list):
             return item.prompt, self._read_images(item)
         try:
@@ -38,7 +43,12 @@ class PromptEncoder:
         self._check_rows(tokens, chat_tokenizer.tokenizer, vocabulary_size)
         return tokens, images
 
-    def _encode_raw(self, item: Item, text: str, tokenizer: PreTrainedTokenizerBase) -> EncodedPrompt:
+    def _encode_raw(
+        self,
+        item: Item,
+        text: str,
+        tokenizer: PreTrainedTokenizerBase,
+    ) -> EncodedPrompt:
         check_length(tokenizer, text, self.limits.most_tokens)
         text, images = self._expand_images(item, text, tokenizer)
         if not text:  # empty, even if the tokenizer would add a start token
@@ -46,7 +56,12 @@ class PromptEncoder:
         add_special_tokens = self.placer is None or not _has_start_token(text, tokenizer)
         return tokenize(tokenizer, text, add_special_tokens)["input_ids"], images
 
-    def _encode_chat(self, item: Item, conversation: Conversation, chat_tokenizer: ChatTokenizer) -> EncodedPrompt:
+    def _encode_chat(
+        self,
+        item: Item,
+        conversation: Conversation,
+        chat_tokenizer: ChatTokenizer,
+    ) -> EncodedPrompt:
         tokenizer = chat_tokenizer.tokenizer
         prompt = render_chat(chat_tokenizer, conversation, item.tool_set, self.limits.most_tokens)
         if self.placer:  # masking can hide a placeholder that was typed into a message
@@ -54,7 +69,8 @@ class PromptEncoder:
         masked_text, images = self._expand_images(item, prompt.masked_text, tokenizer)
         if not masked_text:
             return [], images
-        # A template writes the special tokens itself, but a vision model's may leave the start token to the tokenizer.
+        # A template writes the special tokens itself, but a vision model's may leave the start
+        # token to the tokenizer.
         add_special_tokens = self.placer is not None and not _has_start_token(masked_text, tokenizer)
         prompt = replace(prompt, masked_text=masked_text)
         return encode_chat(tokenizer, prompt, add_special_tokens, self.limits.most_tokens), images
@@ -73,7 +89,12 @@ class PromptEncoder:
             return []
         return self.placer.read(item.images, item.sampling.cache_salt, self.cancelled)
 
-    def _check_rows(self, tokens: list[int], tokenizer: PreTrainedTokenizerBase, vocabulary_size: int) -> None:
+    def _check_rows(
+        self,
+        tokens: list[int],
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary_size: int,
+    ) -> None:
         image_token = self.placer.token if self.placer else None
         for token in set(tokens):
             if token >= vocabulary_size and token != image_token:
