@@ -120,7 +120,8 @@ def test_rows_may_be_lines_arrays_or_indented(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'[\n {"prompt": "One"},\n {"prompt": "Two"},\n]', "JSON array, but is not valid JSON.*line [34]"),
+        (b'[\n {"prompt": "One"},\n {"prompt": "Two"},\n]', "not valid JSON.*line [34]"),
+        (b'{\n "prompt": "One"\n "stop": [\n  "END"\n ]\n}', "not valid JSON.*line 3"),
         (b"PAR1\x15\x04\x15\0\0\n\x01", "Parquet"),
         ('"Cut"'.encode("utf-16")[:-1], "not UTF-8 or UTF-16"),
     ],

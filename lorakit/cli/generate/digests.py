@@ -61,7 +61,7 @@ class Digester:
         return _digest(versions)
 
 
-def _chosen_settings(row: Row) -> list[object]:
+def _chosen_settings(row: Row) -> list[tuple[str, Any]]:
     """Without those at their defaults, so that naming a default changes nothing, and nor does a new setting."""
     sampling = Sampling.pick(row.settings)
     chosen = {name: value for name, value in asdict(sampling).items() if value != _DEFAULT_SAMPLING[name]}

@@ -16,6 +16,8 @@ from lorakit.base.errors import LorakitError, first_line
 Rows: TypeAlias = dict[int, object]
 
 _NEXT_VALUE = re.compile(r"\S")
+# The start of an array or of an indented object. Its lines are no rows, so they cannot fail alone.
+_SPANS_LINES = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ def read_rows(path: Path) -> Rows:
         failure = error
     if "\0" in text and not any(isinstance(row, dict) for row in rows.values()):
         raise _not_text(path)
-    if text.lstrip().startswith("[") and isinstance(first, NotJson):
-        raise LorakitError(path, f" starts as a JSON array, but is not valid JSON: {first_line(failure)}.")
+    if isinstance(first, NotJson) and _SPANS_LINES.match(text):
+        raise LorakitError(path, f" is not valid JSON: {first_line(failure)}.")
     return rows
 
 
