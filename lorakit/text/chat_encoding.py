@@ -8,13 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakit.base.errors import ContextOverflowError, RequestError
 from lorakit.text.chat_prompt import ChatPrompt
-from lorakit.text.encoding import (
-    TokenSpan,
-    check_length_by,
-    one_huge_text_at_a_time,
-    spans_of,
-    tokenize,
-)
+from lorakit.text.encoding import check_length_by, one_huge_text_at_a_time, tokenize
+
+TokenSpan = tuple[int, int, int]  # a token's id, and where it starts and ends in the text
 
 
 def encode_chat(
@@ -33,10 +29,12 @@ def encode_chat(
             )
         return list(tokenize(tokenizer, text, add_special_tokens)["input_ids"])
 
-    spans = spans_of(tokenize(tokenizer, text, add_special_tokens, with_offsets=True))
+    encoded = tokenize(tokenizer, text, add_special_tokens, with_offsets=True)
+    pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+    spans = [(token, start, end) for token, (start, end) in pairs]
     if any(_is_forged(span, prompt) for span in spans):
         return _spell_out_forged(tokenizer, prompt, spans, most_tokens)
-    return [token for token, _, _ in spans]
+    return list(encoded["input_ids"])
 
 
 def _is_forged(span: TokenSpan, prompt: ChatPrompt) -> bool:

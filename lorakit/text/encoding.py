@@ -15,8 +15,6 @@ from transformers import BatchEncoding, PreTrainedTokenizerBase
 from lorakit.base.checks import Checker
 from lorakit.base.errors import ContextOverflowError, RequestError
 
-TokenSpan = tuple[int, int, int]  # a token's id, and where it starts and ends in the text
-
 # In characters.
 _WINDOW = 2**14
 _OVERLAP = 256  # more than a token's length
@@ -59,7 +57,12 @@ def check_length_by(count_tokens: Callable[[str], int], text: str, most_tokens: 
         total += count_tokens(overlap + window) - count_tokens(overlap) - _SLACK_AT_A_CUT
         if total > most_tokens + _SLACK_AT_THE_END:
             estimate = total * len(text) // (start + len(window))
-            raise _overflow(text, estimate, most_tokens)
+            raise ContextOverflowError(
+                f"A prompt of {len(text)} characters cannot fit: it has about {estimate} tokens, ",
+                f"and the limit is {most_tokens}. Shorten it.",
+                prompt_tokens=estimate,
+                limit=most_tokens,
+            )
 
 
 def tokenize(
@@ -86,30 +89,3 @@ def one_huge_text_at_a_time(text: str) -> AbstractContextManager[object]:
     Several such texts at once could use up the memory.
     """
     return _huge_text_lock if len(text) > _HUGE_TEXT else nullcontext()
-
-
-def spans_of(encoded: BatchEncoding) -> list[TokenSpan]:
-    pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-    return [(token, start, end) for token, (start, end) in pairs]
-
-
-def encode_with_offsets(
-    tokenizer: PreTrainedTokenizerBase,
-    text: str,
-    most_tokens: int,
-) -> list[TokenSpan]:
-    """The tokens of a raw prompt. More than `most_tokens` are refused."""
-    check_length(tokenizer, text, most_tokens)
-    spans = spans_of(tokenize(tokenizer, text, add_special_tokens=True, with_offsets=True))
-    if len(spans) > most_tokens:
-        raise _overflow(text, len(spans), most_tokens)
-    return spans
-
-
-def _overflow(text: str, tokens: int, most_tokens: int) -> ContextOverflowError:
-    return ContextOverflowError(
-        f"A prompt of {len(text)} characters cannot fit: it has about {tokens} tokens, ",
-        f"and the limit is {most_tokens}. Shorten it.",
-        prompt_tokens=tokens,
-        limit=most_tokens,
-    )
