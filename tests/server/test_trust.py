@@ -268,3 +268,41 @@ def test_spans_without_their_extra_name_the_pip_that_has_lorakit(shared, monkeyp
     with pytest.raises(LorakitError) as caught:
         shared.engine.serve(port=0, otlp_endpoint=shared.url)
     assert f"{sys.executable} -m pip install 'lorakit[otel]'" in str(caught.value)
+
+
+def test_no_damaged_adapter_shows_where_it_is(serve, make_engine, adapters, tmp_path, caplog):
+    def written(name, content):
+        return lambda folder: (folder / name).write_bytes(content)
+
+    def as_folder(name):
+        return lambda folder: [(folder / name).unlink(missing_ok=True), (folder / name).mkdir()]
+
+    config, private = "adapter_config.json", tmp_path / "private runs"
+    damages = [
+        *(written(WEIGHTS, content) for content in (b"half", b"version https://git-lfs")),
+        *(written(config, content) for content in (b"{", b"[]", b"\xff\xfe\x00")),
+        *(written(name, b"{") for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json")),
+        written("chat_template.jinja", b"{% if %}"),
+        *(as_folder(name) for name in (WEIGHTS, config)),
+        lambda folder: (folder / config).unlink(),
+        lambda folder: (folder / WEIGHTS).unlink(),
+        lambda folder: (folder / "added_tokens.json").symlink_to(tmp_path / "elsewhere"),
+        lambda folder: tiny.edit_json(folder / config, init_lora_weights="pissa"),
+        lambda folder: [
+            tiny.edit_json(folder / config, base_model_name_or_path=str(private / "base")),
+            tiny.edit_tensors(folder / WEIGHTS, lambda old: {key: each[1:, 1:].clone() for key, each in old.items()}),
+        ],
+    ]
+    private.mkdir()
+    served, tokenizer = serve(make_engine(adapters=None, adapter_dir=private)), tiny.make_tokenizer()
+    for number, damage in enumerate(damages):
+        name = f"run{number}"
+        tokenizer.save_pretrained(shutil.copytree(adapters["plain"], private / name))
+        damage(private / name)
+        chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+        responses = [served.post("/v1/chat/completions", chat | {"model": each}) for each in (name, f"./{name}")]
+        assert {response.status_code for response in responses} <= {400, 404}, number
+        responses += [served.load(f"new{number}", name), served.http.get("/trace"), served.http.get("/v1/models")]
+        for response in responses:
+            assert tmp_path.name not in response.text, number
+    assert str(private) in caplog.text

@@ -83,12 +83,12 @@ class EngineMetrics:
 
     def collect(self, stats: Mapping[str, Any]) -> list[Metric]:
         blocks = math.ceil(stats["kv_cache_tokens"] / BLOCK_TOKENS)
-        return [
-            *(GaugeMetricFamily(f"lorakit_{name}", text, stats[name]) for name, text in _GAUGES.items()),
-            GaugeMetricFamily("lorakit_kv_blocks", "K/V blocks in the pool.", blocks),
-            *(CounterMetricFamily(f"lorakit_{name}", text, stats[name]) for name, text in _COUNTERS.items()),
-            *self._registry.collect(),
-        ]
+        metrics: list[Metric] = [GaugeMetricFamily("lorakit_kv_blocks", "K/V blocks in the pool.", blocks)]
+        for name, text in _GAUGES.items():
+            metrics.append(GaugeMetricFamily(f"lorakit_{name}", text, stats[name]))
+        for name, text in _COUNTERS.items():
+            metrics.append(CounterMetricFamily(f"lorakit_{name}", text, stats[name]))
+        return [*metrics, *self._registry.collect()]
 
     def _stepped(self, event: DecodeEvent | PrefillEvent) -> None:
         before = self._last_step_times.get(event.request_id)

@@ -23,9 +23,14 @@ def log_request(scope: Scope, exchange: Exchange) -> None:
     if not _log.isEnabledFor(logging.INFO):
         return
     client = scope.get("client")
-    fields = {"client": client[0] if client else None, "key": exchange.caller.name} | _about_answers(exchange)
+    fields = {
+        "client": client[0] if client else None,
+        "key": exchange.caller.name,
+        **_about_answers(exchange),
+    }
+    known = {name: value for name, value in fields.items() if value is not None}
     # Quoted, so that no name can forge a line or send escape codes to a terminal.
-    details = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items() if value is not None)
+    details = " ".join(f"{name}={json.dumps(value)}" for name, value in known.items())
     seconds = time.time() - exchange.started
     method = scope["method"][:20]
     path = quote(scope["path"][:200])

@@ -17,8 +17,17 @@ class HttpMetrics:
     def __init__(self, seats: Capacity) -> None:
         registry = CollectorRegistry()
         self.registry = registry
-        self._replies = Counter("lorakit_http_requests", "Requests that ended.", ["route", "status"], registry=registry)
-        in_flight = Gauge("lorakit_http_in_flight", "Answers that count towards the limit.", registry=registry)
+        self._replies = Counter(
+            "lorakit_http_requests",
+            "Requests that ended.",
+            ["route", "status"],
+            registry=registry,
+        )
+        in_flight = Gauge(
+            "lorakit_http_in_flight",
+            "Answers that count towards the limit.",
+            registry=registry,
+        )
         in_flight.set_function(lambda: seats.used)
         ProcessCollector(registry=registry)
 

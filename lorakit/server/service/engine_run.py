@@ -68,7 +68,8 @@ class EngineRun:
         if not with_prompt:
             return Piece(delta, tokens, queue_seconds=queue_seconds)
         prompt = self._prompt(delta)
-        return Piece(delta, tokens, prompt, self._prompt_offsets(delta.index, prompt), queue_seconds)
+        offsets = self._prompt_offsets(delta.index, prompt)
+        return Piece(delta, tokens, prompt, offsets, queue_seconds)
 
     def _prompt(self, delta: Delta) -> Tokens:
         done = delta.completion

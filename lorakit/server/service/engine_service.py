@@ -125,7 +125,9 @@ class EngineService:
 
     def _decoder_for(self, call: Call) -> TokenDecoder:
         tokenizer = call.sequences[0].tokenizer
-        return self._base_decoder if tokenizer is self._base_decoder.tokenizer else TokenDecoder(tokenizer)
+        if tokenizer is self._base_decoder.tokenizer:
+            return self._base_decoder
+        return TokenDecoder(tokenizer)  # an adapter's own
 
     def _observe(self, event: Event) -> None:
         self._metrics.observe(event)

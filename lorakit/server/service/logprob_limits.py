@@ -16,8 +16,9 @@ def bounded_settings(job: Job) -> Json:
 
 
 def check_logprobs(job: Job, call: Call) -> None:
-    if count_prompt_logprobs(job, call) > limits.MOST_LOGPROBS:
-        raise _too_many("prompts", count_prompt_logprobs(job, call), "shorter prompts")
+    count = count_prompt_logprobs(job, call)
+    if count > limits.MOST_LOGPROBS:
+        raise _too_many("prompts", count, "shorter prompts")
     if job.settings.get("logprobs"):
         count = sum(sequence.max_tokens for sequence in call.sequences) * _for_each_token(job)
         if count > limits.MOST_LOGPROBS:

@@ -61,8 +61,8 @@ class Tokens:
 
     def decode(self, *, skip_special: bool) -> str:
         skipped = self.special_ids if skip_special else frozenset()
-        utf8 = b"".join(self.utf8_by_id[token_id] for token_id in self.ids if token_id not in skipped)
-        return utf8.decode(errors="replace")
+        parts = [self.utf8_by_id[token_id] for token_id in self.ids if token_id not in skipped]
+        return b"".join(parts).decode(errors="replace")
 
     def _token(self, token_id: int, logprob: float | None) -> Token:
         if logprob is not None:

@@ -94,7 +94,9 @@ class Body(StrictModel):
     structured_outputs: StructuredOutputs | None = None
 
     def _settings(self, **of_the_route: object) -> Json:
-        return without_none(self.values_of(_SETTINGS) | {"json_schema": self._schema()} | of_the_route)
+        settings = self.values_of(_SETTINGS)
+        settings["json_schema"] = self._schema()
+        return without_none(settings | of_the_route)
 
     def _schema(self) -> Json | str | None:
         candidates = [self.json_schema, self.guided_json]
@@ -127,8 +129,10 @@ class CompletionBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if is_batch else [self.prompt]
+        match self.prompt:
+            case [str() | list(), *_]:
+                return list(self.prompt)
+        return [self.prompt]  # one text, or the token ids of one
 
     def job(self) -> Job:
         if self.max_tokens == 0 and not self.echo:
@@ -180,7 +184,9 @@ class ChatBody(Body):
         return messages
 
     def job(self) -> Job:
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        max_tokens = self.max_tokens
+        if self.max_completion_tokens is not None:  # OpenAI's newer name for it
+            max_tokens = self.max_completion_tokens
         if max_tokens == 0:
             raise RequestError("max_tokens must be at least 1.", field="max_tokens")
         check_embedded(text for message in self.messages for text in message.arguments_texts())

@@ -114,7 +114,9 @@ class Parameters(StrictModel):
         """As in TGI, a setting that only sampling could use turns it on."""
         if self.temperature == 0:
             return False
-        return self.do_sample or self.temperature not in (None, 1) or top_p not in (None, 1) or bool(top_k)
+        has_temperature = self.temperature not in (None, 1)
+        has_cutoff = top_p not in (None, 1) or bool(top_k)
+        return self.do_sample or has_temperature or has_cutoff
 
     def _schema(self) -> Json | None:
         if self.grammar and self.response_format:

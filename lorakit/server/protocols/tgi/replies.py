@@ -24,7 +24,7 @@ class Replies:
         if self.parameters.details or self.parameters.decoder_input_details:
             reply["details"] = self._details(best)
             if others:
-                sequences = ({"generated_text": self._text(each), **self._details(each)} for each in others)
+                sequences = map(self._other_sequence, others)
                 reply["details"]["best_of_sequences"] = LazyList(sequences, at_a_time=1)
         return reply
 
@@ -35,13 +35,21 @@ class Replies:
             count_after_piece = count + len(piece.tokens)
             for token, text in zip(piece.tokens, _token_texts(piece), strict=True):
                 count += 1
-                event = {"index": count, "token": self._token(token, text), "generated_text": None, "details": None}
+                event = {
+                    "index": count,
+                    "token": self._token(token, text),
+                    "generated_text": None,
+                    "details": None,
+                }
                 if self.parameters.top_n_tokens:
                     event["top_tokens"] = self._top_tokens(token)
                 if piece.delta.completion and count == count_after_piece:
                     event["generated_text"] = self._text(piece)
                     event["details"] = self._summary(piece) if self.parameters.details else None
                 yield event
+
+    def _other_sequence(self, answer: Piece) -> Json:
+        return {"generated_text": self._text(answer), **self._details(answer)}
 
     def _text(self, last: Piece) -> str:
         echo = self.inputs if self.parameters.return_full_text else ""
@@ -87,10 +95,14 @@ class Replies:
 
 
 def tokenize_reply(text: str, spans: TokenSpans, truncate: int | None) -> LazyList:
-    kept = slice(-truncate if truncate else None, None)
-    rows = zip(spans.ids[kept], spans.starts[kept], spans.stops[kept], strict=True)
-    entries = ({"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in rows)
-    return LazyList(entries)
+    def entry(position: int) -> Json:
+        start = spans.starts[position]
+        stop = spans.stops[position]
+        return {"id": spans.ids[position], "text": text[start:stop], "start": start, "stop": stop}
+
+    positions = range(len(spans.ids))
+    kept = positions[-truncate:] if truncate else positions
+    return LazyList(map(entry, kept))
 
 
 def _completion(last: Piece) -> Completion:

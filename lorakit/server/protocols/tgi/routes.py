@@ -51,7 +51,8 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
     async def tokenize(body: GenerateBody, http: Request) -> Response:
         exchange = Exchange.of(http)
         exchange.take_seats(1)
-        spans = await while_connected(http.receive, service.tokenize(body.inputs, body.parameters.model()))
+        work = service.tokenize(body.inputs, body.parameters.model())
+        spans = await while_connected(http.receive, work)
         exchange.take_memory(len(spans.ids) * _SPAN_BYTES)  # until the client has read them all
         return json_reply(exchange, tokenize_reply(body.inputs, spans, body.parameters.truncate))
 
