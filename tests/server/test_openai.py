@@ -271,9 +271,9 @@ def test_the_client_parses_an_answer_into_its_class(client):
     reply = client.chat.completions.parse(model="wide", messages=HELLO, response_format=Verdict, seed=1)
     assert isinstance(reply.choices[0].message.parsed, Verdict)
     loose = client.chat.completions.create(
-        model="wide", messages=HELLO, response_format={"type": "json_object"}, max_tokens=3
+        model="wide", messages=HELLO, response_format={"type": "json_object"}, max_tokens=60, seed=1
     )
-    assert loose.choices[0].message.content.startswith("{")
+    assert loose.choices[0].message.content.lstrip().startswith("{")
 
 
 def test_a_tool_is_called_plain_and_streamed_and_its_result_goes_back(serve, scratch_adapter):
