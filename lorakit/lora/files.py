@@ -69,7 +69,7 @@ def read_tensors(path: Path) -> Tensors:
 def read_corners(path: Path) -> Tensors:
     """The start of the first row of each tensor, in float32."""
     corners = {}
-    with _open(path) as file:
+    with _open(path, backend="mmap") as file:  # "pread" would read every tensor whole
         for key in file.offset_keys():
             tensor = file.get_slice(key)
             shape = tensor.get_shape()
@@ -80,12 +80,12 @@ def read_corners(path: Path) -> Tensors:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path, backend: str = "pread") -> Iterator[Any]:
+    """Not mapped by default: a trainer that rewrites a mapped file would kill this process with SIGBUS."""
     try:
         check_size(path, MAX_WEIGHTS_BYTES)
         _check_header_size(path)
-        # Not mapped: a trainer that rewrites a mapped file would kill this process with SIGBUS.
-        with safe_open(path, "pt", backend="pread") as file:
+        with safe_open(path, "pt", backend=backend) as file:
             yield file
     except (SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise AdapterError(describe_damage(path, error)) from None
