@@ -41,7 +41,10 @@ def choose_backend(options: EngineOptions, stored_dtype: torch.dtype) -> Backend
 
 
 def with_fallback(build: Callable[[EngineOptions], _T], options: EngineOptions) -> _T:
-    """Builds again, on the reference backend, if `Backend.start` fails. Nothing of the first try is kept."""
+    """Builds again, on the reference backend, if `Backend.start` fails.
+
+    Nothing of the first try is kept.
+    """
     try:
         return build(options)
     except BackendUnavailableError as obstacle:
@@ -73,8 +76,12 @@ def _choose_device(options: EngineOptions) -> torch.device:
         probe = torch.zeros(1, device=name)
         probe.cpu()  # some devices, such as "meta", hold no data
     except (RuntimeError, AssertionError, ImportError) as error:  # which one depends on the device
-        raise OptionError(f"The device {name!r} cannot be used: ", Detail(first_line(error)), ".") from None
-    # A tensor's device has its index, so later threads use the same GPU whichever is current for them.
+        raise OptionError(
+            f"The device {name!r} cannot be used: ",
+            Detail(first_line(error)),
+            ".",
+        ) from None
+    # A tensor's device has its index, so other threads use the same GPU whichever is their own.
     return probe.device
 
 
@@ -86,7 +93,9 @@ def _choose_dtype(wanted: str, stored: torch.dtype, device: torch.device) -> tor
         return stored if stored in usable else torch.float32  # which holds every float16 exactly
     dtype: torch.dtype = getattr(torch, wanted)
     if dtype not in usable:
-        raise OptionError("A CPU does not compute in float16. Use bfloat16 or float32: both load float16 files.")
+        raise OptionError(
+            "A CPU does not compute in float16. Use bfloat16 or float32: both load float16 files.",
+        )
     return dtype
 
 
@@ -112,7 +121,9 @@ def _cpu_backend(device: torch.device, dtype: torch.dtype, threads: int | None) 
     forced = os.environ.get(LEVEL_VARIABLE)
     if forced:
         if forced not in levels:
-            raise OptionError(f"{LEVEL_VARIABLE} is {forced!r}, but this processor runs only {', '.join(levels)}.")
+            raise OptionError(
+                f"{LEVEL_VARIABLE} is {forced!r}, but this processor runs only {', '.join(levels)}.",
+            )
         levels = levels[levels.index(forced) :]
     for level in levels[:-1]:
         if self_check.agrees(CpuBackend(dtype, level, threads), CpuBackend(dtype, "portable", 1)):
@@ -129,9 +140,11 @@ def _require_compiled_core(device: torch.device) -> None:
     except ModuleNotFoundError as error:
         raise BackendUnavailableError(
             "lorakit was installed without its compiled core. "
-            "Install a C++20 compiler and the Python headers, then install lorakit again"
+            "Install a C++20 compiler and the Python headers, then install lorakit again",
         ) from error
     except ImportError as error:
         raise BackendUnavailableError(
-            "the compiled core does not load (", Detail(first_line(error)), "). Install lorakit again"
+            "the compiled core does not load (",
+            Detail(first_line(error)),
+            "). Install lorakit again",
         ) from error

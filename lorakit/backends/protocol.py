@@ -28,7 +28,10 @@ Floats: TypeAlias = NDArray[np.float32]
 
 
 class BackendUnavailableError(OptionError):
-    """A backend cannot run here, where the reference backend may. Its message is a clause that says why."""
+    """A backend cannot run here, where the reference backend may.
+
+    Its message is a clause that says why.
+    """
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,10 @@ class Replacement:
 
 @dataclass
 class Update:
-    """What an adapter does at one site, in this order. A batch pays only for the parts that it has."""
+    """What an adapter does at one site, in this order.
+
+    A batch pays only for the parts that it has.
+    """
 
     replacement: Replacement | None = None
     pairs: list[LoraPair] = field(default_factory=list)  # in the order of their outputs
@@ -70,7 +76,8 @@ class AttentionStyle:
     scale: float
     window: int = 0  # how many tokens a query sees, its own included, or 0 for all
     cap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
-    sections: tuple[int, ...] = ()  # with M-RoPE, the lengths of the runs of pairs that each position turns in turn
+    # With M-RoPE, the lengths of the runs of pairs that each position turns in turn.
+    sections: tuple[int, ...] = ()
 
     @property
     def axes(self) -> list[int]:
@@ -100,7 +107,10 @@ class Cache(Protocol):
 
 
 class Pass(Protocol):
-    """The operations of one forward pass over one batch. A backend may put the work off until `read`."""
+    """The operations of one forward pass over one batch.
+
+    A backend may put the work off until `read`.
+    """
 
     def embed(self, table: Matrix, token_ids: Sequence[int], site: int) -> Rows: ...
 
@@ -108,7 +118,10 @@ class Pass(Protocol):
         """Put contiguous float32 values in the place of some rows."""
 
     def linear(self, rows: Rows, matrix: Matrix, site: int) -> Rows:
-        """The projection, with each row's updates of `site`. Columns that only another row's adapter adds are junk."""
+        """The projection, with each row's updates of `site`.
+
+        Columns that only another row's adapter adds are junk.
+        """
 
     def add_norm(self, hidden: Rows, update: Rows | None, scale: float, norm: Norm, site: int) -> Rows:
         """Add scale * update to `hidden` in place, and give the RMS norm of the sum."""
@@ -123,7 +136,10 @@ class Pass(Protocol):
         """Multiply each row in place. A factor of 0 clears its row, whatever that holds."""
 
     def attention(self, rows: Rows, layer: int, style: Attention) -> Rows:
-        """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size]. Writes to the cache."""
+        """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size].
+
+        Writes to the cache.
+        """
 
     def cross_attention(self, rows: Rows, layer: int, scale: float) -> Rows:
         """Queries attend to their span's `image`. The rows of a span without one are junk."""
@@ -164,7 +180,10 @@ class Quantizing(Protocol):
     """A backend that can also hold a matrix in 8 bits."""
 
     def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
-        """As `pack_matrix`, with a scale for each 32 inputs of an output. The result has `nbytes`."""
+        """As `pack_matrix`, with a scale for each 32 inputs of an output.
+
+        The result has `nbytes`.
+        """
 
 
 class Backend(Protocol):
@@ -180,7 +199,10 @@ class Backend(Protocol):
         """What one token takes in the K/V cache."""
 
     def start(self, network: Network, blocks: int, max_rows: int) -> Executor:
-        """Allocates the cache, and prepares for steps of up to `max_rows`. May raise BackendUnavailableError."""
+        """Allocates the cache, and prepares for steps of up to `max_rows`.
+
+        May raise BackendUnavailableError.
+        """
 
     def sample(self, logits: Logits, plan: SamplingPlan) -> list[Sampled]:
         """One result for each request of the plan. A request that fails does so alone."""
@@ -209,5 +231,10 @@ class Backend(Protocol):
     def vectors_at(self, adapter: Any, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """An adapter's norm weight and its shift at a site, for a tower's modules that stay in torch."""
 
-    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> ImageMemory:
+    def pack_image_memory(
+        self,
+        shape: CacheShape,
+        tokens: int,
+        layers: Iterable[torch.Tensor],
+    ) -> ImageMemory:
         """For cross-attention, from each layer's float32 [tokens, keys and then values]."""

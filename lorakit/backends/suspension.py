@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 
 class Suspension:
-    """Several threads may need the switch off at once. The last to leave puts back what the first found."""
+    """Several threads may need the switch off at once.
+
+    The last to leave puts back what the first found.
+    """
 
     def __init__(self, is_enabled: Callable[[], bool], set_enabled: Callable[[bool], object]) -> None:
         self._is_enabled = is_enabled

@@ -44,5 +44,5 @@ class Batch:
     token_ids: tuple[int, ...]
     spans: tuple[BatchSpan, ...]
     logit_rows: tuple[int, ...]
-    # Each is a first row, and a float32 tensor that takes the place of the embeddings from there on.
+    # Each is a first row, and a float32 tensor that replaces the embeddings from there on.
     image_rows: tuple[tuple[int, Any], ...] = ()

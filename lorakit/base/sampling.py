@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """A token with its scores. They are the model's own, before any bias, penalty or temperature."""
+    """A token with its scores.
+
+    They are the model's own, before any bias, penalty or temperature.
+    """
 
     token: int
     logprob: float | None = None

@@ -1,6 +1,5 @@
 """Computes the spans of one step on a backend, and changes no sequence while it does."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,11 +11,11 @@ from lorakit.base.errors import LorakitError
 from lorakit.base.options import EngineOptions
 from lorakit.base.sampling import Choice
 from lorakit.engine import sizes
-from lorakit.engine.sequence import Span
+from lorakit.engine.sequence import Sequence, Span
 from lorakit.models.loading import AnyDecoder
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
     span: Span
     prompt_scores: list[Choice]
@@ -38,7 +37,10 @@ class Runner:
         batch = _build_batch(spans)
         plan = [_plan_sampling(span) for span in spans]
         results = self._backend.sample(self.executor.forward(batch), plan)
-        return [Outcome(span, *result) for span, result in zip(spans, results, strict=True)]
+        return [
+            Outcome(span, result.prompt_scores, result.choices, result.error)
+            for span, result in zip(spans, results, strict=True)
+        ]
 
 
 def make_runner(decoder: AnyDecoder, pool_tokens: int, options: EngineOptions) -> Runner:
@@ -60,34 +62,37 @@ def _build_batch(spans: list[Span]) -> Batch:
     for span in spans:
         offset = len(token_ids) - span.start  # from a position in the sequence to a row
         token_ids += span.token_ids
-        batch_spans += _split(span)
-        logit_rows += (offset + position for position in span.logit_positions)
+        for start, stop in pairwise(_edges(span)):
+            batch_spans.append(_batch_span(span.sequence, start, stop))
+        positions = span.logit_positions
+        logit_rows += range(offset + positions.start, offset + positions.stop)
         if span.sequence.images:
             for position, rows in span.sequence.images.rows_in(span.start, span.stop):
                 image_rows.append((offset + position, rows))
     return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows), tuple(image_rows))
 
 
-def _split(span: Span) -> Iterator[BatchSpan]:
-    """All rows of a BatchSpan have the same adapter and see the same images."""
-    sequence = span.sequence
-    images = sequence.images
-    blocks = tuple(sequence.blocks)
-    breaks = {sequence.adapter_start}
-    if images:
-        breaks.update(images.span_breaks)
+def _edges(span: Span) -> list[int]:
+    """Where its BatchSpans start and stop.
+
+    All rows of one have the same adapter and see the same images.
+    """
+    if span.stop - span.start == 1:
+        return [span.start, span.stop]
+    breaks = {span.sequence.adapter_start}
+    if span.sequence.images:
+        breaks.update(span.sequence.images.span_breaks)
     inside = sorted(position for position in breaks if span.start < position < span.stop)
-    for start, stop in pairwise([span.start, *inside, span.stop]):
-        lease = sequence.lease if start >= sequence.adapter_start else None
-        yield BatchSpan(
-            rows=stop - start,
-            first_position=start,
-            blocks=blocks,
-            terms=lease.packed if lease else (),
-            long_rope=sequence.long_rope,
-            rotary=images.rotary_in(start, stop) if images else (),
-            image=images.view_at(start) if images else None,
-        )
+    return [span.start, *inside, span.stop]
+
+
+def _batch_span(sequence: Sequence, start: int, stop: int) -> BatchSpan:
+    images = sequence.images
+    lease = sequence.lease if start >= sequence.adapter_start else None
+    terms = lease.packed if lease else ()
+    rotary = images.rotary_in(start, stop) if images else ()
+    view = images.view_at(start) if images else None
+    return BatchSpan(stop - start, start, tuple(sequence.blocks), terms, sequence.long_rope, rotary, view)
 
 
 def _plan_sampling(span: Span) -> RequestPlan:

@@ -25,7 +25,12 @@ class MemoryPlan:
     image_bytes: int
 
 
-def plan_memory(model: Model, draft: Model | None, options: EngineOptions, registry: AdapterRegistry) -> MemoryPlan:
+def plan_memory(
+    model: Model,
+    draft: Model | None,
+    options: EngineOptions,
+    registry: AdapterRegistry,
+) -> MemoryPlan:
     """Sizes that were given are checked against each other, and the others take what is left."""
     backend = model.decoder.backend
     profile = backend.profile
@@ -47,7 +52,12 @@ def plan_memory(model: Model, draft: Model | None, options: EngineOptions, regis
     draft_bytes = token_bytes(draft.decoder) if draft else 0
     budget = int(profile.cache_share * free)
     context = model.lengths.context
-    pool_tokens = options.kv_cache_tokens or _default_tokens(budget, room, own_bytes + draft_bytes, context)
+    pool_tokens = options.kv_cache_tokens or _default_tokens(
+        budget,
+        room,
+        own_bytes + draft_bytes,
+        context,
+    )
     draft_tokens = 0
     if draft:
         draft_tokens = min(pool_tokens, _default_tokens(budget, room, draft_bytes, context))
@@ -100,7 +110,13 @@ def _default_image_bytes(model: Model, free: int) -> int:
     return min(affordable, _IMAGE_CACHE_BYTES)
 
 
-def _does_not_fit(tokens: int, nbytes: int, claims: dict[str, int], free: int, most_tokens: int) -> OptionError:
+def _does_not_fit(
+    tokens: int,
+    nbytes: int,
+    claims: dict[str, int],
+    free: int,
+    most_tokens: int,
+) -> OptionError:
     needs = [f"kv_cache_tokens={tokens} needs {gibibytes(nbytes)}"]
     needs += [f"{option} another {gibibytes(claimed)}" for option, claimed in claims.items()]
     cures = [f"lower {option}" for option in claims]

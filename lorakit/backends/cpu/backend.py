@@ -43,7 +43,11 @@ class CpuBackend:
     def sample(self, logits: Floats, plan: SamplingPlan) -> list[Sampled]:
         return on_host.sample(logits, plan)
 
-    def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> _core.Matrix:
+    def pack_matrix(
+        self,
+        parts: Sequence[torch.Tensor],
+        bias: torch.Tensor | None = None,
+    ) -> _core.Matrix:
         arrays = [self._array(part) for part in parts]
         return _core.Matrix(self._arena, arrays, _floats(bias))
 
@@ -81,17 +85,32 @@ class CpuBackend:
     def begin(self, batch: Batch, cache: _core.Cache) -> _core.Pass:
         return _core.Pass(self._workspace, cache, [_span(span) for span in batch.spans])
 
-    def project(self, inputs: torch.Tensor, matrix: _core.Matrix, terms: Terms, site: int) -> torch.Tensor:
+    def project(
+        self,
+        inputs: torch.Tensor,
+        matrix: _core.Matrix,
+        terms: Terms,
+        site: int,
+    ) -> torch.Tensor:
         span = _span(BatchSpan(len(inputs), 0, (), terms))
         ops = _core.Pass(self._workspace_for(len(inputs)), None, [span])
         outputs = ops.linear(_rows(ops, inputs), matrix, site)
         return torch.from_numpy(ops.read(outputs))
 
-    def vectors_at(self, adapter: _core.Adapter, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def vectors_at(
+        self,
+        adapter: _core.Adapter,
+        site: int,
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         norm, shift = adapter.vectors_at(site)
         return _tensor(norm), _tensor(shift)
 
-    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> _core.Cache:
+    def pack_image_memory(
+        self,
+        shape: CacheShape,
+        tokens: int,
+        layers: Iterable[torch.Tensor],
+    ) -> _core.Cache:
         blocks = blocks_for(tokens)
         cache = self.allocate_cache(shape, blocks)
         span = _span(BatchSpan(tokens, 0, tuple(range(blocks))))
@@ -121,7 +140,8 @@ class CpuBackend:
         return _core.Workspace(self.level, self.threads)
 
     def _array(self, tensor: torch.Tensor) -> NDArray[Any]:
-        if tensor.dtype != self.dtype:  # even a conversion that does nothing takes a call into torch
+        # Even a conversion that does nothing takes a call into torch.
+        if tensor.dtype != self.dtype:
             tensor = tensor.to(self.dtype)
         tensor = tensor.contiguous()
         if self.dtype == torch.bfloat16:

@@ -3,7 +3,15 @@
 import numpy as np
 import torch
 
-from lorakit.backends.protocol import AttentionStyle, Backend, CacheShape, Floats, LoraPair, Matrix, Update
+from lorakit.backends.protocol import (
+    AttentionStyle,
+    Backend,
+    CacheShape,
+    Floats,
+    LoraPair,
+    Matrix,
+    Update,
+)
 from lorakit.base.batch import Batch, BatchSpan
 
 # Rows enough for a product to widen its weights ahead, and inputs enough for several such slabs.

@@ -19,7 +19,10 @@ ALIGNMENT = 16
 
 
 class SiteEntry(NamedTuple):
-    """The directory has one for each site, as int64. Places are in bytes from the start of the buffer."""
+    """The directory has one for each site, as int64.
+
+    Places are in bytes from the start of the buffer.
+    """
 
     down: int = 0  # the down matrices of the site's pairs, stacked: [ranks, inputs]
     ranks: int = 0
@@ -104,7 +107,11 @@ class _Site:
         self._gain_and_shift = [layout.add(vector, torch.float32) for vector in update.gain_and_shift or ()]
         if self._gain_and_shift:
             gain, shift = self._gain_and_shift
-            self.entry = self.entry._replace(gain=gain.place, shift=shift.place, gain_count=len(gain.tensor))
+            self.entry = self.entry._replace(
+                gain=gain.place,
+                shift=shift.place,
+                gain_count=len(gain.tensor),
+            )
         self._norm = None if update.norm is None else layout.add(update.norm, torch.float32)
         self._replacement: list[_Part] = []
         if update.replacement:

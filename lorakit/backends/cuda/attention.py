@@ -16,7 +16,7 @@ from lorakit.backends.protocol import AttentionStyle
 from lorakit.backends.transfer import send
 from lorakit.base.batch import BLOCK_TOKENS, BatchSpan
 
-# FlashInfer merges two levels with one program for each row, whose 1024 threads take 8 elements each.
+# FlashInfer merges two levels with one program a row, whose 1024 threads take 8 elements each.
 _MOST_MERGED_ELEMENTS = 8192
 
 
@@ -52,8 +52,17 @@ class PagedAttention:
         for kind in list(self._own):
             self._plan(kind)
 
-    def run(self, queries: torch.Tensor, layer: int, style: AttentionStyle, is_shared: torch.Tensor) -> torch.Tensor:
-        """[rows, heads, padded head size] to the same. The rows' own keys and values are in the cache already."""
+    def run(
+        self,
+        queries: torch.Tensor,
+        layer: int,
+        style: AttentionStyle,
+        is_shared: torch.Tensor,
+    ) -> torch.Tensor:
+        """[rows, heads, padded head size] to the same.
+
+        The rows' own keys and values are in the cache already.
+        """
         kind = _LayerKind(queries.shape[1], style.scale, style.window, style.cap)
         keys, values = self._cache.pages[layer]
         if kind not in self._own:
@@ -120,7 +129,7 @@ class _Level:
         kind = self._kind
         pages = self._cache.pages
         table = page_table(readers, self._cache.scratch_block, self._readers)
-        # The planner reads three of these on the host, and would wait for a copy of the fourth from there.
+        # The planner reads three of these on the host. A copy of the fourth would make it wait.
         self.wrapper.plan(
             qo_indptr=torch.from_numpy(table.row_starts),
             paged_kv_indptr=torch.from_numpy(table.page_starts),

@@ -1,4 +1,7 @@
-"""The CUDA backend. Its weights are plain tensors, so the reference pass can check it on the same ones."""
+"""The CUDA backend.
+
+Its weights are plain tensors, so the reference pass can check it on the same ones.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -37,7 +40,10 @@ class CudaBackend(TorchBackend):
             return CudaCache(shape, blocks, self.dtype, self._gpu)
 
     def begin(self, batch: Batch, cache: CudaCache) -> CudaPass:
-        """A pass on its own. An engine's steps go through `Graphs`, which keeps FlashInfer's wrappers."""
+        """A pass on its own.
+
+        An engine's steps go through `Graphs`, which keeps FlashInfer's wrappers.
+        """
         return CudaPass(InputBuffers(cache).load(batch))
 
     def start(self, network: Network, blocks: int, max_rows: int) -> "CudaExecutor":

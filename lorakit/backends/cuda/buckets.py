@@ -1,4 +1,7 @@
-"""The fixed sizes that graphs are captured for, and how a step is padded to one. Pure functions on the host."""
+"""The fixed sizes that graphs are captured for, and how a step is padded to one.
+
+Pure functions on the host.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +10,8 @@ from lorakit.backends.cuda.tiles import Tiling
 from lorakit.base.batch import Batch, BatchSpan
 
 MOST_ROWS = 256
-# A token with the longest draft. A graph's attention is tiled for decoding, which would be slow for a long prompt.
+# A token with the longest draft. A graph's attention is tiled for decoding, which would be slow for
+# a long prompt.
 _MOST_SPAN_ROWS = 65
 _MOST_SHARED_READERS = 16
 _MOST_TERMS_FOR_BLENDS = 16
@@ -15,7 +19,10 @@ _MOST_TERMS_FOR_BLENDS = 16
 
 @dataclass(frozen=True)
 class Bucket:
-    """What the buffers of one graph hold. A step that needs more of anything runs without a graph."""
+    """What the buffers of one graph hold.
+
+    A step that needs more of anything runs without a graph.
+    """
 
     rows: int
     pages: int = 2**19
@@ -28,7 +35,8 @@ class Bucket:
 
     @property
     def shared_readers(self) -> int:
-        # Fewer readers than rows make FlashInfer choose tall tiles, and a tile is what reads the prefix once.
+        # Fewer readers than rows make FlashInfer choose tall tiles, and a tile is what reads the
+        # prefix once.
         return max(1, min(self.rows // 2, _MOST_SHARED_READERS))
 
     def holds(self, batch: Batch, tiling: Tiling) -> bool:

@@ -33,7 +33,10 @@ class CudaCache:
         """Graphs hold the pages' addresses, so the memory stays."""
 
     def workspace(self, query_heads: int) -> torch.Tensor:
-        """For the partial results of long pasts that are split among programs. All of a model's plans share it."""
+        """For the partial results of long pasts that are split among programs.
+
+        All of a model's plans share it.
+        """
         if self._workspace is None:
             kv_heads, head_size = self.pages.shape[-2:]
             nbytes = workspace_bytes(query_heads, kv_heads, head_size, self.gpu.multiprocessors)

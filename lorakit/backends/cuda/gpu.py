@@ -14,7 +14,10 @@ _TIMED_RUNS = 5
 
 # A collection can destroy an old graph or event, such as a closed engine's, and CUDA answers that
 # by abandoning the capture under way.
-_without_garbage_collection = Suspension(gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable())
+_without_garbage_collection = Suspension(
+    gc.isenabled,
+    lambda enabled: gc.enable() if enabled else gc.disable(),
+)
 
 
 class Gpu:
@@ -40,7 +43,7 @@ class Gpu:
 
     def is_usable(self) -> bool:
         """After a kernel has touched memory that is not its own, CUDA refuses all work in the process."""
-        # The first try may only collect the error of a kernel that failed to launch, which is harmless.
+        # The first try may only collect the harmless error of a kernel that failed to launch.
         return self._takes_work() or self._takes_work()
 
     def upload(self, nbytes: int, fill: Callable[[torch.Tensor], object]) -> torch.Tensor:
@@ -50,7 +53,7 @@ class Gpu:
         buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         # torch hands out memory that work already queued may still be using.
         self._upload_stream.wait_stream(torch.cuda.current_stream(self.device))
-        # Leaving the stream restores that of the thread's current GPU, which would make a context there.
+        # Leaving the stream restores the current GPU's, and would make a context on another GPU.
         with self.current(), torch.cuda.stream(self._upload_stream):
             buffer.copy_(pinned, non_blocking=True)
         self._upload_stream.synchronize()
@@ -61,16 +64,21 @@ class Gpu:
         graph = torch.cuda.CUDAGraph()
         stream = self._capture_stream
         stream.wait_stream(torch.cuda.current_stream(self.device))
-        # Entering the stream here restores the thread's own after a capture that fails. Inference mode is
-        # off because the first capture of a process makes tensors that every later one writes, a training
-        # loop's too.
+        # Entering the stream here restores the thread's own after a capture that fails. Inference
+        # mode is off because the first capture of a process makes tensors that every later one
+        # writes, a training loop's too.
         with torch.cuda.stream(stream), torch.inference_mode(False):
-            # On a first run, kernels compile and cuBLAS takes its workspace. A capture allows neither.
+            # A first run compiles kernels and gets cuBLAS's workspace. A capture allows neither.
             with torch.inference_mode():
                 run()
             stream.synchronize()
             # In the default mode, another thread's work on the GPU would spoil the capture.
-            capturing = torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local")
+            capturing = torch.cuda.graph(
+                graph,
+                self._graph_pool,
+                stream,
+                capture_error_mode="thread_local",
+            )
             with _without_garbage_collection(), capturing, torch.inference_mode():
                 run()
         return graph.replay

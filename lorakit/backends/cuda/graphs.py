@@ -72,7 +72,8 @@ class Graphs:
             logits = self.layers(ops, inputs.batch).values
             self._embedding_site = ops.embedding_site
             self._sites = ops.sites
-            if self._logits is None:  # one for all graphs, which would otherwise each keep their own
+            # One for all graphs, which would otherwise each keep their own.
+            if self._logits is None:
                 self._logits = logits.new_empty(self.buckets[-1].rows, logits.shape[1])
             self._logits[: len(logits)].copy_(logits)
 

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *others: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    first: torch.Tensor,
+    *others: Any,
+    **constants: Any,
+) -> None:
     # Triton starts a kernel on the thread's current GPU, wherever its tensors are.
     if all(grid):
         with torch.cuda.device_of(first):

@@ -97,7 +97,11 @@ def _shrink(
                 column = split * split_width + step + tl.arange(0, _INPUTS)
                 across = column[None, :]
                 along = column[:, None]
-                left = tl.load(inputs + (first_row + row) * width + across, is_row & (across < width), 0.0)
+                left = tl.load(
+                    inputs + (first_row + row) * width + across,
+                    is_row & (across < width),
+                    0.0,
+                )
                 right = tl.load(down + rank * width + along, (rank < ranks) & (along < width), 0.0)
                 total = tl.dot(left, right, total)
             own = shrunk + ((first_shrunk_row + row) * splits + split) * shrunk_width
@@ -150,7 +154,10 @@ def _add_pairs(
     total, adapter, entry, weight, shrunk, shrunk_width, is_row, start,
     splits: tl.constexpr, element: tl.constexpr,
 ):  # fmt: skip
-    """Adds one site's pairs to the block of columns from `start` on. `shrunk` points at each row's ranks."""
+    """Adds one site's pairs to the block of columns from `start` on.
+
+    `shrunk` points at each row's ranks.
+    """
     pairs = _pointer(adapter + tl.load(entry + 2), tl.int64)
     pair_count = tl.load(entry + 3)
     index = 0

@@ -1,4 +1,7 @@
-"""The operations of a forward pass on the GPU. What is rare has no kernel, and runs in plain torch."""
+"""The operations of a forward pass on the GPU.
+
+What is rare has no kernel, and runs in plain torch.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -71,7 +74,14 @@ class CudaPass:
             lora_kernels.add_lora(values, outputs, rows.tables, site)
         return rows.with_values(outputs)
 
-    def add_norm(self, hidden: CudaRows, update: CudaRows | None, scale: float, norm: TorchNorm, site: int) -> CudaRows:
+    def add_norm(
+        self,
+        hidden: CudaRows,
+        update: CudaRows | None,
+        scale: float,
+        norm: TorchNorm,
+        site: int,
+    ) -> CudaRows:
         self.sites.add(site)
         added = update.values if update else None
         if site in self._torch_sites:
@@ -109,7 +119,13 @@ class CudaPass:
             self._turns[style] = rope_turns(style, inputs.rotary.T, inputs.long_rope)
         cosines, sines = self._turns[style]
         heads = rows.values.unflatten(1, (-1, head_size))
-        queries = row_kernels.rotate_and_store(heads, cosines, sines, inputs.slots, self._cache.pages[layer])
+        queries = row_kernels.rotate_and_store(
+            heads,
+            cosines,
+            sines,
+            inputs.slots,
+            self._cache.pages[layer],
+        )
         with self._cache.gpu.current():
             padded = inputs.buffers.attention.run(queries, layer, style, inputs.is_shared)
         return rows.with_values(padded[..., :head_size].flatten(1).contiguous())

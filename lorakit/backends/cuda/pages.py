@@ -1,4 +1,7 @@
-"""Where a step's rows write in the cache and what they read, as FlashInfer wants it. Pure functions on the host."""
+"""Where a step's rows write in the cache and what they read, as FlashInfer wants it.
+
+Pure functions on the host.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -83,7 +86,10 @@ def page_table(readers: Sequence[Reader], scratch_block: int, size: int = 0) -> 
         row_starts=np.cumsum([0, *(reader.rows for reader in readers)], dtype=np.int32),
         page_starts=np.cumsum([0, *map(len, pages)], dtype=np.int32),
         pages=np.fromiter(chain.from_iterable(pages), np.int32),
-        last_page_tokens=np.array([(reader.tokens - 1) % BLOCK_TOKENS + 1 for reader in readers], np.int32),
+        last_page_tokens=np.array(
+            [(reader.tokens - 1) % BLOCK_TOKENS + 1 for reader in readers],
+            np.int32,
+        ),
     )
 
 
@@ -112,7 +118,8 @@ def cascade_of(groups: Sequence[SharedPrefixGroup], scratch_block: int) -> Casca
         if group.blocks:
             shared.append(Reader(rows, group.spans[0].blocks, group.blocks * BLOCK_TOKENS))
         else:
-            # Every row must be in the level, so neighbours that share nothing read one token of junk together.
+            # Every row must be in the level, so neighbours that share nothing read one token of
+            # junk together.
             follows_unshared = is_shared and not is_shared[-1]
             earlier = shared.pop().rows if follows_unshared else 0
             shared.append(Reader(earlier + rows, (scratch_block,), 1))

@@ -1,4 +1,7 @@
-"""Triton kernels for the work between the matrix products. They compute in float32, whatever they read and write."""
+"""Triton kernels for the work between the matrix products.
+
+They compute in float32, whatever they read and write.
+"""
 
 import torch
 import triton
@@ -44,12 +47,25 @@ def gated_activation(values: torch.Tensor, is_silu: bool) -> torch.Tensor:
     width = values.shape[1] // 2
     out = values.new_empty(len(values), width)
     grid = (triton.cdiv(out.numel(), _PROGRAM_ELEMENTS),)
-    launch(_gated_activation, grid, values, out, len(out), width=width, is_silu=is_silu, block=_PROGRAM_ELEMENTS)
+    launch(
+        _gated_activation,
+        grid,
+        values,
+        out,
+        len(out),
+        width=width,
+        is_silu=is_silu,
+        block=_PROGRAM_ELEMENTS,
+    )
     return out
 
 
 def rotate_and_store(
-    heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor, slots: torch.Tensor, cache: torch.Tensor
+    heads: torch.Tensor,
+    cosines: torch.Tensor,
+    sines: torch.Tensor,
+    slots: torch.Tensor,
+    cache: torch.Tensor,
 ) -> torch.Tensor:
     """Turn queries and keys by RoPE, write keys and values to their slots, and give the queries. All are padded.
 
@@ -74,7 +90,8 @@ def rotate_and_store(
     return queries
 
 
-# Left to itself, Triton would compile again, in the middle of serving, for a count of 1 or a multiple of 16.
+# Left to itself, Triton would compile again, in the middle of serving, for a count of 1 or a
+# multiple of 16.
 @triton.jit(do_not_specialize=["runs"])
 def _add_norm(
     hidden, update, weight, out, runs, stride, scale, epsilon,

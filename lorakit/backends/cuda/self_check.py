@@ -15,10 +15,10 @@ from lorakit.backends.torch.operations import TorchMatrix, TorchRows
 from lorakit.backends.torch.reference import ReferencePass
 from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, Terms
 
-# Of a row's length. Rounding to bfloat16 gives about a tenth of this, and a fault several times as much.
+# Of a row's length. Rounding to bfloat16 gives about a tenth of this, and a fault far more.
 _TOLERANCE = 0.05
-# Where scores are huge, one key that rounds the other way moves a head's whole result. That is rare,
-# so it is allowed of a row, and not of the mean.
+# Where scores are huge, one key that rounds the other way moves a head's whole result. That is
+# rare, so it is allowed of a row, and not of the mean.
 _ATTENTION_TOLERANCE = 0.25
 
 _SEQUENCES = 8
@@ -39,18 +39,21 @@ class MismatchError(Exception):
 
 
 class SelfCheck:
-    """A short greedy generation for a few sequences. It takes one step with each variant to check."""
+    """A short greedy generation for a few sequences.
+
+    It takes one step with each variant to check.
+    """
 
     def __init__(self, backend: TorchBackend, graphs: Graphs) -> None:
         self._graphs = graphs
         self._generator = torch.Generator().manual_seed(0)
-        # For each sequence: its next token, its made-up past, what it has computed since, and its adapters.
+        # By sequence: its next token, its made-up past, what it computed since, and its adapters.
         self._tokens = list(range(_SEQUENCES))
         self._pasts = [0] * _SEQUENCES
         self._computed = [0] * _SEQUENCES
         self._terms: list[Terms] = [()] * _SEQUENCES
 
-        # A first step on the base model shows which kinds of layer, and shapes of matrix, there are.
+        # A first step on the base model shows the kinds of layer and the shapes of matrix.
         seen = self._step(Variant(), [2])
         self._make_up_pasts(graphs.cache, max(style.window for style in seen.styles))
         for rows in _TALL_SPANS:
@@ -73,7 +76,7 @@ class SelfCheck:
     def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> "_Lockstep":
         graphs = self._graphs
         batch = self._batch(rows, variant.adapted)
-        # The graph runs first, or the other run would write the keys and values that it may fail to.
+        # The graph runs first. The other run would write keys and values that it may fail to.
         replayed = graphs.run(batch, variant).clone() if variant.bucket else None
         inputs = graphs.load(batch, variant)
         lockstep = _Lockstep(CudaPass(inputs), ReferencePass(inputs.batch, graphs.cache.slots))
@@ -99,7 +102,7 @@ class SelfCheck:
                 long_rope=index == _LONG_ROPE,
             )
             spans.append(span)
-            # A prompt goes on from its last row. Later spans go on from their first, as after wrong drafts.
+            # A prompt goes on from its last row, and drafts from their first, as if wrong.
             is_prompt = self._computed[index] == 0
             logit_rows.append(len(token_ids) + (count - 1 if is_prompt else 0))
             token_ids += [self._tokens[index], *range(3, count + 2)]
@@ -190,7 +193,7 @@ class _Lockstep:
         return got
 
 
-def _for_reference(argument: object) -> object:
+def _for_reference(argument: object) -> Any:
     if isinstance(argument, CudaRows):
         return TorchRows(argument.values.to(torch.float32, copy=True), argument.terms)
     return argument

@@ -24,13 +24,21 @@ def require_supported(device: torch.device, dtype: torch.dtype) -> None:
             obstacle += f", and torch {torch.__version__} finds none"
         raise BackendUnavailableError(obstacle)
     if dtype == torch.float32:
-        raise BackendUnavailableError("the CUDA kernels do not compute in float32. Use dtype='bfloat16' or 'float16'")
+        raise BackendUnavailableError(
+            "the CUDA kernels do not compute in float32. Use dtype='bfloat16' or 'float16'",
+        )
     if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
         name = torch.cuda.get_device_name(device)
-        raise BackendUnavailableError(f"the CUDA kernels need an Ampere GPU or a later one, and this is a {name}")
+        raise BackendUnavailableError(
+            f"the CUDA kernels need an Ampere GPU or a later one, and this is a {name}",
+        )
     for package in ("flashinfer", "triton"):
         if importlib.util.find_spec(package) is None:
-            raise BackendUnavailableError(f"{package} is not installed. Run `", Detail(install_command("cuda")), "`")
+            raise BackendUnavailableError(
+                f"{package} is not installed. Run `",
+                Detail(install_command("cuda")),
+                "`",
+            )
 
 
 def failure_of(error: Exception) -> BackendUnavailableError:
@@ -41,7 +49,10 @@ def failure_of(error: Exception) -> BackendUnavailableError:
 
 
 def _describe(error: BaseException) -> str:
-    """A failed build's first line says only that it failed. The reason is in the compiler's output."""
+    """A failed build's first line says only that it failed.
+
+    The reason is in the compiler's output.
+    """
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, subprocess.CalledProcessError) and (cause.stderr or cause.output):

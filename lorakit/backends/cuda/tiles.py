@@ -55,7 +55,9 @@ def tiling_of(row_terms: Sequence[Terms]) -> Tiling:
             rows = min(TILE_ROWS, run.stop - first)
             tiles.append(RowTile(first, rows, len(terms), len(blend)))
             for adapter, weight in blend:
-                terms.append(TileTerm(first, rows, adapter.address, adapter.sites, shrunk_rows, float_bits(weight)))
+                terms.append(
+                    TileTerm(first, rows, adapter.address, adapter.sites, shrunk_rows, float_bits(weight)),
+                )
                 adapters.add(adapter)
                 shrunk_rows += rows
     return Tiling(tiles, terms, shrunk_rows, adapters)

@@ -18,7 +18,7 @@ def import_flashinfer() -> Any:
     os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
     point_at_toolkit()
     flashinfer = importlib.import_module("flashinfer")
-    # It starts ninja by name, which fails in an environment that was never activated, as in a notebook.
+    # It starts ninja by name, which fails where the environment is not activated, as in notebooks.
     if not shutil.which("ninja"):
         folder = importlib.import_module("ninja").BIN_DIR
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
@@ -37,7 +37,8 @@ def point_at_toolkit() -> None:
         return  # FlashInfer tries /usr/local/cuda, or says what is missing
     nvcc = Path(found)
     # nvcc looks for its own parts beside the path that started it, so a link has to be followed.
-    program = nvcc.resolve() if nvcc.resolve().name == "nvcc" else nvcc  # ccache goes by the link's name
+    # A link to another program stays: ccache goes by the name that started it.
+    program = nvcc.resolve() if nvcc.resolve().name == "nvcc" else nvcc
     if program != nvcc:
         os.environ.setdefault("FLASHINFER_NVCC", str(program))
     if (nvcc.parent.parent / "include" / "cuda_runtime.h").exists():
@@ -45,11 +46,18 @@ def point_at_toolkit() -> None:
     toolkit = _toolkit_of(program)
     if toolkit:
         os.environ["CUDA_HOME"] = str(toolkit)
-        os.environ.setdefault("FLASHINFER_NVCC", str(program))  # a wrapper may add flags that it needs
+        # A wrapper may add flags that it needs.
+        os.environ.setdefault("FLASHINFER_NVCC", str(program))
 
 
 def _toolkit_of(nvcc: Path) -> Path | None:
     command = [str(nvcc), "--dryrun", "-E", "-x", "cu", os.devnull]
-    report = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_NVCC_SECONDS)
+    report = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_NVCC_SECONDS,
+    )
     match = _OWN_FOLDER.search(report.stderr)
     return Path(match[1].strip()).resolve().parent if match else None

@@ -154,7 +154,10 @@ class _Slice:
             flat[places] -= values
         return scores
 
-    def _gather(self, adjustment_of: Callable[[Row], _Adjustment | None]) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def _gather(
+        self,
+        adjustment_of: Callable[[Row], _Adjustment | None],
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Places in the flattened scores, and a value for each."""
         places = []
         values = []

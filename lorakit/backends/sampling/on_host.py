@@ -4,6 +4,8 @@ A choice depends on its row, the tokens before it and the seed, and on nothing e
 neighbours in the batch, and not on how often the position has been computed.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -46,7 +48,7 @@ def sample_request(request: RequestPlan, logits: Floats) -> Sampled:
 def sample_row(row: Row, logits: Floats) -> RowResult:
     settings = row.request.settings
     best = int(logits.argmax())
-    if not np.isfinite(logits[best]):  # a NaN counts as the highest
+    if not math.isfinite(logits.item(best)):  # a NaN counts as the highest
         return GenerationError(NOT_FINITE)
     if row.given is not None:
         return _with_scores(row.given, logits, settings)
@@ -64,7 +66,10 @@ def sample_row(row: Row, logits: Floats) -> RowResult:
 
 
 def _adjust(row: Row, logits: Floats) -> Floats:
-    """Biases, then penalties. The repetition penalty counts the prompt too, and the others do not."""
+    """Biases, then penalties.
+
+    The repetition penalty counts the prompt too, and the others do not.
+    """
     settings = row.request.settings
     penalty = settings.repetition_penalty
     counts_answer = settings.presence_penalty or settings.frequency_penalty
@@ -95,7 +100,10 @@ def _constrain(row: Row, scores: Floats) -> Floats:
 
 
 def _draw(scores: Floats, settings: Sampling, seed: int, position: int) -> int:
-    """Draws a run of neighbouring tokens, then one of them. Noise for every token would cost far more."""
+    """Draws a run of neighbouring tokens, then one of them.
+
+    Noise for every token would cost far more.
+    """
     weights = scores - scores.max()
     weights /= max(settings.temperature, LEAST_TEMPERATURE)
     np.exp(weights, out=weights)

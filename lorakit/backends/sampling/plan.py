@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +27,8 @@ AllowedTokens: TypeAlias = Callable[[tuple[int, ...], int], NDArray[np.bool_]]
 RowResult: TypeAlias = Choice | GenerationError
 
 
-class Sampled(NamedTuple):
+@dataclass(slots=True)
+class Sampled:
     """What a step gave one request."""
 
     prompt_scores: list[Choice]
@@ -77,7 +78,8 @@ class RequestPlan:
         return sampled
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     """One row of logits."""
 
     request: RequestPlan

@@ -21,7 +21,10 @@ from lorakit.base.errors import AdapterError, ModelError
 
 
 class TorchBackend(ABC):
-    """Places weights on a device, and samples there. A subclass brings the cache and the forward pass."""
+    """Places weights on a device, and samples there.
+
+    A subclass brings the cache and the forward pass.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, profile: DeviceProfile) -> None:
         self.device = device
@@ -68,7 +71,12 @@ class TorchBackend(ABC):
         _, shift = update.gain_and_shift or (None, None)
         return update.norm, shift
 
-    def pack_image_memory(self, shape: CacheShape, tokens: int, layers: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    def pack_image_memory(
+        self,
+        shape: CacheShape,
+        tokens: int,
+        layers: Iterable[torch.Tensor],
+    ) -> list[torch.Tensor]:
         """For each layer, [keys and values, heads, tokens, head size]."""
         packed = []
         for layer in layers:
@@ -87,13 +95,20 @@ class TorchBackend(ABC):
         return results
 
     def allocating(
-        self, purpose: str, cure: str, error_type: Callable[[str], Exception]
+        self,
+        purpose: str,
+        cure: str,
+        error_type: Callable[[str], Exception],
     ) -> AbstractContextManager[None]:
         return devices.explain_out_of_memory(self.device, self.profile, purpose, cure, error_type)
 
     @contextmanager
-    def computing(self, purpose: str, error_type: Callable[[str], Exception] = MemoryError) -> Iterator[None]:
-        # A training loop may call from under autocast, which would change the types of our products.
+    def computing(
+        self,
+        purpose: str,
+        error_type: Callable[[str], Exception] = MemoryError,
+    ) -> Iterator[None]:
+        # A training loop may call from under autocast, which would change our number types.
         no_autocast = torch.autocast(self.device.type, enabled=False)
         with self.allocating(purpose, LOWER_THE_SIZES, error_type), no_autocast:
             yield

@@ -21,7 +21,7 @@ from lorakit.backends.torch.updates import apply_gain_and_shift, updates_at
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch, BatchSpan
 
-# Keys and values are copied out of the cache for each span, shared prefix or not. This bounds the copy.
+# This bounds the keys and values that are copied out of the cache, once for each span.
 _MOST_GATHERED_TOKENS = 2**17
 
 
@@ -49,7 +49,8 @@ class BatchedPass(TorchPass):
 
     def linear(self, rows: TorchRows, matrix: TorchMatrix, site: int) -> TorchRows:
         updates = list(updates_at(rows.terms, site))
-        if any(update.replacement for _, update, _ in updates):  # these differ in shape, and are rare
+        # Replaced rows differ in shape, and are rare.
+        if any(update.replacement for _, update, _ in updates):
             return rows.with_values(adapted_linear(rows.values, matrix, rows.terms, site))
         inputs = rows.values.to(matrix.weight.dtype)
         outputs = functional.linear(inputs, matrix.weight, matrix.bias).float()
@@ -66,7 +67,12 @@ class BatchedPass(TorchPass):
         return rows.with_values(outputs)
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: int, style: AttentionStyle
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        layer: int,
+        style: AttentionStyle,
     ) -> torch.Tensor:
         cached_keys, cached_values = self._cache[layer]
         cached_keys[self._new_slots] = keys.to(self._cache.dtype)
@@ -91,7 +97,11 @@ class BatchedPass(TorchPass):
         return outputs
 
     def _add_pairs(
-        self, inputs: torch.Tensor, outputs: torch.Tensor, runs: tuple[_Run, ...], pairs: Sequence[LoraPair]
+        self,
+        inputs: torch.Tensor,
+        outputs: torch.Tensor,
+        runs: tuple[_Run, ...],
+        pairs: Sequence[LoraPair],
     ) -> None:
         if runs not in self._sent_runs:
             self._sent_runs[runs] = self._send_runs(runs)

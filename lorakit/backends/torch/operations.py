@@ -40,7 +40,12 @@ class TorchRows:
         return TorchRows(values.float(), self.terms)
 
 
-def adapted_linear(inputs: torch.Tensor, matrix: TorchMatrix, terms: Sequence[Terms], site: int) -> torch.Tensor:
+def adapted_linear(
+    inputs: torch.Tensor,
+    matrix: TorchMatrix,
+    terms: Sequence[Terms],
+    site: int,
+) -> torch.Tensor:
     """A projection with each row's updates, one run of rows at a time. Gives float32."""
     inputs = inputs.to(matrix.weight.dtype)
     outputs = functional.linear(inputs, matrix.weight, matrix.bias)
@@ -48,7 +53,10 @@ def adapted_linear(inputs: torch.Tensor, matrix: TorchMatrix, terms: Sequence[Te
 
 
 def adapted_norm(columns: torch.Tensor, norm: TorchNorm, terms: Sequence[Terms], site: int) -> None:
-    """RMS norm in place, on each run of the norm's width. A row's adapter may bring its own weight."""
+    """RMS norm in place, on each run of the norm's width.
+
+    A row's adapter may bring its own weight.
+    """
     size = len(norm.weight)
     weights = norm.weight.repeat(len(columns), 1)
     for rows, update, _ in updates_at(terms, site):
@@ -70,7 +78,10 @@ def scale_rows(values: torch.Tensor, factors: Sequence[float]) -> None:
 
 
 class TorchPass(ABC):
-    """The operations that treat all rows alike. A subclass says how adapters and spans are gone through."""
+    """The operations that treat all rows alike.
+
+    A subclass says how adapters and spans are gone through.
+    """
 
     def __init__(self, batch: Batch, slots: torch.Tensor) -> None:
         """`slots` is the cache: [layers, keys and values, tokens, heads, head size]."""
@@ -84,9 +95,17 @@ class TorchPass(ABC):
 
     @abstractmethod
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: int, style: AttentionStyle
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        layer: int,
+        style: AttentionStyle,
     ) -> torch.Tensor:
-        """Attention after RoPE, with the write to the cache. Each tensor is [rows, heads, head size]."""
+        """Attention after RoPE, with the write to the cache.
+
+        Each tensor is [rows, heads, head size].
+        """
 
     @cached_property
     def positions(self) -> torch.Tensor:
@@ -108,7 +127,12 @@ class TorchPass(ABC):
         rows.values[first_row : first_row + len(values)] = values
 
     def add_norm(
-        self, hidden: TorchRows, update: TorchRows | None, scale: float, norm: TorchNorm, site: int
+        self,
+        hidden: TorchRows,
+        update: TorchRows | None,
+        scale: float,
+        norm: TorchNorm,
+        site: int,
     ) -> TorchRows:
         if update is not None:
             hidden.values.add_(update.values, alpha=scale)

@@ -41,7 +41,12 @@ class ReferencePass(TorchPass):
         return rows.with_values(adapted_linear(rows.values, matrix, rows.terms, site))
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: int, style: AttentionStyle
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        layer: int,
+        style: AttentionStyle,
     ) -> torch.Tensor:
         cached_keys, cached_values = self._cache[layer]
         dtype = self._cache.dtype

@@ -50,7 +50,12 @@ def updates_at(terms: Sequence[Terms], site: int) -> Iterator[tuple[slice, Updat
                 yield rows, adapter.updates[site], weight
 
 
-def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
+def adapt_linear(
+    inputs: torch.Tensor,
+    outputs: torch.Tensor,
+    terms: Sequence[Terms],
+    site: int,
+) -> torch.Tensor:
     """From the base's [rows, outputs] to each row's own, in float32."""
     outputs = outputs.float()
     for rows, update, weight in updates_at(terms, site):
@@ -67,7 +72,8 @@ def adapt_linear(inputs: torch.Tensor, outputs: torch.Tensor, terms: Sequence[Te
 
 
 def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
-    outputs = table[ids.clamp(max=len(table) - 1)].float()  # an added token's row comes from its adapter
+    # An added token's row comes from its adapter.
+    outputs = table[ids.clamp(max=len(table) - 1)].float()
     for rows, update, weight in updates_at(terms, site):
         replacement = update.replacement
         if replacement:
