@@ -94,7 +94,7 @@ class Parameters(StrictModel):
     def settings(self, streaming: bool) -> Json:
         alternatives = max(self.return_k_alternatives, self.top_n_tokens)
         lists_tokens = streaming or self.details or self.decoder_input_details
-        settings = self.values_of(_SETTINGS) | {
+        settings: Json = self.values_of(_SETTINGS) | {
             "max_tokens": self.max_new_tokens,
             "ignore_eos": self.ignore_eos_token,
             "logprobs": lists_tokens or alternatives > 0 or self.best_of > 1,
