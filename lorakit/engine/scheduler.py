@@ -119,6 +119,8 @@ class Scheduler:
                 plan.add(sequence)
             else:
                 prefilling.append(sequence)
+        if not prefilling:
+            return
         held_back = self._tokens_for_next_in_line(plan)
         plan.tokens_left -= held_back
         for sequence in prefilling:

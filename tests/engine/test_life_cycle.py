@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 import tiny
 
@@ -156,17 +157,23 @@ def test_a_failure_keeps_its_paths_for_this_machine_only(engine, before_forward)
         raise RuntimeError("cannot map /srv/private models/weights.bin")
 
     before_forward(fail)
-    with (
-        engine.trace() as local,
-        engine._core.trace(None, text=False, max_events=9, public=True) as served,
-        pytest.raises(LorakitError) as failure,
-    ):
+    with engine.trace() as trace, pytest.raises(LorakitError, match="/srv/private models"):
         engine.generate("Hello")
-    for private in (str(failure.value), local.explain()):
-        assert "/srv/private models" in private
-    for public in (failure.value.public_message, served.explain(), str(served.rows())):
-        assert "RuntimeError" in public
-        assert "private" not in public
+    assert "/srv/private models" in trace.explain()
+
+    finishes = []
+    engine.on("finish", finishes.append)
+    with (
+        engine.serve(0, admin_key="admin") as server,
+        httpx2.Client(base_url=server.url, headers={"Authorization": "Bearer admin"}, trust_env=False) as client,
+    ):
+        body = {"model": "plain", "prompt": "Hello"}
+        replies = [client.post("/v1/completions", json=body | {"stream": stream}) for stream in (False, True)]
+        replies.append(client.get("/trace"))
+        replies.append(client.get(f"/trace/{finishes[-1].request_id}"))
+    for reply in replies:
+        assert "RuntimeError" in reply.text
+        assert "private models" not in reply.text
 
 
 def test_a_timeout_raised_by_a_signal_handler_reaches_its_program(engine, before_forward):

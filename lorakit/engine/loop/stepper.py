@@ -150,7 +150,8 @@ class Stepper:
         # Only drafts that were kept count as computed, so no rejected one is ever published.
         computed = span.start + new_tokens if span.drafts else span.stop
         self._cache_manager.commit(sequence, computed)
-        self.scheduler.images.advance(sequence)
+        if sequence.images:
+            self.scheduler.images.advance(sequence)
 
         if finish_reason:
             self._finish(sequence, finish_reason)

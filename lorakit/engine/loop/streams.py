@@ -60,11 +60,13 @@ class Inbox:
 
     def wait(self) -> None:
         """Block until there is a delta to pop, or the inbox is exhausted."""
+        self.call.driver.fork_guard.check()
         if not self._ready():
             self.call.driver.wait_until(self._ready)
 
     async def arrival(self) -> None:
         """`wait`, for a coroutine."""
+        self.call.driver.fork_guard.check()
         while not self._ready():
             alarm = asyncio.get_running_loop().call_later(_WAKE_SECONDS, self._arrived.set)
             try:
@@ -99,7 +101,6 @@ class Inbox:
     def _ready(self) -> bool:
         if self.exhausted or self._deltas:
             return True
-        self.call.driver.fork_guard.check()
         if self.call.driver.is_broken:
             raise GenerationError(BROKEN)
         return False
