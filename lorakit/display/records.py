@@ -26,10 +26,15 @@ class AnswerColumn(NamedTuple):
     departure: int | None  # the first token that differs from the reference answer's
 
 
-class PhaseInterval(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class PhaseInterval:
     phase: str
     start: float
-    stop: float
+    seconds: float
+
+    @property
+    def stop(self) -> float:
+        return self.start + self.seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +48,7 @@ class RequestActivity:
     is_finished: bool
     prompt_tokens: int | None
     cached_tokens: int | None
-    intervals: list[PhaseInterval]
+    intervals: Sequence[PhaseInterval]
     hit_time: float | None  # when it reused a prefix
     preemption_times: list[float]
 

@@ -94,12 +94,12 @@ class Timeline:
         phases: list[str | None] = [None] * self.columns
         half_a_column = self.clock.busy_seconds / self.columns / 2
         intervals = sorted(request.intervals, key=lambda each: _PRECEDENCE.index(each.phase))
-        for phase, start, stop in intervals:
+        for interval in intervals:
             # Finding an adapter that is in memory takes a moment too, and would look like a load.
-            if phase == "adapter load" and stop - start < half_a_column:
+            if interval.phase == "adapter load" and interval.seconds < half_a_column:
                 continue
-            for column in self._columns_between(start, stop):
-                phases[column] = phase
+            for column in self._columns_between(interval.start, interval.stop):
+                phases[column] = interval.phase
         return phases
 
     def _plot_pool(self, samples: list[PoolSample]) -> None:

@@ -12,6 +12,7 @@ from lorakit.base.events import (
     PreemptEvent,
     PrefillEvent,
 )
+from lorakit.display.records import PhaseInterval
 from lorakit.tracing.redaction import RedactedAdmitEvent, RedactedFinishEvent
 
 PHASES = ("queue", "adapter load", "image", "prefill", "decode", "preemption")
@@ -20,17 +21,10 @@ _REQUEST_EVENTS = (AdmitEvent, PrefillEvent, DecodeEvent, ImageEvent, PreemptEve
 
 
 @dataclass(frozen=True, slots=True)
-class Interval:
+class Interval(PhaseInterval):
     """Time that a request spent in one of the PHASES, and the event that told of it."""
 
-    phase: str
-    start: float
-    seconds: float
     event: Event
-
-    @property
-    def stop(self) -> float:
-        return self.start + self.seconds
 
 
 @dataclass(eq=False)

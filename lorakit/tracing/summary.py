@@ -6,7 +6,6 @@ from statistics import median
 from lorakit.base.events import DecodeEvent, DraftEvent, Event, EvictEvent, PrefillEvent
 from lorakit.display.records import (
     Activity,
-    PhaseInterval,
     PoolSample,
     RequestActivity,
     TraceSummary,
@@ -93,7 +92,7 @@ def _request_activity(history: RequestHistory) -> RequestActivity:
         is_finished=history.finish is not None,
         prompt_tokens=history.prompt_tokens,
         cached_tokens=history.cached_tokens,
-        intervals=[PhaseInterval(each.phase, each.start, each.stop) for each in history.intervals],
+        intervals=history.intervals,
         hit_time=admit.time if admit and admit.cached_tokens else None,
         preemption_times=[event.time for event in history.preemptions],
     )
