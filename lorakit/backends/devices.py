@@ -23,6 +23,7 @@ class DeviceProfile:
     has_own_memory: bool
     # Starting an operation costs more than padding it.
     batches_operations: bool
+    survives_fork: bool  # whether a forked process can go on using it
 
 
 CPU = DeviceProfile(
@@ -33,6 +34,7 @@ CPU = DeviceProfile(
     reserved_bytes=0,
     has_own_memory=False,
     batches_operations=False,
+    survives_fork=True,
 )
 GPU = DeviceProfile(
     batch_tokens=2048,
@@ -42,9 +44,10 @@ GPU = DeviceProfile(
     reserved_bytes=2 * 2**30,  # graphs, activations, sampling and FlashInfer's workspace
     has_own_memory=True,
     batches_operations=True,
+    survives_fork=False,
 )
 # Such as Apple's, which shares the host's memory.
-_OTHER_ACCELERATOR = replace(CPU, tiles_per_step=GPU.tiles_per_step, batches_operations=True)
+_OTHER_ACCELERATOR = replace(CPU, tiles_per_step=GPU.tiles_per_step, batches_operations=True, survives_fork=False)
 
 
 def profile_of(device: torch.device) -> DeviceProfile:

@@ -49,7 +49,7 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     for name in options.draft_adapters:
         registry.require_known(name)
     stepper = make_stepper(model, options, memory, registry.memory, drafter, reporter)
-    driver = Driver(stepper, ForkGuard(holds_gpu=model.decoder.backend.device.type != "cpu"))
+    driver = Driver(stepper, ForkGuard(holds_gpu=not model.decoder.backend.profile.survives_fork))
 
     base = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
     placer = ImagePlacer(model.vision) if model.vision else None
