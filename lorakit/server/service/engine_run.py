@@ -10,7 +10,7 @@ from lorakit.engine.loop.streams import Call, Inbox
 from lorakit.results import Delta
 from lorakit.server.service.protocol import Job, Piece
 from lorakit.server.service.tokenizing import TokenDecoder, prompt_offsets
-from lorakit.server.service.tokens import Tokens
+from lorakit.server.service.tokens import NO_TOKENS, Tokens
 from lorakit.server.workers import Workers
 
 _PIECES_AT_A_STRETCH = 32
@@ -62,7 +62,7 @@ class EngineRun:
 
     def _piece(self, delta: Delta, with_prompt: bool) -> Piece:
         queue_seconds = self.queue_seconds.get(self.ids[delta.index])
-        tokens = Tokens()
+        tokens = NO_TOKENS
         if delta.logprobs:
             tokens = self._decoder.decode(delta.token_ids, delta.logprobs, delta.top_logprobs)
         if not with_prompt:

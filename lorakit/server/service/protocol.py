@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from lorakit.results import Delta
-from lorakit.server.service.tokens import Tokens, TokenSpans
+from lorakit.server.service.tokens import NO_TOKENS, Tokens, TokenSpans
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -44,8 +44,8 @@ class Piece:
     """A delta, with its tokens decoded by the tokenizer of its adapter. Only an answer's first has the prompt."""
 
     delta: Delta
-    tokens: Tokens = field(default_factory=Tokens)  # if the job asks for logprobs
-    prompt: Tokens = field(default_factory=Tokens)
+    tokens: Tokens = NO_TOKENS  # if the job asks for logprobs
+    prompt: Tokens = NO_TOKENS
     prompt_offsets: Sequence[int] | None = None  # where each token starts in a text, if its tokenizer can tell
     queue_seconds: float | None = None
 

@@ -70,6 +70,9 @@ class Tokens:
         return Token(token_id, self.utf8_by_id[token_id], token_id in self.special_ids, logprob)
 
 
+NO_TOKENS = Tokens()
+
+
 @dataclass(frozen=True)
 class TokenSpans:
     """The tokens of a text, and at which of its characters each starts and stops."""
