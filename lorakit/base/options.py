@@ -75,6 +75,7 @@ class EngineOptions(Settings):
         None,
         TEXT,
         "The model's branch, tag or commit on the hub.",
+        shown="main, or the one that the adapters name if the model is left out",
     )
     device: str = setting(
         "auto",

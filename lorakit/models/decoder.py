@@ -9,7 +9,7 @@ from lorakit.models.packing import Packed, Packer
 
 
 @dataclass(frozen=True)
-class Network:
+class DecoderParts:
     """A model's packed parts, in the order in which they run."""
 
     embedding: Packed
@@ -23,35 +23,35 @@ class Network:
 
 
 class Decoder:
-    def __init__(self, network: Network, packer: Packer) -> None:
-        """`packer` is the one that the network was packed with."""
+    def __init__(self, parts: DecoderParts, packer: Packer) -> None:
+        """`packer` is the one that the parts were packed with."""
         assert packer.kv_cache.shape is not None
         self.backend = packer.backend
         self.cache_shape: CacheShape = packer.kv_cache.shape
         self.image_memory_shape = packer.image_memory.shape
         self.modules = packer.modules()
         self.weight_bytes = packer.weight_bytes
-        self._network = network
+        self._parts = parts
 
     def logits(self, ops: Pass, batch: Batch) -> Rows:
         """Write every row's keys and values to the cache, and give [logit rows, vocabulary].
 
         The result stays on the device. A CUDA graph is a capture of this method.
         """
-        network = self._network
-        hidden = ops.embed(network.embedding.weights, batch.token_ids, network.embedding.site)
-        ops.rescale(hidden, network.embedding_scale, 0.0)
+        parts = self._parts
+        hidden = ops.embed(parts.embedding.weights, batch.token_ids, parts.embedding.site)
+        ops.rescale(hidden, parts.embedding_scale, 0.0)
         for first_row, values in batch.image_rows:
             ops.overwrite(hidden, first_row, values)
 
-        stream = ResidualStream(ops, batch, hidden, network.residual_scale)
-        last_block = network.blocks[-1]
-        for block in network.blocks:
+        stream = ResidualStream(ops, batch, hidden, parts.residual_scale)
+        last_block = parts.blocks[-1]
+        for block in parts.blocks:
             block.forward(stream, block is last_block)
 
-        rows = stream.normalized(network.final_norm)
+        rows = stream.normalized(parts.final_norm)
         if not stream.has_only_logit_rows:
             rows = ops.select(rows, batch.logit_rows)
-        logits = ops.linear(rows, *network.head)
-        ops.rescale(logits, network.logit_scale, network.logit_cap)
+        logits = ops.linear(rows, *parts.head)
+        ops.rescale(logits, parts.logit_scale, parts.logit_cap)
         return logits

@@ -118,9 +118,9 @@ def _load_with_vision(
     ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
     text_config.tie_word_embeddings = any(ties)
     packer = _make_packer(checkpoint, options)
-    network = families.family_of(text_config).build(packer)
+    parts = families.family_of(text_config).build(packer)
     # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
-    decoder = Decoder(replace(network, logit_scale=1.0, logit_cap=0.0), packer)
+    decoder = Decoder(replace(parts, logit_scale=1.0, logit_cap=0.0), packer)
     return decoder, Vision(family, config, checkpoint, decoder)
 
 

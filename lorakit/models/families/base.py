@@ -5,7 +5,7 @@ from typing import Any
 
 from lorakit.backends.protocol import ActivationName, AttentionStyle
 from lorakit.models import rope
-from lorakit.models.decoder import Network
+from lorakit.models.decoder import DecoderParts
 from lorakit.models.layers.attention import AttentionShape
 from lorakit.models.layers.block import Block
 from lorakit.models.layers.mlp import MlpShape
@@ -44,7 +44,7 @@ class Family(ABC):
     def block(self, packer: Packer, layer: str, index: int) -> Block:
         """`layer` is the block's name in the checkpoint, such as "model.layers.3"."""
 
-    def build(self, packer: Packer) -> Network:
+    def build(self, packer: Packer) -> DecoderParts:
         config = self.config
         # The largest tensors go first, while there is room for them beside their packed copies.
         embedding, head = packer.embedding_and_head(
@@ -52,7 +52,7 @@ class Family(ABC):
         )
         indices = range(config.num_hidden_layers)
         blocks = tuple(self.block(packer, f"model.layers.{index}", index) for index in indices)
-        return Network(embedding, blocks, self.norm(packer, "model.norm"), head)
+        return DecoderParts(embedding, blocks, self.norm(packer, "model.norm"), head)
 
     def obstacle(self) -> str | None:
         """Why this config cannot be built, if it cannot."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lorakit.backends.protocol import AttentionStyle
-from lorakit.models.decoder import Network
+from lorakit.models.decoder import DecoderParts
 from lorakit.models.families.base import Family
 from lorakit.models.layers.attention import SelfAttention
 from lorakit.models.layers.block import Block
@@ -44,7 +44,7 @@ class Gemma2(Family):
             output_norm=self.norm(packer, f"{layer}.post_feedforward_layernorm"),
         )
 
-    def build(self, packer: Packer) -> Network:
+    def build(self, packer: Packer) -> DecoderParts:
         return replace(
             super().build(packer),
             embedding_scale=self.config.hidden_size**0.5,

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from lorakit.backends.protocol import AttentionStyle
-from lorakit.models.decoder import Network
+from lorakit.models.decoder import DecoderParts
 from lorakit.models.families.llama import Llama
 from lorakit.models.packing import Packer
 
 
 class Granite(Llama):
-    def build(self, packer: Packer) -> Network:
+    def build(self, packer: Packer) -> DecoderParts:
         return replace(
             super().build(packer),
             embedding_scale=self.config.embedding_multiplier,
