@@ -93,7 +93,9 @@ class TextStream:
     def flush(self) -> None:
         """No more tokens will come, so nothing needs holding back."""
         rest = self._detokenizer.flush()
-        self._accept(self._parser.push(rest) + self._parser.flush() if self._parser else [rest])
+        self._accept(self._parse(rest))
+        if self._parser:
+            self._accept(self._parser.flush())
         self._pieces.append(self._stop_matcher.flush())
 
     def take(self) -> str:
@@ -116,8 +118,11 @@ class TextStream:
         return [text[start:stop] for start, stop in pairwise(ends)]
 
     def _add(self, new_text: str) -> None:
-        length = self._accept(self._parser.push(new_text) if self._parser else [new_text])
+        length = self._accept(self._parse(new_text))
         self._token_ends.append(self._token_ends[-1] + length)
+
+    def _parse(self, text: str) -> list[Part]:
+        return self._parser.push(text) if self._parser else [text]
 
     def _accept(self, parts: list[Part]) -> int:
         """Keep the parts that come before any stop string, and say how many characters of text they hold."""

@@ -138,6 +138,11 @@ def test_hermes_calls_may_follow_text_and_each_other(say, kind):
     assert calls_of(say(kind, "So <tool", written(kind).removeprefix("<tool"))) == [OSLO]
 
 
+def test_an_added_token_may_be_part_of_an_argument(say, kind):
+    done = say(kind, written(kind, arguments='{"city": "<think>"}'), tools=[strict(WEATHER)], unchanged=True)
+    assert calls_of(done) == [("weather", {"city": "<think>"})]
+
+
 def test_llamas_other_spellings(say):
     for text in ("<|python_tag|>" + written("llama"), '{"type": "function", ' + written("llama")[1:]):
         done = say("llama", text)

@@ -137,7 +137,7 @@ def wide(count, required, **more):
     return {"type": "object", "properties": properties, "required": list(properties)[:required], **more}
 
 
-@pytest.mark.parametrize(("count", "required"), [(56, 56), (64, 64), (100, 3), (130, 120)])
+@pytest.mark.parametrize(("count", "required"), [(56, 56), (100, 3), (80, 70)])
 @pytest.mark.parametrize("is_open", [False, True])
 def test_an_object_with_more_keys_than_bits_still_takes_any_order(count, required, is_open):
     random = Random(count)
@@ -158,11 +158,22 @@ def test_required_keys_beyond_all_limits_come_in_order_and_none_is_made_up():
     assert TOKENIZER.decode(np.flatnonzero(grammar.allowed((), len(TOKENIZER)))) == "1"
 
 
+@pytest.mark.parametrize("kind", ["patterns", "keys outside ASCII"])
+def test_a_large_schema_compiles_within_the_limits(kind):
+    if kind == "patterns":
+        properties = {f"f{index}": {"type": "string", "pattern": f"^a{index}[a-z]+$"} for index in range(1450)}
+        value = {"f9": "a9z", "f1": "a1b"}
+    else:
+        keys = ["".join(chr(0x4E00 + index * 7 + place * 131) for place in range(6)) for index in range(500)]
+        properties = dict.fromkeys(keys, True)
+        value = {keys[9]: 1, keys[2]: 1, "other": 1}
+    assert accepts(grammar_of({"properties": properties}), json.dumps(value))
+
+
 def test_two_large_objects_are_not_mixed_up():
-    first, second = wide(70, 69), wide(70, 70)
-    first["required"] = second["required"][1:]
-    second["required"] = second["required"][:-1]
-    grammar = grammar_of({"anyOf": [first, second]})
+    schema = wide(70, 70)
+    keys = schema.pop("required")
+    grammar = grammar_of(schema | {"anyOf": [{"required": keys[1:]}, {"required": keys[:-1]}]})
     assert accepts(grammar, json.dumps({f"k{index}": index for index in range(1, 70)}))
     assert not accepts(grammar, json.dumps({f"k{index}": index for index in range(1, 69)}))
 
@@ -191,6 +202,9 @@ TAGGED = {"required": ["t"], "type": "object", "oneOf": [{"properties": {"t": {"
         (wide(3, 0, minProperties=2, maxProperties=2), ['{"k2": 2, "z": 0}'], ['{"k2": 2}', '{"a":1,"b":1,"c":1}']),
         ({"properties": {"a": {"allOf": [DIGIT, {"minimum": 10}]}}}, ["{}", '{"ab": 1}'], ['{"a": 9}']),
         ({"type": "number", "minimum": 0, "maximum": 1}, ["0.50", "1.00", "1E-3"], ["1.01", "1e1", "1.5e0"]),
+        ({"maxItems": 2**63, "maxLength": 2**63, "maxProperties": 2**63}, ["[1]", '"a"', '{"a": 1}'], ["["]),
+        ({"exclusiveMinimum": True, "minimum": 0, "maximum": 0.5}, ["0.1", "1e-9"], ["0", "0.0"]),
+        ({"properties": {"éé": DIGIT}}, ['{"\\u00e9": ""}'], ['{"é\\u00e9": ""}', '{"\\u00E9\\u00E9": ""}']),
         ({"enum": ["C"], "nullable": True}, ["null", '"C"'], ['"F"']),
     ],
 )

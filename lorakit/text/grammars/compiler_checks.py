@@ -22,7 +22,10 @@ def grammar_fault(rules: str) -> str:
 
 
 def schema_fault(schema: dict[str, Any]) -> str:
-    return grammar_fault(f"start: %json {json.dumps(schema)}")
+    """The same for a schema. Asked without Lark, whose parser takes a millisecond to set up each time."""
+    from llguidance import LLMatcher
+
+    return reason(LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema))))
 
 
 def says_nothing_fits(fault: str) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +28,11 @@ _END_TOKEN = {
     "rstrip": False,
     "normalized": False,
 }
+_ASCII_TAG = re.compile(r"<(?!0x)[!-~]*>")
 # With keys in any order, every key of every branch of an anyOf is open at once. llguidance's defaults are for one each.
 _MOST_ITEMS_IN_ROW = 20_000
 _MOST_ITEMS_IN_STEP = 500_000
+_MOST_LEXER_WORK_IN_STEP = 2_000_000
 
 
 class Grammar:
@@ -88,6 +91,7 @@ class GrammarCompiler:
         stored = json.loads(tokenizer.backend_tokenizer.to_str())
         end_token = len(tokenizer)
         stored["added_tokens"].append({"id": end_token, **_END_TOKEN})
+        _make_tags_plain_text(stored)
         stored["padding"] = stored["truncation"] = None
         if "merges" in stored["model"]:  # a mask needs only each token's bytes, and merges are most of the file
             stored["model"]["merges"] = []
@@ -110,7 +114,10 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(
-            max_items_in_row=_MOST_ITEMS_IN_ROW, step_max_items=_MOST_ITEMS_IN_STEP, verbose_errors=False
+            max_items_in_row=_MOST_ITEMS_IN_ROW,
+            step_max_items=_MOST_ITEMS_IN_STEP,
+            step_lexer_fuel=_MOST_LEXER_WORK_IN_STEP,
+            verbose_errors=False,
         )
         grammar = LLMatcher.grammar_from_lark(PRELUDE + rules)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
@@ -120,6 +127,22 @@ class GrammarCompiler:
         if warnings := matcher.get_grammar_warnings():
             raise RequestError(f"{setting} cannot be enforced in full: {warnings[0][:300]}.")
         return matcher
+
+
+def _make_tags_plain_text(stored: dict[str, Any]) -> None:
+    """llguidance takes any added token such as <think> or <NAME> for a special one, and bars it from every string.
+
+    So those that are not special move to the ordinary vocabulary. The others are listed there too, to keep their ids.
+    """
+    vocabulary = stored["model"].get("vocab")
+    if not isinstance(vocabulary, dict):
+        return
+    kept = []
+    for added in stored["added_tokens"]:
+        vocabulary[added["content"]] = added["id"]
+        if added["special"] or not _ASCII_TAG.fullmatch(added["content"]):
+            kept.append(added)
+    stored["added_tokens"] = kept
 
 
 class GrammarCompilers:

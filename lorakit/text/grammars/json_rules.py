@@ -74,7 +74,7 @@ class _Writer:
 
     def _constrained_scalar(self, scalar: Scalar) -> list[str]:
         choices = [self._define("leaf", scalars.leaf_of(scalar))]
-        if scientific := scalars.scientific_terminal(scalar):
+        if scientific := scalars.scientific_terminal_of(scalar):
             choices.append(self._define("SCIENTIFIC", scientific))
         return choices
 
@@ -102,20 +102,27 @@ class _Writer:
         return f"OPEN_ARRAY {items} CLOSE_ARRAY"
 
     def _object(self, shape: Object) -> str:
-        keys = {key: self._define("KEY", scalars.string_spellings(key)) for key in shape.listed}
+        keys = {key: scalars.usual_spellings(key) for key in shape.listed}
         members = {
-            key: f"{keys[key]} COLON {self._name_of(value)}" for key, value in shape.listed.items() if value.is_possible
+            key: f"{self._define('KEY', keys[key])} COLON {self._name_of(value)}"
+            for key, value in shape.listed.items()
+            if value.is_possible
         }
         name = f"object_{len(self._objects)}"
-        self._objects[shape] = ObjectRules(name, shape, members, self._unlisted_member(shape, list(keys.values())))
+        unlisted = self._unlisted_member(shape, list(keys.values()))
+        self._objects[shape] = ObjectRules(name, shape, members, unlisted)
         return name
 
     def _unlisted_member(self, shape: Object, listed_keys: list[str]) -> str | None:
         if not shape.takes_unlisted:
             return None
         matching = {pattern: rf'"\"" {key_matching(pattern)} "\""' for pattern in shape.patterns}
-        # A pattern is matched against a key as it is written, so that must have no escapes.
-        any_key = "UNESCAPED_KEY" if matching else "ANY_KEY"
+        if matching:  # a pattern is matched against a key as it is written
+            any_key = "UNESCAPED_KEY"
+        elif all(map(scalars.has_one_spelling, "".join(shape.listed))):
+            any_key = "ANY_KEY"
+        else:
+            any_key = "USUAL_KEY"
         members = []
         for pattern, value in shape.patterns.items():
             if value.is_possible:
@@ -125,7 +132,7 @@ class _Writer:
         return " | ".join(members)
 
     def _member(self, key: str, excluded_keys: list[str], value: Value) -> str:
-        if excluded_keys:
+        if excluded_keys:  # written out, since the lexer handles one flat list of strings far faster than names
             key += f" & ~({' | '.join(excluded_keys)})"
         return f"{self._define('OTHER_KEY', key)} COLON {self._name_of(value)}"
 

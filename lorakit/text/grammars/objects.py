@@ -71,7 +71,8 @@ class ObjectRules:
         if shape.max_properties is not None:
             room = shape.max_properties - len(self._required)
             self._most_extras = room if unlisted else min(room, len(self._optional))
-        self._allows_repeats = shape.additional.is_possible and not (self._fewest_extras or self._has_maximum)
+        counts_extras = self._has_maximum or self._fewest_extras > 0
+        self._allows_repeats = shape.additional.is_possible and not counts_extras
 
         # Strays are unlisted or repeated keys that come while a required key is missing.
         limits_strays = bool(unlisted and self._required) and not shape.expects_unlisted
@@ -79,6 +80,9 @@ class ObjectRules:
         self._extra_count = _Counter(self._required_count.stop, self._most_extras or self._fewest_extras)
         self._stray_count = _Counter(self._extra_count.stop, _MOST_STRAYS if limits_strays else 0)
         self._key_bits = range(self._stray_count.stop, _STATE_BITS)
+
+        # Members that need no counting are parsed as one run. One by one, each would cost more than the last.
+        self._takes_runs = bool(unlisted) and not counts_extras
 
     @property
     def needs_layers(self) -> bool:
@@ -88,10 +92,13 @@ class ObjectRules:
         """The rules for each layer. Nearly every object has one."""
         if not self.needs_layers:
             keys = [*self._required, *self._optional][: len(self._key_bits)]
-            return [self._rules(self._by_bits(keys), repeatable=keys if self._allows_repeats else [])]
+            repeatable = keys if self._allows_repeats else []
+            return [self._rules(self._by_bits(keys), repeatable)]
         if may_split and not self._has_maximum and (trackings := self._split()):
             return [self._rules(tracking, repeatable=[]) for tracking in trackings]
-        in_order = {key: _Tracking(self._required_count.compare("eq", at)) for at, key in enumerate(self._required)}
+        in_order = {}
+        for place, key in enumerate(self._required):
+            in_order[key] = _Tracking(self._required_count.compare("eq", place))
         # With unlisted keys open, a listed key that came too early would be bent into one of them.
         return [self._rules(in_order, repeatable=[], unlisted_come_last=True)]
 
@@ -125,13 +132,20 @@ class ObjectRules:
         if not self._required and self._most_extras == 0:
             return f"{name}: {empty}"
         or_empty = "" if self._required or self._fewest_extras else f" | {empty}"
-        if not self._members and not self._extra_count.limit:  # a long map, which repetition parses faster
-            return f"{name}: OPEN_OBJECT ({self._unlisted}) (COMMA ({self._unlisted}))* CLOSE_OBJECT{or_empty}"
-        members = "\n    | ".join(self._member_choices(tracking, repeatable, unlisted_come_last))
+        run = f"({self._unlisted}) (COMMA ({self._unlisted}))*"
+        if not self._members and not self._extra_count.limit:
+            return f"{name}: OPEN_OBJECT {run} CLOSE_OBJECT{or_empty}"
+
+        single = "\n    | ".join(self._member_choices(tracking, repeatable, unlisted_come_last))
+        members = f"{name}_single::_"
+        if self._takes_runs:
+            members += f" | {run} {name}_after_run::_{_when(self._may_start_run(unlisted_come_last))}"
         return "\n".join(
             [
                 f"{name}: OPEN_OBJECT {name}_member::0{or_empty}",
                 f"{name}_member::_ : {members}",
+                f"{name}_single::_ : {single}",
+                f"{name}_after_run::_ : COMMA {name}_single::_ | CLOSE_OBJECT{_when(self._may_close())}",
                 f"{name}_after_required::_ : {name}_next::{self._required_count.increment()}{_ALWAYS}",
                 f"{name}_after_extra::_ : {name}_next::{self._extra_count.increment()}{_ALWAYS}",
                 f"{name}_after_stray::_ : {name}_after_extra::{self._stray_count.increment()}{_ALWAYS}",
@@ -160,13 +174,20 @@ class ObjectRules:
         may_stray = self._required_count.is_full()
         if not unlisted_come_last:
             may_stray = _any_of(may_stray, self._stray_count.has_room())
-        if self._unlisted:
+        if self._unlisted and not self._takes_runs:
             choices.append(self._choice(f"({self._unlisted})", "stray", "_", _all_of(may_stray, room_for_extra)))
+        elif self._unlisted and self._stray_count.limit and not unlisted_come_last:
+            condition = _all_of(self._required_count.has_room(), self._stray_count.has_room())
+            choices.append(self._choice(f"({self._unlisted})", "stray", "_", condition))
         # Where any key may be written, forbidding a repeat would only bend it into a key that nobody meant.
         for key in repeatable:
             condition = _all_of(f"not({tracking[key].condition})", may_stray)
             choices.append(self._choice(self._members[key], "stray", "_", condition))
         return choices
+
+    def _may_start_run(self, unlisted_come_last: bool) -> str:
+        waits_for_required = unlisted_come_last or self._stray_count.limit > 0
+        return self._required_count.is_full() if waits_for_required else ""
 
     def _choice(self, member: str, kind: str, update: str, condition: str) -> str:
         return f"{member} {self._name}_after_{kind}::{update}{_when(condition)}"
@@ -174,12 +195,14 @@ class ObjectRules:
     def _may_go_on(self) -> str:
         if self._most_extras is None:
             return ""
-        with_room = [counter.has_room() for counter in (self._required_count, self._extra_count) if counter.limit]
-        return _any_of(*with_room)
+        counters = (self._required_count, self._extra_count)
+        return _any_of(*(counter.has_room() for counter in counters if counter.limit))
 
     def _may_close(self) -> str:
-        enough_extras = self._extra_count.compare("ge", self._fewest_extras) if self._fewest_extras else ""
-        return _all_of(self._required_count.is_full(), enough_extras)
+        has_required = self._required_count.is_full()
+        if not self._fewest_extras:
+            return has_required
+        return _all_of(has_required, self._extra_count.compare("ge", self._fewest_extras))
 
 
 def _prefix_groups(keys: list[str], size: int, depth: int) -> list[list[str]] | None:

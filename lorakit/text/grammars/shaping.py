@@ -42,7 +42,8 @@ def shape_answer(
     tokenizer = chat_tokenizer.tokenizer
     decode = partial(_decode, tokenizer, skip_special=True)
     decode_special = partial(_decode, tokenizer, skip_special=False)
-    plain_text = partial(TextStream, decode, sampling.stop, continued[-_CONTEXT_TOKENS:], decode_special)
+    context = continued[-_CONTEXT_TOKENS:]
+    plain_text = partial(TextStream, decode, sampling.stop, context, decode_special)
     if sampling.json_schema is None and tool_set is None:
         return AnswerShape(None, plain_text)
     if sampling.ignore_eos or not chat_tokenizer.end_tokens:
@@ -50,7 +51,8 @@ def shape_answer(
         raise RequestError(f"With json_schema or tools an answer must finish with an end token, but {cause}.")
 
     if tool_set is None or tool_set.choice == "none":
-        return AnswerShape(_grammar_without_calls(compilers, chat_tokenizer, sampling, tool_set), plain_text)
+        grammar = _grammar_without_calls(compilers, chat_tokenizer, sampling, tool_set)
+        return AnswerShape(grammar, plain_text)
 
     syntax = detect_syntax(chat_tokenizer, tool_set)
     decode_markup = _decoder_keeping(tokenizer, syntax.markup_tokens)
@@ -59,7 +61,8 @@ def shape_answer(
         parser = syntax.new_parser(tool_set, text_is_json=sampling.json_schema is not None)
         return TextStream(decode_markup, sampling.stop, [], decode_special, parser)
 
-    return AnswerShape(_grammar_with_calls(compilers, chat_tokenizer, sampling, tool_set, syntax), text_with_calls)
+    grammar = _grammar_with_calls(compilers, chat_tokenizer, sampling, tool_set, syntax)
+    return AnswerShape(grammar, text_with_calls)
 
 
 def _grammar_without_calls(
@@ -68,10 +71,11 @@ def _grammar_without_calls(
     compiler = compilers.of(chat_tokenizer.tokenizer)
     if sampling.json_schema is not None:
         rules = translate(compilers.sandbox, "json_schema", [_answer_schema(sampling.json_schema)])
-        start = f"start: MARGIN? {rules.names[0]} MARGIN?\n"
-        return compiler.compile("json_schema", [start + layer for layer in rules.layers], chat_tokenizer.end_tokens)
+        layers = [f"start: MARGIN? {rules.names[0]} MARGIN?\n{layer}" for layer in rules.layers]
+        return compiler.compile("json_schema", layers, chat_tokenizer.end_tokens)
     assert tool_set is not None
-    text_grammar = detect_syntax(chat_tokenizer, tool_set).text_grammar(tool_set, compiler.control_tokens)
+    syntax = detect_syntax(chat_tokenizer, tool_set)
+    text_grammar = syntax.text_grammar(tool_set, compiler.control_tokens)
     return compiler.compile("tools", [text_grammar], chat_tokenizer.end_tokens)
 
 
@@ -135,6 +139,7 @@ def _decoder_keeping(tokenizer: PreTrainedTokenizerBase, markup_tokens: tuple[st
     }
 
     def decode(tokens: list[int]) -> str:
-        return _decode(tokenizer, [token for token in tokens if token not in skipped], skip_special=False)
+        kept = [token for token in tokens if token not in skipped]
+        return _decode(tokenizer, kept, skip_special=False)
 
     return decode

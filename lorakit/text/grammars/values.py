@@ -24,6 +24,7 @@ _SCALAR_KEYWORDS = {
     "null": (),
 }
 _NULL = {"type": "null"}
+_OUT_OF_REACH = 2**30
 
 
 @dataclass(eq=False)
@@ -221,7 +222,9 @@ class _Reducer:
             for literals in _literal_lists(schema):
                 of_type = [each for each in literals if _has_type(each, type_name)]
                 scalar.literals = _common_literals(scalar.literals, of_type)
-            keywords = {keyword: schema[keyword] for keyword in _SCALAR_KEYWORDS[type_name] if keyword in schema}
+            keywords = {name: schema[name] for name in _SCALAR_KEYWORDS[type_name] if name in schema}
+            if upper_limit([keywords], "maxLength") is None:
+                keywords.pop("maxLength", None)
             if keywords:
                 scalar.constraints.append(keywords)
         return scalar if self._has_a_value(scalar) else None
@@ -240,35 +243,33 @@ class _Reducer:
     def _array(self, schemas: tuple[dict[str, Any], ...]) -> Array:
         tuples = [_prefix_and_rest(schema) for schema in schemas]
         length = max((len(prefix) for prefix, _ in tuples), default=0)
-        places = [
-            self._value_of(prefix[index] if index < len(prefix) else rest for prefix, rest in tuples)
-            for index in range(length)
-        ]
+        padded = [prefix + [rest] * (length - len(prefix)) for prefix, rest in tuples]
         return Array(
-            prefix=places,
+            prefix=[self._value_of(place) for place in zip(*padded, strict=True)],
             rest=self._value_of(rest for _, rest in tuples),
             min_items=max(_given(schemas, "minItems"), default=0),
-            max_items=min(_given(schemas, "maxItems"), default=None),
+            max_items=upper_limit(schemas, "maxItems"),
         )
 
     def _object(self, schemas: tuple[dict[str, Any], ...]) -> Object:
-        required = dict.fromkeys(key for keys in _given(schemas, "required") for key in keys)
-        listed = dict.fromkeys(key for keys in _given(schemas, "properties") for key in keys) | required
-        patterns = dict.fromkeys(key for keys in _given(schemas, "patternProperties") for key in keys)
+        required = _keys_under(schemas, "required")
+        listed = _keys_under(schemas, "properties") | required
+        patterns = _keys_under(schemas, "patternProperties")
         for first, second in combinations(patterns, 2):
             if self._has_a_value(Scalar("string", None, [{"pattern": first}, {"pattern": second}])):
                 raise SchemaError(
                     f"cannot be enforced: the patternProperties {first[:80]!r} and {second[:80]!r} may match one key."
                 )
         additional = _given(schemas, "additionalProperties")
+        describes_additional = any(isinstance(schema, dict) and schema for schema in additional)
         return Object(
             listed={key: self._value_of(self._schemas_of_key(key, schemas)) for key in listed},
             required=[key for key in listed if key in required],
             patterns={pattern: self._value_of(_schemas_of_pattern(pattern, schemas)) for pattern in patterns},
             additional=self._value_of(additional),
-            expects_unlisted=bool(patterns) or any(isinstance(each, dict) and each for each in additional),
+            expects_unlisted=bool(patterns) or describes_additional,
             min_properties=max(_given(schemas, "minProperties"), default=0),
-            max_properties=min(_given(schemas, "maxProperties"), default=None),
+            max_properties=upper_limit(schemas, "maxProperties"),
         )
 
     def _schemas_of_key(self, key: str, schemas: tuple[dict[str, Any], ...]) -> Iterator[Schema]:
@@ -299,7 +300,8 @@ class _Reducer:
         if isinstance(one, Scalar) and isinstance(other, Scalar):
             types = _common_types(({"type": one.type}, {"type": other.type}))
             literals = _common_literals(one.literals, other.literals)
-            return not types or not self._has_a_value(Scalar(types[0], literals, one.constraints + other.constraints))
+            constraints = one.constraints + other.constraints
+            return not any(self._has_a_value(Scalar(name, literals, constraints)) for name in types)
         if isinstance(one, Object) and isinstance(other, Object) and one not in entered:
             return any(
                 self._are_disjoint(_options_at(one, key), _options_at(other, key), entered | {one})
@@ -314,6 +316,16 @@ def _product(cases: list[_Case], others: list[_Case]) -> list[_Case]:
 
 def _given(schemas: Iterable[dict[str, Any]], keyword: str) -> list[Any]:
     return [schema[keyword] for schema in schemas if keyword in schema]
+
+
+def _keys_under(schemas: Iterable[dict[str, Any]], keyword: str) -> dict[str, None]:
+    """As a set that keeps their order."""
+    return dict.fromkeys(key for keys in _given(schemas, keyword) for key in keys)
+
+
+def upper_limit(schemas: Iterable[dict[str, Any]], keyword: str) -> int | None:
+    """None too for a count that no answer could reach, such as the largest integer of another language."""
+    return min((count for count in _given(schemas, keyword) if count < _OUT_OF_REACH), default=None)
 
 
 def _common_types(schemas: Iterable[dict[str, Any]]) -> list[str]:
@@ -361,8 +373,9 @@ def _has_type(literal: object, type_name: str) -> bool:
 def _are_distinct_constants(branches: list[Schema]) -> bool:
     constants = set()
     for branch in branches:
-        if isinstance(branch, dict) and isinstance(branch.get("const"), str | int) and not branch.get("nullable"):
-            constants.add(branch["const"])
+        match branch:
+            case {"const": str() | int() as constant} if "nullable" not in branch:
+                constants.add(constant)
     return len(constants) == len(branches)
 
 
@@ -383,7 +396,8 @@ def _options_at(holder: Object, key: str) -> list[Option]:
     """At least all that the key's value may be."""
     if key in holder.listed:
         return holder.listed[key].options
-    return [option for value in (holder.additional, *holder.patterns.values()) for option in value.options]
+    unlisted = [holder.additional, *holder.patterns.values()]
+    return [option for value in unlisted for option in value.options]
 
 
 def _is_possible(option: Option) -> bool:
@@ -395,6 +409,7 @@ def _is_possible(option: Option) -> bool:
         fewest = max(option.min_properties, len(option.required))
         if option.max_properties is not None and fewest > option.max_properties:
             return False
-        has_enough = option.takes_unlisted or fewest <= sum(value.is_possible for value in option.listed.values())
+        usable_keys = sum(value.is_possible for value in option.listed.values())
+        has_enough = option.takes_unlisted or fewest <= usable_keys
         return has_enough and all(option.listed[key].is_possible for key in option.required)
     return True

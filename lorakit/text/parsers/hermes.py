@@ -81,9 +81,11 @@ class HermesParser:
     def push(self, text: str) -> list[Part]:
         self._held += text
         parts: list[Part] = []
-        while self._read_call(parts) if self._in_call else self._read_text(parts):
+        while True:
+            read = self._read_call if self._in_call else self._read_text
+            if not read(parts):
+                return parts
             self._in_call = not self._in_call
-        return parts
 
     def flush(self) -> list[Part]:
         if self._in_call:

@@ -34,7 +34,11 @@ def _layouts(name: str) -> Iterator[_Layout]:
         for count in range(len(members) + 1):
             before = [piece for member in members[:count] for piece in (*member, ",")]
             after = [piece for member in members[count:] for piece in (",", *member)]
-            yield _Layout(("{", *before, '"parameters"'), (*after, "}"), name_member in members[:count])
+            yield _Layout(
+                head=("{", *before, '"parameters"'),
+                tail=(*after, "}"),
+                names_tool_first=name_member in members[:count],
+            )
 
 
 def _binding_heads(tool_set: ToolSet) -> set[tuple[str, ...]]:
@@ -106,7 +110,8 @@ class Llama3Parser:
         self._names = tool_set.names
         self._is_required = tool_set.choice == "required"
         self._binding_starts = (_TAG, *map("".join, _binding_heads(tool_set)))
-        self._starts = (_TAG, *{"".join(layout.head) for name in self._names for layout in _layouts(name)})
+        heads = {layout.head for name in self._names for layout in _layouts(name)}
+        self._starts = (_TAG, *map("".join, heads))
         self._held = ""
         self._has_head = False
         self._is_text = False
@@ -134,7 +139,8 @@ class Llama3Parser:
             return [call] if call else []
 
         # The grammar left this answer free, so it is a call only if all of it is one.
-        is_whole = found.end == len(markup) and found.members.keys() <= {"name", "parameters", "type"}
+        has_other_keys = found.members.keys() - {"name", "parameters", "type"}
+        is_whole = found.end == len(markup) and not has_other_keys
         if call and is_whole and call.name in self._names:
             return [call]
         return [self._held]
