@@ -43,7 +43,7 @@ class ImageEncoder:
         """Tiles that are pinned for a whole answer must fit in the cache, unless they are alone."""
         if not (sequence.images and self.vision and self.vision.pins_whole_answer):
             return True
-        sizes = {}
+        sizes: dict[bytes, int] = {}
         for each in (sequence, *running):
             if each.images:
                 sizes |= {tile.key: tile.nbytes for tile in each.images.tiles}
