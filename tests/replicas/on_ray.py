@@ -156,7 +156,8 @@ def refusal(*flags):
     """All that the command prints, which must fail."""
     ended = subprocess.run(command("--port", 0, *flags), capture_output=True, text=True, timeout=200)
     assert ended.returncode == 1
-    return (ended.stdout + ended.stderr).splitlines()
+    lines = (ended.stdout + ended.stderr).splitlines()
+    return [line for line in lines if "have taken more than" not in line]  # Serve's warning on a busy machine
 
 
 def test_the_documented_commands_run_on_a_local_ray(tmp_path):
