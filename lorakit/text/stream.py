@@ -21,6 +21,8 @@ class Detokenizer:
 
     def __init__(self, decode: Decode, context: list[int]) -> None:
         self._decode = decode
+        self._pending: list[int] = []
+        self._given = 0  # how many whole characters of the pending tokens have been given out
         self._start_after([] if decode(context).endswith(_INCOMPLETE) else context)
 
     def push(self, token: int) -> str:
@@ -43,8 +45,8 @@ class Detokenizer:
     def _start_after(self, context: list[int]) -> None:
         self._context = context
         self._context_length = len(self._decode(context))
-        self._pending: list[int] = []
-        self._given = 0  # how many characters of the pending tokens were whole, and have been given out
+        self._pending = []
+        self._given = 0
 
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[self._context_length :]

@@ -2,15 +2,21 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-# Each sign and exponent of a number such as 1e-05, with the lowest and the highest value that it may have.
-_DECADES = [
-    (sign, exponent, *sorted(float(f"{sign}{digits}e{exponent}") for digits in (1, 10)))
-    for sign in ("", "-")
-    for exponent in range(-30, 31)
-]
+
+def _decades() -> Iterator[tuple[str, int, float, float]]:
+    """Each sign and exponent of a number such as 1e-05, with the lowest and the highest value that it may have."""
+    for exponent in range(-30, 31):
+        low = float(f"1e{exponent}")
+        high = float(f"10e{exponent}")
+        yield "", exponent, low, high
+        yield "-", exponent, -high, -low
+
+
+_DECADES = list(_decades())
 
 
 @dataclass

@@ -374,7 +374,9 @@ def _are_distinct_constants(branches: list[Schema]) -> bool:
     constants = set()
     for branch in branches:
         match branch:
-            case {"const": str() | int() as constant} if "nullable" not in branch:
+            case {"nullable": True}:
+                return False
+            case {"const": str() | int() as constant}:
                 constants.add(constant)
     return len(constants) == len(branches)
 
