@@ -86,7 +86,7 @@ def measure_memory(files: Files, arguments: argparse.Namespace) -> None:
             workload = workloads.build(name, seed)
             server(workload.calls, workload.clients)
             in_use, cached = blocks_needed(workload.calls)
-            allowances["K/V"] = (cached_before + in_use) * block_bytes(files.config)
+            allowances["KV cache"] = (cached_before + in_use) * block_bytes(files.config)
             report_memory(f"after {name}", peak_bytes(server.process_id), allowances)
             cached_before += cached
 

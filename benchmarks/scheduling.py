@@ -60,7 +60,7 @@ def run(scheduler: Scheduler, sequences: list[Sequence]) -> int:
 
 
 def microseconds_a_token(size: Size, seed: int) -> float:
-    """The pool starts full of cached blocks, so that every new block evicts one."""
+    """The cache starts full of cached blocks, so that every new block evicts one."""
     words, reporter = partial(random.Random(seed).choices, range(30_000)), Reporter(Hooks())
     cache_manager = CacheManager(size.cached_blocks * BLOCK_TOKENS, True, reporter)
     images = ImageEncoder(None, ImageCache(0), reporter, 1)

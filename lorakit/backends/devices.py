@@ -17,7 +17,7 @@ class DeviceProfile:
     batch_tokens: int
     logit_bytes: int  # what the scores of prompts may take in one step
     tiles_per_step: int  # of images
-    cache_share: float  # of free memory, for the K/V cache unless its size is given
+    cache_share: float  # of free memory, for the KV cache unless its size is given
     reserved_bytes: int  # for a step's own work
     # A GPU's memory has a hard end, so everything that may fill it has to fit together.
     has_own_memory: bool

@@ -162,7 +162,7 @@ class Network(Protocol):
 
 
 class Executor(Protocol):
-    """A network that has been started on a backend, with its K/V cache."""
+    """A network that has been started on a backend, with its KV cache."""
 
     @property
     def cache(self) -> Cache: ...
@@ -196,7 +196,7 @@ class Backend(Protocol):
         """In bytes, of the memory that holds the weights and the caches."""
 
     def token_bytes(self, shape: CacheShape) -> int:
-        """What one token takes in the K/V cache."""
+        """What one token takes in the KV cache."""
 
     def start(self, network: Network, blocks: int, max_rows: int) -> Executor:
         """Allocates the cache, and prepares for steps of up to `max_rows`.

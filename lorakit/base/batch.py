@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 BLOCK_TOKENS = 16
 
-# Results of Backend.pack_adapter with their weights: none for the base model, several for a blend.
+# The terms of a weighted sum of adapters: each is a result of Backend.pack_adapter, and its weight.
+# There are none for the base model, and several for a blend.
 Terms: TypeAlias = tuple[tuple[Any, float], ...]
 
 
@@ -29,7 +30,7 @@ class BatchSpan:
 
     rows: int
     first_position: int
-    blocks: tuple[int, ...]
+    blocks: tuple[int, ...]  # the sequence's, in the KV cache
     terms: Terms = ()
     long_rope: bool = False
     # With M-RoPE, three positions for each row. Otherwise a row turns by its place in the sequence.

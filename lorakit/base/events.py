@@ -95,7 +95,7 @@ class EvictEvent(Event):
     reason: EvictionReason
     owner_request_id: str | None = None
     block_keys: tuple[str, ...] = ()
-    start: int = 0  # the K/V that went lay between these positions of its owner's tokens
+    start: int = 0  # the blocks that went lay between these positions of its owner's tokens
     stop: int = 0
     adapter_bytes: int = 0
     image_key: str | None = None  # the `key` of the image event that made it

@@ -135,7 +135,7 @@ class EngineOptions(Settings):
         None,
         SIZE,
         "The most memory for encoded images that are kept for reuse.",
-        shown="256MiB",
+        shown="256MiB, or a tenth of the free memory if that is less",
         page="vision.md",
     )
     max_image_tiles: int | None = setting(

@@ -181,7 +181,7 @@ class Sampling(RequestSettings):
     stop: tuple[str, ...] = setting(
         (),
         _STOP,
-        "End the answer at any of these strings, which is left out of its text.",
+        "End the answer when it has one of these strings. That string is left out of its text.",
     )
     ignore_eos: bool = setting(
         False,

@@ -7,7 +7,7 @@ from lorakit.display.wording import BASE
 
 ALARM = "#e5484d"
 HIT = "#2fa35c"
-POOL = "#5b8fb0"
+KV_CACHE = "#5b8fb0"
 _GREY = "#8a8f98"
 _PALETTE = ("#3b82f6", "#e08a00", "#a560e8", "#0fa8a8", "#e0609f", "#8ba619", "#b5764a", "#7478f0")
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lorakit.base.batch import BLOCK_TOKENS
-from lorakit.display.colors import POOL, adapter_colors
+from lorakit.display.colors import KV_CACHE, adapter_colors
 from lorakit.display.markup import FAINT, Html, aside, chip, join, table, tag, view
 from lorakit.display.printable import plain
 from lorakit.display.wording import byte_size, counted
@@ -23,16 +23,16 @@ class EngineView:
         self._shown_adapters = adapters[:_MOST_ADAPTERS_SHOWN]
         self._adapter_count = len(adapters)
         self._colors = adapter_colors(self._shown_adapters)
-        pool_blocks = stats["kv_cache_tokens"] / BLOCK_TOKENS
-        self._share_in_use = stats["kv_blocks_in_use"] / pool_blocks
-        self._share_cached = stats["kv_blocks_cached"] / pool_blocks
+        total_blocks = stats["kv_cache_tokens"] / BLOCK_TOKENS
+        self._share_in_use = stats["kv_blocks_in_use"] / total_blocks
+        self._share_cached = stats["kv_blocks_cached"] / total_blocks
 
     def html(self) -> str:
         chips = [join([chip(name, self._colors[name]), " "]) for name in self._shown_adapters]
         rows = [
             ("Adapters", join([*chips, self._after_adapters()])),
             *self._rows(),
-            ("Pool use", self._bar_html()),
+            ("Cache use", self._bar_html()),
         ]
         return view(tag("b", self._stats["model"]), aside(self._subtitle()), table(rows))
 
@@ -42,7 +42,7 @@ class EngineView:
         grid.add_row(plain("Adapters", "bold"), Text.assemble(*names, self._after_adapters()))
         for name, value in self._rows():
             grid.add_row(plain(name, "bold"), plain(value))
-        grid.add_row(plain("Pool use", "bold"), self._bar_rich())
+        grid.add_row(plain("Cache use", "bold"), self._bar_rich())
         return Group(plain(self._stats["model"], "bold"), plain(self._subtitle(), "dim"), grid)
 
     def _subtitle(self) -> str:
@@ -66,7 +66,7 @@ class EngineView:
             f"{counted(stats['prompt_tokens'], 'prompt token')} from the cache"
         )
         adapter_bytes = byte_size(stats["adapter_bytes"])
-        pool = (
+        kv_cache = (
             f"{byte_size(stats['kv_bytes'])}: {self._share_in_use:.0%} in use and "
             f"{self._share_cached:.0%} cached, of {stats['kv_cache_tokens']:,} tokens"
         )
@@ -77,7 +77,7 @@ class EngineView:
                 "Adapter weights",
                 f"{adapter_bytes} for the {stats['adapters_resident']:,} in memory",
             ),
-            ("K/V pool", pool),
+            ("KV cache", kv_cache),
         ]
         if stats["image_cache_memory"]:
             limit = byte_size(stats["image_cache_memory"])
@@ -87,8 +87,8 @@ class EngineView:
     def _bar_html(self) -> Html:
         return tag(
             "div",
-            tag("div", style=f"width:{self._share_in_use:.1%};background:{POOL};opacity:1"),
-            tag("div", style=f"width:{self._share_cached:.1%};background:{POOL};opacity:0.5"),
+            tag("div", style=f"width:{self._share_in_use:.1%};background:{KV_CACHE};opacity:1"),
+            tag("div", style=f"width:{self._share_cached:.1%};background:{KV_CACHE};opacity:0.5"),
             style=f"display:flex;width:260px;height:10px;margin-top:5px;background:{FAINT}",
         )
 
@@ -96,4 +96,4 @@ class EngineView:
         in_use = round(self._share_in_use * _BAR_CELLS)
         held = round((self._share_in_use + self._share_cached) * _BAR_CELLS)
         bar = "█" * in_use + "▒" * (held - in_use)
-        return plain(bar.ljust(_BAR_CELLS, "·"), POOL)
+        return plain(bar.ljust(_BAR_CELLS, "·"), KV_CACHE)

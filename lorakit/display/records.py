@@ -57,8 +57,8 @@ class RequestActivity:
         return self.stop - self.start
 
 
-class PoolSample(NamedTuple):
-    """The K/V pool in blocks, from the start of a step until the start of the next."""
+class CacheSample(NamedTuple):
+    """The KV cache in blocks, from the start of a step until the start of the next."""
 
     start: float
     in_use: int
@@ -70,7 +70,7 @@ class Activity(NamedTuple):
     """All that a timeline shows."""
 
     requests: list[RequestActivity]
-    pool_samples: list[PoolSample]
+    cache_samples: list[CacheSample]
     eviction_times: list[float]
 
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from lorakit.display.colors import adapter_colors
-from lorakit.display.records import Activity, PoolSample, RequestActivity
+from lorakit.display.records import Activity, CacheSample, RequestActivity
 from lorakit.display.wording import duration, short_id
 
 MOST_LANES = 40
@@ -64,8 +64,8 @@ class Timeline:
         # For each column, the most blocks in use, and the most in use or cached.
         self.blocks_in_use = [0] * columns
         self.blocks_held = [0] * columns
-        self.pool_blocks = max((sample.total for sample in activity.pool_samples), default=0)
-        self._plot_pool(activity.pool_samples)
+        self.total_blocks = max((sample.total for sample in activity.cache_samples), default=0)
+        self._plot_cache(activity.cache_samples)
 
         self.notes = []
         request_count = len(activity.requests)
@@ -102,7 +102,7 @@ class Timeline:
                 phases[column] = interval.phase
         return phases
 
-    def _plot_pool(self, samples: list[PoolSample]) -> None:
+    def _plot_cache(self, samples: list[CacheSample]) -> None:
         stops = [sample.start for sample in samples[1:]] + [math.inf]
         for sample, stop in zip(samples, stops, strict=False):
             held = sample.in_use + sample.cached

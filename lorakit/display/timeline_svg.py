@@ -1,10 +1,10 @@
-"""A timeline as SVG: a lane for each request, over a plot of the K/V pool."""
+"""A timeline as SVG: a lane for each request, over a plot of the KV cache."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from lorakit.display.colors import ALARM, HIT, POOL
+from lorakit.display.colors import ALARM, HIT, KV_CACHE
 from lorakit.display.markup import FAINT, MONOSPACE, Html, aside, join, tag
 from lorakit.display.records import Activity
 from lorakit.display.timeline import Lane, Timeline
@@ -42,13 +42,13 @@ def _drawing(timeline: Timeline) -> Html:
     shapes = list(_axis(timeline, bottom))
     for index, lane in enumerate(timeline.lanes):
         shapes.append(_lane(lane, index, timeline.colors[lane.adapter]))
-    shapes += _pool(timeline, plot_top)
+    shapes += _cache_use(timeline, plot_top)
     return tag(
         "svg",
         tag("g", *shapes, transform=f"translate({_MARGIN})"),
         viewBox=f"0 0 {width} {bottom + _GAP}",
         role="img",
-        aria_label="A timeline of requests, over the use of the K/V pool",
+        aria_label="A timeline of requests, over the use of the KV cache",
         fill="currentColor",
         style=f"display:block;width:100%;max-width:{width}px;font-size:11px;margin-top:6px",
     )
@@ -110,17 +110,17 @@ def _phase_path(phase: str, outline: str, color: str) -> Html:
     return tag("path", d=outline, **attributes)
 
 
-def _pool(timeline: Timeline, top: int) -> Iterator[Html]:
+def _cache_use(timeline: Timeline, top: int) -> Iterator[Html]:
     peak = max(timeline.blocks_held)
     bottom = top + _PLOT_HEIGHT
     yield _area(timeline.blocks_held, peak, bottom, opacity=0.3)
     yield _area(timeline.blocks_in_use, peak, bottom, opacity=0.75)
     if timeline.eviction_columns:
         yield _eviction_marks(timeline.eviction_columns, top - 1)
-    yield tag("text", "K/V pool", x=-_MARGIN, y=top + 10, font_weight=600)
+    yield tag("text", "KV cache", x=-_MARGIN, y=top + 10, font_weight=600)
     yield _area_key("cached", top + 18, opacity=0.3)
     yield _area_key("in use", top + 35, opacity=0.85)
-    scale = f"{peak:,} of {timeline.pool_blocks:,} blocks"
+    scale = f"{peak:,} of {timeline.total_blocks:,} blocks"
     yield tag("text", scale, x=_COLUMNS + 10, y=top + 8, opacity=0.75)
 
 
@@ -129,11 +129,11 @@ def _area(blocks: list[int], peak: int, bottom: int, opacity: float) -> Html:
     outline = f"M0 {bottom}"
     for height, run in groupby(heights):
         outline += f"V{bottom - height}h{len(list(run))}"
-    return tag("path", d=f"{outline}V{bottom}z", fill=POOL, opacity=opacity)
+    return tag("path", d=f"{outline}V{bottom}z", fill=KV_CACHE, opacity=opacity)
 
 
 def _area_key(name: str, y: int, opacity: float) -> Html:
-    square = tag("rect", x=-_MARGIN, y=y, width=10, height=10, fill=POOL, opacity=opacity)
+    square = tag("rect", x=-_MARGIN, y=y, width=10, height=10, fill=KV_CACHE, opacity=opacity)
     return join([square, tag("text", name, x=15 - _MARGIN, y=y + 9, opacity=0.75)])
 
 

@@ -8,7 +8,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
-from lorakit.display.colors import ALARM, HIT, POOL
+from lorakit.display.colors import ALARM, HIT, KV_CACHE
 from lorakit.display.printable import plain
 from lorakit.display.records import Activity
 from lorakit.display.timeline import Lane, Timeline
@@ -58,8 +58,8 @@ def _grid(timeline: Timeline) -> Table:
     if timeline.eviction_columns:
         grid.add_row("", "", _evictions(timeline))
     peak = max(timeline.blocks_in_use)
-    caption = f"peak {peak:,} of {timeline.pool_blocks:,} blocks"
-    grid.add_row("K/V pool", "", _pool(timeline, peak), plain(caption, "dim"))
+    caption = f"peak {peak:,} of {timeline.total_blocks:,} blocks"
+    grid.add_row("KV cache", "", _cache_use(timeline, peak), plain(caption, "dim"))
     axis = "0" + duration(timeline.clock.busy_seconds).rjust(timeline.columns - 1)
     grid.add_row("", "", plain(axis, "dim"))
     return grid
@@ -84,8 +84,8 @@ def _evictions(timeline: Timeline) -> Text:
     return plain("".join(cells), ALARM)
 
 
-def _pool(timeline: Timeline, peak: int) -> Text:
+def _cache_use(timeline: Timeline, peak: int) -> Text:
     tallest = len(_BARS) - 1
-    # Rounded up, so that a pool that is in use at all shows.
+    # Rounded up, so that a cache that is in use at all shows.
     heights = [math.ceil(tallest * blocks / (peak or 1)) for blocks in timeline.blocks_in_use]
-    return plain("".join(_BARS[height] for height in heights), POOL)
+    return plain("".join(_BARS[height] for height in heights), KV_CACHE)

@@ -18,7 +18,7 @@ from lorakit.engine.loop.driver import Driver
 from lorakit.engine.loop.forks import ForkGuard
 from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.model_choice import choose_model
-from lorakit.engine.speculation.assembly import load_draft, make_drafter
+from lorakit.engine.speculation.assembly import load_draft_model, make_drafter
 from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.lora.watcher import Watcher
@@ -42,18 +42,19 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     registry = AdapterRegistry(reader, directory, reporter.hooks, is_watched=options.watch)
     for name, adapter in options.adapters.items():
         registry.load(name, adapter)
-    draft = load_draft(model, options)
-    memory = sizes.plan_memory(model, draft, options, registry)
-    registry.memory.limit = memory.adapter_bytes
-    drafter, draft_adapters = make_drafter(model, draft, options, memory)
+    draft_model = load_draft_model(model, options)
+    memory_plan = sizes.plan_memory(model, draft_model, options, registry)
+    registry.memory.limit = memory_plan.adapter_bytes
+    drafter, draft_adapters = make_drafter(model, draft_model, options, memory_plan)
     for name in options.draft_adapters:
         registry.require_known(name)
-    stepper = make_stepper(model, options, memory, registry.memory, drafter, reporter)
+    stepper = make_stepper(model, options, memory_plan, registry.memory, drafter, reporter)
     driver = Driver(stepper, ForkGuard(holds_gpu=not model.decoder.backend.profile.survives_fork))
 
-    base = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
+    no_adapter = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
     placer = ImagePlacer(model.vision) if model.vision else None
-    intake = Intake(registry, base, default_adapter, LengthLimits(model.lengths, memory.pool_tokens), placer)
+    limits = LengthLimits(model.lengths, memory_plan.kv_cache_tokens)
+    intake = Intake(registry, no_adapter, default_adapter, limits, placer)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()

@@ -33,7 +33,7 @@ class Runner:
     def run(self, spans: list[Span]) -> list[Outcome]:
         if self.executor.wants_prefixes_together:
             spans = sorted(spans, key=lambda span: span.sequence.blocks)
-        spans = sorted(spans, key=_adapter_of)
+        spans = sorted(spans, key=_adapter_digest)  # stable, so that order holds within an adapter
         batch = _build_batch(spans)
         plan = [_plan_sampling(span) for span in spans]
         results = self._backend.sample(self.executor.forward(batch), plan)
@@ -43,13 +43,13 @@ class Runner:
         ]
 
 
-def make_runner(decoder: AnyDecoder, pool_tokens: int, options: EngineOptions) -> Runner:
-    max_rows = sizes.batch_tokens(decoder, options)
-    executor = decoder.backend.start(decoder, blocks_for(pool_tokens), max_rows)
+def make_runner(decoder: AnyDecoder, kv_cache_tokens: int, options: EngineOptions) -> Runner:
+    max_rows = sizes.max_batch_tokens(decoder, options)
+    executor = decoder.backend.start(decoder, blocks_for(kv_cache_tokens), max_rows)
     return Runner(decoder.backend, executor)
 
 
-def _adapter_of(span: Span) -> bytes:
+def _adapter_digest(span: Span) -> bytes:
     lease = span.sequence.lease
     return lease.digest if lease else b""
 
@@ -62,7 +62,7 @@ def _build_batch(spans: list[Span]) -> Batch:
     for span in spans:
         offset = len(token_ids) - span.start  # from a position in the sequence to a row
         token_ids += span.token_ids
-        for start, stop in pairwise(_edges(span)):
+        for start, stop in pairwise(_boundaries(span)):
             batch_spans.append(_batch_span(span.sequence, start, stop))
         positions = span.logit_positions
         logit_rows += range(offset + positions.start, offset + positions.stop)
@@ -72,10 +72,10 @@ def _build_batch(spans: list[Span]) -> Batch:
     return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows), tuple(image_rows))
 
 
-def _edges(span: Span) -> list[int]:
-    """Where its BatchSpans start and stop.
+def _boundaries(span: Span) -> list[int]:
+    """Where a span is cut into BatchSpans, with its own start and stop.
 
-    All rows of one have the same adapter and see the same images.
+    All rows of a BatchSpan must have the same adapter and see the same images.
     """
     if span.stop - span.start == 1:
         return [span.start, span.stop]
@@ -92,12 +92,13 @@ def _batch_span(sequence: Sequence, start: int, stop: int) -> BatchSpan:
     terms = lease.packed if lease else ()
     rotary = images.rotary_in(start, stop) if images else ()
     view = images.view_at(start) if images else None
-    return BatchSpan(stop - start, start, tuple(sequence.blocks), terms, sequence.long_rope, rotary, view)
+    blocks = tuple(sequence.blocks)
+    return BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view)
 
 
 def _plan_sampling(span: Span) -> RequestPlan:
     sequence = span.sequence
-    read = span.logit_positions
+    logit_positions = span.logit_positions
     return RequestPlan(
         settings=sequence.sampling,
         seed=sequence.seed,
@@ -105,7 +106,8 @@ def _plan_sampling(span: Span) -> RequestPlan:
         prompt_length=sequence.prompt_length,
         end_tokens=sequence.end_tokens,
         vocabulary_size=sequence.vocabulary_size,
-        positions=range(read.start + 1, read.stop + 1),  # logits are about the next token
+        # The logits at a position predict the token at the next.
+        positions=range(logit_positions.start + 1, logit_positions.stop + 1),
         drafts=span.drafts,
         allowed_tokens=sequence.grammar.allowed if sequence.grammar else None,
     )

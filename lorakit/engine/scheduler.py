@@ -23,7 +23,7 @@ class _StepPlan:
 
     tokens_left: int
     prompt_logits_left: int
-    images: ImageEncoder
+    image_encoder: ImageEncoder
     spans: list[Span] = field(default_factory=list)
 
     @property
@@ -39,7 +39,7 @@ class _StepPlan:
         if scores_prompt:
             stop = min(stop, first_logit + self.prompt_logits_left)
         if sequence.images and stop > start:
-            stop = self.images.reach(sequence, start, stop)
+            stop = self.image_encoder.reach(sequence, start, stop)
         if scores_prompt:
             self.prompt_logits_left -= max(0, stop - first_logit)
         if stop > start:
@@ -57,15 +57,15 @@ class Scheduler:
     def __init__(
         self,
         cache_manager: CacheManager,
-        adapters: AdapterMemory,
-        images: ImageEncoder,
+        adapter_memory: AdapterMemory,
+        image_encoder: ImageEncoder,
         reporter: Reporter,
         max_batch_tokens: int,
         max_prompt_logits: int,
     ) -> None:
         self.cache_manager = cache_manager
-        self.adapters = adapters
-        self.images = images
+        self.adapter_memory = adapter_memory
+        self.image_encoder = image_encoder
         # These two are ordered sets. A sequence runs while it holds blocks.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -82,13 +82,13 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
         self.cache_manager.release(sequence)
-        self.images.release(sequence)
+        self.image_encoder.release(sequence)
 
     def schedule(self) -> list[Span]:
         """The spans of the next step. The cache has room for each."""
         for sequence in list(self.running):
             self._reserve_or_preempt(sequence)
-        plan = _StepPlan(self._max_batch_tokens, self._max_prompt_logits, self.images)
+        plan = _StepPlan(self._max_batch_tokens, self._max_prompt_logits, self.image_encoder)
         self._plan_running(plan)
         self.awaiting_adapter = []
         if self.waiting:
@@ -141,7 +141,7 @@ class Scheduler:
         for sequence in self.waiting:
             if plan.is_full:
                 break
-            adapter_state = self.adapters.activate(sequence.lease) if sequence.lease else "ready"
+            adapter_state = self.adapter_memory.activate(sequence.lease) if sequence.lease else "ready"
             if adapter_state == "full":
                 break  # its turn comes when those running have ended, so nothing may overtake it
             if adapter_state == "loading":
@@ -160,12 +160,12 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, prefix: PrefixMatch) -> bool:
         """Start to run the sequence, if there is room for its images and all of its tokens."""
-        if not self.images.has_room(sequence, self.running):
+        if not self.image_encoder.has_room(sequence, self.running):
             return False
         if not self.cache_manager.reserve(sequence, len(sequence.tokens), prefix):
             return False
         self._reporter.admitted(sequence, prefix, self.cache_manager.prefix_caching)
-        self.images.admit(sequence)
+        self.image_encoder.admit(sequence)
         sequence.reused_tokens = prefix.cached_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = prefix.cached_tokens

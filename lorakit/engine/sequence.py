@@ -38,8 +38,8 @@ class Sequence:
     lease: Lease | None
     adapter_start: int  # an activated LoRA leaves the tokens before this to the base
     vocabulary_size: int
-    long_rope: bool
-    text: TextStream
+    long_rope: bool  # whether it runs on LongRoPE's long frequencies
+    text: TextStream  # turns the answer's tokens into text, and watches for stop strings
     id: str
     tokenizer: PreTrainedTokenizerBase
     grammar: Grammar | None = None
@@ -48,14 +48,14 @@ class Sequence:
     submitted_at: float = field(default_factory=time.perf_counter)
 
     # The call that submits it.
-    index: int = 0
+    index: int = 0  # its place in that call's batch
     deliver: Callable[[Delta], None] = lambda delta: None
     streaming: bool = False
     is_awaited: bool = False  # so no blocked caller will run steps for it
 
     # The cache manager.
     computed: int = 0  # how many tokens have their keys and values in `blocks`
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # of the KV cache
     block_keys: list[bytes] = field(default_factory=list)
 
     # The scheduler.

@@ -19,15 +19,15 @@ _IMAGE_CACHE_BYTES = 256 * 2**20
 class MemoryPlan:
     """How the memory that the weights and the first adapters have left is shared out."""
 
-    pool_tokens: int
-    draft_pool_tokens: int
+    kv_cache_tokens: int
+    draft_cache_tokens: int
     adapter_bytes: int
     image_bytes: int
 
 
 def plan_memory(
     model: Model,
-    draft: Model | None,
+    draft_model: Model | None,
     options: EngineOptions,
     registry: AdapterRegistry,
 ) -> MemoryPlan:
@@ -48,32 +48,34 @@ def plan_memory(
         claims["image_cache_memory"] = image_bytes
     room = usable - sum(claims.values())
 
-    own_bytes = token_bytes(model.decoder)
-    draft_bytes = token_bytes(draft.decoder) if draft else 0
+    bytes_per_token = token_bytes(model.decoder)
+    draft_bytes_per_token = token_bytes(draft_model.decoder) if draft_model else 0
     budget = int(profile.cache_share * free)
     context = model.lengths.context
-    pool_tokens = options.kv_cache_tokens or _default_tokens(
+    kv_cache_tokens = options.kv_cache_tokens or _default_tokens(
         budget,
         room,
-        own_bytes + draft_bytes,
+        bytes_per_token + draft_bytes_per_token,
         context,
     )
-    draft_tokens = 0
-    if draft:
-        draft_tokens = min(pool_tokens, _default_tokens(budget, room, draft_bytes, context))
+    draft_cache_tokens = 0
+    if draft_model:
+        affordable = _default_tokens(budget, room, draft_bytes_per_token, context)
+        draft_cache_tokens = min(kv_cache_tokens, affordable)
 
     # Checked on a CPU too: untouched pages cost nothing now, but once they filled, the system
     # would kill the process.
-    pool_bytes = pool_tokens * own_bytes
+    kv_bytes = kv_cache_tokens * bytes_per_token
     if profile.has_own_memory:
-        pool_bytes += draft_tokens * draft_bytes
-    if pool_bytes > room:
-        raise _does_not_fit(pool_tokens, pool_bytes, claims, free, room // (own_bytes + draft_bytes))
+        kv_bytes += draft_cache_tokens * draft_bytes_per_token
+    if kv_bytes > room:
+        most_tokens = room // (bytes_per_token + draft_bytes_per_token)
+        raise _does_not_fit(kv_cache_tokens, kv_bytes, claims, free, most_tokens)
 
     adapter_bytes = registry.memory.limit
     if profile.has_own_memory and not options.adapter_memory:
-        adapter_bytes = min(adapter_bytes, loaded_bytes + room - pool_bytes)
-    return MemoryPlan(pool_tokens, draft_tokens, adapter_bytes, image_bytes)
+        adapter_bytes = min(adapter_bytes, loaded_bytes + room - kv_bytes)
+    return MemoryPlan(kv_cache_tokens, draft_cache_tokens, adapter_bytes, image_bytes)
 
 
 def default_adapter_bytes(decoder: AnyDecoder) -> int:
@@ -85,11 +87,11 @@ def token_bytes(decoder: AnyDecoder) -> int:
     return decoder.backend.token_bytes(decoder.cache_shape)
 
 
-def batch_tokens(decoder: AnyDecoder, options: EngineOptions) -> int:
+def max_batch_tokens(decoder: AnyDecoder, options: EngineOptions) -> int:
     return options.max_batch_tokens or decoder.backend.profile.batch_tokens
 
 
-def scored_tokens(decoder: AnyDecoder) -> int:
+def max_prompt_logits(decoder: AnyDecoder) -> int:
     """How many prompt positions may have their float32 logits in one step."""
     row_bytes = 4 * decoder.modules.vocabulary_size
     return max(BLOCK_TOKENS, decoder.backend.profile.logit_bytes // row_bytes)

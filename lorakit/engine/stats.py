@@ -38,12 +38,12 @@ def gather_stats(
         "preemptions": scheduler.preemptions,
         **_speculation_stats(stepper.speculator),
         "weight_bytes": model.decoder.weight_bytes + vision_bytes,
-        "kv_cache_tokens": limits.pool_tokens,
+        "kv_cache_tokens": limits.kv_cache_tokens,
         "kv_blocks_in_use": usage.blocks_in_use,
         "kv_blocks_cached": usage.blocks_cached,
         "kv_blocks_evicted": usage.blocks_evicted,
         "kv_bytes": usage.tokens_held * token_bytes(model.decoder),
-        **_image_stats(scheduler.images),
+        **_image_stats(scheduler.image_encoder),
         **_adapter_stats(registry, stepper),
     }
 
@@ -58,13 +58,13 @@ def _speculation_stats(speculator: Speculator | None) -> dict[str, Any]:
     }
 
 
-def _image_stats(images: ImageEncoder) -> dict[str, Any]:
+def _image_stats(encoder: ImageEncoder) -> dict[str, Any]:
     return {
-        "image_tiles_encoded": images.tiles_encoded,
-        "image_tiles_pinned": images.cache.pinned,
-        "image_tiles_evicted": images.cache.evictions,
-        "image_cache_memory": images.cache.limit,
-        "image_bytes": images.cache.nbytes,
+        "image_tiles_encoded": encoder.tiles_encoded,
+        "image_tiles_pinned": encoder.cache.pinned,
+        "image_tiles_evicted": encoder.cache.evictions,
+        "image_cache_memory": encoder.cache.limit,
+        "image_bytes": encoder.cache.nbytes,
     }
 
 
@@ -76,7 +76,7 @@ def _adapter_stats(registry: AdapterRegistry, stepper: Stepper) -> dict[str, Any
     return {
         "adapters_resident": len(resident),
         "adapters_pinned": len(pinned),
-        "adapters_evicted": stepper.scheduler.adapters.evictions,
-        "adapter_memory": stepper.scheduler.adapters.limit,
+        "adapters_evicted": stepper.scheduler.adapter_memory.evictions,
+        "adapter_memory": stepper.scheduler.adapter_memory.limit,
         "adapter_bytes": sum(weights.nbytes for weights in resident),
     }

@@ -37,7 +37,7 @@ def _reason_to_refuse(config: Any) -> str | None:
         return _reason_to_refuse_composite(config)
     heads = getattr(config, "num_attention_heads", None)
     if not heads or not getattr(config, "max_position_embeddings", None):
-        return "it has no ordinary attention over positions, so a paged K/V cache cannot serve it"
+        return "it has no ordinary attention over positions, so a paged KV cache cannot serve it"
     kv_heads = getattr(config, "num_key_value_heads", None) or 1
     if heads % kv_heads:
         return "num_attention_heads is not a multiple of num_key_value_heads"

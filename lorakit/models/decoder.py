@@ -7,6 +7,8 @@ from lorakit.base.batch import Batch
 from lorakit.models.layers.block import Block, ResidualStream
 from lorakit.models.packing import Packed, Packer
 
+_NO_CAP = 0.0
+
 
 @dataclass(frozen=True)
 class DecoderParts:
@@ -19,7 +21,7 @@ class DecoderParts:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on what each layer adds to the residual stream
     logit_scale: float = 1.0
-    logit_cap: float = 0.0  # logits become cap * tanh(logit / cap), unless it is 0
+    logit_cap: float = _NO_CAP  # with a cap, logits become cap * tanh(logit / cap)
 
 
 class Decoder:
@@ -40,18 +42,18 @@ class Decoder:
         """
         parts = self._parts
         hidden = ops.embed(parts.embedding.weights, batch.token_ids, parts.embedding.site)
-        ops.rescale(hidden, parts.embedding_scale, 0.0)
+        ops.rescale(hidden, parts.embedding_scale, _NO_CAP)
         for first_row, values in batch.image_rows:
             ops.overwrite(hidden, first_row, values)
 
         stream = ResidualStream(ops, batch, hidden, parts.residual_scale)
         last_block = parts.blocks[-1]
         for block in parts.blocks:
-            block.forward(stream, block is last_block)
+            block.forward(stream, is_last=block is last_block)
 
         rows = stream.normalized(parts.final_norm)
         if not stream.has_only_logit_rows:
             rows = ops.select(rows, batch.logit_rows)
-        logits = ops.linear(rows, *parts.head)
+        logits = ops.linear(rows, parts.head.weights, parts.head.site)
         ops.rescale(logits, parts.logit_scale, parts.logit_cap)
         return logits

@@ -16,7 +16,7 @@ _COUNTER = "C"
 
 
 def chrome_trace(events: list[Event], model: str) -> dict[str, Any]:
-    """A thread for each request, one for the engine, and a counter for the pool. No token ids."""
+    """A thread for each request, one for the engine, and a counter for the KV cache. No token ids."""
     histories = gather_histories(events)
     times = [history.start for history in histories] + [event.time for event in events]
     origin = min(times, default=0.0)

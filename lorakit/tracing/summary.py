@@ -6,7 +6,7 @@ from statistics import median
 from lorakit.base.events import DecodeEvent, DraftEvent, Event, EvictEvent, PrefillEvent
 from lorakit.display.records import (
     Activity,
-    PoolSample,
+    CacheSample,
     RequestActivity,
     TraceSummary,
 )
@@ -28,7 +28,7 @@ def summarize(
         totals = [_counts(events, histories), _times(histories), *_speculation(events)]
     activity = Activity(
         requests=[_request_activity(history) for history in histories],
-        pool_samples=_pool_samples(events),
+        cache_samples=_cache_samples(events),
         eviction_times=[event.time for event in events if isinstance(event, EvictEvent)],
     )
     heading = f"{model}: {counted(len(histories), 'request')}, {counted(len(events), 'event')}"
@@ -98,11 +98,11 @@ def _request_activity(history: RequestHistory) -> RequestActivity:
     )
 
 
-def _pool_samples(events: list[Event]) -> list[PoolSample]:
+def _cache_samples(events: list[Event]) -> list[CacheSample]:
     # Every span of a step carries the same figures, so one event of each step will do.
     steps = {event.step: event for event in events if isinstance(event, PrefillEvent | DecodeEvent)}
     return [
-        PoolSample(
+        CacheSample(
             start=event.time - event.seconds,
             in_use=event.kv_blocks_in_use,
             cached=event.kv_blocks_cached,

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lorakit.backends.sampling import on_device, on_host
 from lorakit.backends.sampling.on_device import sample_rows
-from lorakit.backends.sampling.plan import NO_TOKEN_FITS, NOT_FINITE, RequestPlan, Row
+from lorakit.backends.sampling.plan import NO_TOKEN_FITS, NOT_FINITE, LogitRow, RequestPlan
 from lorakit.base.errors import GenerationError
 from lorakit.base.settings import Sampling
 
@@ -25,7 +25,7 @@ def request(size=WIDTH, grammar=None, seed=7, tokens=(3, 4, 4, 9, 9, 9, 11), dra
 
 
 def row_of(request, drafts=(), given=None):
-    return Row(request, len(request.tokens) + len(drafts), drafts, given)
+    return LogitRow(request, len(request.tokens) + len(drafts), drafts, given)
 
 
 def logits_of(rows, seed=0):

@@ -10,8 +10,8 @@ from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence
 
 
-def make_manager(pool_tokens=128, prefix_caching=True):
-    return CacheManager(pool_tokens, prefix_caching, Reporter(Hooks()))
+def make_manager(kv_cache_tokens=128, prefix_caching=True):
+    return CacheManager(kv_cache_tokens, prefix_caching, Reporter(Hooks()))
 
 
 def make_sequence(tokens):
@@ -53,7 +53,7 @@ def test_a_prefix_is_found_once_it_is_committed_and_never_covers_the_last_token(
 
 
 def test_a_reservation_that_does_not_fit_changes_nothing():
-    manager, cached = make_manager(pool_tokens=64), make_sequence(range(40))
+    manager, cached = make_manager(kv_cache_tokens=64), make_sequence(range(40))
     assert admit(manager, cached)
     manager.commit(cached, 40)
     manager.release(cached)

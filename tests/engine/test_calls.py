@@ -109,9 +109,9 @@ def test_a_bad_request_says_what_is_wrong(engine, prompt, settings, message):
 
 
 @pytest.mark.parametrize(
-    ("option", "message"), [("max_model_len", "context holds 40"), ("kv_cache_tokens", "pool holds 40")]
+    ("option", "message"), [("max_model_len", "context holds 40"), ("kv_cache_tokens", "KV cache holds 40")]
 )
-def test_the_context_and_the_pool_each_bound_a_request(make_engine, option, message):
+def test_the_context_and_the_cache_each_bound_a_request(make_engine, option, message):
     engine = make_engine(**{option: 40})
     with pytest.raises(LorakitError, match=f"30 tokens and max_tokens=11 need 41 tokens, but .*{message}"):
         engine.generate(tiny.tokens(30), max_tokens=11)

@@ -54,7 +54,7 @@ def test_the_least_recently_used_goes_first(room_for_two, folder):
         ("adapter", "b", ids[3]),
         ("adapter", "a", ids[4]),
     ]
-    assert engine.generate(tiny.TEXT, adapter="a", max_tokens=1).cached_tokens > 0  # its K/V outlived it
+    assert engine.generate(tiny.TEXT, adapter="a", max_tokens=1).cached_tokens > 0  # its cached prefix outlived it
 
 
 @pytest.mark.parametrize("how", ["directory", "named"])

@@ -101,7 +101,7 @@ def test_another_model_runs_on_transformers_layers_and_says_so_once(make_engine,
         ("mamba", {"num_attention_heads": None}, "no ordinary attention"),
         ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 104}, "attention sinks"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ("bert", {"is_decoder": False}, "not ordinary|paged K/V"),
+        ("bert", {"is_decoder": False}, "not ordinary|paged KV"),
     ],
 )
 def test_what_a_paged_cache_cannot_serve_is_refused(tmp_path, family, config, message):

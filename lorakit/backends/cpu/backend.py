@@ -76,14 +76,14 @@ class CpuBackend:
         return _core.Activation[name]
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
-        return _core.Adapter([self._site(site, update) for site, update in updates.items()])
+        return _core.Adapter([self._core_update(site, update) for site, update in updates.items()])
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> _core.Cache:
         layout = _core.Format.float32 if self.dtype == torch.float32 else _core.Format.bfloat16
         return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, layout)
 
     def begin(self, batch: Batch, cache: _core.Cache) -> _core.Pass:
-        return _core.Pass(self._workspace, cache, [_span(span) for span in batch.spans])
+        return _core.Pass(self._workspace, cache, [_core_span(span) for span in batch.spans])
 
     def project(
         self,
@@ -92,7 +92,7 @@ class CpuBackend:
         terms: Terms,
         site: int,
     ) -> torch.Tensor:
-        span = _span(BatchSpan(len(inputs), 0, (), terms))
+        span = _core_span(BatchSpan(len(inputs), 0, (), terms))
         ops = _core.Pass(self._workspace_for(len(inputs)), None, [span])
         outputs = ops.linear(_rows(ops, inputs), matrix, site)
         return torch.from_numpy(ops.read(outputs))
@@ -113,7 +113,7 @@ class CpuBackend:
     ) -> _core.Cache:
         blocks = blocks_for(tokens)
         cache = self.allocate_cache(shape, blocks)
-        span = _span(BatchSpan(tokens, 0, tuple(range(blocks))))
+        span = _core_span(BatchSpan(tokens, 0, tuple(range(blocks))))
         for layer, keys_and_values in enumerate(layers):
             ops = _core.Pass(self._workspace_for(tokens), cache, [span])
             rows = _rows(ops, keys_and_values)
@@ -121,7 +121,7 @@ class CpuBackend:
             ops.read(rows)  # which runs the queue
         return cache
 
-    def _site(self, site: int, update: Update) -> Any:
+    def _core_update(self, site: int, update: Update) -> Any:
         """An update as the core takes it."""
         pairs = []
         for pair in update.pairs:
@@ -161,7 +161,7 @@ class CpuExecutor:
         return ops.read(self.network.logits(ops, batch))
 
 
-def _span(span: BatchSpan) -> Any:
+def _core_span(span: BatchSpan) -> Any:
     image = span.image and (span.image.memory, span.image.first, span.image.stop)
     return span.rows, span.first_position, span.blocks, span.terms, span.long_rope, span.rotary, image
 

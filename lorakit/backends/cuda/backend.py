@@ -36,7 +36,7 @@ class CudaBackend(TorchBackend):
         return padded.token_bytes(self.dtype)
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> CudaCache:
-        with self.allocating("the K/V cache", LOWER_THE_SIZES, OptionError):
+        with self.allocating("the KV cache", LOWER_THE_SIZES, OptionError):
             return CudaCache(shape, blocks, self.dtype, self._gpu)
 
     def begin(self, batch: Batch, cache: CudaCache) -> CudaPass:

@@ -20,7 +20,7 @@ class CudaCache:
             raise ModelError(f"{limit}, and these have {shape.head_size}")
         self.shape = shape
         self.gpu = gpu
-        # For rows that only pad. The engine's pool does not know of it.
+        # For rows that only pad. The engine's cache manager does not know of it.
         self.scratch_block = max(blocks, LEAST_BLOCKS)
         head_size = padded_head_size(shape.head_size)
         size = (shape.layers, 2, self.scratch_block + 1, BLOCK_TOKENS, shape.heads, head_size)

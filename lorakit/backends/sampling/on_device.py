@@ -19,7 +19,7 @@ from lorakit.backends.sampling.plan import (
     LEAST_TEMPERATURE,
     NO_TOKEN_FITS,
     NOT_FINITE,
-    Row,
+    LogitRow,
     RowResult,
     Sampled,
     SamplingPlan,
@@ -39,7 +39,7 @@ def sample(logits: torch.Tensor, plan: SamplingPlan) -> list[Sampled]:
     return [request.collect(list(islice(results, len(request.positions)))) for request in plan]
 
 
-def sample_rows(logits: torch.Tensor, rows: Sequence[Row]) -> list[RowResult]:
+def sample_rows(logits: torch.Tensor, rows: Sequence[LogitRow]) -> list[RowResult]:
     if not rows:
         return []
     at_once = max(1, _SLICE_LOGITS // logits.shape[1])
@@ -72,7 +72,7 @@ class _Adjustment(NamedTuple):
 class _Slice:
     """Some rows of a step. It keeps no tensor, so the next slice works in the same memory."""
 
-    def __init__(self, rows: Sequence[Row], device: torch.device, width: int) -> None:
+    def __init__(self, rows: Sequence[LogitRow], device: torch.device, width: int) -> None:
         self._rows = rows
         self._device = device
         self._width = width
@@ -94,7 +94,7 @@ class _Slice:
         tokens = self._choose(scores, best)
         own_logprobs = torch.zeros_like(highest_logits)
         rankings = []
-        if any(row.needs_scores for row in self._rows):
+        if any(row.needs_logprobs for row in self._rows):
             logprobs = logits.log_softmax(1)
             own_logprobs = logprobs.gather(1, tokens[:, None])[:, 0]
             rankings = list(self._rank(logprobs))
@@ -120,7 +120,7 @@ class _Slice:
         if summary.highest_score == -math.inf:
             return GenerationError(NO_TOKEN_FITS)
         token = int(summary.token) if row.given is None else row.given
-        if not row.needs_scores:
+        if not row.needs_logprobs:
             return Choice(token)
         has_logit = token < row.request.vocabulary_size
         return Choice(token, summary.logprob if has_logit else None, top)
@@ -156,7 +156,7 @@ class _Slice:
 
     def _gather(
         self,
-        adjustment_of: Callable[[Row], _Adjustment | None],
+        adjustment_of: Callable[[LogitRow], _Adjustment | None],
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Places in the flattened scores, and a value for each."""
         places = []
@@ -200,7 +200,7 @@ class _Slice:
             tokens = torch.where(given < 0, tokens, given.clamp(max=self._width - 1))
         return tokens
 
-    def _draw(self, scores: torch.Tensor, rows: list[Row]) -> torch.Tensor:
+    def _draw(self, scores: torch.Tensor, rows: list[LogitRow]) -> torch.Tensor:
         """The least exponential noise over weight is a fair draw."""
         temperatures = [max(row.request.settings.temperature, LEAST_TEMPERATURE) for row in rows]
         weights = scores - scores.amax(1, keepdim=True)
@@ -214,7 +214,7 @@ class _Slice:
             own_noise[: row.request.vocabulary_size].exponential_(generator=generator)
         return torch.where(is_kept, noise.div_(weights), torch.inf).argmin(1)
 
-    def _least_weights(self, weights: torch.Tensor, rows: list[Row]) -> torch.Tensor:
+    def _least_weights(self, weights: torch.Tensor, rows: list[LogitRow]) -> torch.Tensor:
         """The lowest weight that top_k, top_p and min_p keep of each row, whose highest is 1."""
         settings = [row.request.settings for row in rows]
         least = self._column([max(each.min_p, _LEAST_WEIGHT) for each in settings])
@@ -244,14 +244,14 @@ class _Slice:
         return send(values, self._device, dtype)[:, None]
 
 
-def _biases(row: Row) -> _Adjustment | None:
+def _biases(row: LogitRow) -> _Adjustment | None:
     biases = row.request.settings.logit_bias
     if not biases:
         return None
     return _Adjustment(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32))
 
 
-def _repetition_penalties(row: Row) -> _Adjustment | None:
+def _repetition_penalties(row: LogitRow) -> _Adjustment | None:
     penalty = row.request.settings.repetition_penalty
     if penalty == 1:
         return None
@@ -259,7 +259,7 @@ def _repetition_penalties(row: Row) -> _Adjustment | None:
     return _Adjustment(tokens, np.full(len(tokens), penalty))
 
 
-def _answer_penalties(row: Row) -> _Adjustment | None:
+def _answer_penalties(row: LogitRow) -> _Adjustment | None:
     settings = row.request.settings
     if not (settings.presence_penalty or settings.frequency_penalty):
         return None

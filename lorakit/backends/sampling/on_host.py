@@ -15,8 +15,8 @@ from lorakit.backends.sampling.plan import (
     LEAST_TEMPERATURE,
     NO_TOKEN_FITS,
     NOT_FINITE,
+    LogitRow,
     RequestPlan,
-    Row,
     RowResult,
     Sampled,
     SamplingPlan,
@@ -45,13 +45,13 @@ def sample_request(request: RequestPlan, logits: Floats) -> Sampled:
     return request.collect(map(sample_row, request.rows(), logits))
 
 
-def sample_row(row: Row, logits: Floats) -> RowResult:
+def sample_row(row: LogitRow, logits: Floats) -> RowResult:
     settings = row.request.settings
     best = int(logits.argmax())
     if not math.isfinite(logits.item(best)):  # a NaN counts as the highest
         return GenerationError(NOT_FINITE)
     if row.given is not None:
-        return _with_scores(row.given, logits, settings)
+        return _with_logprobs(row.given, logits, settings)
     try:
         scores = _constrain(row, _adjust(row, logits))
     except GenerationError as error:
@@ -62,10 +62,10 @@ def sample_row(row: Row, logits: Floats) -> RowResult:
         token = best
     else:
         token = int(scores.argmax())
-    return _with_scores(token, logits, settings) if settings.logprobs else Choice(token)
+    return _with_logprobs(token, logits, settings) if settings.logprobs else Choice(token)
 
 
-def _adjust(row: Row, logits: Floats) -> Floats:
+def _adjust(row: LogitRow, logits: Floats) -> Floats:
     """Biases, then penalties.
 
     The repetition penalty counts the prompt too, and the others do not.
@@ -89,7 +89,7 @@ def _adjust(row: Row, logits: Floats) -> Floats:
     return scores
 
 
-def _constrain(row: Row, scores: Floats) -> Floats:
+def _constrain(row: LogitRow, scores: Floats) -> Floats:
     if row.request.allowed_tokens is None:
         return scores
     allowed = row.request.allowed_tokens(row.drafts, len(scores))
@@ -143,7 +143,7 @@ def _least_weight(weights: Floats, settings: Sampling) -> float:
     return least
 
 
-def _with_scores(token: int, logits: Floats, settings: Sampling) -> Choice:
+def _with_logprobs(token: int, logits: Floats, settings: Sampling) -> Choice:
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     top = _most_likely(logprobs, settings.top_logprobs) if settings.top_logprobs else None

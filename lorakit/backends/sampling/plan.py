@@ -50,13 +50,13 @@ class RequestPlan:
     drafts: tuple[int, ...] = ()  # guesses at what follows `tokens`
     allowed_tokens: AllowedTokens | None = None
 
-    def rows(self) -> Iterator["Row"]:
+    def rows(self) -> Iterator["LogitRow"]:
         known = len(self.tokens)
         for position in self.positions:
             if position < known:
-                yield Row(self, position, (), self.tokens[position])
+                yield LogitRow(self, position, (), self.tokens[position])
             else:
-                yield Row(self, position, self.drafts[: position - known], None)
+                yield LogitRow(self, position, self.drafts[: position - known], None)
 
     def collect(self, results: Iterable[RowResult]) -> Sampled:
         """Each row is sampled as if the drafts before it were right, so stop at the first that is not.
@@ -79,8 +79,8 @@ class RequestPlan:
 
 
 @dataclass(slots=True)
-class Row:
-    """One row of logits."""
+class LogitRow:
+    """One row of logits: the token that it predicts, and for whom."""
 
     request: RequestPlan
     position: int
@@ -88,7 +88,7 @@ class Row:
     given: int | None  # the prompt's token at this position, which is scored and not chosen
 
     @property
-    def needs_scores(self) -> bool:
+    def needs_logprobs(self) -> bool:
         return self.given is not None or self.request.settings.logprobs
 
     def earlier_tokens(self, start: int = 0) -> NDArray[np.int64]:

@@ -86,7 +86,7 @@ class ReferenceBackend(TorchBackend):
         return shape.token_bytes(self.dtype)
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> ReferenceCache:
-        with self.allocating("the K/V cache", LOWER_THE_SIZES, OptionError):
+        with self.allocating("the KV cache", LOWER_THE_SIZES, OptionError):
             return ReferenceCache(shape, blocks, self.dtype, self.device)
 
     def begin(self, batch: Batch, cache: ReferenceCache) -> TorchPass:

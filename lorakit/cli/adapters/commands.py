@@ -28,7 +28,11 @@ Url = Annotated[str, typer.Option(help="The running server.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Lenient = Annotated[
     bool,
-    typer.Option("--allow-unknown-fields", envvar="LORAKIT_ALLOW_UNKNOWN_FIELDS", help="Go on past unknown settings."),
+    typer.Option(
+        "--allow-unknown-fields",
+        envvar="LORAKIT_ALLOW_UNKNOWN_FIELDS",
+        help="Accept config fields that lorakit does not know.",
+    ),
 ]
 
 
@@ -81,7 +85,9 @@ def inspect(
 def verify(
     source: Source,
     model: Model = None,
-    prompt: Annotated[list[str] | None, typer.Option(help="Use this text, not the built-in ones. Repeats.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option(help="Use this text, not the built-in ones. Can be repeated.")
+    ] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that passes.")] = 1e-3,
     quantize: Annotated[str | None, typer.Option(help="int8: also report what a quantised base changes.")] = None,
     as_json: AsJson = False,

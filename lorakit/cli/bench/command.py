@@ -38,7 +38,9 @@ def bench(
     rate: Annotated[float | None, typer.Option(help="Send this many a second, at random (Poisson) times.")] = None,
     mix: Annotated[
         list[str] | None,
-        typer.Option(help=f"NAME[=WEIGHT]: an adapter's share, or `{BASE}`'s. Repeats. Default: each --adapter alike."),
+        typer.Option(
+            help=f"NAME[=WEIGHT]: an adapter's share, or `{BASE}`'s. Can be repeated. Default: each --adapter alike."
+        ),
     ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="About this many in each prompt are its own.")] = 64,
     shared_prefix: Annotated[int, typer.Option(min=0, help="About this many more start every prompt alike.")] = 0,

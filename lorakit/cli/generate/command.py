@@ -47,7 +47,7 @@ def generate(
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     image: Annotated[
         list[Path] | None,
-        typer.Option(help="An image for the prompt, or for every line. Repeats."),
+        typer.Option(help="An image for the prompt, or for every line. Can be repeated."),
     ] = None,
     trace: TraceFile = None,
     options: Flags,

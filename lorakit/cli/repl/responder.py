@@ -1,4 +1,4 @@
-"""What the REPL needs from whatever answers it: an engine of its own, or a server."""
+"""What a chat needs from whatever answers it: an engine of its own, or a server."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager

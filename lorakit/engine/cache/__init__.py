@@ -1,1 +1,1 @@
-"""The K/V cache: which blocks each sequence holds, and which prefixes can be found again."""
+"""The KV cache: which blocks each sequence holds, and which prefixes can be found again."""

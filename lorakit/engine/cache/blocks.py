@@ -1,4 +1,4 @@
-"""The K/V pool's accounts: which blocks are in use, and which prefix each one holds."""
+"""The KV cache's accounts: which blocks are in use, and which prefix each one holds."""
 
 from collections import OrderedDict
 from typing import NamedTuple

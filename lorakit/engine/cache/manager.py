@@ -1,4 +1,4 @@
-"""The engine's one way to the K/V cache. Its callers count in tokens, and it counts in blocks."""
+"""The engine's one way to the KV cache. Its callers count in tokens, and it counts in blocks."""
 
 from lorakit.base.batch import BLOCK_TOKENS, blocks_for
 from lorakit.engine.cache.blocks import BlockPool
@@ -20,9 +20,9 @@ class CacheManager:
     # position in a slot of its own, which the next step overwrites. A recurrent state could not.
     can_rewind = True
 
-    def __init__(self, pool_tokens: int, prefix_caching: bool, reporter: Reporter) -> None:
+    def __init__(self, kv_cache_tokens: int, prefix_caching: bool, reporter: Reporter) -> None:
         self.prefix_caching = prefix_caching
-        self._pool = BlockPool(blocks_for(pool_tokens))
+        self._pool = BlockPool(blocks_for(kv_cache_tokens))
         self._reporter = reporter
 
     def match(self, sequence: Sequence) -> PrefixMatch:

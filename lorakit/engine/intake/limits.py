@@ -10,12 +10,12 @@ from lorakit.models.rope import Lengths
 @dataclass(frozen=True)
 class LengthLimits:
     lengths: Lengths
-    pool_tokens: int
+    kv_cache_tokens: int
 
     @property
     def most_tokens(self) -> int:
         """Of a prompt and its answer together."""
-        return min(self.lengths.context, self.pool_tokens)
+        return min(self.lengths.context, self.kv_cache_tokens)
 
     def for_answer(self, prompt_length: int, max_tokens: int | None) -> tuple[int, bool]:
         """The limit on the answer, and whether the request runs on LongRoPE's long frequencies throughout."""
@@ -38,10 +38,10 @@ class LengthLimits:
     def name_the_limit(self, overflow: ContextOverflowError) -> ContextOverflowError:
         """The tokenising code has only a number.
 
-        A user must know if it is the pool's, which an option raises.
+        A user must know if it is the KV cache's, which an option raises.
         """
-        if self.pool_tokens < self.lengths.context:
-            overflow.args += (" That limit is the size of the K/V pool (kv_cache_tokens).",)
+        if self.kv_cache_tokens < self.lengths.context:
+            overflow.args += (" That limit is the size of the KV cache (kv_cache_tokens).",)
         return overflow
 
     def _check_fit(self, prompt_length: int, chosen: int | None) -> None:
@@ -63,6 +63,6 @@ class LengthLimits:
         )
 
     def _describe_limit(self) -> str:
-        if self.pool_tokens < self.lengths.context:
-            return f"the K/V pool holds {self.pool_tokens} (kv_cache_tokens)"
+        if self.kv_cache_tokens < self.lengths.context:
+            return f"the KV cache holds {self.kv_cache_tokens} (kv_cache_tokens)"
         return f"the context holds {self.lengths.context}"

@@ -18,22 +18,22 @@ from lorakit.models.loading import Model
 def make_stepper(
     model: Model,
     options: EngineOptions,
-    memory: sizes.MemoryPlan,
-    adapters: AdapterMemory,
+    memory_plan: sizes.MemoryPlan,
+    adapter_memory: AdapterMemory,
     drafter: Drafter | None,
     reporter: Reporter,
 ) -> Stepper:
     decoder = model.decoder
-    cache_manager = CacheManager(memory.pool_tokens, options.prefix_caching, reporter)
-    image_cache = ImageCache(memory.image_bytes)
+    cache_manager = CacheManager(memory_plan.kv_cache_tokens, options.prefix_caching, reporter)
+    image_cache = ImageCache(memory_plan.image_bytes)
     tiles_per_step = decoder.backend.profile.tiles_per_step
-    images = ImageEncoder(model.vision, image_cache, reporter, tiles_per_step)
-    max_batch_tokens = sizes.batch_tokens(decoder, options)
-    max_prompt_logits = sizes.scored_tokens(decoder)
+    image_encoder = ImageEncoder(model.vision, image_cache, reporter, tiles_per_step)
+    max_batch_tokens = sizes.max_batch_tokens(decoder, options)
+    max_prompt_logits = sizes.max_prompt_logits(decoder)
     scheduler = Scheduler(
         cache_manager,
-        adapters,
-        images,
+        adapter_memory,
+        image_encoder,
         reporter,
         max_batch_tokens,
         max_prompt_logits,
@@ -48,5 +48,5 @@ def make_stepper(
             fixed_length=options.speculative_tokens,
             image_token=model.vision.token if model.vision else None,
         )
-    runner = make_runner(decoder, memory.pool_tokens, options)
+    runner = make_runner(decoder, memory_plan.kv_cache_tokens, options)
     return Stepper(scheduler, runner, speculator, reporter)

@@ -65,7 +65,7 @@ class Driver:
             self._count_caller(+1)
             try:
                 while not ready():
-                    if self._await_own_turn(ready):
+                    if self._try_for_turn(ready):
                         self._step()
                     deliver_interrupt()
             finally:
@@ -81,12 +81,12 @@ class Driver:
     def _is_at_rest(self) -> bool:
         return self._turn_holder is None and self._background is None
 
-    def _count_caller(self, change: int) -> None:
+    def _count_caller(self, increment: int) -> None:
         with self._condition:
-            self._blocked_callers += change
+            self._blocked_callers += increment
             self._wake()
 
-    def _await_own_turn(self, ready: Callable[[], bool]) -> bool:
+    def _try_for_turn(self, ready: Callable[[], bool]) -> bool:
         """Says whether the caller got a turn. If it did not, this has waited a little for news."""
         with self._condition:
             if ready():

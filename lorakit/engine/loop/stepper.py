@@ -58,10 +58,10 @@ class Stepper:
         try:
             spans = self.scheduler.schedule()
             self._fail_unreadable_adapters()
-            if self.scheduler.images.jobs:
+            if self.scheduler.image_encoder.jobs:
                 spans = self._encode_images(spans)  # which may be all that this step does
             elif not spans:
-                self.scheduler.adapters.wait_for_loads(_IDLE_SECONDS)
+                self.scheduler.adapter_memory.wait_for_loads(_IDLE_SECONDS)
                 return
             if spans:
                 self._compute(self._runner, spans, started)
@@ -93,7 +93,7 @@ class Stepper:
 
     def clear_cache(self) -> None:
         self._reporter.blocks_evicted(self._cache_manager.clear(), "cleared", None)
-        self.scheduler.images.clear()
+        self.scheduler.image_encoder.clear()
         if self._runner and not self.scheduler.running:
             self._runner.cache.discard()
         if self.speculator:
@@ -104,7 +104,7 @@ class Stepper:
         self._runner = None
         self.speculator = None
         self._cache_manager.clear()
-        self.scheduler.images.close()
+        self.scheduler.image_encoder.close()
 
     def _fail_unreadable_adapters(self) -> None:
         for sequence in self.scheduler.awaiting_adapter:
@@ -114,9 +114,9 @@ class Stepper:
 
     def _encode_images(self, spans: list[Span]) -> list[Span]:
         """Returns the spans that can still run."""
-        self.scheduler.images.encode()
+        self.scheduler.image_encoder.encode()
         for sequence in list(self.scheduler.running):
-            error = self.scheduler.images.failure(sequence)
+            error = self.scheduler.image_encoder.failure(sequence)
             if error:
                 self._finish(sequence, "error", error)
         return [span for span in spans if not span.sequence.finished]
@@ -151,7 +151,7 @@ class Stepper:
         computed = span.start + new_tokens if span.drafts else span.stop
         self._cache_manager.commit(sequence, computed)
         if sequence.images:
-            self.scheduler.images.advance(sequence)
+            self.scheduler.image_encoder.advance(sequence)
 
         if finish_reason:
             self._finish(sequence, finish_reason)

@@ -17,44 +17,45 @@ from lorakit.engine.speculation.ngram import NgramDrafter
 from lorakit.models.loading import Model, load_model
 
 
-def load_draft(model: Model, options: EngineOptions) -> Model | None:
+def load_draft_model(model: Model, options: EngineOptions) -> Model | None:
     if options.speculative in ("off", "ngram"):
         return None
+    draft_options = replace(options, revision=None, max_model_len=None)
     try:
-        draft = load_model(options.speculative, replace(options, revision=None, max_model_len=None))
+        draft_model = load_model(options.speculative, draft_options)
     except ModelError as error:
         raise ModelError('speculative takes "off", "ngram" or a draft model. ', error) from None
-    if draft.chat_tokenizer.tokenizer.get_vocab() != model.chat_tokenizer.tokenizer.get_vocab():
+    if draft_model.chat_tokenizer.tokenizer.get_vocab() != model.chat_tokenizer.tokenizer.get_vocab():
         raise ModelError(
-            f"{draft.name} cannot draft for {model.name}: ",
+            f"{draft_model.name} cannot draft for {model.name}: ",
             "their tokenizers have different vocabularies.",
         )
-    return draft
+    return draft_model
 
 
 def make_drafter(
     model: Model,
-    draft: Model | None,
+    draft_model: Model | None,
     options: EngineOptions,
-    memory: sizes.MemoryPlan,
+    memory_plan: sizes.MemoryPlan,
 ) -> tuple[Drafter | None, DraftAdapters]:
     is_wanted = options.speculative != "off" and options.speculative_tokens != 0
-    if draft is None:
+    if draft_model is None:
         no_adapters = DraftAdapters(None, {}, options.draft_adapters)
-        return NgramDrafter() if is_wanted else None, no_adapters
+        return (NgramDrafter() if is_wanted else None), no_adapters
 
-    decoder = draft.decoder
+    decoder = draft_model.decoder
     silent_hooks = Hooks()  # what the draft model caches and loads is in no trace
-    tokens = memory.draft_pool_tokens
+    tokens = memory_plan.draft_cache_tokens
     drafter = ModelDrafter(
-        draft.name,
+        draft_model.name,
         make_runner(decoder, tokens, options),
         CacheManager(tokens, options.prefix_caching, Reporter(silent_hooks)),
         decoder.modules.vocabulary_size,
-        context=draft.lengths.context,
-        max_batch_tokens=sizes.batch_tokens(decoder, options),
+        context=draft_model.lengths.context,
+        max_batch_tokens=sizes.max_batch_tokens(decoder, options),
         round_cost=decoder.weight_bytes / model.decoder.weight_bytes,
     )
-    reader = make_reader(draft, replace(options, adapter_memory=None), silent_hooks)
+    reader = make_reader(draft_model, replace(options, adapter_memory=None), silent_hooks)
     adapters = DraftAdapters(reader, drafter.adapters, options.draft_adapters)
-    return drafter if is_wanted else None, adapters
+    return (drafter if is_wanted else None), adapters

@@ -1,4 +1,4 @@
-"""Guesses with a smaller model, which has its own K/V pool and prefix cache."""
+"""Guesses with a smaller model, which has its own KV cache and prefix cache."""
 
 import math
 from collections.abc import Mapping

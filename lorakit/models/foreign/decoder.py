@@ -38,7 +38,7 @@ class ForeignDecoder:
             raise
         except Exception as error:
             cause = Detail(first_line(error))
-            raise ModelError("its layers do not run on a paged K/V cache (", cause, ").") from error
+            raise ModelError("its layers do not run on a paged KV cache (", cause, ").") from error
 
     def logits(self, ops: TorchPass, batch: Batch) -> TorchRows:
         logit_rows = list(batch.logit_rows) or [0]  # the model must compute one at least
@@ -109,7 +109,7 @@ class ForeignDecoder:
         tolerance = 1e-3 if self.backend.dtype == torch.float32 else 0.1
         if not (got - expected).norm() <= tolerance * expected.norm():  # a NaN fails too
             raise ModelError(
-                "its answer changes on a paged K/V cache, so its attention is not ordinary.",
+                "its answer changes on a paged KV cache, so its attention is not ordinary.",
             )
 
 
@@ -118,7 +118,7 @@ def _windows(config: Any) -> list[int]:
     types = layer_types(config)
     unknown = set(types) - {FULL_ATTENTION, SLIDING_ATTENTION}
     if unknown:
-        raise ModelError(f"it has {min(unknown)} layers, which a paged K/V cache cannot serve.")
+        raise ModelError(f"it has {min(unknown)} layers, which a paged KV cache cannot serve.")
     return [config.sliding_window if each == SLIDING_ATTENTION else 0 for each in types]
 
 

@@ -1,4 +1,4 @@
-"""Causal self-attention over the paged K/V cache."""
+"""Causal self-attention over the paged KV cache."""
 
 from dataclasses import dataclass
 

@@ -29,8 +29,8 @@ _GAUGES = {
     "requests_preparing": "Answers whose prompt, images or schema are being prepared, or wait for that.",
     "requests_running": "Answers being computed.",
     "requests_waiting": "Answers in the queue.",
-    "kv_blocks_in_use": "K/V blocks that running answers hold.",
-    "kv_blocks_cached": "K/V blocks that hold only cached prefixes.",
+    "kv_blocks_in_use": "KV cache blocks that running answers hold.",
+    "kv_blocks_cached": "KV cache blocks that hold only cached prefixes.",
     "adapters_resident": "Adapter versions in memory.",
     "adapters_pinned": "Adapter versions that answers hold.",
     "adapter_bytes": "Memory that adapters take.",
@@ -59,7 +59,7 @@ class EngineMetrics:
         self._proposed = self._counter("draft_tokens_proposed", "Tokens guessed by speculation.", "adapter")
         self._accepted = self._counter("draft_tokens_accepted", "Guesses that were right.", "adapter")
         self._tiles = self._counter("image_tiles", "Tiles that were needed, by where they came from.", "source")
-        self._evictions = self._counter("evictions", "K/V blocks, adapters or image tiles evicted.", "cache", "reason")
+        self._evictions = self._counter("evictions", "Cache blocks, adapters or tiles evicted.", "cache", "reason")
 
     def observe(self, event: Event) -> None:
         match event:
@@ -83,7 +83,7 @@ class EngineMetrics:
 
     def collect(self, stats: Mapping[str, Any]) -> list[Metric]:
         blocks = math.ceil(stats["kv_cache_tokens"] / BLOCK_TOKENS)
-        metrics: list[Metric] = [GaugeMetricFamily("lorakit_kv_blocks", "K/V blocks in the pool.", blocks)]
+        metrics: list[Metric] = [GaugeMetricFamily("lorakit_kv_blocks", "Blocks in the KV cache.", blocks)]
         for name, text in _GAUGES.items():
             metrics.append(GaugeMetricFamily(f"lorakit_{name}", text, stats[name]))
         for name, text in _COUNTERS.items():
