@@ -177,7 +177,8 @@ def test_one_answer_replaces_another_only_on_request(run, model, flags):
     command = "generate", "Hello", "--model", model, "--max-tokens", 4, "--output", OUT, *flags
     assert run(*command, "--logit-bias", '{"40": 100}').code == 0
     assert "--overwrite" in refusal(run, *command)
-    assert (run(*command, "--overwrite").code, len(lines())) == (0, 1)
+    OUT.write_bytes(OUT.read_bytes() + b"Older")
+    assert (run(*command, "--overwrite").code, b"Older" in OUT.read_bytes()) == (0, False)
 
 
 def test_a_file_that_another_run_is_writing_is_refused(generate, finished):
