@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(eq=False)
-class Entry:
+class CachedTile:
     key: bytes
     request_id: str  # of the request that first needed it
     adapter: str | None
@@ -24,13 +24,13 @@ class ImageCache:
         self.nbytes = 0
         self.pinned = 0
         self.evictions = 0
-        self._entries: dict[bytes, Entry] = {}
-        self._idle: OrderedDict[Entry, None] = OrderedDict()  # the least recently used comes first
+        self._entries: dict[bytes, CachedTile] = {}
+        self._idle: OrderedDict[CachedTile, None] = OrderedDict()  # the least recently used comes first
 
-    def find(self, key: bytes) -> Entry | None:
+    def find(self, key: bytes) -> CachedTile | None:
         return self._entries.get(key)
 
-    def pin(self, entry: Entry) -> Entry:
+    def pin(self, entry: CachedTile) -> CachedTile:
         self._entries[entry.key] = entry
         self._idle.pop(entry, None)
         if entry.users == 0:
@@ -38,12 +38,12 @@ class ImageCache:
         entry.users += 1
         return entry
 
-    def fill(self, entry: Entry, value: Any, nbytes: int) -> None:
+    def fill(self, entry: CachedTile, value: Any, nbytes: int) -> None:
         entry.value = value
         entry.nbytes = nbytes
         self.nbytes += nbytes
 
-    def unpin(self, entry: Entry) -> None:
+    def unpin(self, entry: CachedTile) -> None:
         entry.users -= 1
         if entry.users > 0:
             return
@@ -53,7 +53,7 @@ class ImageCache:
         else:
             self._drop(entry)
 
-    def shrink(self) -> list[Entry]:
+    def shrink(self) -> list[CachedTile]:
         """Evict until the limit holds, or only pinned entries are left."""
         evicted = []
         while self.nbytes > self.limit and self._idle:
@@ -62,13 +62,13 @@ class ImageCache:
         self.evictions += len(evicted)
         return evicted
 
-    def forget(self) -> list[Entry]:
+    def forget(self) -> list[CachedTile]:
         """Make every entry unfindable. Those that are pinned stay with their users."""
         forgotten = [self._drop(entry) for entry in list(self._idle)]
         self._entries.clear()
         return forgotten
 
-    def _drop(self, entry: Entry) -> Entry:
+    def _drop(self, entry: CachedTile) -> CachedTile:
         self._idle.pop(entry, None)
         if self.find(entry.key) is entry:
             del self._entries[entry.key]

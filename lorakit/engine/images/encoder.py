@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lorakit.base.errors import Detail, GenerationError, first_line, log
-from lorakit.engine.images.cache import Entry, ImageCache
+from lorakit.engine.images.cache import CachedTile, ImageCache
 from lorakit.engine.images.prompt import PromptImages, Tile
 from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence
@@ -56,7 +56,7 @@ class ImageEncoder:
         for tile in sequence.images.tiles:
             if tile.positions.stop <= sequence.computed:
                 _drop_pixels(tile)
-                self._reporter.imaged(sequence, tile, "prefix_cache")
+                self._reporter.tile_needed(sequence, tile, "prefix_cache")
 
     def reach(self, sequence: Sequence, start: int, stop: int) -> int:
         """How far a span can go on the tiles that are cached, or that this step will encode."""
@@ -84,7 +84,7 @@ class ImageEncoder:
             self.cache.fill(entry, value, tile.nbytes or value.nbytes)
             if tile.image is not None:
                 self.tiles_encoded += 1
-            self._reporter.imaged(sequence, tile, "encoded", time.perf_counter() - started)
+            self._reporter.tile_needed(sequence, tile, "encoded", time.perf_counter() - started)
             self._drop_inputs(sequence, images, tile)
 
     def failure(self, sequence: Sequence) -> GenerationError | None:
@@ -120,13 +120,13 @@ class ImageEncoder:
         cached = self.cache.find(tile.key)
         if cached:
             images.pinned[tile] = self.cache.pin(cached)
-            self._reporter.imaged(sequence, tile, "image_cache")
+            self._reporter.tile_needed(sequence, tile, "image_cache")
             self._drop_inputs(sequence, images, tile)
             return True
         has_parts = all(self._pin_or_schedule(sequence, images, part) for part in tile.parts)
         if not has_parts or len(self.jobs) >= self._tiles_per_step:
             return False
-        images.pinned[tile] = self.cache.pin(Entry(tile.key, sequence.id, sequence.adapter_name))
+        images.pinned[tile] = self.cache.pin(CachedTile(tile.key, sequence.id, sequence.adapter_name))
         self.jobs.append(EncodeJob(sequence, images, tile))
         return True
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lorakit.base.batch import ImageView
-from lorakit.engine.images.cache import Entry
+from lorakit.engine.images.cache import CachedTile
 
 if TYPE_CHECKING:
     from lorakit.models.vision.families.base import Layout, TilePixels
@@ -70,7 +70,7 @@ class PromptImages:
     tiles: list[Tile]  # in the order of their positions
     rotary: list[int] = field(default_factory=list)  # with M-RoPE, three for each prompt token
     visible_ranges: list[VisibleRange] = field(default_factory=list)  # with cross-attention
-    pinned: dict[Tile, Entry] = field(default_factory=dict)  # in the image cache
+    pinned: dict[Tile, CachedTile] = field(default_factory=dict)  # in the image cache
 
     @property
     def digests(self) -> list[bytes]:

@@ -19,7 +19,7 @@ from lorakit.base.events import (
 )
 from lorakit.base.hooks import Hooks
 from lorakit.engine.cache.records import CachedBlock, CacheUsage, PrefixMatch
-from lorakit.engine.images.cache import Entry
+from lorakit.engine.images.cache import CachedTile
 from lorakit.engine.images.prompt import Tile
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.results import Completion
@@ -131,7 +131,7 @@ class Reporter:
                 stop=run[-1].stop,
             )
 
-    def imaged(self, sequence: Sequence, tile: Tile, source: str, seconds: float = 0.0) -> None:
+    def tile_needed(self, sequence: Sequence, tile: Tile, source: str, seconds: float = 0.0) -> None:
         if not self.hooks.wants(ImageEvent):
             return
         image = tile.image
@@ -148,7 +148,7 @@ class Reporter:
 
     def images_evicted(
         self,
-        entries: list[Entry],
+        entries: list[CachedTile],
         reason: EvictionReason,
         in_favor_of: Sequence | None,
     ) -> None:

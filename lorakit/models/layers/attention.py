@@ -70,7 +70,7 @@ class SelfAttention:
         rows = ops.attention(rows, self._cache_layer, self._style)
         if is_last:  # nothing reads the other rows, now that their keys and values are stored
             rows = stream.keep_logit_rows(rows)
-        stream.update = ops.linear(rows, *self._output)
+        stream.layer_output = ops.linear(rows, *self._output)
         if self._output_norm:
-            ops.normalize(stream.update, *self._output_norm, 0, 1)
+            ops.normalize(stream.layer_output, *self._output_norm, 0, 1)
         return True

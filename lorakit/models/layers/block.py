@@ -10,19 +10,19 @@ from lorakit.models.packing import Packed
 
 @dataclass(slots=True)
 class ResidualStream:
-    """The state of one forward pass. A layer reads it with `normalized`, and then sets `update`."""
+    """The state of one forward pass. A layer reads it with `normalized`, and then sets `layer_output`."""
 
     ops: Pass
     batch: Batch
     hidden: Rows
-    update_scale: float
-    # The last layer's output. It is added by the next norm, since backends do both in one go.
-    update: Rows | None = None
+    output_scale: float
+    # Not yet added to `hidden`: the next norm does that, since backends do both in one go.
+    layer_output: Rows | None = None
     has_only_logit_rows: bool = False
 
     def normalized(self, norm: Packed) -> Rows:
         weights, site = norm
-        return self.ops.add_norm(self.hidden, self.update, self.update_scale, weights, site)
+        return self.ops.add_norm(self.hidden, self.layer_output, self.output_scale, weights, site)
 
     def keep_logit_rows(self, rows: Rows) -> Rows:
         """Drop the rows whose logits nobody wants, from the stream and from a mixer's `rows`."""

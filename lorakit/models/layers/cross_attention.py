@@ -38,8 +38,8 @@ class CrossAttention:
         rows = ops.linear(stream.normalized(self._norm), *self._query)
         ops.normalize(rows, *self._query_norm, 0, self._shape.heads)
         rows = ops.cross_attention(rows, self._memory_layer, self._shape.head_size**-0.5)
-        stream.update = ops.linear(rows, *self._output)
-        ops.scale_rows(stream.update, _row_gates(stream.batch, self._gate, before_images=True))
+        stream.layer_output = ops.linear(rows, *self._output)
+        ops.scale_rows(stream.layer_output, _row_gates(stream.batch, self._gate, before_images=True))
         return True
 
 
@@ -53,7 +53,7 @@ class AfterImages:
     def forward(self, stream: ResidualStream) -> None:
         self._feed_forward.forward(stream)
         gates = _row_gates(stream.batch, self._gate, before_images=False)
-        stream.ops.scale_rows(stream.update, gates)
+        stream.ops.scale_rows(stream.layer_output, gates)
 
 
 def _row_gates(batch: Batch, gate: float, before_images: bool) -> list[float]:

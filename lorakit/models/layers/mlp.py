@@ -42,6 +42,6 @@ class GatedMlp:
         ops = stream.ops
         rows = ops.linear(stream.normalized(self._norm), *self._gate_up)
         rows = ops.gated_activation(rows, self._activation)
-        stream.update = ops.linear(rows, *self._down)
+        stream.layer_output = ops.linear(rows, *self._down)
         if self._output_norm:
-            ops.normalize(stream.update, *self._output_norm, 0, 1)
+            ops.normalize(stream.layer_output, *self._output_norm, 0, 1)
