@@ -56,7 +56,7 @@ def create_app(
     for protocol in protocols:
         router = protocol.routes(service, options)
         table.add(protocol, router)
-        app.include_router(router)
+        app.router.routes += router.routes  # include_router would match each request twice
     app.include_router(monitoring_routes(service, http_metrics))
 
     app.add_middleware(

@@ -22,14 +22,13 @@ class Workers:
         That way a request holds its seat and its memory for as long as anything is being done for it.
         """
         async with self._free_threads:
-            outcome = asyncio.wrap_future(self._pool.submit(work))
+            outcome = self._pool.submit(work)
             try:
-                await asyncio.wait([outcome])
-                return outcome.result()
+                return await asyncio.wrap_future(outcome)
             except asyncio.CancelledError:
                 if interrupt:
                     interrupt()
-                await asyncio.gather(outcome, return_exceptions=True)
+                await asyncio.gather(asyncio.wrap_future(outcome), return_exceptions=True)
                 raise
             finally:
                 del outcome  # its error's traceback has this frame, and that cycle would keep the request's adapter

@@ -9,11 +9,9 @@ from starlette.exceptions import HTTPException
 from lorakit.base.errors import AdapterError, ClosedError, GenerationError, LorakitError, UnknownAdapterError, log
 from lorakit.server.limits import OverloadedError
 
-NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
-
 
 class FieldError(HTTPException):
-    """A body that does not have its route's shape. FastAPI lets only an HTTPException out of a body's parsing."""
+    """A body that does not have its route's shape."""
 
     def __init__(self, message: str, field: str | None = None, cause: LorakitError | None = None) -> None:
         super().__init__(400, message)
@@ -62,9 +60,7 @@ def _describe_ours(error: LorakitError) -> Failure:
 
 
 def _describe_parameter(error: RequestValidationError) -> Failure:
-    """FastAPI checks the query itself, and a body only if that is missing or is not marked as JSON."""
+    """FastAPI checks only the query. `JsonRoute` checks a body."""
     problem = error.errors()[0]
-    where, *names = problem["loc"]
-    if where == "body":
-        return Failure(400, NOT_AN_OBJECT)
-    return Failure(400, f"{names[0]}: {problem['msg']}.", names[0])
+    name = problem["loc"][1]
+    return Failure(400, f"{name}: {problem['msg']}.", name)

@@ -1,5 +1,6 @@
 """From a request's bytes to its route's pydantic model, off the event loop if there are many."""
 
+import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
@@ -13,48 +14,54 @@ from pydantic_core import ErrorDetails
 from lorakit.base.errors import LorakitError
 from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
-from lorakit.server.http.failures import NOT_AN_OBJECT, FieldError
+from lorakit.server.http.failures import FieldError
 from lorakit.server.http.json_limits import parse_json
 
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
+_JSON_TYPE = re.compile(r"application/([\w.-]+\+)?json\s*(;|$)", re.IGNORECASE)
+_NOT_AN_OBJECT = "The body must be a JSON object, sent with Content-Type: application/json."
+
 
 class JsonRoute(APIRoute):
-    """A route whose function takes a pydantic model as `body`. FastAPI alone would build it on the event loop."""
+    """A route whose function takes a pydantic model as `body`. FastAPI alone would build it on the event loop.
+
+    That function may also take the request as `http`, and the parameters of its path. It gives a `Response`.
+    """
 
     def get_route_handler(self) -> Handler:
-        handle = super().get_route_handler()
-        model = get_type_hints(self.endpoint).get("body")
-        if model is None:
-            return handle
+        parameters = get_type_hints(self.endpoint)
+        if "body" not in parameters:
+            return super().get_route_handler()
 
-        async def handle_parsed(request: Request) -> Response:
-            return await handle(_ParsingRequest(request, model))
+        async def handle(request: Request) -> Response:
+            arguments = {**request.path_params, "body": await _body_of(request, parameters["body"])}
+            if "http" in parameters:
+                arguments["http"] = request
+            response: Response = await self.endpoint(**arguments)
+            return response
 
-        return handle_parsed
+        return handle
 
 
-class _ParsingRequest(Request):
-    def __init__(self, request: Request, model: type[BaseModel]) -> None:
-        super().__init__(request.scope, request.receive)
-        self._model = model
-
-    async def json(self) -> BaseModel:
-        """FastAPI validates what this gives, and passes an instance of the right model as it is."""
-        exchange = Exchange.of(self)
-        parse = partial(_parse_body, await self.body(), self._model)
-        if not exchange.is_large:
-            return parse()
-        return await while_connected(self.receive, exchange.offload(parse))
+async def _body_of(request: Request, model: type[BaseModel]) -> BaseModel:
+    # A web page can post text or a form to any address without asking first, but not JSON.
+    if not _JSON_TYPE.match(request.headers.get("content-type", "")):
+        raise FieldError(_NOT_AN_OBJECT)
+    exchange = Exchange.of(request)
+    parse = partial(_parse_body, await request.body(), model)
+    if not exchange.is_large:
+        return parse()
+    return await while_connected(request.receive, exchange.offload(parse))
 
 
 def _parse_body(body: bytes, model: type[BaseModel]) -> BaseModel:
     try:
         document = parse_json(body)
     except ValueError:
-        raise FieldError(NOT_AN_OBJECT) from None
+        raise FieldError(_NOT_AN_OBJECT) from None
     if not isinstance(document, dict):
-        raise FieldError(NOT_AN_OBJECT)
+        raise FieldError(_NOT_AN_OBJECT)
     try:
         return model.model_validate(document)
     except ValidationError as error:

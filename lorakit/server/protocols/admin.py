@@ -49,7 +49,7 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
     router = APIRouter(route_class=_AdminRoute)
 
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
-    async def load_lora_adapter(body: LoadBody) -> str:
+    async def load_lora_adapter(body: LoadBody) -> Response:
         if not body.lora_name.isprintable():
             raise RequestError("lora_name must be printable text.", field="lora_name")
         is_reload = body.lora_path is None and body.load_inplace
@@ -57,12 +57,12 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
             message = "Give lora_path, or load_inplace alone to read an adapter's files again."
             raise RequestError(message, field="lora_path")
         await service.load(body.lora_name, body.lora_path, body.load_inplace)
-        return f"Success: loaded the adapter {body.lora_name!r}."
+        return PlainTextResponse(f"Success: loaded the adapter {body.lora_name!r}.")
 
     @router.post("/v1/unload_lora_adapter", response_class=PlainTextResponse)
-    async def unload_lora_adapter(body: UnloadBody) -> str:
+    async def unload_lora_adapter(body: UnloadBody) -> Response:
         await service.unload(body.lora_name)
-        return f"Success: unloaded the adapter {body.lora_name!r}."
+        return PlainTextResponse(f"Success: unloaded the adapter {body.lora_name!r}.")
 
     @router.get("/trace")
     async def trace(http: Request, limit: Annotated[int, Query(ge=1, le=1_000_000)] = 1000) -> Response:

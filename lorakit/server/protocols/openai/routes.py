@@ -32,8 +32,9 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
         exchange.take_seats(job.answers)
         if job.chat:
             images = await exchange.offload(partial(images_in, job.prompts[0]))
-            await fetcher.inline(images, exchange)
-            job = replace(job, has_images=bool(images))
+            if images:
+                await fetcher.inline(images, exchange)
+                job = replace(job, has_images=True)
         # Before a stream begins, so a bad request is refused while the status can still say so.
         run = await exchange.submit(service, job)
         head = {
