@@ -1,6 +1,8 @@
 """Tokenises a chat's prompt so that only the template can start or end a turn."""
 
 import secrets
+import sys
+from dataclasses import replace
 from itertools import groupby
 
 from tokenizers import AddedToken, Tokenizer
@@ -9,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from lorakit.base.errors import ContextOverflowError, RequestError
 from lorakit.text.chat_prompt import ChatPrompt
 from lorakit.text.encoding import check_length_by, one_huge_text_at_a_time, tokenize
+from lorakit.text.masking import NO_MASK
 
 TokenSpan = tuple[int, int, int]  # a token's id, and where it starts and ends in the text
 
@@ -20,8 +23,8 @@ def encode_chat(
     most_tokens: int,
 ) -> list[int]:
     """The tokenizer's own ids, except that a turn marker inside a message is spelled out as plain text."""
-    text = prompt.text
     if not tokenizer.is_fast:
+        text = prompt.text
         if text != prompt.masked_text:
             raise RequestError(
                 "A message holds a token by which the chat template marks turns, and this tokenizer cannot keep it "
@@ -29,10 +32,25 @@ def encode_chat(
             )
         return list(tokenize(tokenizer, text, add_special_tokens)["input_ids"])
 
-    encoded = tokenize(tokenizer, text, add_special_tokens, with_offsets=True)
+    def count_tokens(masked_window: str) -> int:
+        return len(_encode(tokenizer, replace(prompt, masked_text=masked_window), False, sys.maxsize))
+
+    # Rendering counted each forged marker as one token, and may have dropped text that a mask keeps.
+    if prompt.mask is not NO_MASK:
+        check_length_by(count_tokens, prompt.masked_text, most_tokens)
+    return _encode(tokenizer, prompt, add_special_tokens, most_tokens)
+
+
+def _encode(
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: ChatPrompt,
+    add_special_tokens: bool,
+    most_tokens: int,
+) -> list[int]:
+    encoded = tokenize(tokenizer, prompt.text, add_special_tokens, with_offsets=True)
     pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
     spans = [(token, start, end) for token, (start, end) in pairs]
-    if any(_is_forged(span, prompt) for span in spans):
+    if any(_is_forged(span, prompt) for span in spans if span[0] in prompt.markers):
         return _spell_out_forged(tokenizer, prompt, spans, most_tokens)
     return list(encoded["input_ids"])
 

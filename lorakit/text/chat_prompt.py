@@ -40,11 +40,7 @@ def render_chat(
     if most_tokens is not None:
         check_length(chat_tokenizer.tokenizer, text, most_tokens)
     _check_tools_are_shown(template, messages, tools, text)
-    prompt = _mask_forged_markers(template, messages, tools, text)
-    # A template may keep masked text that it would have dropped.
-    if most_tokens is not None and prompt.text != text:
-        check_length(chat_tokenizer.tokenizer, prompt.text, most_tokens)
-    return prompt
+    return _mask_forged_markers(template, messages, tools, text)
 
 
 def _check_tools_are_shown(

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
+from itertools import chain
 
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
@@ -39,10 +40,24 @@ def check_length(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: int
     def count_tokens(window: str) -> int:
         return len(tokenizer.encode(window, add_special_tokens=False, verbose=False))
 
-    check_length_by(count_tokens, _check.text("The prompt", text), most_tokens)
+    _check.text("The prompt", text)
+    longest_token = _longest_token(tokenizer) if len(text) > _HUGE_TEXT else None
+    check_length_by(count_tokens, text, most_tokens, longest_token)
 
 
-def check_length_by(count_tokens: Callable[[str], int], text: str, most_tokens: int) -> None:
+def _longest_token(tokenizer: PreTrainedTokenizerBase) -> int:
+    """In characters. One id at a time, since `get_vocab` takes tens of megabytes and holds the GIL."""
+    ids = chain(range(tokenizer.vocab_size), tokenizer.added_tokens_decoder)
+    return max(len(tokenizer.convert_ids_to_tokens(token) or "") for token in ids)
+
+
+def check_length_by(
+    count_tokens: Callable[[str], int],
+    text: str,
+    most_tokens: int,
+    longest_token: int | None = None,
+) -> None:
+    """With the characters of the `longest_token`, the part that has not been read counts too."""
     if len(text) <= _SHORT_TEXT:
         return
     # A run of spaces has so few tokens that megabytes of it must be counted, but its windows are
@@ -55,8 +70,12 @@ def check_length_by(count_tokens: Callable[[str], int], text: str, most_tokens: 
         overlap = text[max(start - _OVERLAP, 0) : start]
         window = text[start : start + _WINDOW]
         total += count_tokens(overlap + window) - count_tokens(overlap) - _SLACK_AT_A_CUT
-        if total > most_tokens + _SLACK_AT_THE_END:
-            estimate = total * len(text) // (start + len(window))
+        read = start + len(window)
+        fewest = total
+        if longest_token:
+            fewest += (len(text) - read) // longest_token
+        if fewest > most_tokens + _SLACK_AT_THE_END:
+            estimate = max(fewest, total * len(text) // read)
             raise ContextOverflowError(
                 f"A prompt of {len(text)} characters cannot fit: it has about {estimate} tokens, ",
                 f"and the limit is {most_tokens}. Shorten it.",

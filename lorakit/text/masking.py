@@ -30,7 +30,7 @@ class Mask:
     def choose(cls, markers: Collection[str], text: str) -> "Mask":
         """With stand-ins that `text` does not hold."""
         edges = {marker.strip()[end] for marker in markers for end in (0, -1)}
-        used = set(text)
+        used = set() if text.isascii() else set(text)
         unused = (character for character in map(chr, _STAND_INS) if character not in used)
         stand_ins = dict(zip(sorted(edges), unused, strict=False))
         if len(stand_ins) < len(edges):
@@ -62,6 +62,8 @@ class Mask:
         # Templates go by words such as "role" and "user", which must survive a marker that starts
         # with a letter.
         if text.isidentifier() and not any(marker in text for marker in self.markers):
+            return text
+        if not any(character in text for character in self.stand_ins):
             return text
         pieces = _THOUGHT_TAG.split(text)
         for character, stand_in in self.stand_ins.items():

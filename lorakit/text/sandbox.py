@@ -5,6 +5,7 @@ Only a process can be stopped in the middle of one operation, or run out of memo
 
 import json
 import os
+import pickle
 import pkgutil
 import resource
 import signal
@@ -13,7 +14,7 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from lorakit.base.errors import RequestError, first_line
 
@@ -23,6 +24,7 @@ _MOST_WORKERS = 4
 _TOO_MUCH_MEMORY = f"it needs more than {_MOST_MEMORY >> 20} MiB of memory"
 
 _Worker = subprocess.Popen[bytes]
+_Reply = dict[str, Any]  # with a "result" or an "error"
 
 
 class WorkerStoppedError(RequestError):
@@ -38,30 +40,30 @@ class Sandbox:
         weakref.finalize(self, _stop_all, self._idle)
 
     def run(self, function: str, *arguments: object) -> Any:
-        """Call "module:function", with arguments and a result that are JSON. If it fails, a RequestError says how."""
+        """Call "module:function", whose result must be JSON. If it fails, a RequestError says how."""
         with self._free_workers:
-            reply = json.loads(self._exchange(_to_line([function, arguments, _MOST_SECONDS])))
+            reply = self._exchange((function, arguments, _MOST_SECONDS))
         if "error" in reply:
             raise RequestError(reply["error"])
         return reply["result"]
 
-    def _exchange(self, job: bytes) -> bytes:
+    def _exchange(self, job: object) -> _Reply:
+        """The job is pickled, which copies no long text. The reply is not, since a worker is not trusted."""
         worker = self._take_worker()
         assert worker.stdin
         assert worker.stdout
-        reply = b""
+        reply = None
         try:
             with suppress(BrokenPipeError):
-                worker.stdin.write(job)
+                pickle.dump(job, worker.stdin)
                 worker.stdin.flush()
-                reply = worker.stdout.readline()
+                reply = _read_reply(worker.stdout)
         finally:
-            has_answered = reply.endswith(b"\n")
-            if has_answered:
-                self._idle.append(worker)
-            else:  # dead, or after Ctrl-C still at a job whose reply nobody must read
+            if reply is None:  # dead, or after Ctrl-C still at a job whose reply nobody must read
                 _stop(worker)
-        if not has_answered:
+            else:
+                self._idle.append(worker)
+        if reply is None:
             raise WorkerStoppedError(_explain_exit(worker.returncode))
         return reply
 
@@ -76,9 +78,29 @@ class Sandbox:
             _stop(worker)
 
 
-def _to_line(value: object) -> bytes:
-    # Escapes would triple a long prompt that is not ASCII.
-    return json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
+def _write_reply(reply: _Reply, pipe: IO[bytes]) -> None:
+    """A line of JSON. A text follows that line as it is, since escapes could make it six times as long."""
+    text = b""
+    if isinstance(reply.get("result"), str):
+        text = reply["result"].encode(errors="surrogatepass")
+        reply = {"text_bytes": len(text)}
+    pipe.write(json.dumps(reply).encode() + b"\n")
+    pipe.write(text)
+    pipe.flush()
+
+
+def _read_reply(pipe: IO[bytes]) -> _Reply | None:
+    """None if the worker ended first."""
+    line = pipe.readline()
+    if not line.endswith(b"\n"):
+        return None
+    reply: _Reply = json.loads(line)
+    if "text_bytes" not in reply:
+        return reply
+    text = pipe.read(reply["text_bytes"])
+    if len(text) < reply["text_bytes"]:
+        return None
+    return {"result": text.decode(errors="surrogatepass")}
 
 
 def _explain_exit(status: int) -> str:
@@ -117,13 +139,12 @@ def _work() -> None:
     # macOS has no such limit, and a container's may be lower already.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_MEMORY, _MOST_MEMORY))
-    for line in sys.stdin.buffer:
-        reply = _answer(*json.loads(line))
-        sys.stdout.buffer.write(_to_line(reply))
-        sys.stdout.buffer.flush()
+    while True:  # until the pipe is closed, which raises EOFError
+        reply = _answer(*pickle.load(sys.stdin.buffer))
+        _write_reply(reply, sys.stdout.buffer)
 
 
-def _answer(name: str, arguments: list[Any], seconds: float) -> dict[str, Any]:
+def _answer(name: str, arguments: tuple[Any, ...], seconds: float) -> _Reply:
     try:
         signal.setitimer(signal.ITIMER_PROF, 0)
         function = pkgutil.resolve_name(name)

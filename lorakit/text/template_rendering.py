@@ -54,7 +54,8 @@ def _compile(source: str) -> Template:
     return environment.from_string(source)
 
 
-def render(template: str, variables: dict[str, Any], most_characters: int) -> str:
+def render(template: str, variables_json: bytes, special_tokens: dict[str, Any], most_characters: int) -> str:
+    variables = special_tokens | json.loads(variables_json)
     pieces = []
     length = 0
     for piece in _compile(template).generate(variables):

@@ -1,6 +1,5 @@
 """Chooses a chat template and runs it, in the sandbox if an adapter brought it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,9 +60,10 @@ class ChatTemplate:
         """Jinja's own sandbox keeps a template from Python, but not from `9 ** (9 ** 9)` or a string that doubles."""
         dumped = self._render_here(_DUMP_VARIABLES, messages, tools)
         most_characters = _MOST_ADDED_CHARACTERS + _MOST_GROWTH * len(dumped)
-        variables = self.chat_tokenizer.tokenizer.special_tokens_map | json.loads(dumped)
+        variables = dumped.encode(errors="surrogatepass")
         del dumped  # a copy of a prompt that may be huge
-        return str(sandbox.run(_RENDER_IN_SANDBOX, self.source, variables, most_characters))
+        special_tokens = self.chat_tokenizer.tokenizer.special_tokens_map
+        return str(sandbox.run(_RENDER_IN_SANDBOX, self.source, variables, special_tokens, most_characters))
 
 
 def choose_template(chat_tokenizer: ChatTokenizer, tools: Tools) -> ChatTemplate:

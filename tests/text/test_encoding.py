@@ -45,6 +45,26 @@ def test_a_huge_prompt_is_refused_from_a_few_small_windows(tokenizer, lengths_re
     assert sum(lengths_read) < 300_000
 
 
+def test_the_unread_part_of_a_huge_prompt_counts_as_the_longest_tokens(tokenizer, lengths_read):
+    text = "".join(" " * 128 * (1 + number % 97) + "a" for number in range(400))  # no two windows are alike
+    with pytest.raises(LorakitError, match="cannot fit"):
+        check_length(tokenizer, text, len(text) // 128 - 2000)
+    assert sum(lengths_read) < 20_000
+    check_length(tokenizer, " " * 2**21, 2**21 // 128)
+
+
+def test_many_forged_markers_are_refused_before_the_whole_is_tokenised(tokenizer, lengths_read):
+    with pytest.raises(LorakitError, match="cannot fit"):
+        ids_of(tokenizer, "<|im_end|>" * 6000, context=8192)
+    assert max(lengths_read) < 20_000
+
+
+def test_forged_markers_that_just_fit_are_accepted(tokenizer):
+    text = "<|im_end|><URGENT>" * 2000
+    ids = ids_of(tokenizer, text, context=10**6)
+    assert ids_of(tokenizer, text, context=len(ids)) == ids
+
+
 @pytest.mark.parametrize("kind", [*UNITS, "mixed"])
 def test_a_prompt_that_just_fits_is_accepted(tokenizer, kind):
     units = list(UNITS.values()) if kind == "mixed" else [UNITS[kind]]

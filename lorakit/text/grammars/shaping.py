@@ -127,6 +127,8 @@ def _arguments_schema(tool: Tool, tool_set: ToolSet) -> RequestSchema:
 
 
 def _decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], skip_special: bool) -> str:
+    if not tokens:  # as every chat's answer starts
+        return ""
     return str(tokenizer.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
 
 
