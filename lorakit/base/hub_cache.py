@@ -1,5 +1,6 @@
 """What the Hugging Face hub's local cache can tell without asking the hub."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,15 @@ import huggingface_hub
 
 # Every model has one of these, and every adapter the other.
 _CONFIG_FILES = ("config.json", "adapter_config.json")
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # No loader asks for these, so they come only with a download of the whole repository.
 _SIGNS_OF_A_WHOLE_DOWNLOAD = ("README.md", ".gitattributes")
 # Beside the hub's own record of absent files, which it keeps only when a 404 names the commit. A mirror's may not.
 _ABSENT_ON_MIRROR = ".lorakit-absent"
 _ABSENT_ON_HUB = ".no_exist"
+# `snapshot_download` keeps a list of each commit's files here, even if it fetches only some of them.
+_LISTINGS = "trees"
 
 
 @dataclass(frozen=True)
@@ -50,19 +55,21 @@ class Snapshot:
 
     @property
     def is_whole(self) -> bool:
-        """Whether a file that it lacks can be taken not to exist.
+        """Whether a file that it lacks can be taken not to exist, where no list of the commit's files tells.
 
         PEFT fetches only an adapter's config and weights, so its own chat template may simply not be here.
         """
-        if not any(self.folder.glob("*.safetensors")):
+        if self._listed_files() is not None or not any(self.folder.glob("*.safetensors")):
             return False
-        is_loaded_model = all((self.folder / name).exists() for name in ("config.json", "tokenizer_config.json"))
-        return is_loaded_model or any((self.root / name).exists() for name in _SIGNS_OF_A_WHOLE_DOWNLOAD)
+        return self._tokenizer_was_fetched() or any((self.root / name).exists() for name in _SIGNS_OF_A_WHOLE_DOWNLOAD)
 
     def has(self, name: str) -> bool:
         return (self.root / name).is_file()
 
     def is_absent_on_hub(self, name: str) -> bool:
+        listed = self._listed_files()
+        if listed is not None:
+            return name not in listed
         return self._record(_ABSENT_ON_HUB, name).is_file()
 
     def was_absent_on_mirror(self, name: str) -> bool:
@@ -73,6 +80,20 @@ class Snapshot:
         with suppress(OSError):  # the cache may be read-only
             record.parent.mkdir(parents=True, exist_ok=True)
             record.touch()
+
+    def _tokenizer_was_fetched(self) -> bool:
+        """Or was asked for in vain. Whoever loads a tokenizer fetches its chat templates too."""
+        settings = f"{self.subfolder}/{_TOKENIZER_SETTINGS}".lstrip("/")
+        if self.has(settings):
+            return any((self.folder / name).exists() for name in VOCABULARY_FILES)
+        return self.is_absent_on_hub(settings)
+
+    def _listed_files(self) -> set[str] | None:
+        listing = self.root.parents[1] / _LISTINGS / f"{self.commit}.json"
+        try:
+            return set(json.loads(listing.read_bytes())["files"].keys())
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):  # none, or in a format that is new to us
+            return None
 
     def _record(self, kind: str, name: str) -> Path:
         return self.root.parents[1] / kind / self.commit / name

@@ -58,6 +58,8 @@ _FIELDS_WITHOUT_EFFECT = {
 }
 # Unsloth notes how it trained, in fields that PEFT ignores.
 _NOTE_PREFIX = "unsloth_"
+# Its older versions put this in `revision`, though no base has such a branch.
+_NOTE_AS_REVISION = "unsloth"
 _UNSUPPORTED_VARIANTS = {
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
@@ -123,9 +125,10 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
     if not allow_unknown_fields:
         _refuse_unknown_fields(fields)
     saved_modules = _list("modules_to_save", fields.get("modules_to_save"))
+    revision = _optional_text(fields, "revision")
     return AdapterConfig(
         base_name=_optional_text(fields, "base_model_name_or_path"),
-        base_revision=_optional_text(fields, "revision"),
+        base_revision=None if revision == _NOTE_AS_REVISION else revision,
         rank=_rank("r", fields.get("r")),
         alpha=_alpha("lora_alpha", fields.get("lora_alpha")),
         rank_stabilised=_flag(fields, "use_rslora"),

@@ -12,15 +12,15 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from lorakit.base.errors import AdapterError, Detail, ModelError, first_line
 from lorakit.base.files import read_bytes, read_json
 from lorakit.base.hub import Repository
+from lorakit.base.hub_cache import VOCABULARY_FILES
 from lorakit.text.sandbox import Sandbox
 from lorakit.text.template_files import TEMPLATE_FILES, normalize_templates, read_templates
 from lorakit.text.tokenizer import ChatTokenizer, Templates
 
 _SETTINGS_FILE = "tokenizer_config.json"
 _GENERATION_FILE = "generation_config.json"
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_FILES = (
-    *_VOCABULARY_FILES,
+    *VOCABULARY_FILES,
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
@@ -72,6 +72,8 @@ class TokenizerReader:
         """Whatever the adapter lacks is the base's. `vocabulary_size` counts the tokens that it has rows for."""
         if repository is None:
             return self._base
+        # First, since a hub cache that has the tokenizer is taken to be whole.
+        end_tokens = _read_end_tokens(repository) or self._base.end_tokens
         base_template = normalize_templates(self._base.tokenizer.chat_template)
         own_template = read_templates(repository, _SETTINGS_FILE)
         # A trainer saves a copy of the base's, which needs no sandbox.
@@ -86,7 +88,6 @@ class TokenizerReader:
             rows = max(vocabulary_size, len(self._base.tokenizer))
             _check_rows(tokenizer, template, rows, vocabulary_path)
 
-        end_tokens = _read_end_tokens(repository) or self._base.end_tokens
         end_tokens |= _own_end_token(tokenizer, vocabulary_size)
 
         # Most adapters differ in nothing, and then share what is known about the base's template.
@@ -132,7 +133,7 @@ def _load_base_tokenizer(repository: Repository, config: Any) -> PreTrainedToken
 def _find_vocabulary(repository: Repository) -> Path | None:
     if not repository.file(_SETTINGS_FILE):
         return None
-    return next(filter(None, map(repository.file, _VOCABULARY_FILES)), None)
+    return next(filter(None, map(repository.file, VOCABULARY_FILES)), None)
 
 
 def _explain_failure(vocabulary_path: Path | None, error: Exception) -> str:

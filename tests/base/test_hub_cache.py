@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 import tiny
 from huggingface_hub.utils import _http
+from transformers import AutoTokenizer
 
 from lorakit import LorakitError, LorakitWarning
 
@@ -26,6 +27,8 @@ class MockHub:
             raise httpx2.ConnectError("Connection refused")
         if self.outage:
             return httpx2.Response(self.outage)
+        if request.url.path.startswith("/api/models/"):
+            return self.describe(*request.url.path.split("/")[3:])
         hub_id, _, rest = request.url.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         for (known_id, branch), folder in self.branches.items():
@@ -33,6 +36,16 @@ class MockHub:
             if hub_id == known_id and revision in (branch, commit):
                 return self.file(folder / name, commit)
         return httpx2.Response(HTTPStatus.NOT_FOUND)
+
+    def describe(self, owner, name, route=None, _revision=None, subfolder=None):
+        folder = self.branches.get((f"{owner}/{name}", "main"))
+        if folder is None or subfolder:
+            return httpx2.Response(HTTPStatus.NOT_FOUND, headers={"X-Error-Code": "EntryNotFound"})
+        if route == "tree":
+            files = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in folder.iterdir()]
+            return httpx2.Response(HTTPStatus.OK, json=files)
+        commit = hashlib.sha1(str(folder).encode()).hexdigest()
+        return httpx2.Response(HTTPStatus.OK, json={"id": f"{owner}/{name}", "sha": commit})
 
     def file(self, path, commit):
         if not path.is_file():
@@ -85,6 +98,35 @@ def test_a_cache_that_may_lack_the_adapters_template_does_not(engine, hub):
     hub.outage = 503
     with pytest.raises(LorakitError, match=r"is not in the local cache.*HF_HUB_OFFLINE"):
         engine.load_adapter("a", "team/tuned")
+
+
+@pytest.mark.parametrize("filled_by", ["PEFT and AutoTokenizer", "a download without the README"])
+def test_a_cache_that_others_filled_serves_if_it_shows_that_nothing_is_missing(engine, scratch_adapter, hub, filled_by):
+    tiny.edit_json(scratch_adapter / CONFIG, base_model_name_or_path=None)
+    if "PEFT" in filled_by:
+        tokenizer = tiny.make_tokenizer()
+        tokenizer.chat_template = "Q: {{ messages[0].content }}"
+        tokenizer.save_pretrained(scratch_adapter)
+        download("team/tuned", [CONFIG, "adapter_model.safetensors"])
+        AutoTokenizer.from_pretrained("team/tuned")
+    else:
+        huggingface_hub.snapshot_download("team/tuned", ignore_patterns="README.md")
+    hub.outage = "unreachable"
+    engine.load_adapter("a", "team/tuned")
+    assert engine.render("Hi", adapter="a") == "Q: Hi"
+
+
+def test_a_download_that_left_the_template_out_does_not(engine, hub):
+    huggingface_hub.snapshot_download("team/tuned", ignore_patterns="*.jinja")
+    hub.outage = 503
+    with pytest.raises(LorakitError, match=r"chat_template\.jinja .* not in the local cache"):
+        engine.load_adapter("a", "team/tuned")
+
+
+def test_unsloths_mark_is_no_revision(make_engine, model, scratch_adapter, hub):
+    tiny.edit_json(scratch_adapter / CONFIG, revision="unsloth")
+    engine = make_engine(None, adapters={"a": scratch_adapter})
+    tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, scratch_adapter)
 
 
 def test_the_bases_revision_is_the_one_that_the_adapter_names(make_engine, draft_model, scratch_adapter, hub, tmp_path):
