@@ -7,7 +7,7 @@ from lorakit.base.errors import AdapterError
 from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.keys import SavedModule
-from lorakit.lora.targeting import Targeting
+from lorakit.lora.targeting import Targeting, names_a_table
 
 # An adapter's modules, by the base's names for them.
 Found = Mapping[str, SavedModule]
@@ -21,9 +21,10 @@ def check_agreement(found: Found, config: AdapterConfig, base: Base) -> None:
     targeting = _with_default_targets(config.targeting, base)
     _check_lora_is_targeted(found, targeting, config, base)
     _check_saved_modules(found, config, base)
+    _check_whole_weights_are_not_targeted(found, targeting, config, base)
     _check_trainable_tokens(found, config, base)
     if config.keeps_tables_tied and base.modules.tied:
-        _check_head_follows_embedding(found, config, base)
+        _check_head_follows_embedding(found, targeting, config, base)
     # In a vision model our names are not those that the config was written for.
     if config.starts_random and not base.modules.image_sites:
         _check_targets_have_lora(found, targeting, config, base)
@@ -67,6 +68,22 @@ def _check_saved_modules(found: Found, config: AdapterConfig, base: Base) -> Non
             raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its bias. {_CURE}")
 
 
+def _check_whole_weights_are_not_targeted(
+    found: Found, targeting: Targeting, config: AdapterConfig, base: Base
+) -> None:
+    """PEFT moves a target's own weight to `base_layer`, and then passes over a tensor under its former name."""
+    for name, module in found.items():
+        key = module.keys.get("weight")
+        if key is None or module.has_lora or ".base_layer." in key or config.saves_whole(module.name):
+            continue
+        takes_lora = base.modules.targets[name].kind in ("linear", "embedding")
+        if takes_lora and targeting.setting_against(module.name, module.name, _is_table(name, base)) is None:
+            raise AdapterError(
+                f"it has a whole weight for {module.name}, but the config has that module in target_modules "
+                f"and not in modules_to_save, so PEFT would ignore the weight. {_CURE}"
+            )
+
+
 def _check_trainable_tokens(found: Found, config: AdapterConfig, base: Base) -> None:
     holders = [module.name for module in found.values() if "tokens" in module.keys]
     if base.tied_head and holders:
@@ -76,14 +93,16 @@ def _check_trainable_tokens(found: Found, config: AdapterConfig, base: Base) -> 
             raise AdapterError(f"trainable_token_indices names {table}, but no tensor holds its rows. {_CURE}")
 
 
-def _check_head_follows_embedding(found: Found, config: AdapterConfig, base: Base) -> None:
+def _check_head_follows_embedding(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:
     embedding = found.get(base.modules.embedding)
     if embedding is None:
         return
     head = found.get(base.modules.head, SavedModule(base.modules.head))
-    lacks_lora = embedding.has_lora and not head.has_lora
-    lacks_weight = config.names_as_saved(embedding.name) and "weight" not in head.keys
-    if lacks_lora or lacks_weight:
+    if names_a_table(frozenset(config.saved_modules)):
+        lacks_tensors = config.names_as_saved(embedding.name) and "weight" not in head.keys
+    else:
+        lacks_tensors = names_a_table(targeting.included) and embedding.has_lora and not head.has_lora
+    if lacks_tensors:
         raise AdapterError(f"ensure_weight_tying is set, but it has no tensors for {head.name}. {_CURE}")
 
 

@@ -10,6 +10,8 @@ from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError, first_line
 
 ALL_LINEAR = "all-linear"
+# `ensure_weight_tying` acts only if the config calls a table by one of these names.
+_TABLE_NAMES = ("embed_tokens", "lm_head")
 
 # The levels that torch.compile, FSDP and activation checkpointing add to names, at any depth.
 _WRAPPER_LEVELS = ("_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module.")
@@ -44,6 +46,12 @@ class Pattern:
 
 # A regex for a module's whole name, or the last parts of names.
 Selector: TypeAlias = Pattern | frozenset[str]
+
+
+def names_a_table(selector: Selector) -> bool:
+    if isinstance(selector, Pattern):
+        return any(map(selector.fullmatch, _TABLE_NAMES))
+    return any(name.rpartition(".")[2] in _TABLE_NAMES for name in selector)
 
 
 @dataclass(frozen=True)

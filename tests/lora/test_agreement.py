@@ -83,6 +83,29 @@ def test_tied_tables_must_agree_with_the_config(make_engine, tmp_path):
     assert_refused(engine, together, "no tensors for lm_head")
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt2", {"target_modules": ["wte"]}),
+        ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["wte"]}),
+        ("llama", {"target_modules": r".*\.embed_tokens"}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*own layers")
+def test_tables_that_peft_does_not_tie_need_no_twin(make_engine, tmp_path, family, settings):
+    model = tiny.make_model(tmp_path / "model", family, tie_word_embeddings=True)
+    adapter = tiny.make_adapter(model, tmp_path / "a", ensure_weight_tying=True, **settings)
+    engine = make_engine(model, adapters={"a": adapter})
+    tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, adapter)
+
+
+def test_a_whole_weight_for_a_target_of_lora_is_refused(engine, model, tmp_path):
+    tiny.make_adapter(model, tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    tiny.edit_json(tmp_path / CONFIG, target_modules=["q_proj", "lm_head"], modules_to_save=None)
+    assert_refused(engine, tmp_path, "whole weight for lm_head")
+
+
 def test_trainable_tokens_need_rows_in_each_table_that_is_named(engine, model, tmp_path):
     tiny.make_adapter(model, tmp_path, trainable_token_indices={"embed_tokens": [5], "lm_head": [7]})
     drop_tensors(tmp_path, "lm_head")
