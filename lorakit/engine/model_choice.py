@@ -37,7 +37,8 @@ def _is_adapter(source: Source, options: EngineOptions) -> bool:
         return repository.first_of("config.json", CONFIG_FILE) == CONFIG_FILE
     # Some trainers save the base's config beside an adapter, so only weights make a folder a model.
     if not any(repository.folder.glob("model*.safetensors")):
-        return holds_adapter(repository.folder)
+        is_awaited = options.watch and not repository.file("config.json")
+        return is_awaited or holds_adapter(repository.folder)
     if repository.file(CONFIG_FILE):
         warn(f"{source} holds a model and an adapter. Only the model is loaded: give the adapter as one to use it.")
     return False

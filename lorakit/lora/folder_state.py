@@ -69,14 +69,13 @@ class FolderState:
         """Whether `later` shows that this state was an unfinished save, and not a whole one that was replaced."""
         if later.weights == self.weights or later.text_files.keys() - self.text_files.keys():
             return True
-        # Trainers write the weights first, so new weights begin a new save, unless this state was a mix of two.
-        if self.config is None or self.weights is None:
-            return True
-        oldest = min(each.changed for each in (self.config, *self.text_files.values()) if each)
-        has_stale_file = self.weights.changed - oldest > QUIET_SECONDS
-        has_stale_weights = self.config.changed - self.weights.changed > QUIET_SECONDS  # a copy in another order
-        return has_stale_file or has_stale_weights
+        # New weights begin a new save, unless this state was a mix of two, which a copy can make in any order.
+        times = self._write_times()
+        return self.config is None or self.weights is None or max(times) - min(times) > QUIET_SECONDS
 
     def _seconds_since_a_write(self) -> float:
+        return time.time() - max(self._write_times(), default=0.0)
+
+    def _write_times(self) -> list[float]:
         stamps = (self.weights, self.config, *self.text_files.values())
-        return time.time() - max((each.changed for each in stamps if each), default=0.0)
+        return [each.changed for each in stamps if each]

@@ -67,6 +67,16 @@ def test_a_request_between_weights_and_config_does_not_keep_the_mix(serving, ser
     assert scores(engine, "a") == scores(engine, "new")
 
 
+def test_a_copy_that_begins_with_the_template_does_not_keep_the_old_weights(serving, served, adapters):
+    engine, wait = serving
+    time.sleep(2 * folder_state.QUIET_SECONDS)
+    (served / "a" / "chat_template.jinja").write_text(TEMPLATE)
+    assert scores(engine, "a") == scores(engine, "plain")
+    shutil.copytree(adapters["wide"], served / "a", dirs_exist_ok=True)
+    wait()
+    assert scores(engine, "a") == scores(engine, "wide")
+
+
 def test_a_mix_is_dropped_even_if_the_next_request_comes_a_whole_save_later(make_engine, served, adapters):
     engine = make_engine(adapter_dir=served)
     tiny.edit_json(served / "a" / CONFIG, lora_alpha=3)
@@ -156,6 +166,8 @@ def test_an_empty_run_needs_watching_and_a_model_and_a_typo_is_still_refused(mak
         make_engine(adapters={"run": tmp_path})
     with pytest.raises(LorakitError, match="Say which model"):
         make_engine(None, adapters={"run": tmp_path}, watch=True)
+    with pytest.raises(LorakitError, match="no checkpoint yet"):
+        make_engine(tmp_path, watch=True)
     with pytest.raises(LorakitError, match="does not exist"):
         make_engine(adapters={"run": tmp_path / "typo"}, watch=True)
 
