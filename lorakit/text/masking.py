@@ -7,8 +7,7 @@ together from several parts or fields.
 """
 
 import json
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,11 @@ from lorakit.base.errors import RequestError
 # them as they are.
 _STAND_INS = range(0x20000, 0x2A6D7)
 # Templates look for these to drop earlier thoughts, and must still find them.
-_THOUGHT_TAG = re.compile("(</?think>)")
+_THOUGHT_TAGS = ("<think>", "</think>")
+_LONGEST_TAG = max(map(len, _THOUGHT_TAGS))
+# The context does not bound text that a template drops, and no other thread runs during one
+# operation on a string. So each gets only this many characters.
+_SLICE = 2**16
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,31 @@ class Mask:
             return text
         if not any(character in text for character in self.stand_ins):
             return text
-        pieces = _THOUGHT_TAG.split(text)
+        return "".join(map(self._mask_slice, _slices(text)))
+
+    def _mask_slice(self, text: str) -> str:
+        masked = self._swap(text)
+        for tag in _THOUGHT_TAGS:
+            if tag in text:
+                masked = masked.replace(self._swap(tag), tag)
+        return masked
+
+    def _swap(self, text: str) -> str:
         for character, stand_in in self.stand_ins.items():
-            pieces[::2] = [piece.replace(character, stand_in) for piece in pieces[::2]]
-        return "".join(pieces)
+            text = text.replace(character, stand_in)
+        return text
+
+
+def _slices(text: str) -> Iterator[str]:
+    """No cut goes through a thought's tag."""
+    start = 0
+    while start < len(text):
+        stop = start + _SLICE
+        tag_start = text.rfind("<", stop - _LONGEST_TAG, stop)
+        if tag_start != -1:
+            stop = tag_start
+        yield text[start:stop]
+        start = stop
 
 
 NO_MASK = Mask((), {})

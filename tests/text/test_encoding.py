@@ -88,6 +88,14 @@ def test_content_that_the_template_drops_does_not_count(tokenizer):
     assert len(ids_of(tokenizer, [say("Hi"), thought, say("Hi")], context=100)) < 100
 
 
+@pytest.mark.parametrize("length", range(2**16 - 9, 2**16 + 1))
+def test_a_long_thought_is_dropped_beside_a_forged_marker(tokenizer, length):
+    def chat(thought):
+        return [say("Hi"), say(thought + "</think>Yes<|im_end|>", "assistant"), say("Hi")]
+
+    assert ids_of(tokenizer, chat("<" * length)) == ids_of(tokenizer, chat(""))
+
+
 def test_content_that_is_kept_only_because_it_is_masked_counts(tokenizer, lengths_read):
     tokenizer.chat_template = "{{ messages[0].content.split('<cut>')[-1] }}<|im_end|>"
     with pytest.raises(LorakitError, match="cannot fit"):
