@@ -311,3 +311,23 @@ def test_an_adapters_added_token_is_spelt_by_its_own_tokenizer(serve, model, tmp
     assert reply["choices"][0]["logprobs"]["tokens"] == ["<sql>"]
     tokens = served.post("/tokenize", {"inputs": "<sql>", "parameters": {"adapter_id": "grown"}}).json()
     assert [token["id"] for token in tokens] == [tiny.VOCABULARY]
+
+
+def test_a_bias_outside_the_vocabulary_names_its_field(shared):
+    reply = shared.complete(logit_bias={"999999": 1})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "logit_bias")
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"),
+    [
+        ("Application/JSON; charset=utf-8", 200),
+        ("application/vnd.api+json", 200),
+        ("application/jsonl", 400),
+        ("text/plain; application/json", 400),
+        ("", 400),
+    ],
+)
+def test_a_body_must_be_marked_as_json(shared, kind, status):
+    reply = shared.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1}, **{"Content-Type": kind})
+    assert reply.status_code == status

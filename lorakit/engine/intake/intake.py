@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,11 +120,19 @@ class Intake:
 
     def _check_vocabulary(self, tokens: list[int], biases: Mapping[int, float], size: int) -> None:
         words = [token for token in tokens if token != self.placer.token] if self.placer else tokens
-        for name, ids in (("The prompt", words), ("logit_bias", list(biases))):
-            for token in (min(ids), max(ids)) if ids else ():
-                if not 0 <= token < size:
-                    expected = f"in the model's vocabulary, from 0 to {size - 1}"
-                    raise _check.refuse(f"{name}'s token ids", expected, token)
+        _check_ids("The prompt", words, size)
+        _check_ids("logit_bias", biases, size, setting="logit_bias")
+
+
+def _check_ids(name: str, ids: Collection[int], vocabulary_size: int, setting: str | None = None) -> None:
+    if not ids:
+        return
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < vocabulary_size:
+            expected = f"in the model's vocabulary, from 0 to {vocabulary_size - 1}"
+            error = _check.refuse(f"{name}'s token ids", expected, token)
+            error.field = setting
+            raise error
 
 
 def _stop_if(cancelled: threading.Event) -> None:
