@@ -15,7 +15,12 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", "CHANGELOG.md", "adapters/README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    "adapters/README.md",
+    *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md")),
+]
 
 _RUN, _SAMPLES = ("sh", "python"), ("text", "json", "yaml")
 _MARK = re.compile(r"<!-- (?:needs: (gpu|docker|cluster|ray)|prints: (.+)) -->")
