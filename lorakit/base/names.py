@@ -11,4 +11,7 @@ def default_name(source: str | os.PathLike[str]) -> str:
     path = Path(os.path.normpath(Path.cwd() / as_path(source)))
     if os.path.isfile(path):  # noqa: PTH113
         return path.parent.name
-    return path.name if os.path.lexists(path) else Path(str(path).partition("@")[0]).name
+    if os.path.lexists(path):
+        return path.name
+    without_revision, _, _ = str(path).partition("@")
+    return Path(without_revision).name

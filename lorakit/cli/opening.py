@@ -32,8 +32,10 @@ def open_engine(flags: Flags) -> Opened:
     model, options = engine_arguments(flags)
     engine = lorakit.Engine(model, **options)
     sources = options["adapters"]
-    if name := engine.default_adapter:  # it was given as --model
-        sources = {name: "@".join(filter(None, [model, options.get("revision")]))} | sources
+    if engine.default_adapter:  # it was given as --model
+        revision = options.get("revision")
+        source = f"{model}@{revision}" if revision else model
+        sources = {engine.default_adapter: source} | sources
     return Opened(engine, sources, options["adapter_dir"])
 
 

@@ -132,7 +132,8 @@ def _handling(number: int, handler: Callable[[int, FrameType | None], None]) -> 
 
 
 def _describe(core: "EngineCore") -> str:
-    stats, folder = core.stats(), core.registry.served_folder
+    stats = core.stats()
+    folder = core.registry.served_folder
     level = f" ({stats['cpu_level']}, {stats['threads']} threads)" if stats["cpu_level"] else ""
     # Listing reads each adapter's header, and start-up must not grow with their number.
     if folder and any(islice(folder.iterdir(), _MOST_ADAPTERS_LISTED, None)):

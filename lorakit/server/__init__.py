@@ -1,1 +1,1 @@
-"""HTTP routes and wire formats over an `Engine`."""
+"""HTTP routes and wire formats over an `EngineCore`."""
