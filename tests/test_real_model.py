@@ -1,5 +1,6 @@
 """The engine's promises on SmolLM2-135M-Instruct with the bundled adapters."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,18 @@ def open_engine(**options):
 def engine(compiled):
     with open_engine(dtype="bfloat16") as engine:
         yield engine
+
+
+def test_a_model_that_meant_to_write_prose_is_steered_to_the_answer(engine):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    schemas = [{"type": "object"}, city, city | {"additionalProperties": False}]
+    requests = [Request(QUESTIONS["terse"], json_schema=schema) for schema in schemas]
+    for completion in engine.chat(requests, max_tokens=10):
+        assert completion.text.startswith('{\n  "city": "Paris"')
+    # Here its own JSON is valid until it tries to close the object.
+    prompt = 'France: {"capital": "Paris"}\nItaly: {"capital": "Rome"}\nSpain:'
+    completion = engine.generate(prompt, json_schema=city, max_tokens=20)
+    assert json.loads(completion.text) == {"capital": "Madrid", "city": "Madrid"}
 
 
 def test_a_mixed_batch_equals_peft_in_float32():

@@ -23,7 +23,7 @@ Activation: TypeAlias = Any
 ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
 ImageMemory: TypeAlias = Any
 Rows: TypeAlias = Any  # an activation, [rows, width]
-Logits: TypeAlias = Any  # [logit rows, vocabulary], wherever the backend samples
+Logits: TypeAlias = Any  # [logit rows, vocabulary], wherever the backend samples. A list of rows can index it
 Floats: TypeAlias = NDArray[np.float32]
 
 

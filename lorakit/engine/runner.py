@@ -1,11 +1,11 @@
-"""Computes the spans of one step on a backend, and changes no sequence while it does."""
+"""Computes the spans of one step on a backend, and adds no token to any sequence."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from lorakit.backends.protocol import Backend, Executor
-from lorakit.backends.sampling.plan import RequestPlan
+from lorakit.backends.sampling.plan import RequestPlan, Sampled
 from lorakit.base.batch import Batch, BatchSpan, blocks_for
 from lorakit.base.errors import LorakitError
 from lorakit.base.options import EngineOptions
@@ -36,11 +36,34 @@ class Runner:
         spans = sorted(spans, key=_adapter_digest)  # stable, so that order holds within an adapter
         batch = _build_batch(spans)
         plan = [_plan_sampling(span) for span in spans]
-        results = self._backend.sample(self.executor.forward(batch), plan)
+        logits = self.executor.forward(batch)
+        results = self._backend.sample(logits, plan)
+        if any(span.sequence.grammar for span in spans):
+            self._hold_to_grammars(spans, logits, results)
         return [
             Outcome(span, result.prompt_scores, result.choices, result.error)
             for span, result in zip(spans, results, strict=True)
         ]
+
+    def _hold_to_grammars(self, spans: list[Span], logits: Any, results: list[Sampled]) -> None:
+        """Check the choices that were made with no mask. An answer's first refused one is made again, with a mask."""
+        refused = []
+        for index, (span, result) in enumerate(zip(spans, results, strict=True)):
+            grammar = span.sequence.grammar
+            if grammar is None or _is_masked(span.sequence) or not result.choices:
+                continue
+            if allowed := grammar.count_allowed([choice.token for choice in result.choices]):
+                del result.choices[allowed:]  # a refused one comes up again, first in the next step
+            else:
+                grammar.start_steering()
+                refused.append(index)
+        if not refused:
+            return
+        starts = list(accumulate((len(span.logit_positions) for span in spans), initial=0))
+        rows = [row for index in refused for row in range(starts[index], starts[index + 1])]
+        plan = [_plan_sampling(spans[index]) for index in refused]
+        for index, result in zip(refused, self._backend.sample(logits[rows], plan), strict=True):
+            results[index] = result
 
 
 def make_runner(decoder: AnyDecoder, kv_cache_tokens: int, options: EngineOptions) -> Runner:
@@ -96,6 +119,10 @@ def _batch_span(sequence: Sequence, start: int, stop: int) -> BatchSpan:
     return BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view)
 
 
+def _is_masked(sequence: Sequence) -> bool:
+    return sequence.grammar is not None and (sequence.grammar.is_steering or sequence.is_shadow)
+
+
 def _plan_sampling(span: Span) -> RequestPlan:
     sequence = span.sequence
     logit_positions = span.logit_positions
@@ -109,5 +136,5 @@ def _plan_sampling(span: Span) -> RequestPlan:
         # The logits at a position predict the token at the next.
         positions=range(logit_positions.start + 1, logit_positions.stop + 1),
         drafts=span.drafts,
-        allowed_tokens=sequence.grammar.allowed if sequence.grammar else None,
+        allowed_tokens=sequence.grammar.allowed if sequence.grammar and _is_masked(sequence) else None,
     )

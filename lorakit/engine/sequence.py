@@ -43,6 +43,7 @@ class Sequence:
     id: str
     tokenizer: PreTrainedTokenizerBase
     grammar: Grammar | None = None
+    is_shadow: bool = False  # a draft model's copy of a request, which only reads the grammar
     images: PromptImages | None = None
     adapter_load_seconds: float = 0.0
     submitted_at: float = field(default_factory=time.perf_counter)

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -84,6 +85,19 @@ def test_neighbours_are_free_and_scores_stay_raw(engine, model):
     assert (bound.text.lstrip()[0], bound.finish_reason) == ("[", "length")
     assert tiny.essence(free) == tiny.essence(engine.generate("Hello", **settings))
     tiny.assert_equals_peft(bound, model)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.5}, {"temperature": 1.5, "top_k": 20, "top_p": 0.8}])
+def test_a_valid_start_is_the_one_that_the_model_draws_alone(engine, settings):
+    """A mask would change what top_k and top_p keep, even where the model's own choice fits."""
+    digits = {token: 5 for text in "123456789" for token in engine.tokenizer.encode(text)}
+    requests = [Request(tiny.tokens(4, seed), seed=seed) for seed in range(40)]
+    settings = settings | {"logit_bias": digits, "max_tokens": 3}
+    free = engine.generate(requests, **settings)
+    bound = engine.generate(requests, json_schema={"type": "integer"}, **settings)
+    valid = [index for index, done in enumerate(free) if re.fullmatch("[1-9]{3}", done.text)]
+    assert valid
+    assert [bound[index].token_ids for index in valid] == [free[index].token_ids for index in valid]
 
 
 def test_a_model_that_loves_white_space_still_ends(engine):

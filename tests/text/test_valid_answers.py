@@ -35,25 +35,28 @@ MISFITS = [None, True, "zzzz", "", -7, 2e-06, -3e-06, 10**17, 10.5, [], [None], 
 
 def grammar_of(schema):
     rules = translate(COMPILERS.sandbox, "json_schema", [RequestSchema(json.dumps(schema), True, "json_schema")])
-    layers = [f"start: {rules.names[0]}\n{layer}" for layer in rules.layers]
+    layers = rules.starting_with(f"lead {rules.names[0]} trail")
     return COMPILERS.of(TOKENIZER).compile("json_schema", layers, frozenset({tiny.END}))
 
 
 def accepts(grammar, text):
     grammar = grammar.copy()
     for token in [*TOKENIZER.encode(text), tiny.END]:
-        if not grammar.allowed((), len(TOKENIZER))[token]:
+        if not grammar.count_allowed([token]):
             return False
         grammar.advance(token)
     return True
 
 
-def wander(grammar, random, steps=5000):
+def wander(grammar, random, own_start="", steps=5000):
     """What a model with no idea writes. It likes punctuation, so that it gets to an end."""
     texts = [TOKENIZER.decode([token]) for token in range(len(TOKENIZER))]
     liking = np.array([50 if text in '",]}' else 0.01 if text.isspace() else 1 for text in texts])
     grammar = grammar.copy()
-    tokens = []
+    tokens = TOKENIZER.encode(own_start)
+    for token in tokens:
+        grammar.advance(token)
+    grammar.start_steering()
     for _ in range(steps):
         allowed = grammar.allowed((), len(texts))
         if allowed[tiny.END]:
@@ -128,8 +131,9 @@ def test_what_fits_comes_through_and_nothing_else_does(seed):
     for each in [value, value, *(damaged(random, value) for _ in range(4))]:
         text = any_spelling(random, each)
         assert accepts(grammar, text) == judge.is_valid(each), (schema, text)
-    if '"additionalProperties": {' not in json.dumps(schema):  # or nothing leads the model to a required key
-        judge.validate(json.loads(wander(grammar, random)))
+    text = " \n" + any_spelling(random, value) + "\t"
+    for length in (0, random.randrange(len(text)), random.randrange(len(text)), len(text)):
+        judge.validate(json.loads(wander(grammar, random, own_start=text[:length])))
 
 
 def wide(count, required, **more):
@@ -176,6 +180,28 @@ def test_two_large_objects_are_not_mixed_up():
     grammar = grammar_of(schema | {"anyOf": [{"required": keys[1:]}, {"required": keys[:-1]}]})
     assert accepts(grammar, json.dumps({f"k{index}": index for index in range(1, 70)}))
     assert not accepts(grammar, json.dumps({f"k{index}": index for index in range(1, 69)}))
+
+
+@pytest.mark.parametrize("own_start", ["", "\n\n\t", '\t{\t\t"town"  :  {"é": [1,\t2]},\n\n"n": 1.50'])
+@pytest.mark.parametrize("others", [True, {"type": ["object", "number"]}])
+def test_a_steered_model_gets_no_padding_and_no_key_of_its_own(own_start, others):
+    grammar = grammar_of({"type": "object", "required": ["city"], "additionalProperties": others})
+    for token in TOKENIZER.encode(own_start):
+        grammar.advance(token)
+    grammar.start_steering()
+    for token in TOKENIZER.encode("," if "{" in own_start else "{"):
+        grammar.advance(token)
+    endings = ['"city": 1}', '\n  "city": 1, "more": 1\n}', '"more": 1, "city": 1}', '\t"city": 1}', '"city": 1} ']
+    fits = [grammar.count_allowed([*tokens, tiny.END]) > len(tokens) for tokens in map(TOKENIZER.encode, endings)]
+    assert fits == [True, True, False, False, False]
+
+
+def test_a_number_that_white_space_has_ended_does_not_go_on():
+    grammar = grammar_of({"type": "integer"})
+    for token in TOKENIZER.encode("1\t"):
+        grammar.advance(token)
+    grammar.start_steering()
+    assert np.flatnonzero(grammar.allowed((), len(TOKENIZER))).tolist() == [tiny.END]
 
 
 def test_a_model_that_does_not_know_the_required_key_is_led_to_it():

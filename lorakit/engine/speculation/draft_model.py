@@ -163,6 +163,7 @@ class ModelDrafter:
         # The grammar is shared. A shadow only asks it, so as to guess nothing that it rules out.
         return replace(
             request,
+            is_shadow=True,
             tokens=[],
             sampling=sampling,
             vocabulary_size=vocabulary_size,

@@ -6,6 +6,7 @@ import json
 import re
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from numpy.typing import NDArray
 
 from lorakit.base.errors import GenerationError, RequestError, first_line
 from lorakit.text.grammars.compiler_checks import reason
-from lorakit.text.grammars.lark import PRELUDE
+from lorakit.text.grammars.lark import LENIENT_PRELUDE, TIGHT_PRELUDE, Layers
 from lorakit.text.sandbox import Sandbox
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
     from transformers import PreTrainedTokenizerBase
 
-_END_TOKEN = {
-    "content": "<|the end token of the request|>",
+# These follow the tokenizer's own tokens, in this order, so no model can write them.
+_EXCUSE = "<|what the model chose is excused|>"
+_END = "<|the end token of the request|>"
+_SPECIAL_TOKEN = {
     "special": True,
     "single_word": False,
     "lstrip": False,
@@ -36,21 +39,54 @@ _MOST_LEXER_WORK_IN_STEP = 2_000_000
 
 
 class Grammar:
-    """One answer's place in its grammar. Only `advance` moves it, so guesses and preemption leave no trace.
+    """One answer's place in its grammar. Guesses and preemption leave no trace in it.
 
-    It has a matcher for each layer of the rules, and a token must be allowed by all. Nearly always there is one.
+    At first the model chooses freely, and lenient rules only check its tokens, so a valid answer stays as it is.
+    From the first token that they refuse, tight rules mask its choices. Under the lenient ones, a model that did not
+    mean to write JSON would escape into white space and keys of its own.
+
+    There is a matcher for each layer of the rules, and a token must be allowed by all. Nearly always there is one.
     """
 
-    def __init__(self, matchers: list[LLMatcher], end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, matchers: list[LLMatcher], tight: list[LLMatcher], tokenizer: LLTokenizer, end_tokens: frozenset[int]
+    ) -> None:
+        self.is_steering = False
         self._matchers = matchers
+        self._tight = tight  # at the start of the answer, and shared among copies
+        self._tokenizer = tokenizer
+        self._excuse = tokenizer.eos_token - 1
         self._end_tokens = end_tokens
+        self._answer: list[int] = []
 
     def copy(self) -> Grammar:
-        return Grammar([matcher.deep_copy() for matcher in self._matchers], self._end_tokens)
+        """For another answer. This one must not have begun."""
+        matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return Grammar(matchers, self._tight, self._tokenizer, self._end_tokens)
 
     def advance(self, token: int) -> None:
+        self._answer.append(token)
         for matcher in self._matchers:
             matcher.consume_token(token)  # an error sticks, and `allowed` reports it
+
+    def count_allowed(self, tokens: Sequence[int]) -> int:
+        """How many of these may follow the answer so far, one after the other. Only the last may be an end token."""
+        known = []
+        for token in tokens:
+            if token in self._end_tokens:
+                known.append(self._tokenizer.eos_token)
+            elif token < self._excuse:
+                known.append(token)
+            else:
+                break
+        return min(matcher.validate_tokens(known) for matcher in self._matchers)
+
+    def start_steering(self) -> None:
+        """The tight rules take over, or if they cannot follow the answer so far, the lenient ones do the masking."""
+        self.is_steering = True
+        tight = [matcher.deep_copy() for matcher in self._tight]
+        if tight and all(self._follow(matcher, token) for matcher in tight for token in self._answer):
+            self._matchers = tight
 
     def allowed(self, drafts: tuple[int, ...], width: int) -> NDArray[np.bool_]:
         """For each of `width` tokens, whether it may follow the answer so far and then `drafts`."""
@@ -58,11 +94,33 @@ class Grammar:
         for matcher in self._matchers[1:]:
             verdicts = verdicts & _verdicts(matcher, drafts)
         may_end = verdicts[-1]
-        known = min(width, len(verdicts) - 1)
+        known = min(width, self._excuse)
         allowed = np.zeros(width, np.bool_)
         allowed[:known] = verdicts[:known]
         allowed[[token for token in self._end_tokens if token < width]] = may_end
         return allowed
+
+    def _follow(self, tight: LLMatcher, token: int) -> bool:
+        """Take tight rules past a token that lenient ones allowed: excuse its keys, and drop spare white space."""
+        spelling = self._tokenizer.decode_bytes([token])
+        if b'"' not in spelling and tight.try_consume_tokens([token]):
+            return True
+        for byte in spelling:
+            character = bytes([byte])
+            if character == b'"':
+                tight.try_consume_tokens([self._excuse])  # which fits only where a key starts
+            if self._take(tight, character):
+                continue
+            if not character.isspace():
+                return False
+            # Something must stand for it, or a number before it could go on.
+            if not self._take(tight, b" ") and tight.is_accepting():
+                tight.try_consume_tokens([self._excuse])
+        return True
+
+    def _take(self, matcher: LLMatcher, character: bytes) -> bool:
+        tokens = self._tokenizer.tokenize_bytes(character)
+        return self._tokenizer.decode_bytes(tokens) == character and matcher.try_consume_tokens(tokens) == len(tokens)
 
 
 def _verdicts(matcher: LLMatcher, drafts: tuple[int, ...]) -> NDArray[np.uint8]:
@@ -78,7 +136,7 @@ def _verdicts(matcher: LLMatcher, drafts: tuple[int, ...]) -> NDArray[np.uint8]:
 class GrammarCompiler:
     """Compiles rules for one tokenizer, whose vocabulary it indexes.
 
-    Its end token is one past the vocabulary, and stands for any request's own. So one compiler, which is
+    Its end token lies past the vocabulary, and stands for any request's own. So one compiler, which is
     slow to build, serves every adapter that shares the tokenizer.
     """
 
@@ -89,8 +147,10 @@ class GrammarCompiler:
             raise RequestError("json_schema and tools need a tokenizer that has a tokenizer.json, and this has none.")
         # Edited as JSON, since copying a tokenizer would hold the GIL for as long again as all the rest.
         stored = json.loads(tokenizer.backend_tokenizer.to_str())
-        end_token = len(tokenizer)
-        stored["added_tokens"].append({"id": end_token, **_END_TOKEN})
+        self._excuse = len(tokenizer)
+        end_token = self._excuse + 1
+        stored["added_tokens"].append({"id": self._excuse, "content": _EXCUSE, **_SPECIAL_TOKEN})
+        stored["added_tokens"].append({"id": end_token, "content": _END, **_SPECIAL_TOKEN})
         _make_tags_plain_text(stored)
         stored["padding"] = stored["truncation"] = None
         if "merges" in stored["model"]:  # a mask needs only each token's bytes, and merges are most of the file
@@ -106,9 +166,12 @@ class GrammarCompiler:
             if self._tokenizer.is_special_token(token)
         }
 
-    def compile(self, setting: str, layers: list[str], end_tokens: frozenset[int]) -> Grammar:
+    def compile(self, setting: str, layers: Layers, end_tokens: frozenset[int]) -> Grammar:
         """Each layer is a whole grammar in llguidance's Lark syntax. Releases the GIL, so steps go on meanwhile."""
-        return Grammar([self._matcher(setting, rules) for rules in layers], end_tokens)
+        lenient = [self._matcher(setting, LENIENT_PRELUDE + rules) for rules in layers.lenient]
+        tight_prelude = f"{TIGHT_PRELUDE}excuse: <[{self._excuse}]>\n"
+        tight = [self._matcher(setting, tight_prelude + rules) for rules in layers.tight]
+        return Grammar(lenient, tight, self._tokenizer, end_tokens)
 
     def _matcher(self, setting: str, rules: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
@@ -119,7 +182,7 @@ class GrammarCompiler:
             step_lexer_fuel=_MOST_LEXER_WORK_IN_STEP,
             verbose_errors=False,
         )
-        grammar = LLMatcher.grammar_from_lark(PRELUDE + rules)
+        grammar = LLMatcher.grammar_from_lark(rules)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lorakit.text.grammars import scalars
 from lorakit.text.grammars.key_patterns import key_matching
+from lorakit.text.grammars.lark import Layers
 from lorakit.text.grammars.objects import ObjectRules
 from lorakit.text.grammars.values import Array, Object, Option, Scalar, Value, values_in
 
@@ -15,7 +16,12 @@ from lorakit.text.grammars.values import Array, Object, Option, Scalar, Value, v
 @dataclass(frozen=True)
 class JsonRules:
     names: list[str]  # of the rule for each schema
-    layers: list[str]  # the definitions, for each grammar that runs side by side (see objects.py). Usually one
+    layers: Layers  # the definitions
+
+    def starting_with(self, start: str) -> Layers:
+        """Whole grammars. `start` is an expression, which more definitions may follow."""
+        lenient, tight = ([f"start: {start}\n{layer}" for layer in layers] for layers in self.layers)
+        return Layers(lenient, tight)
 
 
 def write_rules(roots: list[Value]) -> JsonRules:
@@ -29,20 +35,24 @@ class _Writer:
         self._definitions: dict[str, str] = {}  # names by their bodies, so that equal ones are written once
         self._lines = [scalars.TERMINALS]
         self._objects: dict[Object, ObjectRules] = {}
+        self._tight_objects: dict[Object, ObjectRules] = {}
 
     def run(self, roots: list[Value]) -> JsonRules:
         names = [self._name_of(root) for root in roots]
         while self._pending:
             value = self._pending.pop()
             self._lines.append(f"{self._names[value]}: {' | '.join(self._choices(value))}")
+        return JsonRules(names, Layers(self._layers(self._objects, roots), self._layers(self._tight_objects, roots)))
 
-        may_split = not self._can_be_in_two_large_objects(roots)
-        objects = [rules.layers(may_split) for rules in self._objects.values()]
+    def _layers(self, rules_by_shape: dict[Object, ObjectRules], roots: list[Value]) -> list[str]:
+        large: set[Option] = {shape for shape, rules in rules_by_shape.items() if rules.needs_layers}
+        may_split = not self._can_be_in_two(large, roots)
+        objects = [rules.layers(may_split) for rules in rules_by_shape.values()]
         layers = []
         for index in range(max(map(len, objects), default=1)):
             own = [each[min(index, len(each) - 1)] for each in objects]
             layers.append("\n".join([*self._lines, *own]) + "\n")
-        return JsonRules(names, layers)
+        return layers
 
     def _name_of(self, value: Value) -> str:
         if value not in self._names:
@@ -110,7 +120,8 @@ class _Writer:
         }
         name = f"object_{len(self._objects)}"
         unlisted = self._unlisted_member(shape, list(keys.values()))
-        self._objects[shape] = ObjectRules(name, shape, members, unlisted)
+        self._objects[shape] = ObjectRules(name, shape, members, unlisted, is_tight=False)
+        self._tight_objects[shape] = ObjectRules(name, shape, members, unlisted, is_tight=True)
         return name
 
     def _unlisted_member(self, shape: Object, listed_keys: list[str]) -> str | None:
@@ -136,9 +147,9 @@ class _Writer:
             key += f" & ~({' | '.join(excluded_keys)})"
         return f"{self._define('OTHER_KEY', key)} COLON {self._name_of(value)}"
 
-    def _can_be_in_two_large_objects(self, roots: list[Value]) -> bool:
+    def _can_be_in_two(self, large_objects: set[Option], roots: list[Value]) -> bool:
         """If so, layers are unsound: one layer could accept the text as the first object, and another as the second."""
-        leading_to_large: set[Option] = {shape for shape, rules in self._objects.items() if rules.needs_layers}
+        leading_to_large = set(large_objects)
         if not leading_to_large:
             return False
         holders: dict[Option, list[Option]] = defaultdict(list)

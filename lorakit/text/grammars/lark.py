@@ -5,24 +5,47 @@ Names in capitals are terminals, which the lexer matches whole. It takes the lon
 
 import json
 from collections.abc import Mapping
+from typing import NamedTuple
 
 ANY_TEXT = "/(?s:.*)/"
 
-# Every grammar starts with this.
+
+class Layers(NamedTuple):
+    """The rules of each grammar that runs side by side (see objects.py). Usually there is one of each kind."""
+
+    lenient: list[str]  # for the model's own choices
+    tight: list[str]  # for a model that must be steered
+
+
 # - Forcing would spell fixed text as the tokenizer does, which for "</s>" is a token that no text matches.
 # - With ignore_once, a %json leaf shares the lexer of the rules around it, so that the two can be alternatives.
-# - SPACE comes inside JSON, and MARGIN around it. Both are bounded, or a model that would rather not go on
-#   pads its answer until max_tokens.
-PRELUDE = r"""
+_SHARED = r"""
 %llguidance {"no_forcing": true, "ignore_once": true}
-SPACE: /[ \t]{1,8}/ | /[ \t]{0,2}(\r?\n){1,3}(\t{0,16} {0,8}| {0,64})/
-MARGIN: /[ \t\r\n]{1,12}/
 OPEN_OBJECT: "{" SPACE?
 CLOSE_OBJECT: SPACE? "}"
 OPEN_ARRAY: "[" SPACE?
 CLOSE_ARRAY: SPACE? "]"
 COMMA: SPACE? "," SPACE?
 COLON: SPACE? ":" SPACE?
+"""
+# Every grammar starts with one of these. SPACE comes inside JSON, MARGIN around a call, and `lead` and `trail` around
+# an answer in JSON. All are bounded, or a model that would rather not go on pads its answer until max_tokens.
+# `excuse` is a token that no model can write. It takes tight rules past what a model wrote before it was steered.
+LENIENT_PRELUDE = rf"""{_SHARED}
+SPACE: /[ \t]{{1,8}}/ | /[ \t]{{0,2}}(\r?\n){{1,3}}(\t{{0,16}} {{0,8}}| {{0,64}})/
+MARGIN: /[ \t\r\n]{{1,12}}/
+SPARE_ZEROS: /0{{0,8}}/
+ZERO_FRACTION: /(\.0{{1,8}})?/
+lead: MARGIN?
+trail: MARGIN?
+"""
+TIGHT_PRELUDE = rf"""{_SHARED}
+SPACE: / |\r?\n[ \t]{{0,40}}/
+MARGIN: /[ \n]/
+SPARE_ZEROS: ""
+ZERO_FRACTION: ""
+lead:
+trail: excuse?
 """
 
 

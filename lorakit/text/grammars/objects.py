@@ -57,7 +57,9 @@ class _Tracking:
 class ObjectRules:
     """`members` has an expression for each listed key with its value, and `unlisted` one for any other member."""
 
-    def __init__(self, name: str, shape: Object, members: Mapping[str, str], unlisted: str | None) -> None:
+    def __init__(
+        self, name: str, shape: Object, members: Mapping[str, str], unlisted: str | None, is_tight: bool
+    ) -> None:
         self._name = name
         self._members = members
         self._unlisted = unlisted
@@ -75,10 +77,13 @@ class ObjectRules:
         self._allows_repeats = shape.additional.is_possible and not counts_extras
 
         # Strays are unlisted or repeated keys that come while a required key is missing.
-        limits_strays = bool(unlisted and self._required) and not shape.expects_unlisted
+        most_strays = 0 if shape.expects_unlisted else _MOST_STRAYS  # 0 leaves them uncounted
+        if is_tight:  # its one bit says whether the next key is barred from being a stray
+            most_strays = 1
+        self._is_tight = is_tight
         self._required_count = _Counter(0, len(self._required))
         self._extra_count = _Counter(self._required_count.stop, self._most_extras or self._fewest_extras)
-        self._stray_count = _Counter(self._extra_count.stop, _MOST_STRAYS if limits_strays else 0)
+        self._stray_count = _Counter(self._extra_count.stop, most_strays if unlisted and self._required else 0)
         self._key_bits = range(self._stray_count.stop, _STATE_BITS)
 
         # Members that need no counting are parsed as one run. One by one, each would cost more than the last.
@@ -132,12 +137,17 @@ class ObjectRules:
         if not self._required and self._most_extras == 0:
             return f"{name}: {empty}"
         or_empty = "" if self._required or self._fewest_extras else f" | {empty}"
-        run = f"({self._unlisted}) (COMMA ({self._unlisted}))*"
+        # Every key may have an excuse, or one would rule out the other branches of an anyOf.
+        excuse = "excuse? " if self._is_tight else ""
+        run = f"{excuse}({self._unlisted}) (COMMA {excuse}({self._unlisted}))*"
         if not self._members and not self._extra_count.limit:
             return f"{name}: OPEN_OBJECT {run} CLOSE_OBJECT{or_empty}"
 
         single = "\n    | ".join(self._member_choices(tracking, repeatable, unlisted_come_last))
-        members = f"{name}_single::_"
+        members = f"{excuse}{name}_single::_"
+        if self._is_tight and self._stray_count.limit:  # only a key with an excuse may be a stray
+            bit = self._stray_count.start
+            members = f"{name}_single::set_bit({bit}){_ALWAYS} | excuse {name}_single::clear_bit({bit})"
         if self._takes_runs:
             members += f" | {run} {name}_after_run::_{_when(self._may_start_run(unlisted_come_last))}"
         return "\n".join(
@@ -145,7 +155,7 @@ class ObjectRules:
                 f"{name}: OPEN_OBJECT {name}_member::0{or_empty}",
                 f"{name}_member::_ : {members}",
                 f"{name}_single::_ : {single}",
-                f"{name}_after_run::_ : COMMA {name}_single::_ | CLOSE_OBJECT{_when(self._may_close())}",
+                f"{name}_after_run::_ : COMMA {excuse}{name}_single::_ | CLOSE_OBJECT{_when(self._may_close())}",
                 f"{name}_after_required::_ : {name}_next::{self._required_count.increment()}{_ALWAYS}",
                 f"{name}_after_extra::_ : {name}_next::{self._extra_count.increment()}{_ALWAYS}",
                 f"{name}_after_stray::_ : {name}_after_extra::{self._stray_count.increment()}{_ALWAYS}",

@@ -81,8 +81,8 @@ def _spellings(value: Any, type_name: str) -> str:
         return literal(json.dumps(value))
     whole, _, fraction = format(Decimal(repr(value)), "f").partition(".")
     fraction = fraction.rstrip("0")
-    zeros = rf"\.{fraction}0{{0,8}}" if fraction else r"(\.0{1,8})?"
-    return f"/{whole}{zeros}/ | {literal(json.dumps(value))}"
+    digits = f'"{whole}.{fraction}" SPARE_ZEROS' if fraction else f'"{whole}" ZERO_FRACTION'
+    return f"{digits} | {literal(json.dumps(value))}"
 
 
 def _string_terminal(constraints: list[dict[str, Any]]) -> str | None:

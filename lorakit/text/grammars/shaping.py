@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from lorakit.base.errors import RequestError
 from lorakit.base.settings import Sampling
 from lorakit.text.grammars.grammar import Grammar, GrammarCompilers
+from lorakit.text.grammars.lark import Layers
 from lorakit.text.grammars.translation import ANY_OBJECT, RequestSchema, translate
 from lorakit.text.parsers.detection import detect_syntax
 from lorakit.text.parsers.protocol import CallSyntax
@@ -71,12 +72,12 @@ def _grammar_without_calls(
     compiler = compilers.of(chat_tokenizer.tokenizer)
     if sampling.json_schema is not None:
         rules = translate(compilers.sandbox, "json_schema", [_answer_schema(sampling.json_schema)])
-        layers = [f"start: MARGIN? {rules.names[0]} MARGIN?\n{layer}" for layer in rules.layers]
+        layers = rules.starting_with(f"lead {rules.names[0]} trail")
         return compiler.compile("json_schema", layers, chat_tokenizer.end_tokens)
     assert tool_set is not None
     syntax = detect_syntax(chat_tokenizer, tool_set)
     text_grammar = syntax.text_grammar(tool_set, compiler.control_tokens)
-    return compiler.compile("tools", [text_grammar], chat_tokenizer.end_tokens)
+    return compiler.compile("tools", Layers([text_grammar], tight=[]), chat_tokenizer.end_tokens)
 
 
 def _grammar_with_calls(
@@ -106,8 +107,8 @@ def _grammar_with_calls(
     elif sampling.json_schema is None:
         start = call_rules.text_or_calls
     else:
-        start = f"{call_rules.calls} | MARGIN? {rules.names[-1]} MARGIN?"
-    layers = [f"start: {start}\n{call_rules.definitions}\n{layer}" for layer in rules.layers]
+        start = f"{call_rules.calls} | lead {rules.names[-1]} trail"
+    layers = rules.starting_with(f"{start}\n{call_rules.definitions}")
     return compiler.compile(setting, layers, chat_tokenizer.end_tokens)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from lorakit.base.errors import RequestError
 from lorakit.text.grammars.compiler_checks import grammar_fault
 from lorakit.text.grammars.json_rules import JsonRules, write_rules
-from lorakit.text.grammars.lark import PRELUDE
+from lorakit.text.grammars.lark import LENIENT_PRELUDE, Layers
 from lorakit.text.grammars.schema import SchemaError, check_schema
 from lorakit.text.grammars.values import Value, allowed_values
 from lorakit.text.sandbox import Sandbox
@@ -38,7 +38,7 @@ def translate(sandbox: Sandbox, setting: str, schemas: list[RequestSchema]) -> J
         raise RequestError(f"{setting} cannot be compiled: ", error, ". Use fewer allOf and $ref.") from None
     if "refusal" in reply:
         raise RequestError(reply["refusal"])
-    return JsonRules(**reply)
+    return JsonRules(reply["names"], Layers(*reply["layers"]))
 
 
 def translate_here(schemas: list[dict[str, Any]]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def translate_here(schemas: list[dict[str, Any]]) -> dict[str, Any]:
             roots.append(_values_of(ANY_OBJECT, strict=True))
     rules = write_rules(roots)
     # The layers differ only in their conditions, so one stands for all.
-    if fault := grammar_fault(f"{PRELUDE}start: {' | '.join(rules.names)}\n{rules.layers[0]}"):
+    if fault := grammar_fault(f"{LENIENT_PRELUDE}start: {' | '.join(rules.names)}\n{rules.layers.lenient[0]}"):
         raise RequestError(fault)
     return asdict(rules)
 
