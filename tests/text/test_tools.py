@@ -110,6 +110,16 @@ def written(kind, name="weather", arguments='{"city": "Oslo"}'):
 OSLO = ("weather", {"city": "Oslo"})
 
 
+def test_a_call_that_lacks_a_required_key_is_led_straight_to_it(say, kind):
+    schema = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    schema |= {"maxProperties": 3, "additionalProperties": {"const": "Ø"}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": schema, "strict": True}}
+    own = written(kind, arguments='{\t\t"töwn"  : "Ø"}')
+    done = say(kind, "\n\n\t", own, tools=[tool], parallel_tool_calls=False)
+    ((_, arguments),) = calls_of(done)
+    assert list(arguments.items())[:2] == [("töwn", "Ø"), ("city", "Oslo")]
+
+
 @pytest.mark.parametrize("choice", ["auto", "required", WEATHER])
 def test_a_call_is_read_and_kept_out_of_the_text(say, kind, choice):
     done = say(kind, written(kind), tool_choice=choice, stop=["Oslo"])

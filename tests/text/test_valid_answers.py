@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 
+from lorakit import LorakitError
 from lorakit.text.grammars.grammar import GrammarCompilers
 from lorakit.text.grammars.translation import RequestSchema, translate
 
@@ -154,9 +155,33 @@ def test_an_object_with_more_keys_than_bits_still_takes_any_order(count, require
         jsonschema.validate(json.loads(wander(grammar, random)), schema)
 
 
-def test_required_keys_beyond_all_limits_come_in_order_and_none_is_made_up():
-    grammar = grammar_of(wide(600, 600))
-    assert accepts(grammar, json.dumps({f"k{index}": index for index in range(600)}))
+@pytest.mark.parametrize("schema", [wide(600, 600), wide(70, 70, maxProperties=70)], ids=["600", "maxProperties"])
+def test_required_keys_beyond_all_limits_come_in_any_order_and_a_repeat_is_named(schema):
+    grammar = grammar_of({"type": "array", "items": schema})
+    value = shuffled(Random(0), {key: each["const"] for key, each in schema["properties"].items()})
+    assert accepts(grammar, json.dumps([value]))
+    for token in TOKENIZER.encode("[" + json.dumps(value).replace('"k7": 7', '"k8": 8')):
+        grammar.advance(token)
+    assert grammar.count_allowed(TOKENIZER.encode("]")) == 0
+    grammar.start_steering()
+    with pytest.raises(LorakitError, match="repeats the key 'k8'"):
+        grammar.allowed((), len(TOKENIZER))
+
+
+def test_a_repeat_is_found_in_an_object_that_closes_with_its_parent():
+    schema = wide(70, 70, maxProperties=80, additionalProperties={"$ref": "#"})
+    grammar = grammar_of(schema)
+    whole = json.dumps({f"k{index}": index for index in range(70)})
+    inner = whole.replace('"k7": 7', '"k8": 8')
+    for token in TOKENIZER.encode(f'{whole[:-1]}, "inner": {inner}}}'):
+        grammar.advance(token)
+    with pytest.raises(LorakitError, match="repeats the key 'k8'"):
+        grammar.allowed((), len(TOKENIZER))
+
+
+def test_a_steered_model_is_led_through_required_keys_beyond_all_limits():
+    grammar = grammar_of(wide(70, 70, maxProperties=80))
+    grammar.start_steering()
     for token in TOKENIZER.encode('{"k0": 0, "k'):
         grammar.advance(token)
     assert TOKENIZER.decode(np.flatnonzero(grammar.allowed((), len(TOKENIZER)))) == "1"
@@ -178,11 +203,11 @@ def test_two_large_objects_are_not_mixed_up():
     schema = wide(70, 70)
     keys = schema.pop("required")
     grammar = grammar_of(schema | {"anyOf": [{"required": keys[1:]}, {"required": keys[:-1]}]})
-    assert accepts(grammar, json.dumps({f"k{index}": index for index in range(1, 70)}))
+    assert accepts(grammar, json.dumps({f"k{index}": index for index in reversed(range(1, 70))}))
     assert not accepts(grammar, json.dumps({f"k{index}": index for index in range(1, 69)}))
 
 
-@pytest.mark.parametrize("own_start", ["", "\n\n\t", '\t{\t\t"town"  :  {"é": [1,\t2]},\n\n"n": 1.50'])
+@pytest.mark.parametrize("own_start", ["", "\n\n\t", '\t{\t\t"town"  :  { \n"é": [ \n1,\t2]},\n\n"n": 1.50'])
 @pytest.mark.parametrize("others", [True, {"type": ["object", "number"]}])
 def test_a_steered_model_gets_no_padding_and_no_key_of_its_own(own_start, others):
     grammar = grammar_of({"type": "object", "required": ["city"], "additionalProperties": others})
@@ -204,12 +229,11 @@ def test_a_number_that_white_space_has_ended_does_not_go_on():
     assert np.flatnonzero(grammar.allowed((), len(TOKENIZER))).tolist() == [tiny.END]
 
 
-def test_a_model_that_does_not_know_the_required_key_is_led_to_it():
+def test_any_number_of_the_models_own_keys_may_precede_a_required_one():
     grammar = grammar_of({"type": "object", "required": ["city"]})
-    others = {f"other{index}": 0 for index in range(17)}
-    assert accepts(grammar, json.dumps({"city": 1} | others))
-    assert accepts(grammar, json.dumps(dict(list(others.items())[:16]) | {"city": 1}))
-    assert not accepts(grammar, json.dumps(others | {"city": 1}))
+    others = {f"other{index}": 0 for index in range(40)}
+    assert accepts(grammar, json.dumps(others | {"city": 1}))
+    assert not accepts(grammar, json.dumps(others))
 
 
 TREE = {"type": "object", "properties": {"a": DIGIT, "b": {"$ref": "#", "required": ["a"]}}}

@@ -6,7 +6,9 @@ import json
 import re
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Sequence
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 
 from lorakit.base.errors import GenerationError, RequestError, first_line
 from lorakit.text.grammars.compiler_checks import reason
-from lorakit.text.grammars.lark import LENIENT_PRELUDE, TIGHT_PRELUDE, Layers
+from lorakit.text.grammars.lark import LENIENT_PRELUDE, TIGHT_PRELUDE, UNTRACKED_OBJECT, Layers
 from lorakit.text.sandbox import Sandbox
 
 if TYPE_CHECKING:
@@ -49,7 +51,12 @@ class Grammar:
     """
 
     def __init__(
-        self, matchers: list[LLMatcher], tight: list[LLMatcher], tokenizer: LLTokenizer, end_tokens: frozenset[int]
+        self,
+        matchers: list[LLMatcher],
+        tight: list[LLMatcher],
+        tokenizer: LLTokenizer,
+        end_tokens: frozenset[int],
+        has_untracked_objects: bool,
     ) -> None:
         self.is_steering = False
         self._matchers = matchers
@@ -57,12 +64,13 @@ class Grammar:
         self._tokenizer = tokenizer
         self._excuse = tokenizer.eos_token - 1
         self._end_tokens = end_tokens
+        self._has_untracked_objects = has_untracked_objects
         self._answer: list[int] = []
 
     def copy(self) -> Grammar:
         """For another answer. This one must not have begun."""
         matchers = [matcher.deep_copy() for matcher in self._matchers]
-        return Grammar(matchers, self._tight, self._tokenizer, self._end_tokens)
+        return Grammar(matchers, self._tight, self._tokenizer, self._end_tokens, self._has_untracked_objects)
 
     def advance(self, token: int) -> None:
         self._answer.append(token)
@@ -71,6 +79,10 @@ class Grammar:
 
     def count_allowed(self, tokens: Sequence[int]) -> int:
         """How many of these may follow the answer so far, one after the other. Only the last may be an end token."""
+        if self._has_untracked_objects:
+            if _untracked_fault(self._matchers[0]):
+                return 0
+            tokens = tokens[:1]  # the next could follow an object that has yet to be checked
         known = []
         for token in tokens:
             if token in self._end_tokens:
@@ -85,7 +97,9 @@ class Grammar:
         """The tight rules take over, or if they cannot follow the answer so far, the lenient ones do the masking."""
         self.is_steering = True
         tight = [matcher.deep_copy() for matcher in self._tight]
-        if tight and all(self._follow(matcher, token) for matcher in tight for token in self._answer):
+        # Tight rules could take leading white space for text, after which no call may come in Llama's syntax.
+        answer = list(dropwhile(lambda token: self._tokenizer.decode_bytes([token]).isspace(), self._answer))
+        if tight and all(self._follow(matcher, token) for matcher in tight for token in answer):
             self._matchers = tight
 
     def allowed(self, drafts: tuple[int, ...], width: int) -> NDArray[np.bool_]:
@@ -130,7 +144,25 @@ def _verdicts(matcher: LLMatcher, drafts: tuple[int, ...]) -> NDArray[np.uint8]:
     verdicts = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
     if matcher.is_error():
         raise GenerationError(f"The answer cannot go on within its schema: {reason(matcher.get_error())}.")
+    if fault := _untracked_fault(matcher):
+        raise GenerationError(
+            f"The answer cannot go on within its schema: {fault}, in an object that has too many required keys to keep "
+            "track of. Split the object, or give the order of its keys in the prompt."
+        )
     return verdicts
+
+
+def _untracked_fault(matcher: LLMatcher) -> str:
+    """Checks the untracked objects that have closed. A repeat may have been counted in place of a required key."""
+    for _, text in matcher.get_captures():
+        try:
+            members = json.loads(text, object_pairs_hook=list, parse_int=str)
+        except RecursionError:
+            return "it nests too deep"
+        for key, count in Counter(key for key, _ in members).items():
+            if count > 1:
+                return f"it repeats the key {key[:200]!r}"
+    return ""
 
 
 class GrammarCompiler:
@@ -171,7 +203,7 @@ class GrammarCompiler:
         lenient = [self._matcher(setting, LENIENT_PRELUDE + rules) for rules in layers.lenient]
         tight_prelude = f"{TIGHT_PRELUDE}excuse: <[{self._excuse}]>\n"
         tight = [self._matcher(setting, tight_prelude + rules) for rules in layers.tight]
-        return Grammar(lenient, tight, self._tokenizer, end_tokens)
+        return Grammar(lenient, tight, self._tokenizer, end_tokens, UNTRACKED_OBJECT in layers.lenient[0])
 
     def _matcher(self, setting: str, rules: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lorakit.text.grammars import scalars
 from lorakit.text.grammars.key_patterns import key_matching
-from lorakit.text.grammars.lark import Layers
+from lorakit.text.grammars.lark import EMPTY_ARRAY, Layers
 from lorakit.text.grammars.objects import ObjectRules
 from lorakit.text.grammars.values import Array, Object, Option, Scalar, Value, values_in
 
@@ -96,7 +96,7 @@ class _Writer:
                 most = index if most is None else min(most, index)
                 break
         if most == 0:
-            return "OPEN_ARRAY CLOSE_ARRAY"
+            return EMPTY_ARRAY
 
         # Built from the end: first the items that repeat, then each one that has a place of its own.
         fixed = (array.prefix or [array.rest])[:most]
@@ -107,9 +107,10 @@ class _Writer:
             items = f"(COMMA {self._name_of(array.rest)}){{{at_least},{at_most}}}"
         for index in reversed(range(len(fixed))):
             comma = "COMMA " if index else ""
-            optional = "?" if index >= array.min_items else ""
+            optional = "?" if index >= max(1, array.min_items) else ""
             items = self._define("items", f"({comma}{self._name_of(fixed[index])} {items}){optional}")
-        return f"OPEN_ARRAY {items} CLOSE_ARRAY"
+        or_empty = "" if array.min_items else f" | {EMPTY_ARRAY}"
+        return f"OPEN_ARRAY {items} CLOSE_ARRAY{or_empty}"
 
     def _object(self, shape: Object) -> str:
         keys = {key: scalars.usual_spellings(key) for key in shape.listed}

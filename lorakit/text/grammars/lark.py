@@ -8,6 +8,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 ANY_TEXT = "/(?s:.*)/"
+# Not with CLOSE_OBJECT or CLOSE_ARRAY, whose white space could be taken for more of that after the opening.
+EMPTY_OBJECT = 'OPEN_OBJECT "}"'
+EMPTY_ARRAY = 'OPEN_ARRAY "]"'
+# Names the capture of an object that is valid only if it repeats no key, which its rules cannot tell.
+UNTRACKED_OBJECT = "untracked_object"
 
 
 class Layers(NamedTuple):

@@ -5,19 +5,19 @@ for each listed key that has been written. An object with more keys than bits is
 
 - If the required keys fit, the other keys go without a bit, and so may be repeated.
 - If not, the keys are shared out among layers: whole grammars that run side by side, and must all allow a token.
-- If there are too many even for that, the required keys must come in the schema's order.
+- If there are too many even for that, lenient rules only count the required keys, and `grammar.py` checks the finished
+  object for repeats. Tight rules must always lead to a valid answer, so they take those keys in the schema's order.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lorakit.text.grammars.lark import EMPTY_OBJECT, UNTRACKED_OBJECT
 from lorakit.text.grammars.scalars import has_one_spelling
 from lorakit.text.grammars.values import Object
 
 _STATE_BITS = 64
-# A model that has not been told the required keys would make up others for ever, since it may not close the object.
-_MOST_STRAYS = 16
 # llguidance 1.9 takes a rule of one name and no condition for an alias, and loses its change of state.
 _ALWAYS = " %if ge(_, 0)"
 
@@ -61,6 +61,7 @@ class ObjectRules:
         self, name: str, shape: Object, members: Mapping[str, str], unlisted: str | None, is_tight: bool
     ) -> None:
         self._name = name
+        self._is_tight = is_tight
         self._members = members
         self._unlisted = unlisted
         self._required = dict.fromkeys(shape.required)
@@ -76,15 +77,13 @@ class ObjectRules:
         counts_extras = self._has_maximum or self._fewest_extras > 0
         self._allows_repeats = shape.additional.is_possible and not counts_extras
 
-        # Strays are unlisted or repeated keys that come while a required key is missing.
-        most_strays = 0 if shape.expects_unlisted else _MOST_STRAYS  # 0 leaves them uncounted
-        if is_tight:  # its one bit says whether the next key is barred from being a stray
-            most_strays = 1
-        self._is_tight = is_tight
+        # Strays are unlisted or repeated keys that come while a required key is missing. Tight rules bar them with a
+        # bit: a model that has not been told the required keys would make up others for ever.
+        bars_strays = is_tight and bool(unlisted and self._required)
         self._required_count = _Counter(0, len(self._required))
         self._extra_count = _Counter(self._required_count.stop, self._most_extras or self._fewest_extras)
-        self._stray_count = _Counter(self._extra_count.stop, most_strays if unlisted and self._required else 0)
-        self._key_bits = range(self._stray_count.stop, _STATE_BITS)
+        self._stray_bar = _Counter(self._extra_count.stop, 1 if bars_strays else 0)
+        self._key_bits = range(self._stray_bar.stop, _STATE_BITS)
 
         # Members that need no counting are parsed as one run. One by one, each would cost more than the last.
         self._takes_runs = bool(unlisted) and not counts_extras
@@ -101,11 +100,12 @@ class ObjectRules:
             return [self._rules(self._by_bits(keys), repeatable)]
         if may_split and not self._has_maximum and (trackings := self._split()):
             return [self._rules(tracking, repeatable=[]) for tracking in trackings]
+        if not self._is_tight:
+            return [self._rules({}, repeatable=[], attribute=f'[capture="{UNTRACKED_OBJECT}"]')]
         in_order = {}
         for place, key in enumerate(self._required):
             in_order[key] = _Tracking(self._required_count.compare("eq", place))
-        # With unlisted keys open, a listed key that came too early would be bent into one of them.
-        return [self._rules(in_order, repeatable=[], unlisted_come_last=True)]
+        return [self._rules(in_order, repeatable=[])]
 
     def _by_bits(self, keys: list[str]) -> dict[str, _Tracking]:
         return {
@@ -131,42 +131,38 @@ class ObjectRules:
             return None
         return [counting, *map(self._by_bits, groups)]
 
-    def _rules(self, tracking: Mapping[str, _Tracking], repeatable: list[str], unlisted_come_last: bool = False) -> str:
+    def _rules(self, tracking: Mapping[str, _Tracking], repeatable: list[str], attribute: str = "") -> str:
         name = self._name
-        empty = "OPEN_OBJECT CLOSE_OBJECT"
         if not self._required and self._most_extras == 0:
-            return f"{name}: {empty}"
-        or_empty = "" if self._required or self._fewest_extras else f" | {empty}"
+            return f"{name}: {EMPTY_OBJECT}"
+        or_empty = "" if self._required or self._fewest_extras else f" | {EMPTY_OBJECT}"
         # Every key may have an excuse, or one would rule out the other branches of an anyOf.
         excuse = "excuse? " if self._is_tight else ""
         run = f"{excuse}({self._unlisted}) (COMMA {excuse}({self._unlisted}))*"
         if not self._members and not self._extra_count.limit:
             return f"{name}: OPEN_OBJECT {run} CLOSE_OBJECT{or_empty}"
 
-        single = "\n    | ".join(self._member_choices(tracking, repeatable, unlisted_come_last))
+        single = "\n    | ".join(self._member_choices(tracking, repeatable))
         members = f"{excuse}{name}_single::_"
-        if self._is_tight and self._stray_count.limit:  # only a key with an excuse may be a stray
-            bit = self._stray_count.start
+        if self._stray_bar.limit:  # only a key with an excuse may be a stray
+            bit = self._stray_bar.start
             members = f"{name}_single::set_bit({bit}){_ALWAYS} | excuse {name}_single::clear_bit({bit})"
         if self._takes_runs:
-            members += f" | {run} {name}_after_run::_{_when(self._may_start_run(unlisted_come_last))}"
+            members += f" | {run} {name}_after_run::_{_when(self._may_start_run())}"
         return "\n".join(
             [
-                f"{name}: OPEN_OBJECT {name}_member::0{or_empty}",
+                f"{name}{attribute}: OPEN_OBJECT {name}_member::0{or_empty}",
                 f"{name}_member::_ : {members}",
                 f"{name}_single::_ : {single}",
                 f"{name}_after_run::_ : COMMA {excuse}{name}_single::_ | CLOSE_OBJECT{_when(self._may_close())}",
                 f"{name}_after_required::_ : {name}_next::{self._required_count.increment()}{_ALWAYS}",
                 f"{name}_after_extra::_ : {name}_next::{self._extra_count.increment()}{_ALWAYS}",
-                f"{name}_after_stray::_ : {name}_after_extra::{self._stray_count.increment()}{_ALWAYS}",
                 f"{name}_next::_ : COMMA {name}_member::_{_when(self._may_go_on())}",
                 f"    | CLOSE_OBJECT{_when(self._may_close())}",
             ]
         )
 
-    def _member_choices(
-        self, tracking: Mapping[str, _Tracking], repeatable: list[str], unlisted_come_last: bool
-    ) -> list[str]:
+    def _member_choices(self, tracking: Mapping[str, _Tracking], repeatable: list[str]) -> list[str]:
         choices = []
         for key in self._required:
             tracked = tracking.get(key, _Tracking())
@@ -181,23 +177,20 @@ class ObjectRules:
             condition = _all_of(tracked.condition, room_for_extra)
             choices.append(self._choice(self._members[key], "extra", tracked.update, condition))
 
-        may_stray = self._required_count.is_full()
-        if not unlisted_come_last:
-            may_stray = _any_of(may_stray, self._stray_count.has_room())
+        may_stray = _any_of(self._required_count.is_full(), self._stray_bar.has_room())
         if self._unlisted and not self._takes_runs:
-            choices.append(self._choice(f"({self._unlisted})", "stray", "_", _all_of(may_stray, room_for_extra)))
-        elif self._unlisted and self._stray_count.limit and not unlisted_come_last:
-            condition = _all_of(self._required_count.has_room(), self._stray_count.has_room())
-            choices.append(self._choice(f"({self._unlisted})", "stray", "_", condition))
+            choices.append(self._choice(f"({self._unlisted})", "extra", "_", _all_of(may_stray, room_for_extra)))
+        elif self._unlisted and self._stray_bar.limit:
+            condition = _all_of(self._required_count.has_room(), self._stray_bar.has_room())
+            choices.append(self._choice(f"({self._unlisted})", "extra", "_", condition))
         # Where any key may be written, forbidding a repeat would only bend it into a key that nobody meant.
         for key in repeatable:
             condition = _all_of(f"not({tracking[key].condition})", may_stray)
-            choices.append(self._choice(self._members[key], "stray", "_", condition))
+            choices.append(self._choice(self._members[key], "extra", "_", condition))
         return choices
 
-    def _may_start_run(self, unlisted_come_last: bool) -> str:
-        waits_for_required = unlisted_come_last or self._stray_count.limit > 0
-        return self._required_count.is_full() if waits_for_required else ""
+    def _may_start_run(self) -> str:
+        return self._required_count.is_full() if self._stray_bar.limit else ""
 
     def _choice(self, member: str, kind: str, update: str, condition: str) -> str:
         return f"{member} {self._name}_after_{kind}::{update}{_when(condition)}"

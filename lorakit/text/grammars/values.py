@@ -64,7 +64,6 @@ class Object:
     required: list[str]
     patterns: dict[str, Value]  # for unlisted keys that match a pattern
     additional: Value  # for all other keys
-    expects_unlisted: bool  # whether the schema describes unlisted keys, and does not just tolerate them
     min_properties: int
     max_properties: int | None
 
@@ -261,13 +260,11 @@ class _Reducer:
                     f"cannot be enforced: the patternProperties {first[:80]!r} and {second[:80]!r} may match one key."
                 )
         additional = _given(schemas, "additionalProperties")
-        describes_additional = any(isinstance(schema, dict) and schema for schema in additional)
         return Object(
             listed={key: self._value_of(self._schemas_of_key(key, schemas)) for key in listed},
             required=[key for key in listed if key in required],
             patterns={pattern: self._value_of(_schemas_of_pattern(pattern, schemas)) for pattern in patterns},
             additional=self._value_of(additional),
-            expects_unlisted=bool(patterns) or describes_additional,
             min_properties=max(_given(schemas, "minProperties"), default=0),
             max_properties=upper_limit(schemas, "maxProperties"),
         )
