@@ -117,7 +117,9 @@ def assert_runs_on(backend, environment, model):
     found = json.loads(environment.run("python", "-c", PROBE, model).stdout)
     assert found["backend"] == backend
     assert all(Path(file).resolve().is_relative_to(environment.root) for file in found["files"])
-    assert len([path for path in found["libraries"] if re.search(r"/lib[gi]?omp", path)]) <= 1
+    # The core must share torch's OpenMP. sentencepiece has a copy under another name, which only it can bind to.
+    shared = [path for path in found["libraries"] if "/sentencepiece.libs/" not in path]
+    assert len([path for path in shared if re.search(r"/lib[gi]?omp", path)]) <= 1
 
     answer = environment.run("lorakit", "generate", QUESTION, "--adapter", "sql", "--device", "cpu")
     assert answer.stdout.strip() == ANSWER
