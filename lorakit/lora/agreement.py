@@ -40,9 +40,10 @@ def _with_default_targets(targeting: Targeting, base: Base) -> Targeting:
 
 
 def _check_lora_is_targeted(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:
+    shares_lora = config.keeps_tables_tied and base.modules.tied and names_a_table(targeting.included)
     for name, module in found.items():
         is_table = _is_table(name, base)
-        follows_its_twin = is_table and config.keeps_tables_tied and base.modules.tied
+        follows_its_twin = is_table and shares_lora
         if not module.has_lora or module.is_tinker_head or follows_its_twin:
             continue
         setting = targeting.setting_against(module.name, name, is_table)

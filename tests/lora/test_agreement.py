@@ -100,6 +100,14 @@ def test_tables_that_peft_does_not_tie_need_no_twin(make_engine, tmp_path, famil
     tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, adapter)
 
 
+@pytest.mark.filterwarnings("ignore:.*own layers")
+def test_a_tied_head_that_peft_would_drop_on_loading_is_refused(make_engine, tmp_path):
+    """PEFT saves this config with `wte` in the place of `lm_head`, and does not tie a table of that name again."""
+    model = tiny.make_model(tmp_path / "model", "gpt2", tie_word_embeddings=True)
+    adapter = tiny.make_adapter(model, tmp_path / "a", ensure_weight_tying=True, target_modules=["lm_head"])
+    assert_refused(make_engine(model), adapter, "LoRA tensors for lm_head")
+
+
 def test_a_whole_weight_for_a_target_of_lora_is_refused(engine, model, tmp_path):
     tiny.make_adapter(model, tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
     tiny.edit_json(tmp_path / CONFIG, target_modules=["q_proj", "lm_head"], modules_to_save=None)
