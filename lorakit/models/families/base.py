@@ -6,9 +6,9 @@ from typing import Any
 from lorakit.backends.protocol import ActivationName, AttentionStyle
 from lorakit.models import rope
 from lorakit.models.decoder import DecoderParts
-from lorakit.models.layers.attention import AttentionShape
+from lorakit.models.layers.attention import AttentionShape, SelfAttention
 from lorakit.models.layers.block import Block
-from lorakit.models.layers.mlp import MlpShape
+from lorakit.models.layers.mlp import GatedMlp, MlpShape
 from lorakit.models.packing import Packed, Packer
 from lorakit.models.rope import FULL_ATTENTION
 
@@ -53,6 +53,33 @@ class Family(ABC):
         indices = range(config.num_hidden_layers)
         blocks = tuple(self.block(packer, f"model.layers.{index}", index) for index in indices)
         return DecoderParts(embedding, blocks, self.norm(packer, "model.norm"), head)
+
+    def self_attention(
+        self,
+        packer: Packer,
+        layer: str,
+        index: int,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        fused: bool = False,
+    ) -> SelfAttention:
+        """Attention and the norm before it, under the names that Llama's checkpoints use."""
+        return SelfAttention(
+            packer,
+            f"{layer}.self_attn",
+            self.attention_shape(),
+            self.style_of(index),
+            norm=self.norm(packer, f"{layer}.input_layernorm"),
+            qkv_bias=qkv_bias,
+            output_bias=output_bias,
+            fused=fused,
+        )
+
+    def gated_mlp(self, packer: Packer, layer: str, *, bias: bool = False, fused: bool = False) -> GatedMlp:
+        """The MLP and the norm before it, under the names that Llama's checkpoints use."""
+        norm = self.norm(packer, f"{layer}.post_attention_layernorm")
+        return GatedMlp(packer, f"{layer}.mlp", self.mlp_shape(), norm=norm, bias=bias, fused=fused)
 
     def obstacle(self) -> str | None:
         """Why this config cannot be built, if it cannot."""

@@ -2,29 +2,14 @@
 
 from lorakit.models import rope
 from lorakit.models.families.base import Family, uniform_layer_types
-from lorakit.models.layers.attention import SelfAttention
 from lorakit.models.layers.block import Block
-from lorakit.models.layers.mlp import GatedMlp
 from lorakit.models.packing import Packer
 
 
 class Phi3(Family):
     def block(self, packer: Packer, layer: str, index: int) -> Block:
-        attention = SelfAttention(
-            packer,
-            f"{layer}.self_attn",
-            self.attention_shape(),
-            self.style_of(index),
-            norm=self.norm(packer, f"{layer}.input_layernorm"),
-            fused=True,
-        )
-        mlp = GatedMlp(
-            packer,
-            f"{layer}.mlp",
-            self.mlp_shape(),
-            norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
-            fused=True,
-        )
+        attention = self.self_attention(packer, layer, index, fused=True)
+        mlp = self.gated_mlp(packer, layer, fused=True)
         return Block(attention, mlp)
 
     def layer_types(self) -> list[str]:

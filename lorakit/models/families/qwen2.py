@@ -1,26 +1,12 @@
 """Qwen2 and Qwen2.5: biases on the queries, keys and values."""
 
 from lorakit.models.families.base import Family
-from lorakit.models.layers.attention import SelfAttention
 from lorakit.models.layers.block import Block
-from lorakit.models.layers.mlp import GatedMlp
 from lorakit.models.packing import Packer
 
 
 class Qwen2(Family):
     def block(self, packer: Packer, layer: str, index: int) -> Block:
-        attention = SelfAttention(
-            packer,
-            f"{layer}.self_attn",
-            self.attention_shape(),
-            self.style_of(index),
-            norm=self.norm(packer, f"{layer}.input_layernorm"),
-            qkv_bias=True,
-        )
-        mlp = GatedMlp(
-            packer,
-            f"{layer}.mlp",
-            self.mlp_shape(),
-            norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
-        )
+        attention = self.self_attention(packer, layer, index, qkv_bias=True)
+        mlp = self.gated_mlp(packer, layer)
         return Block(attention, mlp)

@@ -3,7 +3,6 @@
 from lorakit.models.families.base import Family
 from lorakit.models.layers.attention import SelfAttention
 from lorakit.models.layers.block import Block
-from lorakit.models.layers.mlp import GatedMlp
 from lorakit.models.packing import Packer
 
 
@@ -19,10 +18,5 @@ class Qwen3(Family):
             qkv_bias=self.config.attention_bias,
             output_bias=self.config.attention_bias,
         )
-        mlp = GatedMlp(
-            packer,
-            f"{layer}.mlp",
-            self.mlp_shape(),
-            norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
-        )
+        mlp = self.gated_mlp(packer, layer)
         return Block(attention, mlp)
