@@ -6,7 +6,8 @@ from typing import Any
 
 from lorakit.text.grammars.lark import literal
 from lorakit.text.grammars.number_ranges import NumberRange
-from lorakit.text.grammars.values import Scalar, upper_limit
+from lorakit.text.grammars.schema import upper_limit
+from lorakit.text.grammars.values import Scalar
 
 # An unlisted key must not be a listed one in disguise, or its value could be of any type. So no key writes printable
 # ASCII as \u0061, and where listed keys have other characters, USUAL_KEY keeps to what `usual_spellings` gives.

@@ -1,6 +1,6 @@
 """Checks each keyword of a JSON schema, so that none is passed over or rounded in silence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
@@ -53,6 +53,7 @@ _ANNOTATIONS = {
 }
 # llguidance holds numbers as doubles.
 _LARGEST_EXACT = 2**53
+_OUT_OF_REACH = 2**30
 
 
 class SchemaError(RequestError):
@@ -179,3 +180,12 @@ def _subschemas(root: object, path: str, keyword: str, value: Any) -> Iterator[t
             yield f"{path}/{keyword}/{index}", schema
     elif keyword in (*_ONE_SCHEMA, "items"):
         yield f"{path}/{keyword}", value
+
+
+def keyword_values(schemas: Iterable[dict[str, Any]], keyword: str) -> list[Any]:
+    return [schema[keyword] for schema in schemas if keyword in schema]
+
+
+def upper_limit(schemas: Iterable[dict[str, Any]], keyword: str) -> int | None:
+    """None too for a count that no answer could reach, such as the largest integer of another language."""
+    return min((count for count in keyword_values(schemas, keyword) if count < _OUT_OF_REACH), default=None)

@@ -12,8 +12,9 @@ from lorakit.base.errors import RequestError
 from lorakit.text.grammars.compiler_checks import grammar_fault
 from lorakit.text.grammars.json_rules import JsonRules, write_rules
 from lorakit.text.grammars.lark import LENIENT_PRELUDE, Layers
+from lorakit.text.grammars.reduction import allowed_values
 from lorakit.text.grammars.schema import SchemaError, check_schema
-from lorakit.text.grammars.values import Value, allowed_values
+from lorakit.text.grammars.values import Value
 from lorakit.text.sandbox import Sandbox
 
 ANY_OBJECT = '{"type": "object"}'
