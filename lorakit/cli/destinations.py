@@ -58,11 +58,11 @@ def refuse_same_file(paths: dict[str, Path | None]) -> None:
             raise LorakitError(f"{name} is the same file as {first_name}, and would overwrite it.")
 
 
-def recording(core: "EngineCore", path: Path | None) -> AbstractContextManager[object]:
+def recording(core: "EngineCore", path: Path | None, text: bool = True) -> AbstractContextManager[object]:
     if path is None:
         return nullcontext()
     # Only the file will be read, so memory holds as little as it can.
-    return core.trace(path, text=True, max_events=1)
+    return core.trace(path, text=text, max_events=1)
 
 
 @contextmanager

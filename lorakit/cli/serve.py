@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from socket import socket
@@ -15,7 +15,7 @@ import typer
 from lorakit.base.checks import Checker
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
-from lorakit.cli.destinations import TraceFile
+from lorakit.cli.destinations import TraceFile, recording
 from lorakit.cli.flags import Flag, Flags, engine_flags, flag_group, flag_name, flag_of
 from lorakit.cli.opening import engine_arguments
 from lorakit.cli.terminal import note
@@ -94,10 +94,7 @@ def _serve_one_engine(flags: Flags, listener: socket, server_options: ServerOpti
     from lorakit.engine.assembly import assemble
     from lorakit.server.service.engine_service import EngineService
 
-    with ExitStack() as held:
-        core = held.enter_context(closing(assemble(model, options)))
-        if trace:  # only the file will be read, so memory holds as little as it can
-            held.enter_context(core.trace(trace, text=server_options.trace_text, max_events=1))
+    with closing(assemble(model, options)) as core, recording(core, trace, server_options.trace_text):
         _run(closing(EngineService(core, server_options)), listener, server_options, _describe(core))
 
 
