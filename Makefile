@@ -89,8 +89,8 @@ test-flashinfer: $(INSTALLED)
 
 # What is written from the declarations of the settings and from the help text.
 generated: $(INSTALLED)
-	$(BIN)/python docs/make_settings.py
-	$(BIN)/python docs/make_cli_reference.py
+	$(BIN)/python docs/scripts/make_settings.py
+	$(BIN)/python docs/scripts/make_cli_reference.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

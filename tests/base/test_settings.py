@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_generated_files_are_current():
-    script = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
+    script = runpy.run_path(str(ROOT / "docs" / "scripts" / "make_settings.py"))
     assert script["KEYWORDS"].read_text("utf-8") == script["keywords"](), "Run `make generated`."
     assert script["PAGE"].read_text("utf-8") == script["reference"](), "Run `make generated`."
 

@@ -7,7 +7,7 @@ import typer
 from lorakit.cli.main import app
 
 DOCS = Path(__file__).parents[2] / "docs"
-reference = runpy.run_path(str(DOCS / "make_cli_reference.py"))["reference"]
+reference = runpy.run_path(str(DOCS / "scripts" / "make_cli_reference.py"))["reference"]
 
 
 def test_the_page_is_current():

@@ -10,7 +10,7 @@ import typer
 
 from lorakit.cli.main import app
 
-PAGE = Path(__file__).with_name("cli.md")
+PAGE = Path(__file__).parents[1] / "cli.md"
 HEADING = "# Command line\n\nThis page lists every command and flag. `make generated` writes it from the help text."
 
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+DOCS = Path(__file__).parents[1]
 ROW = re.compile(r"^\| `(\w+)`: [^|]+\|[^|]+\|[^|]+\| ([^|]+) \| ([\d.]+)x \|", re.MULTILINE)
 LEFT, PIXELS_FOR_ONE, LINE = 80, 56, 26
 
@@ -17,7 +18,7 @@ def bar(index: int, name: str, peer: str, gain: float) -> str:
 
 
 def main() -> None:
-    rows = ROW.findall(Path(__file__).with_name("performance.md").read_text())
+    rows = ROW.findall((DOCS / "performance.md").read_text())
     rows.sort(key=lambda row: -float(row[2]))
     bottom, even = len(rows) * LINE + 8, LEFT + PIXELS_FOR_ONE
     lines = [
@@ -28,7 +29,7 @@ def main() -> None:
         f'<text x="{even}" y="{bottom + 14}" text-anchor="middle">as fast as the peer</text>',
         "</svg>\n",
     ]
-    Path(__file__).with_name("race.svg").write_text("\n".join(lines))
+    (DOCS / "images" / "race.svg").write_text("\n".join(lines))
 
 
 if __name__ == "__main__":

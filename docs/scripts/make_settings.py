@@ -7,7 +7,7 @@ from lorakit.base.options import EngineOptions
 from lorakit.base.settings import CHAT_SETTINGS, GENERATE_SETTINGS, ChatInputs
 from lorakit.server.options import ServerOptions
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "reference.md"
 KEYWORDS = ROOT / "lorakit" / "base" / "keywords.py"
 
