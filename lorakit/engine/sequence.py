@@ -53,6 +53,8 @@ class Sequence:
     deliver: Callable[[Delta], None] = lambda delta: None
     streaming: bool = False
     is_awaited: bool = False  # so no blocked caller will run steps for it
+    # The first token that prompt_logprobs scores. Those before it may come from the cache.
+    score_from: int = 1
 
     # The cache manager.
     computed: int = 0  # how many tokens have their keys and values in `blocks`
@@ -67,7 +69,7 @@ class Sequence:
     # The stepper.
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    prompt_logprobs: list[float | None] = field(default_factory=list)  # from the second token on
+    prompt_logprobs: list[float | None] = field(default_factory=list)  # from `score_from` on
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
     drafted: list[int] = field(default_factory=list)  # indices of its accepted guesses
     takes_drafts: bool = True
@@ -88,9 +90,9 @@ class Sequence:
     @property
     def first_logit_position(self) -> int:
         """The first position whose logits are still needed. A cache hit must not skip it."""
-        scored = len(self.prompt_logprobs)
-        if self.sampling.prompt_logprobs and scored < self.prompt_length - 1:
-            return scored
+        next_scored = self.score_from + len(self.prompt_logprobs)
+        if self.sampling.prompt_logprobs and next_scored < self.prompt_length:
+            return next_scored - 1
         return len(self.tokens) - 1
 
     def add_prompt_scores(self, scores: list[Choice]) -> None:
@@ -142,9 +144,10 @@ class Sequence:
         prompt_logprobs = None
         prompt_top_logprobs = None
         if self.sampling.prompt_logprobs:
-            prompt_logprobs = [None, *self.prompt_logprobs]  # nothing predicts the first token
+            unscored = [None] * self.score_from  # nothing predicts the first token
+            prompt_logprobs = [*unscored, *self.prompt_logprobs]
             if self.sampling.top_logprobs:
-                prompt_top_logprobs = [None, *self.prompt_top_logprobs]
+                prompt_top_logprobs = [*unscored, *self.prompt_top_logprobs]
         return Completion(
             id=self.id,
             text=self.text.whole(),
