@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Completion:
     """A finished answer. Only an engine makes one.
 
-    `token_ids` also holds what `text` leaves out: an end token, a stop string and `tool_calls`.
+    `token_ids` also holds what `text` leaves out: an end token, a stop string, `reasoning` and `tool_calls`.
     Log-probabilities are from the raw distribution, before temperature, penalties and biases.
     """
 
@@ -34,6 +34,8 @@ class Completion:
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)
     prompt_top_logprobs: list[dict[int, float] | None] | None = field(default=None, repr=False)
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+    reasoning: str | None = None  # the thought before the answer, if there was one
+    reasoning_tokens: int = field(default=0, repr=False)  # how many of `token_ids` it took, with its markers
     error: str | None = None
     # The indices of the tokens that speculation guessed.
     drafted: list[int] = field(default_factory=list, repr=False, compare=False)
@@ -81,11 +83,17 @@ def as_answer(completion: Completion) -> Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What is new in answer number `index` of a stream. Its last delta carries the `completion`."""
+    """What is new in answer number `index` of a stream. Its last delta carries the `completion`.
+
+    `reasoning` comes before `text`. `tool_calls` are pieces, as OpenAI streams them: a call's first has its
+    `index`, `id`, `type` and `function.name`, and each later one its `index` and more of `function.arguments`.
+    """
 
     index: int
     text: str
     token_ids: list[int]
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     completion: Completion | None = None

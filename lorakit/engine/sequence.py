@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lorakit.base.errors import LorakitError
 from lorakit.base.events import FinishReason
@@ -126,6 +126,7 @@ class Sequence:
         return Delta(
             index=self.index,
             text=self.text.take(),
+            tool_calls=self.text.calls.take(self.id),
             token_ids=self.tokens[self.prompt_length + start :],
             logprobs=self.logprobs[start:] if self.sampling.logprobs else None,
             top_logprobs=self.top_logprobs[start:] if self.sampling.top_logprobs else None,
@@ -164,18 +165,10 @@ class Sequence:
             top_logprobs=self.top_logprobs if self.sampling.top_logprobs else None,
             prompt_logprobs=prompt_logprobs,
             prompt_top_logprobs=prompt_top_logprobs,
-            tool_calls=self._tool_calls(),
+            tool_calls=self.text.calls.whole(self.id),
             error=str(error) if error else None,
             _thumbnails=thumbnails,
         )
-
-    def _tool_calls(self) -> list[dict[str, Any]]:
-        """In OpenAI's shape."""
-        calls = []
-        for index, (name, arguments) in enumerate(self.text.calls()):
-            function = {"name": name, "arguments": arguments}
-            calls.append({"id": f"call_{self.id}{index}", "type": "function", "function": function})
-        return calls
 
 
 @dataclass(frozen=True, slots=True)

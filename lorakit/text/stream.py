@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-from lorakit.text.parsers.protocol import OutputParser, Part, ToolCall
+from lorakit.text.calls import CallLog
+from lorakit.text.parsers.protocol import OutputParser, Part
 from lorakit.text.stops import StopMatcher
 
 Decode = Callable[[list[int]], str]
@@ -72,7 +73,7 @@ class TextStream:
         self._detokenizer = Detokenizer(decode, context)
         self._parser = parser
         self._stop_matcher = StopMatcher(stops)
-        self._calls: list[ToolCall] = []
+        self.calls = CallLog()
         self._pieces: list[str] = []
         self._pieces_taken = 0
         self._token_ends = [0]  # the length of the text after each token, with what is held back
@@ -109,9 +110,6 @@ class TextStream:
     def whole(self) -> str:
         return "".join(self._pieces)
 
-    def calls(self) -> list[ToolCall]:
-        return self._calls
-
     def shares(self, tokens: int) -> list[str]:
         """The whole text, shared out among that many tokens. An end token, and a stop string's, get none."""
         text = self.whole()
@@ -137,5 +135,5 @@ class TextStream:
                 length += len(part)
             else:
                 self._pieces.append(self._stop_matcher.flush())
-                self._calls.append(part)
+                self.calls.add(part)
         return length

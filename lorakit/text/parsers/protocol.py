@@ -9,22 +9,41 @@ from lorakit.text.tools import ToolSet
 
 
 class ToolCall(NamedTuple):
+    """A new call, with as much of its arguments as is certain. That may be none of them."""
+
     name: str
-    arguments: str  # JSON text, as the model wrote it
+    arguments: str = ""  # JSON text
+
+
+class MoreArguments(NamedTuple):
+    """The next piece of the JSON text of the latest call's arguments."""
+
+    text: str
 
 
 # What an answer is made of, in the order in which it was written. A string is text for the reader.
-Part = str | ToolCall
+Part = str | ToolCall | MoreArguments
 
 
 class OutputParser(Protocol):
-    """Splits one answer into parts as its text arrives."""
+    """Splits one answer into parts as its text arrives. It sees only what follows the thought.
+
+    A part cannot be taken back, since it may have been sent. So a `ToolCall` is given only once the
+    name is whole and the arguments have begun. Markup that fails or ends before that is text. After
+    it, the call stays with the arguments that it has, and whatever does not fit it is text.
+
+    Joined up, the parts must not depend on where the text was cut. No text may be read again and
+    again, since an answer arrives in as many pieces as it has tokens.
+    """
 
     def push(self, text: str) -> list[Part]:
         """The parts that are now certain. What may yet become markup is held back."""
 
     def flush(self) -> list[Part]:
-        """The rest, when the answer has ended. A call whose arguments were cut off is left out."""
+        """The rest, when the answer has ended.
+
+        Arguments that were cut off are never closed, so that nobody can take them for whole ones.
+        """
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,50 @@
+"""Gathers the calls of one answer, and gives them in OpenAI's shapes: whole, or as streamed pieces."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lorakit.text.parsers.protocol import MoreArguments, ToolCall
+
+
+@dataclass
+class _Call:
+    name: str
+    arguments: list[str]
+    is_announced: bool = False
+    pieces_taken: int = 0
+
+
+class CallLog:
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []
+
+        # Only the latest call can grow, so those before this one have been taken in full.
+        self._first_open = 0
+
+    def add(self, part: ToolCall | MoreArguments) -> None:
+        if isinstance(part, ToolCall):
+            self._calls.append(_Call(part.name, [part.arguments]))
+        else:
+            self._calls[-1].arguments.append(part.text)
+
+    def take(self, answer_id: str) -> list[dict[str, Any]]:
+        """The pieces since this was last asked for. A call's first piece has no arguments yet."""
+        pieces = []
+        for index in range(self._first_open, len(self._calls)):
+            call = self._calls[index]
+            if not call.is_announced:
+                call.is_announced = True
+                pieces.append({"index": index, **_shaped(answer_id, index, call.name, "")})
+            if arguments := "".join(call.arguments[call.pieces_taken :]):
+                pieces.append({"index": index, "function": {"arguments": arguments}})
+            call.pieces_taken = len(call.arguments)
+            self._first_open = index
+        return pieces
+
+    def whole(self, answer_id: str) -> list[dict[str, Any]]:
+        return [_shaped(answer_id, index, call.name, "".join(call.arguments)) for index, call in enumerate(self._calls)]
+
+
+def _shaped(answer_id: str, index: int, name: str, arguments: str) -> dict[str, Any]:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{answer_id}{index}", "type": "function", "function": function}
