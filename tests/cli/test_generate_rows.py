@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lorakit import LorakitError
-from lorakit.cli.generate.request_file import read_rows
+from lorakit.base.json_rows import read_rows
 from lorakit.cli.generate.rows import parse_row
 
 ASK = {"role": "user", "content": "Spam?"}

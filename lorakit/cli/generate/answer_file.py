@@ -16,8 +16,8 @@ from typing import Any, TextIO, TypeAlias
 
 from lorakit.base.errors import LorakitError
 from lorakit.base.files import has_content
+from lorakit.base.json_rows import decode
 from lorakit.cli.destinations import replace_atomically, writing
-from lorakit.cli.generate.request_file import decode
 from lorakit.results import Completion
 
 Record: TypeAlias = dict[str, Any]

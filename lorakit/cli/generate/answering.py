@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TextIO
 
 from lorakit.base.errors import LorakitError, RequestError
+from lorakit.base.json_rows import Rows
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit, Request
 from lorakit.cli.generate.answer_file import VERSION, Record, StoredAnswer, cannot_resume, record_of
 from lorakit.cli.generate.digests import Digester, Digests
-from lorakit.cli.generate.request_file import Rows
 from lorakit.cli.generate.rows import Fields, Row, parse_row
 from lorakit.cli.terminal import note, progress_bar
 from lorakit.engine.core import EngineCore

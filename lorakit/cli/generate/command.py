@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lorakit.base.errors import LorakitError
+from lorakit.base.json_rows import decode, read_rows
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit
 from lorakit.cli.destinations import OutputFile, TraceFile, printing_to, recording, refuse_same_file
 from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings, scoring_flags
 from lorakit.cli.generate.answer_file import appending, check_output, read_answers, record_of, refuse_if_in_use
-from lorakit.cli.generate.request_file import decode, read_rows
 from lorakit.cli.opening import engine_arguments
 from lorakit.cli.terminal import note, note_cut, plain_answer
 from lorakit.results import Delta

@@ -1,16 +1,26 @@
 """From a row of a file to a request. A row of a dataset also has the right answer, which the model must not see."""
 
 import difflib
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, TypeAlias
 
+from lorakit.base.dataset_fields import (
+    as_list,
+    clean_messages,
+    from_json_text,
+    is_assistant,
+    is_list_of_objects,
+    split_off_answer,
+    starts_with_system,
+    stored_image,
+    text_of,
+    without_padding,
+)
 from lorakit.base.errors import RequestError
+from lorakit.base.json_rows import NotJson, is_conversation
 from lorakit.base.settings import CHAT_SETTINGS
-from lorakit.cli.generate.request_file import NotJson, is_conversation
 
 Fields: TypeAlias = dict[str, Any]
 
@@ -35,7 +45,6 @@ _OTHER_NAMES = {
     "system_prompt": "system",
 }
 _TEMPLATE_COLUMNS = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -80,8 +89,8 @@ def _row_of(columns: Fields, copied: Fields, shared: Fields, raw: bool) -> Row:
     has_plain_completion = has_completion and isinstance(prompt, str) and not is_messages
 
     answer: list[Fields] = []
-    if _is_list_of_objects(prompt):
-        prompt, answer = _split_off_answer(_clean_messages(prompt))
+    if is_list_of_objects(prompt):
+        prompt, answer = split_off_answer(clean_messages(prompt))
     if answer and has_completion and not is_messages:
         raise RequestError(
             'The "prompt" ends inside the assistant\'s turn, for the "completion" to continue. '
@@ -94,9 +103,9 @@ def _row_of(columns: Fields, copied: Fields, shared: Fields, raw: bool) -> Row:
         copied["extra"] = columns
     _refuse_misnamed_settings(columns)
 
-    is_chat = is_messages or _is_list_of_objects(prompt) or bool(answer) or (isinstance(prompt, str) and not raw)
+    is_chat = is_messages or is_list_of_objects(prompt) or bool(answer) or (isinstance(prompt, str) and not raw)
     settings = dict(shared)
-    if not is_chat or _starts_with_system(prompt):
+    if not is_chat or starts_with_system(prompt):
         settings.pop("system", None)
     return Row(prompt, settings | own, is_chat, copied, has_plain_completion)
 
@@ -105,7 +114,7 @@ def _take_prompt(columns: Fields) -> tuple[Any, bool]:
     """The prompt, and whether it was given as messages. A table has null in a column that a row does not use."""
     prompt = columns.pop("prompt", None)
     messages = columns.pop("messages", None)
-    if messages is None and prompt is None and _is_list_of_objects(columns.get("conversations")):
+    if messages is None and prompt is None and is_list_of_objects(columns.get("conversations")):
         messages = columns.pop("conversations")
     if messages is None:
         if prompt is None:
@@ -113,7 +122,7 @@ def _take_prompt(columns: Fields) -> tuple[Any, bool]:
             raise RequestError(_SHAPE + found)
         return prompt, False
 
-    messages = _from_json_text(messages)
+    messages = from_json_text(messages)
     if prompt is not None:
         if not _repeats_part_of(messages, prompt):
             raise RequestError('The line has both "prompt" and "messages", and they differ. Keep one.')
@@ -123,41 +132,18 @@ def _take_prompt(columns: Fields) -> tuple[Any, bool]:
 
 def _repeats_part_of(messages: object, prompt: object) -> bool:
     """Many datasets have the question in a column of its own too."""
-    if not isinstance(messages, list) or not _is_list_of_objects(messages):
+    if not isinstance(messages, list) or not is_list_of_objects(messages):
         return False
     if isinstance(prompt, list):
         return messages[: len(prompt)] == prompt
-    return any(_text_of(message).strip() == str(prompt).strip() for message in messages)
-
-
-def _clean_messages(messages: list[Fields]) -> list[Fields]:
-    """`datasets` gives every message the keys that any has, as null. A template would take them as set."""
-    cleaned = []
-    for given in messages:
-        message = _without_nulls(given)
-        if "role" not in message and "from" in message:  # ShareGPT's names
-            speaker = str(message.pop("from"))
-            message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
-            message["content"] = message.pop("value", None)
-        if _is_list_of_objects(message.get("content")):
-            message["content"] = [_without_nulls(part) for part in message["content"]]
-        cleaned.append(message)
-    return cleaned
-
-
-def _split_off_answer(messages: list[Fields]) -> tuple[list[Fields], list[Fields]]:
-    """The question, and the assistant's messages that end the conversation."""
-    end = len(messages)
-    while end > 0 and _is_assistant(messages[end - 1]):
-        end -= 1
-    return messages[:end], messages[end:]
+    return any(text_of(message).strip() == str(prompt).strip() for message in messages)
 
 
 def _take_expected(columns: Fields, answer: list[Fields]) -> Fields:
     completion = columns.pop("completion", None)
-    if _is_list_of_objects(completion):
-        messages = _clean_messages(completion)
-        answer = list(takewhile(_is_assistant, messages))
+    if is_list_of_objects(completion):
+        messages = clean_messages(completion)
+        answer = list(takewhile(is_assistant, messages))
         if len(answer) < len(messages):  # it goes on after a tool's reply, and only its first turn can be compared
             columns["completion"] = completion
     elif completion is not None:
@@ -165,8 +151,8 @@ def _take_expected(columns: Fields, answer: list[Fields]) -> Fields:
     if not answer:
         return {"expected": columns.pop("expected")} if "expected" in columns else {}
 
-    expected: Fields = {"expected": "\n".join(filter(None, map(_text_of, answer)))}
-    calls = [call for message in answer for call in _as_list(message.get("tool_calls", []))]
+    expected: Fields = {"expected": "\n".join(filter(None, map(text_of, answer)))}
+    calls = [call for message in answer for call in as_list(message.get("tool_calls", []))]
     if calls:
         expected["expected_tool_calls"] = calls
     return expected
@@ -179,9 +165,9 @@ def _take_settings(columns: Fields) -> Fields:
     given = {name: columns.pop(name) for name in CHAT_SETTINGS if name in columns}
     settings = {name: value for name, value in given.items() if value is not None or name == "adapter"}
     if "tools" in settings:
-        settings["tools"] = _without_padding(_from_json_text(settings["tools"]))
+        settings["tools"] = without_padding(from_json_text(settings["tools"]))
     if "images" in settings:
-        settings["images"] = [_stored_image(image) for image in _as_list(settings["images"])]
+        settings["images"] = [stored_image(image) for image in as_list(settings["images"])]
     return settings
 
 
@@ -209,63 +195,3 @@ def _setting_like(column: str) -> str | None:
             return swapped
     nearest = difflib.get_close_matches(name, CHAT_SETTINGS, n=1, cutoff=_NEAR_MISS_LIKENESS)
     return nearest[0] if nearest else None
-
-
-def _stored_image(image: object) -> object:
-    """`datasets` saves an image as an object, whose path says where its file is."""
-    match image:
-        case {"bytes": None, "path": str(path)}:
-            return path
-    return image
-
-
-def _from_json_text(value: object) -> Any:
-    """A column whose rows differ in shape is often saved as JSON text."""
-    if isinstance(value, str):
-        with suppress(ValueError):
-            parsed = json.loads(value)
-            if parsed == [] or _is_list_of_objects(parsed):
-                return parsed
-    return value
-
-
-def _without_padding(value: Any) -> Any:
-    """Tools without the nulls that `datasets` adds. In a schema, only `default` and `const` can mean a null."""
-    if isinstance(value, list):
-        return [_without_padding(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    cleaned = {}
-    for key, each in value.items():
-        if key in ("default", "const"):
-            cleaned[key] = each
-        elif each is not None:
-            cleaned[key] = _without_padding(each)
-    return cleaned
-
-
-def _without_nulls(fields: Fields) -> Fields:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _text_of(message: Fields) -> str:
-    content = message.get("content", "")
-    if _is_list_of_objects(content):
-        return "".join(str(part.get("text") or "") for part in content)
-    return str(content)
-
-
-def _starts_with_system(prompt: Any) -> bool:
-    return _is_list_of_objects(prompt) and prompt[0].get("role") in ("system", "developer")
-
-
-def _is_assistant(message: Fields) -> bool:
-    return message.get("role") == "assistant"
-
-
-def _is_list_of_objects(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(each, dict) for each in value)
-
-
-def _as_list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
