@@ -25,6 +25,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
+from re import Pattern
 from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:

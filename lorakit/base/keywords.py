@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from os import PathLike
+from re import Pattern
 from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ class EngineKeywords(TypedDict, total=False):
     watch: bool | None
     allow_unknown_fields: bool | None
     revision: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
     device: str | torch.device | None
     dtype: str | torch.dtype | None
     backend: str | None
@@ -50,14 +52,18 @@ class ServerKeywords(TypedDict, total=False):
 class GenerateKeywords(TypedDict, total=False):
     adapter: str | Mapping[str, float] | None
     images: Any | None
+    n: int | None
     max_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
     min_p: float | None
     seed: int | None
     stop: str | Collection[str] | None
+    stop_token_ids: Collection[int] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
@@ -66,7 +72,9 @@ class GenerateKeywords(TypedDict, total=False):
     prompt_logprobs: bool | None
     top_logprobs: int | None
     cache_salt: str | None
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type[Any] | None
+    choice: Collection[str] | None
+    regex: str | Pattern[str] | None
 
 
 class ChatKeywords(GenerateKeywords, total=False):
@@ -74,3 +82,6 @@ class ChatKeywords(GenerateKeywords, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from lorakit.base.checks import Checker
 from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import OptionError
-from lorakit.base.value_types import BOOLEAN, SIZE, TEXT, TOKEN_COUNT, choice, path_like, whole
+from lorakit.base.value_types import BOOLEAN, SIZE, TEMPLATE_VARIABLES, TEXT, TOKEN_COUNT, choice, path_like, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -76,6 +76,12 @@ class EngineOptions(Settings):
         TEXT,
         "The model's branch, tag or commit on the hub.",
         shown="main, or the one that the adapters name if the model is left out",
+    )
+    chat_template_kwargs: Mapping[str, Any] = setting(
+        {},
+        TEMPLATE_VARIABLES,
+        'Variables for the chat template, such as {"enable_thinking": false}. A request can set each of them anew.',
+        page="prompts.md",
     )
     device: str = setting(
         "auto",

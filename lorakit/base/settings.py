@@ -1,16 +1,16 @@
 """The settings of a request."""
 
-import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, Unpack
 
 from lorakit.base.checks import Checker
+from lorakit.base.constraints import CHOICES, PATTERN, SCHEMA
 from lorakit.base.declaration import Settings, ValueType, setting
-from lorakit.base.errors import RequestError, first_line
+from lorakit.base.errors import RequestError
 from lorakit.base.keywords import ChatKeywords
 from lorakit.base.signatures import with_keywords
-from lorakit.base.value_types import BOOLEAN, TEXT, checked_later, number, whole
+from lorakit.base.value_types import BOOLEAN, TEMPLATE_VARIABLES, TEXT, checked_later, number, whole
 
 # Far beyond any use, and small enough that no score overflows float32.
 _LARGEST_ADJUSTMENT = 1e9
@@ -19,9 +19,8 @@ _HIGHEST_TEMPERATURE = 100
 # Stop strings are matched during the step, on everyone's time.
 _MOST_STOPS = 256
 _LONGEST_STOP = 1024
-# Bounds on a schema, and so on the time that compiling it takes.
-_LONGEST_SCHEMA = 100_000
-_DEEPEST_JSON = 64
+_MOST_ANSWERS = 1024
+_CONSTRAINTS = ("json_schema", "choice", "regex")
 
 
 class DefaultLimit(int):
@@ -66,8 +65,11 @@ def _parse_logit_bias(check: Checker, name: str, value: object) -> dict[int, flo
     return biases
 
 
-def _parse_schema(check: Checker, name: str, value: object) -> str:
-    return json_object_text(name, value)
+def _parse_stop_tokens(check: Checker, name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, Collection) or isinstance(value, str | Mapping):
+        raise check.refuse(name, "a list of token ids", value)
+    check.whole("The number of stop_token_ids", len(value), 0, _MOST_STOPS)
+    return tuple(check.whole("A token id in stop_token_ids", token, 0) for token in value)
 
 
 _MAX_TOKENS = replace(whole(0), parse=_parse_max_tokens)
@@ -82,7 +84,13 @@ _STOP = ValueType(
     bounds=f"Up to {_MOST_STOPS} strings, of up to {_LONGEST_STOP:,} characters each.",
 )
 _LOGIT_BIAS = ValueType(_parse_logit_bias, "Mapping[int, float] | Mapping[str, float]", in_json=dict[str, Any])
-_SCHEMA = ValueType(_parse_schema, "Mapping[str, Any] | str", in_json=dict[str, Any] | str)
+_STOP_TOKENS = ValueType(
+    _parse_stop_tokens,
+    "Collection[int]",
+    in_flag=list[int],
+    in_json=list[int],
+    bounds=f"Up to {_MOST_STOPS}.",
+)
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,12 @@ class Inputs(RequestSettings):
         checked_later("Any"),
         "Pillow images, paths or bytes, for a model that can see.",
         page="vision.md",
+    )
+    n: int | None = setting(
+        None,
+        whole(1, _MOST_ANSWERS),
+        "Give so many answers, as a list. They share the work on the prompt, and answer i has seed + i.",
+        shown="one answer",
     )
 
 
@@ -139,6 +153,25 @@ class ChatInputs(RequestSettings):
         shown="on",
         page="structured.md",
     )
+    chat_template_kwargs: Mapping[str, Any] = setting(
+        {},
+        TEMPLATE_VARIABLES,
+        'Variables for the chat template, such as {"enable_thinking": false}. They are added to those of the engine.',
+        page="prompts.md",
+    )
+    continue_final_message: bool = setting(
+        False,
+        BOOLEAN,
+        "Leave the last message open, so that the answer goes on with its text.",
+        page="prompts.md",
+    )
+    add_generation_prompt: bool | None = setting(
+        None,
+        BOOLEAN,
+        "End the prompt with the start of a new turn of the assistant.",
+        shown="on, but a conversation that ends with the assistant's turn must say",
+        page="prompts.md",
+    )
 
 
 @dataclass(frozen=True)
@@ -150,6 +183,11 @@ class Sampling(RequestSettings):
         _MAX_TOKENS,
         "The most new tokens. A number that cannot fit is refused. With prompt_logprobs, 0 only scores the prompt.",
         shown="as many as fit the context and the KV cache",
+    )
+    min_tokens: int = setting(
+        0,
+        whole(0),
+        "No end token or stop string ends the answer before it has this many tokens.",
     )
     temperature: float = setting(
         0.0,
@@ -183,10 +221,21 @@ class Sampling(RequestSettings):
         _STOP,
         "End the answer when it has one of these strings. That string is left out of its text.",
     )
+    stop_token_ids: tuple[int, ...] = setting(
+        (),
+        _STOP_TOKENS,
+        "End the answer at one of these tokens too. That token is left out of its text.",
+    )
     ignore_eos: bool = setting(
         False,
         BOOLEAN,
         "Go on past the model's end tokens.",
+    )
+    skip_special_tokens: bool | None = setting(
+        None,
+        BOOLEAN,
+        "Leave special tokens out of the answer's text. The token that ends it is always left out.",
+        shown="all but those that the adapter added",
     )
     repetition_penalty: float = setting(
         1.0,
@@ -230,8 +279,20 @@ class Sampling(RequestSettings):
     )
     json_schema: str | None = setting(  # as JSON text, once parsed
         None,
-        _SCHEMA,
-        "Answer in JSON that fits this JSON Schema.",
+        SCHEMA,
+        "Answer in JSON that fits this JSON Schema. In Python it can be a pydantic class.",
+        page="structured.md",
+    )
+    choice: tuple[str, ...] | None = setting(
+        None,
+        CHOICES,
+        "Answer with exactly one of these strings.",
+        page="structured.md",
+    )
+    regex: str | None = setting(
+        None,
+        PATTERN,
+        "Answer with text that matches this regular expression from start to end.",
         page="structured.md",
     )
 
@@ -241,7 +302,23 @@ class Sampling(RequestSettings):
         if sampling.max_tokens == 0 and not sampling.prompt_logprobs:
             message = "max_tokens must be at least 1, unless prompt_logprobs asks only for scores."
             raise RequestError(message, field="max_tokens")
+        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+            message = f"min_tokens is {sampling.min_tokens}, but max_tokens is only {sampling.max_tokens}. Raise that."
+            raise RequestError(message, field="min_tokens")
+        if len(sampling.constraints) > 1:
+            message = f"An answer takes one constraint, and this has {' and '.join(sampling.constraints)}. Keep one."
+            raise RequestError(message, field=sampling.constraints[-1])
         return replace(sampling, logprobs=True) if sampling.top_logprobs else sampling
+
+    @property
+    def constraints(self) -> list[str]:
+        """The names of the settings that hold the answer to a form. Once parsed, there is at most one."""
+        return [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+
+    def end_tokens(self, of_model: frozenset[int]) -> frozenset[int]:
+        """The tokens that end this answer."""
+        chosen = frozenset(self.stop_token_ids)
+        return chosen if self.ignore_eos else chosen | of_model
 
 
 GENERATE_SETTINGS = {**Inputs.declared(), **Sampling.declared()}
@@ -260,29 +337,3 @@ class Request:
     def __repr__(self) -> str:
         settings = "".join(f", {name}={value!r}" for name, value in self.settings.items())
         return f"Request({self.prompt!r}{settings})"
-
-
-def json_object_text(name: str, value: object, longest: int | None = _LONGEST_SCHEMA) -> str:
-    """A dict, or the JSON text of one, as checked JSON text."""
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-        if not isinstance(parsed, dict):
-            raise TypeError(f"it is of type {type(parsed).__name__}")
-        text = json.dumps(parsed, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{name} must be a JSON object, as a dict or as text: {first_line(error)}.") from None
-    if longest and len(text) > longest:
-        raise RequestError(f"{name} has {len(text)} characters, and may have {longest}. Shorten it.")
-    if _is_too_deep(parsed):
-        raise RequestError(f"{name} is nested more than {_DEEPEST_JSON} levels deep. Flatten it.")
-    return Checker(RequestError).text(name, text)
-
-
-def _is_too_deep(document: object) -> bool:
-    containers: list[Any] = [document]
-    for _ in range(_DEEPEST_JSON):
-        children: list[object] = []
-        for container in containers:
-            children += container.values() if isinstance(container, dict) else container
-        containers = [child for child in children if isinstance(child, dict | list | tuple)]
-    return bool(containers)

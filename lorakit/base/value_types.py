@@ -1,5 +1,6 @@
 """The types of value that many settings take."""
 
+import json
 import os
 import re
 from decimal import Decimal
@@ -7,6 +8,7 @@ from typing import Any
 
 from lorakit.base.checks import LARGEST_COUNT, Checker
 from lorakit.base.declaration import ValueType
+from lorakit.base.json_text import json_object_text
 
 _NUMBER = r"(\d{1,18}(?:\.\d{1,18})?)"
 _SIZE = re.compile(_NUMBER + r" *(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -14,6 +16,7 @@ _SIZE_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _TOKEN_COUNT = re.compile(_NUMBER + r"([kKmM]?)")
 # As in vLLM, whose commands people bring.
 _TOKEN_UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_LONGEST_VARIABLES = 2**20  # in characters, which leaves room for documents
 
 BOOLEAN = ValueType(Checker.flag, "bool", in_flag=bool, in_json=bool)
 TEXT = ValueType(Checker.text, "str", in_json=str)
@@ -76,5 +79,15 @@ def _parse_token_count(check: Checker, name: str, value: Any) -> int:
     return check.whole(name, value, 1)
 
 
+def _parse_variables(check: Checker, name: str, value: object) -> dict[str, Any]:
+    """A copy that is plain JSON, so a template can reach no object through it."""
+    variables: dict[str, Any] = json.loads(json_object_text(name, value, _LONGEST_VARIABLES, check.error))
+    for variable in variables:
+        if not variable.isidentifier():
+            raise check.refuse(f"A key of {name}", "a variable's name, such as enable_thinking", variable)
+    return variables
+
+
+TEMPLATE_VARIABLES = ValueType(_parse_variables, "Mapping[str, Any]", in_json=dict[str, Any])
 SIZE = ValueType(_parse_size, "int | str", bounds="Bytes, or a size such as 512MiB or 2GB.")
 TOKEN_COUNT = ValueType(_parse_token_count, "int | str", bounds="32k means 32,000, and 32K means 32,768.")

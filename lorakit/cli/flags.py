@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
 
 import typer
 
@@ -30,7 +30,7 @@ def flag_name(setting_name: str) -> str:
 
 def flag_of(setting: Setting, hint: str = "") -> Flag:
     flag_type = setting.value_type.in_flag
-    if flag_type == list[str]:
+    if get_origin(flag_type) is list:
         hint = "Can be repeated."
     return Flag(flag_type, f"{setting.help} {hint}".strip())
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from lorakit.backends.choice import with_fallback
-from lorakit.base.errors import warn
+from lorakit.base.errors import OptionError, warn
 from lorakit.base.hooks import Hooks
 from lorakit.base.options import EngineOptions, Source
 from lorakit.engine import sizes
@@ -23,6 +23,7 @@ from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.lora.watcher import Watcher
 from lorakit.models.loading import load_model
+from lorakit.text.template_variables import refuse_reserved
 
 
 def assemble(source: Source | None, options: EngineOptions) -> EngineCore:
@@ -34,6 +35,7 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     directory = None if folder is None else AdapterDirectory(folder, options.allow_unknown_fields)
     source, options, default_adapter = choose_model(source, options)
     model = load_model(source, options)
+    refuse_reserved(options.chat_template_kwargs, model.chat_tokenizer.tokenizer, OptionError)
     if default_adapter:
         warn(f"That is an adapter, so its base {model.name} is loaded. Requests use {default_adapter!r} by default.")
 
@@ -54,7 +56,7 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     no_adapter = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
     placer = ImagePlacer(model.vision) if model.vision else None
     limits = LengthLimits(model.lengths, memory_plan.kv_cache_tokens)
-    intake = Intake(registry, no_adapter, default_adapter, limits, placer)
+    intake = Intake(registry, no_adapter, default_adapter, limits, placer, options.chat_template_kwargs)
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()

@@ -113,7 +113,7 @@ class Sequence:
         if choice.token in self.end_tokens:
             self.text.push_special(choice.token)  # a stop string may end with it
             return "stop"
-        if self.text.push(choice.token):
+        if self.text.push(choice.token, may_stop=self.generated > self.sampling.min_tokens):
             return "stop"
         if self.grammar:
             self.grammar.advance(choice.token)

@@ -14,6 +14,7 @@ from lorakit.base.checks import Checker, as_path
 from lorakit.base.errors import AdapterError, UnknownAdapterError, log, suggestion, warn
 from lorakit.base.events import AdapterEvent, short
 from lorakit.base.hooks import Hooks
+from lorakit.display.wording import BASE
 from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.folder_state import FolderState
 from lorakit.lora.memory import Weights
@@ -147,9 +148,16 @@ class AdapterRegistry:
         elif not was_awaited:
             self.require_known(name)
 
-    def require_known(self, name: str) -> None:
+    def knows(self, name: str) -> bool:
+        """Whether an adapter has this name, even one that cannot be used."""
         is_in_directory = self._directory is not None and self._directory.holds(name)
-        if name not in self.entries and name not in self._awaited and not is_in_directory:
+        return name in self.entries or name in self._awaited or is_in_directory
+
+    def means_base(self, name: object) -> bool:
+        return isinstance(name, str) and name == BASE and not self.knows(name)
+
+    def require_known(self, name: str) -> None:
+        if not self.knows(name):
             raise self._unknown(name)
 
     def resolve(self, name: str, request_id: str | None = None) -> AdapterVersion:

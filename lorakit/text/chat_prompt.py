@@ -1,13 +1,14 @@
 """From a conversation to the prompt that the chat template makes of it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorakit.base.errors import RequestError
 from lorakit.text.content_forms import fit_contents
 from lorakit.text.encoding import check_length
 from lorakit.text.masking import NO_MASK, Mask
 from lorakit.text.messages import Conversation, Message
+from lorakit.text.template_variables import refuse_misspelled, refuse_reserved
 from lorakit.text.templates import ChatTemplate, Tools, choose_template
 from lorakit.text.tokenizer import ChatTokenizer
 from lorakit.text.tools import ToolSet
@@ -35,7 +36,10 @@ def render_chat(
     """A prompt that is far longer than `most_tokens` is refused before more work is spent on it."""
     tools = tool_set.definitions if tool_set else None
     template = choose_template(chat_tokenizer, tools)
+    refuse_reserved(conversation.variables, chat_tokenizer.tokenizer, RequestError)
+    refuse_misspelled(conversation.variables, template.source)
     messages = fit_contents(template, conversation.messages, bool(tools))
+    template = replace(template, variables=conversation.variables, ending=conversation.ending)
     text = template.apply(messages, tools)
     if most_tokens is not None:
         check_length(chat_tokenizer.tokenizer, text, most_tokens)
@@ -72,18 +76,20 @@ def _mask_forged_markers(
     tools: Tools,
     text: str,
 ) -> ChatPrompt:
-    markers = find_turn_markers(template)
+    markers = find_turn_markers(template.plain())
     ordinary = ChatPrompt(text, NO_MASK, markers)
     mask = Mask.choose(markers.values(), text)
     try:
         masked_messages = mask.apply(messages)
         masked_tools = mask.apply(tools)
+        masked_variables = {name: mask.apply(value) for name, value in template.variables.items()}
     except RecursionError:
         raise RequestError("The messages or tools are nested too deeply.") from None
-    if masked_messages == messages and masked_tools == tools:
+    if masked_messages == messages and masked_tools == tools and masked_variables == template.variables:
         return ordinary
 
-    masked_text = mask.unescape(template.apply(masked_messages, masked_tools))
+    masked_template = replace(template, variables=masked_variables)
+    masked_text = mask.unescape(masked_template.apply(masked_messages, masked_tools))
     any_marker = re.compile("|".join(map(re.escape, markers.values())))
     if any_marker.findall(masked_text) == any_marker.findall(text):
         return ordinary

@@ -13,6 +13,7 @@ from lorakit.base.errors import AdapterError, Detail, ModelError, first_line
 from lorakit.base.files import read_bytes, read_json
 from lorakit.base.hub import Repository
 from lorakit.base.hub_cache import VOCABULARY_FILES
+from lorakit.text.decoding import special_tokens
 from lorakit.text.sandbox import Sandbox
 from lorakit.text.template_files import TEMPLATE_FILES, normalize_templates, read_templates
 from lorakit.text.tokenizer import ChatTokenizer, Templates
@@ -93,7 +94,9 @@ class TokenizerReader:
         # Most adapters differ in nothing, and then share what is known about the base's template.
         own = self._base
         if tokenizer is not self._base.tokenizer:
-            own = replace(own, tokenizer=tokenizer, template=template)
+            added = special_tokens(tokenizer).items() - special_tokens(self._base.tokenizer).items()
+            added_tokens = frozenset(token for token, _ in added)
+            own = replace(own, tokenizer=tokenizer, template=template, added_tokens=added_tokens)
         if own_template:
             own = replace(own, template=own_template, sandbox=self._sandbox)
         if end_tokens != own.end_tokens:
@@ -158,9 +161,8 @@ def _digest_tokenizer_files(repository: Repository) -> bytes:
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
     """What must be equal for one tokenizer to stand in for another."""
-    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
     sample = tokenizer.encode(_SAMPLE_TEXT)
-    return tokenizer.get_vocab(), special, tokenizer.bos_token, tokenizer.eos_token, sample
+    return tokenizer.get_vocab(), special_tokens(tokenizer), tokenizer.bos_token, tokenizer.eos_token, sample
 
 
 def _check_rows(

@@ -1,8 +1,8 @@
 """Checks OpenAI-style messages, and puts them in the form that chat templates take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import ContextOverflowError, RequestError
@@ -11,6 +11,8 @@ from lorakit.text.tools import parse_calls
 Message = dict[str, Any]
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image"}
 Content = str | list[Part]
+# Where a prompt ends: in a new turn of the assistant, inside its last message, or after that message.
+Ending = Literal["new turn", "continued", "closed"]
 
 # Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the
 # same limit.
@@ -24,6 +26,8 @@ _check = Checker(RequestError)
 class Conversation:
     messages: list[Message]
     images: list[object]  # as they were given, in the order of their parts
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    ending: Ending = "new turn"
 
 
 def image_list(images: object) -> list[object]:
@@ -47,6 +51,26 @@ def parse_conversation(messages: object, system: object, images: list[object]) -
         parsed.insert(0, {"role": "system", "content": _check.text("system", system)})
     _attach_images(parsed, images)
     return Conversation(parsed, [part.pop("image") for part in _image_parts(parsed)])
+
+
+def choose_ending(last: Message, continue_final_message: bool, add_generation_prompt: bool | None) -> Ending:
+    if continue_final_message:
+        if add_generation_prompt:
+            raise RequestError(
+                "continue_final_message goes on with the last message, and add_generation_prompt starts a new one. "
+                "Keep one.",
+                field="continue_final_message",
+            )
+        if "tool_calls" in last or as_parts(last["content"])[-1]["type"] != "text":
+            message = "continue_final_message needs a last message that ends with text, and has no tool_calls."
+            raise RequestError(message, field="continue_final_message")
+        return "continued"
+    if add_generation_prompt is None and last["role"] == "assistant":
+        raise RequestError(
+            "The conversation ends with the assistant's turn. To go on with that turn, set continue_final_message. "
+            "For another turn after it, set add_generation_prompt. If it is the expected answer, leave it out."
+        )
+    return "closed" if add_generation_prompt is False else "new turn"
 
 
 def check_message_count(count: int, counted: str = "messages") -> None:

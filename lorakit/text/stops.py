@@ -12,6 +12,8 @@ class StopMatcher:
         self._stops = stops
         self._held = ""
         self._specials: list[tuple[int, str]] = []  # the place of each in the held text, and how it is written
+        self._exempt = 0  # a stop string must reach past this many of the held characters
+        self.is_armed = True  # if not, a stop string can begin, but counts only if later text completes it
         self.stopped = False
 
     def push(self, text: str) -> str:
@@ -19,28 +21,33 @@ class StopMatcher:
         if not self._stops:
             return text
         self._held += text
+        if not self.is_armed:
+            self._exempt = len(self._held)
         return self._release()
 
     def push_special(self, written: str) -> str:
         """The same for a special token, which is never given back."""
-        self._specials.append((len(self._held), written))
+        if self.is_armed:
+            self._specials.append((len(self._held), written))
         return self._release()
 
     def flush(self) -> str:
         """No more text will come, so nothing needs holding back."""
         held = self._held
         self._held = ""
+        self._exempt = 0
         self._specials = []
         return "" if self.stopped else held
 
     def _release(self) -> str:
         held = self._held
-        matches = [held.find(stop) for stop in self._stops if stop in held]
+        places = (held.find(stop, max(self._exempt - len(stop) + 1, 0)) for stop in self._stops)
+        matches = [place for place in places if place >= 0]
         safe = self._start_of_partial_match()
 
         open_from = len(held) + 1  # special tokens before this place are of no more use
         for place, ending in self._endings_with_specials():
-            if ending.startswith(self._stops):
+            if any(ending.startswith(stop) and place + len(stop) > self._exempt for stop in self._stops):
                 matches.append(place)
             elif self._may_become_stop(ending):
                 open_from = min(open_from, place)
@@ -50,6 +57,7 @@ class StopMatcher:
             return held[: min(matches)]
         safe = min(safe, open_from)
         self._held = held[safe:]
+        self._exempt = max(self._exempt - safe, 0)
         if self._specials:
             # Each takes at least one character of a stop string, so a long run of them need not be kept.
             longest = max(map(len, self._stops))

@@ -78,8 +78,9 @@ class TextStream:
         self._pieces_taken = 0
         self._token_ends = [0]  # the length of the text after each token, with what is held back
 
-    def push(self, token: int) -> bool:
+    def push(self, token: int, may_stop: bool = True) -> bool:
         """Add a token, and say whether a stop string has now appeared."""
+        self._stop_matcher.is_armed = may_stop
         new_text = self._detokenizer.push(token)
         self._add(new_text)
         if not new_text:

@@ -1,10 +1,12 @@
 """Chooses a chat template and runs it, in the sandbox if an adapter brought it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from lorakit.base.errors import RequestError, first_line
-from lorakit.text.messages import Message
+from lorakit.text.continuation import cut_at_mark, with_mark
+from lorakit.text.messages import Ending, Message
 from lorakit.text.sandbox import Sandbox, WorkerStoppedError
 from lorakit.text.tokenizer import ChatTokenizer
 
@@ -13,8 +15,8 @@ Tools = list[dict[str, Any]] | None
 # transformers tidies the messages before a template sees them. This template writes the result down
 # for the sandbox.
 _DUMP_VARIABLES = (
-    "{{ {'messages': messages, 'tools': tools, 'documents': documents,"
-    " 'add_generation_prompt': add_generation_prompt} | tojson }}"
+    "{{ dict(variables, messages=messages, tools=tools, documents=variables.get('documents'),"
+    " add_generation_prompt=add_generation_prompt) | tojson }}"
 )
 _RENDER_IN_SANDBOX = "lorakit.text.template_rendering:render"
 
@@ -28,6 +30,12 @@ _MOST_GROWTH = 4
 class ChatTemplate:
     chat_tokenizer: ChatTokenizer
     source: str
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    ending: Ending = "new turn"
+
+    def plain(self) -> "ChatTemplate":
+        """Without what one request chose, for probes whose findings all requests share."""
+        return ChatTemplate(self.chat_tokenizer, self.source)
 
     def apply(self, messages: list[Message], tools: Tools) -> str:
         try:
@@ -45,20 +53,37 @@ class ChatTemplate:
             return None
 
     def _render(self, messages: list[Message], tools: Tools) -> str:
+        if self.ending != "continued":
+            return self._render_whole(messages, tools)
+        marked, marked_text = with_mark(messages)
+        return cut_at_mark(self._render_whole(marked, tools), marked_text)
+
+    def _render_whole(self, messages: list[Message], tools: Tools) -> str:
         sandbox = self.chat_tokenizer.sandbox
         if sandbox is None:
-            return self._render_here(self.source, messages, tools)
+            return self._render_here(self.source, messages, tools, self.variables)
         return self._render_in(sandbox, messages, tools)
 
-    def _render_here(self, source: str, messages: list[Message], tools: list[Any] | None) -> str:
+    def _render_here(
+        self,
+        source: str,
+        messages: list[Message],
+        tools: list[Any] | None,
+        variables: Mapping[str, Any],
+    ) -> str:
         text = self.chat_tokenizer.tokenizer.apply_chat_template(
-            messages, tools, chat_template=source, tokenize=False, add_generation_prompt=True
+            messages,
+            tools,
+            chat_template=source,
+            tokenize=False,
+            add_generation_prompt=self.ending == "new turn",
+            **variables,
         )
         return str(text)
 
     def _render_in(self, sandbox: Sandbox, messages: list[Message], tools: Tools) -> str:
         """Jinja's own sandbox keeps a template from Python, but not from `9 ** (9 ** 9)` or a string that doubles."""
-        dumped = self._render_here(_DUMP_VARIABLES, messages, tools)
+        dumped = self._render_here(_DUMP_VARIABLES, messages, tools, {"variables": self.variables})
         most_characters = _MOST_ADDED_CHARACTERS + _MOST_GROWTH * len(dumped)
         variables = dumped.encode(errors="surrogatepass")
         del dumped  # a copy of a prompt that may be huge

@@ -20,6 +20,7 @@ class ChatTokenizer:
     has_images: bool = False
     # The tokenizer's own, where the processor's has taken its place.
     unused_template: Templates | None = None
+    added_tokens: frozenset[int] = frozenset()  # the special ones that an adapter has and its base has not
 
     # What trying the templates out has shown. Each key holds the source, since a user may assign
     # another.

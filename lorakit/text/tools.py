@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError, suggestion
-from lorakit.base.settings import json_object_text
+from lorakit.base.json_text import json_object_text
 
 _MOST_TOOLS = 128
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)

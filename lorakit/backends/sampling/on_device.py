@@ -88,7 +88,7 @@ class _Slice:
     def queue(self, logits: torch.Tensor) -> list[torch.Tensor]:
         """Gives flat float64 tensors, whose numbers `read` takes in the same order."""
         logits = self._own_columns(logits.float())
-        scores = self._constrain(self._adjust(logits))
+        scores = self._bar(self._constrain(self._adjust(logits)))
         highest_scores, best = scores.max(1)
         highest_logits = highest_scores if scores is logits else logits.amax(1)
         tokens = self._choose(scores, best)
@@ -189,6 +189,16 @@ class _Slice:
         masked = scores[indices].masked_fill(~send(allowed, self._device), -torch.inf)
         return scores.index_copy(0, indices, masked)
 
+    def _bar(self, scores: torch.Tensor) -> torch.Tensor:
+        bars = self._gather(_bars)
+        if not bars:
+            return scores
+        places, values = bars
+        barred = scores.clone(memory_format=torch.contiguous_format)
+        barred.view(-1)[places] = values
+        has_token_left = barred.amax(1, keepdim=True) > -torch.inf
+        return torch.where(has_token_left, barred, scores)
+
     def _choose(self, scores: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
         tokens = best
         drawn = [index for index in self._choosing if self._rows[index].request.settings.temperature > 0]
@@ -249,6 +259,13 @@ def _biases(row: LogitRow) -> _Adjustment | None:
     if not biases:
         return None
     return _Adjustment(np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32))
+
+
+def _bars(row: LogitRow) -> _Adjustment | None:
+    tokens = row.barred_tokens()
+    if not tokens:
+        return None
+    return _Adjustment(np.array(tokens, np.int64), np.full(len(tokens), -np.inf))
 
 
 def _repetition_penalties(row: LogitRow) -> _Adjustment | None:

@@ -53,7 +53,7 @@ def sample_row(row: LogitRow, logits: Floats) -> RowResult:
     if row.given is not None:
         return _with_logprobs(row.given, logits, settings)
     try:
-        scores = _constrain(row, _adjust(row, logits))
+        scores = _bar(row, _constrain(row, _adjust(row, logits)))
     except GenerationError as error:
         return error.with_traceback(None)  # which would keep the step's logits alive
     if settings.temperature > 0:
@@ -97,6 +97,15 @@ def _constrain(row: LogitRow, scores: Floats) -> Floats:
     if scores.max() == -np.inf:
         raise GenerationError(NO_TOKEN_FITS)
     return scores
+
+
+def _bar(row: LogitRow, scores: Floats) -> Floats:
+    tokens = row.barred_tokens()
+    if not tokens:
+        return scores
+    barred = scores.copy()
+    barred[tokens] = -np.inf
+    return scores if barred.max() == -np.inf else barred
 
 
 def _draw(scores: Floats, settings: Sampling, seed: int, position: int) -> int:

@@ -91,6 +91,13 @@ class LogitRow:
     def needs_logprobs(self) -> bool:
         return self.given is not None or self.request.settings.logprobs
 
+    def barred_tokens(self) -> list[int]:
+        """The end tokens, while the answer is below `min_tokens`. They yield if a grammar allows no other."""
+        request = self.request
+        if self.position - request.prompt_length >= request.settings.min_tokens:
+            return []
+        return [token for token in request.end_tokens if token < request.vocabulary_size]
+
     def earlier_tokens(self, start: int = 0) -> NDArray[np.int64]:
         """The tokens from `start` up to this row, but for those that have no logit.
 

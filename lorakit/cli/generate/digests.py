@@ -57,7 +57,8 @@ class Digester:
         if isinstance(adapter, str):
             adapter = {adapter: 1}
         blend = adapter if isinstance(adapter, dict) else {}
-        versions = [[name, blend[name], self._registry.resolve(name).digest] for name in sorted(blend)]
+        names = sorted(name for name in blend if not self._registry.means_base(name))
+        versions = [[name, blend[name], self._registry.resolve(name).digest] for name in names]
         return _digest(versions)
 
 

@@ -45,7 +45,7 @@ class AdapterSelector:
         self._versions: dict[str, AdapterVersion] = {}
 
     def select(self, adapter: object, request_id: str | None) -> AdapterSelection:
-        if adapter is None:
+        if adapter is None or self._registry.means_base(adapter):
             return self._base
         if isinstance(adapter, Mapping):
             return self._blend(adapter, request_id)
@@ -61,10 +61,14 @@ class AdapterSelector:
         for key, weight in given.items():
             name = _check.text("A name in a blend", key)
             blend[name] = _check.number(f"The weight of {name!r}", weight, -1e6, 1e6)
-        versions = {name: self._resolve(name, request_id) for name in blend}
+        # The base is under every adapter, so as a term it adds nothing.
+        names = [name for name in blend if not self._registry.means_base(name)]
+        if not names:
+            return self._base
+        versions = {name: self._resolve(name, request_id) for name in names}
         _check_blendable(versions)
         chat_tokenizer = next(iter(versions.values())).chat_tokenizer
-        terms = [(versions[name].weights, weight) for name, weight in blend.items() if weight]
+        terms = [(versions[name].weights, blend[name]) for name in names if blend[name]]
         lease = self._registry.memory.lease(terms, request_id) if terms else None
         return AdapterSelection(blend, lease, chat_tokenizer, self._base.vocabulary_size)
 

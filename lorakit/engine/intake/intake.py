@@ -9,6 +9,7 @@ from typing import Any
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import LorakitError, RequestError
+from lorakit.base.settings import Sampling
 from lorakit.engine.images.placing import ImagePlacer
 from lorakit.engine.intake.adapter_selection import AdapterSelection, AdapterSelector
 from lorakit.engine.intake.limits import LengthLimits
@@ -32,6 +33,7 @@ class Intake:
     given_as_model: str | None  # the name of an adapter that was given in the model's place
     limits: LengthLimits
     placer: ImagePlacer | None
+    template_variables: Mapping[str, Any]  # for requests that do not set them
     grammar_compilers: GrammarCompilers = field(default_factory=GrammarCompilers)
 
     @property
@@ -50,21 +52,26 @@ class Intake:
     def prepare(
         self, prompt: object, settings: Mapping[str, Any], chat: bool, copies: int, cancelled: threading.Event
     ) -> tuple[list[Sequence], bool]:
-        """`copies` sequences for each prompt, and whether the prompts are a batch. One bad item refuses them all."""
+        """`n` or else `copies` sequences for each prompt, and whether the caller wants a list of answers.
+
+        One bad item refuses them all.
+        """
         batch = split_batch(prompt, chat)
         selector = AdapterSelector(self.registry, self.base)
         sequences: list[Sequence] = []
+        wants_list = batch is not None
         for index, each in enumerate([prompt] if batch is None else batch):
             try:
                 item = self._parse(each, settings, chat)
-                sequences += self._sequences(item, selector, copies, cancelled)
+                sequences += self._sequences(item, selector, item.n or copies, cancelled)
+                wants_list |= item.n is not None
             except LorakitError as error:
                 error.item = None if batch is None else index
                 raise
-        return sequences, batch is not None
+        return sequences, wants_list
 
     def _parse(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
-        item = parse_item(prompt, {"adapter": self.default_adapter, **settings}, chat)
+        item = parse_item(prompt, {"adapter": self.default_adapter, **settings}, chat, self.template_variables)
         if item.images and self.placer is None:
             raise RequestError("This model takes only text. For images, load one such as SmolVLM-256M-Instruct.")
         return item
@@ -85,12 +92,13 @@ class Intake:
         _stop_if(cancelled)
         encoder = PromptEncoder(self.limits, self.placer, cancelled)
         tokens, pictures = encoder.encode(item, chat_tokenizer, selection.vocabulary_size)
-        max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens)
-        self._check_vocabulary(tokens, sampling.logit_bias, selection.vocabulary_size)
+        max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens, sampling.min_tokens)
+        self._check_vocabulary(tokens, sampling, selection.vocabulary_size)
         adapter_start = selection.start_in(tokens)
 
         _stop_if(cancelled)
-        continued = [] if isinstance(item.prompt, Conversation) else tokens
+        is_new_turn = isinstance(item.prompt, Conversation) and item.prompt.ending == "new turn"
+        continued = [] if is_new_turn else tokens
         shape = shape_answer(self.grammar_compilers, chat_tokenizer, sampling, item.tool_set, continued)
 
         for copy, request_id in enumerate(request_ids):
@@ -103,7 +111,7 @@ class Intake:
                 tokens=list(tokens),
                 prompt_length=len(tokens),
                 max_tokens=max_tokens,
-                end_tokens=frozenset() if sampling.ignore_eos else chat_tokenizer.end_tokens,
+                end_tokens=sampling.end_tokens(chat_tokenizer.end_tokens),
                 sampling=sampling,
                 seed=secrets.randbits(64) if sampling.seed is None else (sampling.seed + copy) % 2**64,
                 adapter=selection.adapter,
@@ -118,10 +126,11 @@ class Intake:
                 images=images,
             )
 
-    def _check_vocabulary(self, tokens: list[int], biases: Mapping[int, float], size: int) -> None:
+    def _check_vocabulary(self, tokens: list[int], sampling: Sampling, size: int) -> None:
         words = [token for token in tokens if token != self.placer.token] if self.placer else tokens
         _check_ids("The prompt", words, size)
-        _check_ids("logit_bias", biases, size, setting="logit_bias")
+        _check_ids("logit_bias", sampling.logit_bias, size, setting="logit_bias")
+        _check_ids("stop_token_ids", sampling.stop_token_ids, size, setting="stop_token_ids")
 
 
 def _check_ids(name: str, ids: Collection[int], vocabulary_size: int, setting: str | None = None) -> None:

@@ -1,13 +1,13 @@
 """From the arguments of `generate` or `chat` to items, checked as far as that needs no model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError
 from lorakit.base.settings import CHAT_SETTINGS, ChatInputs, Inputs, Request, Sampling
-from lorakit.text.messages import Conversation, image_list, parse_conversation
+from lorakit.text.messages import Conversation, choose_ending, image_list, parse_conversation
 from lorakit.text.tools import ToolSet, parse_tool_set
 
 _check = Checker(RequestError)
@@ -20,6 +20,7 @@ class Item:
     tool_set: ToolSet | None
     adapter: object
     sampling: Sampling
+    n: int | None  # how many answers, if the caller wants a list of them
 
 
 def split_batch(prompt: Any, chat: bool) -> list[object] | None:
@@ -46,7 +47,8 @@ def _is_batch_of_chats(values: list[object]) -> bool:
     return bool(values) and not isinstance(values[0], Mapping)
 
 
-def parse_item(prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
+def parse_item(prompt: object, settings: Mapping[str, Any], chat: bool, variables: Mapping[str, Any]) -> Item:
+    """`variables` are the engine's own for the chat template."""
     if isinstance(prompt, Request):
         settings = {**settings, **_overrides(prompt)}
         prompt = prompt.prompt
@@ -56,14 +58,22 @@ def parse_item(prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
     images = image_list(inputs.images)
     if chat:
         chat_inputs = ChatInputs.pick(settings)
-        conversation = parse_conversation(prompt, chat_inputs.system, images)
+        conversation = _conversation(prompt, chat_inputs, images, variables)
         tool_set = parse_tool_set(chat_inputs.tools, chat_inputs.tool_choice, chat_inputs.parallel_tool_calls)
-        return Item(conversation, conversation.images, tool_set, inputs.adapter, sampling)
+        return Item(conversation, conversation.images, tool_set, inputs.adapter, sampling, inputs.n)
     for name in ChatInputs.declared():
         if settings.get(name) is not None:
             raise RequestError(f"The setting {name!r} is not supported without the chat template. Use chat.")
     text_or_ids = prompt if isinstance(prompt, str) else _token_ids(prompt)
-    return Item(text_or_ids, images, None, inputs.adapter, sampling)
+    return Item(text_or_ids, images, None, inputs.adapter, sampling, inputs.n)
+
+
+def _conversation(
+    prompt: object, given: ChatInputs, images: list[object], variables: Mapping[str, Any]
+) -> Conversation:
+    conversation = parse_conversation(prompt, given.system, images)
+    ending = choose_ending(conversation.messages[-1], given.continue_final_message, given.add_generation_prompt)
+    return replace(conversation, variables={**variables, **given.chat_template_kwargs}, ending=ending)
 
 
 def _overrides(request: Request) -> dict[str, Any]:

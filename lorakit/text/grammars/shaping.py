@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from transformers import PreTrainedTokenizerBase
-
 from lorakit.base.errors import RequestError
 from lorakit.base.settings import Sampling
+from lorakit.text.decoding import answer_decoder, decode, drops_first_space, named_by_choices
 from lorakit.text.grammars.grammar import Grammar, GrammarCompilers
 from lorakit.text.grammars.lark import Layers
+from lorakit.text.grammars.patterns import choice_rules, regex_rules
 from lorakit.text.grammars.translation import ANY_OBJECT, RequestSchema, translate
 from lorakit.text.parsers.detection import detect_syntax
 from lorakit.text.parsers.protocol import CallSyntax
-from lorakit.text.stream import Decode, TextStream
+from lorakit.text.stream import TextStream
 from lorakit.text.tokenizer import ChatTokenizer
 from lorakit.text.tools import Tool, ToolSet
 
@@ -39,24 +39,31 @@ def shape_answer(
     tool_set: ToolSet | None,
     continued: list[int],
 ) -> AnswerShape:
-    """`continued` is the prompt if the answer goes on with its text, and is empty in a chat."""
+    """`continued` is the prompt if the answer goes on with its text, and is empty if it starts a new turn."""
     tokenizer = chat_tokenizer.tokenizer
-    decode = partial(_decode, tokenizer, skip_special=True)
-    decode_special = partial(_decode, tokenizer, skip_special=False)
+    decode_text = answer_decoder(chat_tokenizer, sampling)
+    decode_special = partial(decode, tokenizer, skip_special=False)
     context = continued[-_CONTEXT_TOKENS:]
-    plain_text = partial(TextStream, decode, sampling.stop, context, decode_special)
-    if sampling.json_schema is None and tool_set is None:
+    plain_text = partial(TextStream, decode_text, sampling.stop, context, decode_special)
+    if not sampling.constraints and tool_set is None:
         return AnswerShape(None, plain_text)
-    if sampling.ignore_eos or not chat_tokenizer.end_tokens:
+    if sampling.ignore_eos or not sampling.end_tokens(chat_tokenizer.end_tokens):
         cause = "ignore_eos is set" if sampling.ignore_eos else "the model has none"
-        raise RequestError(f"With json_schema or tools an answer must finish with an end token, but {cause}.")
+        setting = [*sampling.constraints, "tools"][0]
+        raise RequestError(f"With {setting} an answer must finish with an end token, but {cause}.")
+
+    if sampling.choice is not None or sampling.regex is not None:
+        if tool_set and tool_set.choice != "none":
+            (setting,) = sampling.constraints
+            raise RequestError(f"{setting} leaves no room for a call. Set tool_choice to 'none', or use json_schema.")
+        return AnswerShape(_grammar_of_text(compilers, chat_tokenizer, sampling, context), plain_text)
 
     if tool_set is None or tool_set.choice == "none":
         grammar = _grammar_without_calls(compilers, chat_tokenizer, sampling, tool_set)
         return AnswerShape(grammar, plain_text)
 
     syntax = detect_syntax(chat_tokenizer, tool_set)
-    decode_markup = _decoder_keeping(tokenizer, syntax.markup_tokens)
+    decode_markup = answer_decoder(chat_tokenizer, sampling, syntax.markup_tokens)
 
     def text_with_calls() -> TextStream:
         parser = syntax.new_parser(tool_set, text_is_json=sampling.json_schema is not None)
@@ -66,18 +73,33 @@ def shape_answer(
     return AnswerShape(grammar, text_with_calls)
 
 
+def _grammar_of_text(
+    compilers: GrammarCompilers, chat_tokenizer: ChatTokenizer, sampling: Sampling, context: list[int]
+) -> Grammar:
+    """For `choice` or `regex`. They leave a model no way to stray, so there are no tight rules."""
+    drops_space = drops_first_space(chat_tokenizer.tokenizer, context)
+    if sampling.regex is not None:
+        rules = regex_rules(compilers.sandbox, sampling.regex, drops_space)
+    else:
+        rules = choice_rules(sampling.choice or (), named_by_choices(chat_tokenizer, sampling), drops_space)
+    (setting,) = sampling.constraints
+    compiler = compilers.of(chat_tokenizer.tokenizer)
+    return compiler.compile(setting, Layers([rules], tight=[]), sampling.end_tokens(chat_tokenizer.end_tokens))
+
+
 def _grammar_without_calls(
     compilers: GrammarCompilers, chat_tokenizer: ChatTokenizer, sampling: Sampling, tool_set: ToolSet | None
 ) -> Grammar:
     compiler = compilers.of(chat_tokenizer.tokenizer)
+    end_tokens = sampling.end_tokens(chat_tokenizer.end_tokens)
     if sampling.json_schema is not None:
         rules = translate(compilers.sandbox, "json_schema", [_answer_schema(sampling.json_schema)])
         layers = rules.starting_with(f"lead {rules.names[0]} trail")
-        return compiler.compile("json_schema", layers, chat_tokenizer.end_tokens)
+        return compiler.compile("json_schema", layers, end_tokens)
     assert tool_set is not None
     syntax = detect_syntax(chat_tokenizer, tool_set)
     text_grammar = syntax.text_grammar(tool_set, compiler.control_tokens)
-    return compiler.compile("tools", Layers([text_grammar], tight=[]), chat_tokenizer.end_tokens)
+    return compiler.compile("tools", Layers([text_grammar], tight=[]), end_tokens)
 
 
 def _grammar_with_calls(
@@ -109,7 +131,7 @@ def _grammar_with_calls(
     else:
         start = f"{call_rules.calls} | lead {rules.names[-1]} trail"
     layers = rules.starting_with(f"{start}\n{call_rules.definitions}")
-    return compiler.compile(setting, layers, chat_tokenizer.end_tokens)
+    return compiler.compile(setting, layers, sampling.end_tokens(chat_tokenizer.end_tokens))
 
 
 def _answer_schema(text: str) -> RequestSchema:
@@ -125,24 +147,3 @@ def _arguments_schema(tool: Tool, tool_set: ToolSet) -> RequestSchema:
         label=f"The schema of the tool {tool.name!r}",
         advice=' With "strict": false, it is accepted as it is.',
     )
-
-
-def _decode(tokenizer: PreTrainedTokenizerBase, tokens: list[int], skip_special: bool) -> str:
-    if not tokens:  # as every chat's answer starts
-        return ""
-    return str(tokenizer.decode(tokens, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False))
-
-
-def _decoder_keeping(tokenizer: PreTrainedTokenizerBase, markup_tokens: tuple[str, ...]) -> Decode:
-    """Leaves out special tokens, but for those that mark a call."""
-    skipped = {
-        token
-        for token, added in tokenizer.added_tokens_decoder.items()
-        if added.special and added.content not in markup_tokens
-    }
-
-    def decode(tokens: list[int]) -> str:
-        kept = [token for token in tokens if token not in skipped]
-        return _decode(tokenizer, kept, skip_special=False)
-
-    return decode
