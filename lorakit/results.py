@@ -36,6 +36,7 @@ class Completion:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
     reasoning: str | None = None  # the thought before the answer, if there was one
     reasoning_tokens: int = field(default=0, repr=False)  # how many of `token_ids` it took, with its markers
+    adapter_version: str | None = field(default=None, repr=False)  # a hash of the weights that answered
     error: str | None = None
     # The indices of the tokens that speculation guessed.
     drafted: list[int] = field(default_factory=list, repr=False, compare=False)

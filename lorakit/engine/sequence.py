@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lorakit.base.errors import LorakitError
-from lorakit.base.events import FinishReason
+from lorakit.base.events import FinishReason, short
 from lorakit.base.sampling import Choice
 from lorakit.base.settings import Sampling
 from lorakit.display.wording import adapter_label
@@ -137,6 +137,7 @@ class Sequence:
         self.finished = True
         self.error = error
         thumbnails = self.images.thumbnails if self.images else []
+        adapter_version = short(self.lease.digest) if self.lease else None
         # A caller may keep its stream, and this with it. That must not keep the adapter's weights.
         self.lease = None
         self.images = None
@@ -158,6 +159,7 @@ class Sequence:
             prompt_token_ids=self.tokens[: self.prompt_length],
             finish_reason=reason,
             adapter=self.adapter,
+            adapter_version=adapter_version,
             cached_tokens=self.cached_tokens or 0,
             first_token_seconds=self.first_token_seconds,
             total_seconds=time.perf_counter() - self.submitted_at,

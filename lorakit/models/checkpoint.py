@@ -35,7 +35,7 @@ class Checkpoint:
         self._label = repository.label
         self._tensors: dict[str, _StoredTensor] = {}
         elements: Counter[str] = Counter()
-        for path in _weight_files(repository):
+        for path in weight_files(repository):
             self.folder = path.parent
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
@@ -84,7 +84,7 @@ def _open(path: Path) -> Iterator[Any]:
         raise ModelError(describe_damage(path, error)) from None
 
 
-def _weight_files(repository: Repository) -> Iterator[Path]:
+def weight_files(repository: Repository) -> Iterator[Path]:
     single = repository.file(_SINGLE_FILE)
     if single:
         yield single

@@ -38,7 +38,7 @@ def attach_hooks(model: Any, state: PassState, dry_run: Callable[[], object], ro
     """A module can be adapted if it sees each of the dry run's `rows` once. An expert does not."""
     names = {}
     for name, module in model.named_modules():
-        can_adapt = _is_linear(module) or _is_embedding(module) or _is_norm(module)
+        can_adapt = is_linear(module) or is_embedding(module) or is_norm(module)
         if can_adapt and ".experts." not in name:
             names[module] = name
     rows_seen = _count_rows(list(names), dry_run)
@@ -65,17 +65,17 @@ def _count_rows(modules: list[nn.Module], run: Callable[[], object]) -> dict[nn.
     return counts
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
 
 
-def _is_embedding(module: nn.Module) -> bool:
+def is_embedding(module: nn.Module) -> bool:
     """Of the subclasses, only one that scales its rows is known to do nothing else."""
     is_scaled = isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")
     return type(module) is nn.Embedding or is_scaled
 
 
-def _is_norm(module: nn.Module) -> bool:
+def is_norm(module: nn.Module) -> bool:
     """Each model in transformers has its own class of norm, and they share no base."""
     weight = getattr(module, "weight", None)
     return "Norm" in type(module).__name__ and isinstance(weight, torch.Tensor) and weight.ndim == 1
@@ -85,7 +85,7 @@ def _hook(module: Any, site: int, state: PassState, is_head: bool) -> Target:
     bias = getattr(module, "bias", None)
     if bias is not None:
         bias = bias.detach().cpu()
-    if _is_norm(module):
+    if is_norm(module):
         module.register_forward_hook(partial(_adapt_norm, state, site))
         return Target("norm", site, len(module.weight), 0, None, bias)
 
@@ -97,7 +97,7 @@ def _hook(module: Any, site: int, state: PassState, is_head: bool) -> Target:
         part: torch.Tensor = weight[first : first + count]
         return part.to("cpu", torch.float32, copy=True)
 
-    if _is_linear(module):
+    if is_linear(module):
         module.register_forward_hook(partial(_adapt_linear, state, site, is_head))
         return Target("linear", site, rows, columns, read_rows, bias, transposed=transposed)
     module.register_forward_pre_hook(partial(_hide_added_tokens, state))

@@ -1,0 +1,1 @@
+"""Writes an adapter for other programs: merged into its base, or as GGUF."""

@@ -1,0 +1,1 @@
+"""Connects an engine to the trainers of TRL and transformers."""
