@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lorakit.base.errors import LorakitError, LorakitWarning
 from lorakit.base.settings import Request
-from lorakit.results import Completion, Delta
+from lorakit.results import Classification, Completion, Delta
 
 if TYPE_CHECKING:
     from lorakit.api import Engine
@@ -26,4 +26,4 @@ else:
         return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
 
 
-__all__ = ["Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request", "Trace"]
+__all__ = ["Classification", "Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request", "Trace"]

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, Unpack, overload
 
 from lorakit.base.errors import ClosedError
 from lorakit.base.hooks import Hook
-from lorakit.base.keywords import ChatKeywords, EngineKeywords, GenerateKeywords, ServerKeywords
+from lorakit.base.keywords import (
+    ChatKeywords,
+    ClassifyKeywords,
+    EmbedKeywords,
+    EngineKeywords,
+    GenerateKeywords,
+    ServerKeywords,
+)
 from lorakit.base.options import EngineOptions, Source
 from lorakit.base.settings import CHAT_SETTINGS, GENERATE_SETTINGS, Request
 from lorakit.base.signatures import with_keywords
+from lorakit.base.task_settings import CLASSIFY_SETTINGS, EMBED_SETTINGS
 from lorakit.engine.assembly import assemble
 from lorakit.engine.comparison import Comparison, requests_to_compare
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import AsyncStream, Call, Stream, acomplete, complete
-from lorakit.results import Completion
+from lorakit.engine.tasks.calls import classifications, embeddings
+from lorakit.results import Classification, Completion
 from lorakit.server.options import ServerOptions
 from lorakit.tracing.recording import Recording
 from lorakit.tracing.trace import MAX_EVENTS
@@ -26,11 +36,13 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from transformers import PreTrainedTokenizerBase
 
+    from lorakit.backends.protocol import Floats
     from lorakit.server.running import BackgroundServer
 
 Prompt: TypeAlias = str | list[int] | Request
 Prompts: TypeAlias = list[str] | list[list[int]] | list[Request] | list[Prompt]
 Conversation: TypeAlias = str | Sequence[Mapping[str, Any]] | Request
+Texts: TypeAlias = str | Request | Iterable[Any]
 Awaited: TypeAlias = Coroutine[Any, Any, Completion]
 AwaitedBatch: TypeAlias = Coroutine[Any, Any, list[Completion]]
 
@@ -140,6 +152,32 @@ class Engine:
         """`chat` for `await`, or with `stream=True` for `async for`."""
         prepare = partial(self._prepare, messages, settings, chat=True)
         return AsyncStream(prepare) if stream else acomplete(prepare)
+
+    @with_keywords(CLASSIFY_SETTINGS)
+    def classify(self, texts: Texts, **settings: Unpack[ClassifyKeywords]) -> list[Classification]:
+        """Run a classifier or a reward model, and give a `Classification` for each text.
+
+        A text is a string, a list of messages, token ids, or a `Request` with settings of its own.
+        """
+        return self._core.classify(texts, settings)
+
+    @with_keywords(EMBED_SETTINGS)
+    def embed(self, texts: Texts, **settings: Unpack[EmbedKeywords]) -> Floats:
+        """Give an array with a row of unit length for each text. The texts are as for `classify`."""
+        return self._core.embed(texts, settings)
+
+    @with_keywords(CLASSIFY_SETTINGS)
+    async def aclassify(self, texts: Texts, **settings: Unpack[ClassifyKeywords]) -> list[Classification]:
+        """`classify` for `await`."""
+        call = await asyncio.to_thread(self._core.prepare_task, "classify", texts, settings)
+        return classifications(call, await acomplete(lambda: call))
+
+    @with_keywords(EMBED_SETTINGS)
+    async def aembed(self, texts: Texts, **settings: Unpack[EmbedKeywords]) -> Floats:
+        """`embed` for `await`."""
+        hidden_size = self._core.model.modules.hidden_size
+        call = await asyncio.to_thread(self._core.prepare_task, "embed", texts, settings)
+        return embeddings(call, await acomplete(lambda: call), hidden_size)
 
     @with_keywords(CHAT_SETTINGS)
     def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Unpack[ChatKeywords]) -> Comparison:

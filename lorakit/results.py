@@ -98,3 +98,20 @@ class Delta:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     completion: Completion | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classification:
+    """What a classifier or a reward model makes of one text.
+
+    `label` has the highest logit. `scores` are by label: a softmax of the `logits`, a sigmoid of each for a
+    multi-label head or one with a single output, and the logits themselves for a regression.
+    """
+
+    id: str = field(repr=False, compare=False)
+    label: str
+    scores: dict[str, float]
+    logits: list[float]
+    adapter: str | None
+    prompt_token_ids: list[int] = field(repr=False)
+    cached_tokens: int = field(repr=False, compare=False)

@@ -11,6 +11,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else
 
 import pytest
 import tiny
+import tiny_tasks
 import tiny_vision
 import torch
 import transformers
@@ -164,3 +165,21 @@ def eventually():
             time.sleep(0.002)
 
     return wait
+
+
+@pytest.fixture(scope="session")
+def task_adapters(model, tmp_path_factory):
+    """A classifier with named labels, a reward model and an embedding adapter, in one folder."""
+    folder = tmp_path_factory.mktemp("task_adapters")
+    mood = tiny_tasks.make_classifier(model, folder / "mood")
+    tiny_tasks.write_json(mood / "config.json", {"id2label": dict(enumerate(tiny_tasks.LABELS))})
+    return {
+        "mood": mood,
+        "reward": tiny_tasks.make_classifier(model, folder / "reward", labels=1, seed=2, use_dora=True),
+        "search": tiny_tasks.make_embedder(model, folder / "search", seed=3),
+    }
+
+
+@pytest.fixture
+def make_task_engine(make_engine, adapters, task_adapters):
+    return lambda **options: make_engine(adapters={"plain": adapters["plain"], **task_adapters}, **options)

@@ -5,18 +5,26 @@ from pathlib import Path
 
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import CHAT_SETTINGS, GENERATE_SETTINGS, ChatInputs
+from lorakit.base.task_settings import CLASSIFY_SETTINGS, EmbeddingSettings, TextSettings
 from lorakit.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "reference.md"
 KEYWORDS = ROOT / "lorakit" / "base" / "keywords.py"
 
-TABLES = {"Option": EngineOptions.declared(), "Setting": CHAT_SETTINGS}
+TABLES = {
+    "Option": EngineOptions.declared(),
+    "Setting": CHAT_SETTINGS,
+    "Setting of both": TextSettings.declared(),
+    "Setting of `embed`": EmbeddingSettings.declared(),
+}
 TYPED_DICTS = {
     "EngineKeywords(TypedDict, total=False)": EngineOptions.declared(),
     "ServerKeywords(TypedDict, total=False)": ServerOptions.declared(),
     "GenerateKeywords(TypedDict, total=False)": GENERATE_SETTINGS,
     "ChatKeywords(GenerateKeywords, total=False)": ChatInputs.declared(),
+    "ClassifyKeywords(TypedDict, total=False)": CLASSIFY_SETTINGS,
+    "EmbedKeywords(ClassifyKeywords, total=False)": EmbeddingSettings.declared(),
 }
 KEYWORDS_HEADER = '''\
 """The settings as types, for mypy and editors. `make generated` writes this file from their declarations."""

@@ -160,6 +160,9 @@ class Network(Protocol):
     def logits(self, ops: Any, batch: Batch) -> Rows:
         """Queues the whole forward pass on `ops`, which is the backend's `Pass` for this batch."""
 
+    def logits_and_hidden(self, ops: Any, batch: Batch) -> tuple[Rows, Rows]:
+        """The same for a batch that has `hidden_rows`, with their states after the final norm."""
+
 
 class Executor(Protocol):
     """A network that has been started on a backend, with its KV cache."""
@@ -173,6 +176,9 @@ class Executor(Protocol):
 
     def forward(self, batch: Batch) -> Logits:
         """Writes every row's keys and values to the cache."""
+
+    def forward_with_hidden(self, batch: Batch) -> tuple[Logits, Floats]:
+        """The same for a batch that has `hidden_rows`, whose states come to the host."""
 
 
 @runtime_checkable

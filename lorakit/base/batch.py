@@ -47,3 +47,10 @@ class Batch:
     logit_rows: tuple[int, ...]
     # Each is a first row, and a float32 tensor that replaces the embeddings from there on.
     image_rows: tuple[tuple[int, Any], ...] = ()
+    # Those whose last hidden states are wanted, to classify or to embed. They skip the head.
+    hidden_rows: tuple[int, ...] = ()
+
+    @property
+    def output_rows(self) -> tuple[int, ...]:
+        """The rows that go on after the last attention."""
+        return self.logit_rows + self.hidden_rows

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
+TaskName: TypeAlias = Literal["generate", "classify", "embed"]
 EvictionReason: TypeAlias = Literal["full", "cleared"]
 
 

@@ -19,11 +19,15 @@ def read_bytes(path: Path, limit: int = MAX_JSON_BYTES) -> bytes:
         raise AdapterError(path, f" cannot be read: {first_line(error)}.") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
-        fields = json.loads(read_bytes(path))  # from bytes, so that a byte-order mark and UTF-16 read too
+        return json.loads(read_bytes(path))  # from bytes, so that a byte-order mark and UTF-16 read too
     except (ValueError, RecursionError) as error:
         raise AdapterError(path, f" cannot be read as JSON ({first_line(error)}). Save it again.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    fields = read_json_value(path)
     if not isinstance(fields, dict):
         raise AdapterError(path, " holds no JSON object. Save it again.")
     return fields

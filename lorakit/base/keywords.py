@@ -85,3 +85,21 @@ class ChatKeywords(GenerateKeywords, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
+
+
+class ClassifyKeywords(TypedDict, total=False):
+    adapter: str | Mapping[str, float] | None
+    images: Any | None
+    system: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+    truncate_prompt_tokens: int | None
+    add_generation_prompt: bool | None
+
+
+class EmbedKeywords(ClassifyKeywords, total=False):
+    pooling: str | None
+    dimensions: int | None
+    prompt_name: str | None
+    prompt: str | None

@@ -17,7 +17,7 @@ def make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionRe
     identity = ModelIdentity.of(model.name, options.revision)
     return VersionReader(
         backend=backend,
-        base=Base(identity, model.config.model_type, model.modules, backend.dtype),
+        base=Base(identity, model.config.model_type, model.modules, backend.dtype, model.capabilities),
         base_tokens=len(model.chat_tokenizer.tokenizer),
         chat_tokenizers=TokenizerReader(model.chat_tokenizer, model.config),
         memory=AdapterMemory(limit, hooks),

@@ -53,7 +53,9 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     stepper = make_stepper(model, options, memory_plan, registry.memory, drafter, reporter)
     driver = Driver(stepper, ForkGuard(holds_gpu=not model.decoder.backend.profile.survives_fork))
 
-    no_adapter = AdapterSelection(None, None, model.chat_tokenizer, model.modules.vocabulary_size)
+    no_adapter = AdapterSelection(
+        None, None, model.chat_tokenizer, model.modules.vocabulary_size, {None: model.capabilities}
+    )
     placer = ImagePlacer(model.vision) if model.vision else None
     limits = LengthLimits(model.lengths, memory_plan.kv_cache_tokens)
     intake = Intake(registry, no_adapter, default_adapter, limits, placer, options.chat_template_kwargs)

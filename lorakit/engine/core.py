@@ -5,16 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lorakit.backends.protocol import Floats
+from lorakit.base.events import TaskName
 from lorakit.base.hooks import Hooks
 from lorakit.base.options import Source
 from lorakit.engine.intake.intake import Intake
 from lorakit.engine.loop.driver import Driver
-from lorakit.engine.loop.streams import Call
+from lorakit.engine.loop.streams import Call, complete
 from lorakit.engine.speculation.draft_adapters import DraftAdapters
 from lorakit.engine.stats import gather_stats
+from lorakit.engine.tasks.calls import classifications, embeddings
+from lorakit.engine.tasks.intake import TaskIntake
 from lorakit.lora.registry import AdapterRegistry
+from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.watcher import Watcher
 from lorakit.models.loading import Model
+from lorakit.results import Classification
 from lorakit.tracing.recording import Recording
 from lorakit.tracing.vocabulary import Vocabulary
 
@@ -52,6 +58,31 @@ class EngineCore:
         """
         sequences, is_batch = self.intake.prepare(prompt, settings, chat, copies, cancelled or threading.Event())
         return Call(owner, self.driver, sequences, is_batch or copies > 1)
+
+    def prepare_task(
+        self,
+        task: TaskName,
+        texts: object,
+        settings: Mapping[str, Any],
+        *,
+        cancelled: threading.Event | None = None,
+        owner: object = None,
+    ) -> Call:
+        """`prepare`, for texts to classify or to embed."""
+        intake = TaskIntake(self.intake, task, self.model.modules.hidden_size, cancelled or threading.Event())
+        return Call(owner, self.driver, intake.prepare(texts, settings), is_batch=True)
+
+    def classify(self, texts: object, settings: Mapping[str, Any]) -> list[Classification]:
+        call = self.prepare_task("classify", texts, settings)
+        return classifications(call, complete(call))
+
+    def embed(self, texts: object, settings: Mapping[str, Any]) -> Floats:
+        call = self.prepare_task("embed", texts, settings)
+        return embeddings(call, complete(call), self.model.modules.hidden_size)
+
+    def capabilities(self, adapter: str | None) -> Capabilities:
+        """What an adapter is for, or with None the base. Reads the adapter if need be."""
+        return self.model.capabilities if adapter is None else self.registry.resolve(adapter).capabilities
 
     def load_adapter(
         self,

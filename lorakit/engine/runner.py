@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from lorakit.backends.protocol import Backend, Executor
-from lorakit.backends.sampling.plan import RequestPlan, Sampled
+import numpy as np
+
+from lorakit.backends.protocol import Backend, Executor, Floats
+from lorakit.backends.sampling.plan import NOT_FINITE, RequestPlan, Sampled
 from lorakit.base.batch import Batch, BatchSpan, blocks_for
-from lorakit.base.errors import LorakitError
+from lorakit.base.errors import GenerationError, LorakitError
 from lorakit.base.options import EngineOptions
 from lorakit.base.sampling import Choice
 from lorakit.engine import sizes
@@ -22,6 +24,7 @@ class Outcome:
     # From the end of its sequence on: one for each draft that matched, and then one more.
     choices: list[Choice]
     error: LorakitError | None = None
+    hidden: Floats | None = None  # for a task: the states at the span's `hidden_positions`
 
 
 class Runner:
@@ -36,7 +39,14 @@ class Runner:
         spans = sorted(spans, key=_adapter_digest)  # stable, so that order holds within an adapter
         batch = _build_batch(spans)
         plan = [_plan_sampling(span) for span in spans]
-        logits = self.executor.forward(batch)
+        if not batch.hidden_rows:
+            return self._sample(spans, self.executor.forward(batch), plan)
+        logits, hidden = self.executor.forward_with_hidden(batch)
+        outcomes = self._sample(spans, logits, plan)
+        _share_out(hidden, outcomes)
+        return outcomes
+
+    def _sample(self, spans: list[Span], logits: Any, plan: list[RequestPlan]) -> list[Outcome]:
         results = self._backend.sample(logits, plan)
         if any(span.sequence.grammar for span in spans):
             self._hold_to_grammars(spans, logits, results)
@@ -72,6 +82,19 @@ def make_runner(decoder: AnyDecoder, kv_cache_tokens: int, options: EngineOption
     return Runner(decoder.backend, executor)
 
 
+def _share_out(hidden: Floats, outcomes: list[Outcome]) -> None:
+    """Give each task its rows of the step's hidden states."""
+    first = 0
+    for outcome in outcomes:
+        count = len(outcome.span.hidden_positions)
+        if count == 0:
+            continue
+        outcome.hidden = hidden[first : first + count]
+        first += count
+        if not np.isfinite(outcome.hidden).all():
+            outcome.error = GenerationError(NOT_FINITE)
+
+
 def _adapter_digest(span: Span) -> bytes:
     lease = span.sequence.lease
     return lease.digest if lease else b""
@@ -81,6 +104,7 @@ def _build_batch(spans: list[Span]) -> Batch:
     token_ids: list[int] = []
     batch_spans: list[BatchSpan] = []
     logit_rows: list[int] = []
+    hidden_rows: list[int] = []
     image_rows: list[tuple[int, Any]] = []
     for span in spans:
         offset = len(token_ids) - span.start  # from a position in the sequence to a row
@@ -89,10 +113,18 @@ def _build_batch(spans: list[Span]) -> Batch:
             batch_spans.append(_batch_span(span.sequence, start, stop))
         positions = span.logit_positions
         logit_rows += range(offset + positions.start, offset + positions.stop)
+        if span.sequence.task:
+            hidden_rows += (offset + position for position in span.hidden_positions)
         if span.sequence.images:
             for position, rows in span.sequence.images.rows_in(span.start, span.stop):
                 image_rows.append((offset + position, rows))
-    return Batch(tuple(token_ids), tuple(batch_spans), tuple(logit_rows), tuple(image_rows))
+    return Batch(
+        token_ids=tuple(token_ids),
+        spans=tuple(batch_spans),
+        logit_rows=tuple(logit_rows),
+        image_rows=tuple(image_rows),
+        hidden_rows=tuple(hidden_rows),
+    )
 
 
 def _boundaries(span: Span) -> list[int]:

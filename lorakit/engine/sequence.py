@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from lorakit.engine.images.prompt import PromptImages
+    from lorakit.engine.tasks.task import Task
     from lorakit.lora.memory import Lease
     from lorakit.text.grammars.grammar import Grammar
     from lorakit.text.stream import TextStream
@@ -42,6 +43,7 @@ class Sequence:
     text: TextStream  # turns the answer's tokens into text, and watches for stop strings
     id: str
     tokenizer: PreTrainedTokenizerBase
+    task: Task | None = None  # classifying or embedding. Without one, it generates
     grammar: Grammar | None = None
     is_shadow: bool = False  # a draft model's copy of a request, which only reads the grammar
     images: PromptImages | None = None
@@ -88,8 +90,15 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def first_output_position(self) -> int:
+        """The first position whose output is still needed. A cache hit must not skip it."""
+        if self.task:
+            return min(self.task.positions.start, len(self.tokens) - 1)
+        return self.first_logit_position
+
+    @property
     def first_logit_position(self) -> int:
-        """The first position whose logits are still needed. A cache hit must not skip it."""
+        """The first position whose logits are still needed."""
         next_scored = self.score_from + len(self.prompt_logprobs)
         if self.sampling.prompt_logprobs and next_scored < self.prompt_length:
             return next_scored - 1
@@ -199,5 +208,15 @@ class Span:
         return Span(self.sequence, self.start, self.stop + len(drafts), tuple(drafts))
 
     @property
+    def hidden_positions(self) -> range:
+        """Those whose hidden states the sequence's task still needs."""
+        task = self.sequence.task
+        if task is None:
+            return range(0)
+        return range(max(self.start, task.positions.start), min(self.stop, task.positions.stop))
+
+    @property
     def logit_positions(self) -> range:
+        if self.sequence.task:
+            return range(0)
         return range(max(self.start, self.sequence.first_logit_position), self.stop)

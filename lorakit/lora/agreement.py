@@ -15,19 +15,21 @@ Found = Mapping[str, SavedModule]
 _CURE = "Is the config from another run?"
 
 
-def check_agreement(found: Found, config: AdapterConfig, base: Base) -> None:
+def check_agreement(found: Found, config: AdapterConfig, base: Base, generates: bool) -> None:
+    """The model of an adapter that never `generates` has no language model's head, whatever its config names."""
     if config.targeting is None:
         return
     targeting = _with_default_targets(config.targeting, base)
+    targets = [name for name in base.modules.targets if generates or name != base.modules.head]
     _check_lora_is_targeted(found, targeting, config, base)
-    _check_saved_modules(found, config, base)
+    _check_saved_modules(found, targets, config, base)
     _check_whole_weights_are_not_targeted(found, targeting, config, base)
     _check_trainable_tokens(found, config, base)
-    if config.keeps_tables_tied and base.modules.tied:
+    if generates and config.keeps_tables_tied and base.modules.tied:
         _check_head_follows_embedding(found, targeting, config, base)
     # In a vision model our names are not those that the config was written for.
     if config.starts_random and not base.modules.image_sites:
-        _check_targets_have_lora(found, targeting, config, base)
+        _check_targets_have_lora(found, targets, targeting, config, base)
 
 
 def _with_default_targets(targeting: Targeting, base: Base) -> Targeting:
@@ -56,10 +58,11 @@ def _check_lora_is_targeted(found: Found, targeting: Targeting, config: AdapterC
             )
 
 
-def _check_saved_modules(found: Found, config: AdapterConfig, base: Base) -> None:
+def _check_saved_modules(found: Found, targets: list[str], config: AdapterConfig, base: Base) -> None:
     if not config.saved_modules:
         return
-    for name, target in base.modules.targets.items():
+    for name in targets:
+        target = base.modules.targets[name]
         if not config.names_as_saved(name):
             continue
         roles = found[name].keys if name in found else {}
@@ -107,9 +110,12 @@ def _check_head_follows_embedding(found: Found, targeting: Targeting, config: Ad
         raise AdapterError(f"ensure_weight_tying is set, but it has no tensors for {head.name}. {_CURE}")
 
 
-def _check_targets_have_lora(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:
+def _check_targets_have_lora(
+    found: Found, targets: list[str], targeting: Targeting, config: AdapterConfig, base: Base
+) -> None:
     """A target without tensors keeps its first values in PEFT. Those change nothing, unless they are random."""
-    for name, target in base.modules.targets.items():
+    for name in targets:
+        target = base.modules.targets[name]
         has_lora = name in found and found[name].has_lora
         if has_lora or target.kind not in ("linear", "embedding") or config.names_as_saved(name):
             continue

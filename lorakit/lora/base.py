@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from lorakit.base.hub import ModelIdentity
+from lorakit.lora.tasks.capabilities import Capabilities
 
 # transformers has moved the parts of vision models about. These undo every layout that it has had.
 _RENAMINGS = (
@@ -60,6 +61,10 @@ class Modules:
         return self.targets[self.head].rows
 
     @property
+    def hidden_size(self) -> int:
+        return self.targets[self.head].columns
+
+    @property
     def input_only_tokens(self) -> int:
         """How many more rows the embedding has than the head. Mllama's image token is one of them."""
         return self.targets[self.embedding].rows - self.vocabulary_size
@@ -82,6 +87,7 @@ class Base:
     model_type: str
     modules: Modules
     dtype: torch.dtype
+    capabilities: Capabilities
 
     @property
     def name(self) -> str:

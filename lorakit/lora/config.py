@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError
+from lorakit.base.events import TaskName
 from lorakit.lora.targeting import Pattern, Targeting, without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
@@ -35,6 +36,9 @@ _FIELDS_READ = {
     "alora_invocation_tokens",
     "velora_config",
     "monteclora_config",
+    # PEFT ignores these two, and a classifier's labels may be written in them.
+    "id2label",
+    "label2id",
 }
 # These steer training, or say what the tensors tell more surely.
 _FIELDS_WITHOUT_EFFECT = {
@@ -68,6 +72,12 @@ _UNSUPPORTED_VARIANTS = {
     "layer_replication": "replicated layers",
     "target_parameters": "LoRA on bare parameters",
 }
+# By PEFT's task_type.
+_TASKS: dict[str, TaskName] = {
+    "CAUSAL_LM": "generate",
+    "SEQ_CLS": "classify",
+    "FEATURE_EXTRACTION": "embed",
+}
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _TRAINING_ONLY_VARIANTS = ("velora", "monteclora")
 
@@ -77,6 +87,7 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class AdapterConfig:
+    task: TaskName | None  # None if the config has no task_type
     base_name: str | None
     base_revision: str | None
     rank: int
@@ -127,6 +138,7 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
     saved_modules = _list("modules_to_save", fields.get("modules_to_save"))
     revision = _optional_text(fields, "revision")
     return AdapterConfig(
+        task=_TASKS.get(fields.get("task_type") or ""),
         base_name=_optional_text(fields, "base_model_name_or_path"),
         base_revision=None if revision == _NOTE_AS_REVISION else revision,
         rank=_rank("r", fields.get("r")),
@@ -149,8 +161,11 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
 def _refuse_unsupported_variants(fields: Mapping[str, Any]) -> None:
     if fields.get("peft_type") != "LORA":
         raise AdapterError(f"peft_type is {fields.get('peft_type')!r}, and lorakit runs only 'LORA' adapters.")
-    if fields.get("task_type") not in (None, "CAUSAL_LM"):
-        raise AdapterError(f"task_type is {fields['task_type']!r}, and lorakit runs only 'CAUSAL_LM' adapters.")
+    task_type = fields.get("task_type")
+    if task_type not in (None, *_TASKS):
+        raise AdapterError(f"task_type is {task_type!r}, and lorakit runs only {', '.join(_TASKS)} adapters.")
+    if fields.get("alora_invocation_tokens") and task_type not in (None, "CAUSAL_LM"):
+        raise AdapterError(f"activated LoRA is not supported with task_type {task_type!r}, nor is it by PEFT.")
     init = str(fields.get("init_lora_weights")).lower()
     if init.startswith(_INITS_THAT_CHANGE_THE_BASE):
         cure = "Save it with save_pretrained(..., path_initial_model_for_weight_conversion=...) to convert it."

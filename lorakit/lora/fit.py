@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from lorakit.base.errors import AdapterError
+from lorakit.base.events import TaskName
 from lorakit.base.hub import label_of
 from lorakit.lora.agreement import check_agreement
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Shapes
-from lorakit.lora.keys import Role, SavedModule, sort_keys
+from lorakit.lora.keys import Role, SavedModule, sort_keys, split_classifier_head
 
 _ANOTHER_BASE = "Is it for another base model?"
 _ANOTHER_CONFIG = "Is the config from another run?"
@@ -20,14 +21,26 @@ _WIDTH_AXIS: dict[Role, int] = {"down": 1, "table_down": 1, "up": 0, "table_up":
 class Fit:
     modules: dict[str, SavedModule]  # by the base's names, in the base's order
     vocabulary_size: int
+    tasks: frozenset[TaskName]
+    classifier_head: SavedModule | None
 
 
 def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
-    found = _find_in_base(sort_keys(shapes, config), base)
-    check_agreement(found, config, base)
+    modules, classifier_head = split_classifier_head(sort_keys(shapes, config))
+    tasks = _tasks(config, classifier_head, base)
+    if classifier_head:
+        _check_classifier_head(classifier_head, shapes, base)
+    found = _find_in_base(modules, base)
+    generates = "generate" in tasks
+    check_agreement(found, config, base, generates)
     if base.modules.tied:
         _follow_ties(found, config, base)
-    vocabulary_size = _vocabulary_size(found, shapes, config, base)
+    if generates:
+        vocabulary_size = _vocabulary_size(found, shapes, config, base)
+    else:
+        found.pop(base.modules.head, None)  # its rows never reach the language model's head
+        embedding_rows = _table_rows(base.modules.embedding, found, shapes, config, base)
+        vocabulary_size = embedding_rows - base.modules.input_only_tokens
     table_rows = {
         base.modules.embedding: vocabulary_size + base.modules.input_only_tokens,
         base.modules.head: vocabulary_size,
@@ -37,7 +50,40 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
         rows = table_rows.get(name, target.rows)
         _check_shapes(module, shapes, _expected_shapes(module, target, rows, config))
     in_order = {name: found[name] for name in base.modules.targets if name in found}
-    return Fit(in_order, vocabulary_size)
+    return Fit(in_order, vocabulary_size, tasks, classifier_head)
+
+
+def _tasks(config: AdapterConfig, classifier_head: SavedModule | None, base: Base) -> frozenset[TaskName]:
+    """An adapter without a task_type or a head does whatever its base does."""
+    if classifier_head:
+        if config.task not in (None, "classify") or config.invocation:
+            raise AdapterError(
+                f"the tensor {classifier_head.first_key} is a classifier's head, but the config is "
+                f"not a classifier's. {_ANOTHER_CONFIG}"
+            )
+        return frozenset({"classify"})
+    if config.task == "classify":
+        raise AdapterError(
+            "task_type is 'SEQ_CLS', but no tensor holds the head, score.weight. "
+            "Was it trained on AutoModelForSequenceClassification?"
+        )
+    if config.task == "generate" and "generate" not in base.capabilities.tasks:
+        raise AdapterError(
+            "task_type is 'CAUSAL_LM', but ",
+            label_of(base.name),
+            f" is {base.capabilities.noun}, with no head that generates. {_ANOTHER_BASE}",
+        )
+    return frozenset({config.task}) if config.task else base.capabilities.tasks
+
+
+def _check_classifier_head(head: SavedModule, shapes: Shapes, base: Base) -> None:
+    if "weight" not in head.keys or not head.keys.keys() <= {"weight", "bias"}:
+        raise AdapterError(
+            f"{head.first_key} is part of a head that is not saved as one whole weight. "
+            "Train with score in modules_to_save, and not in target_modules."
+        )
+    labels = (shapes[head.keys["weight"]] or [1])[0]
+    _check_shapes(head, shapes, {"weight": [labels, base.modules.hidden_size], "bias": [labels]})
 
 
 def _find_in_base(modules: list[SavedModule], base: Base) -> dict[str, SavedModule]:

@@ -12,6 +12,7 @@ from typing import Self
 
 from lorakit.lora.config import CONFIG_FILE
 from lorakit.lora.files import FileStamp, stamp
+from lorakit.lora.tasks.files import task_files_in
 from lorakit.text.loading import TEXT_FILES
 
 NAMED_TEMPLATES = "additional_chat_templates"
@@ -44,12 +45,13 @@ class FolderState:
     weights_path: Path
     weights: FileStamp | None
     config: FileStamp | None
-    text_files: Mapping[str, FileStamp | None]
+    text_files: Mapping[str, FileStamp | None]  # with those of labels and pooling
 
     @classmethod
     def of(cls, weights_path: Path) -> Self:
         folder = weights_path.parent
-        text_files = {name: stamp(folder / name) for name in text_files_in(folder)}
+        names = [*text_files_in(folder), *task_files_in(folder)]
+        text_files = {name: stamp(folder / name) for name in names}
         return cls(weights_path, stamp(weights_path), stamp(folder / CONFIG_FILE), text_files)
 
     def now(self) -> Self:

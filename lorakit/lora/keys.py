@@ -33,6 +33,8 @@ _ANY_ENDING = "|".join(f"(?P<{role}>{ending})" for role, ending in _ENDINGS.item
 _KEY = re.compile(rf"(?P<module>.+?)\.(?:{_ANY_ENDING})")
 
 PEFT_PREFIX = "base_model.model."
+# What transformers calls the head of a decoder that classifies.
+CLASSIFIER_HEAD = "score"
 # DistributedDataParallel and DeepSpeed put this before every key.
 _PARALLEL_PREFIX = "module."
 _TINKER_HEAD = "unembed_tokens"
@@ -93,8 +95,16 @@ def sort_keys(shapes: Shapes, config: AdapterConfig) -> list[SavedModule]:
     return modules
 
 
+def split_classifier_head(modules: list[SavedModule]) -> tuple[list[SavedModule], SavedModule | None]:
+    """The modules of the base, and the classifier's head if there is one."""
+    others = [module for module in modules if module.name != CLASSIFIER_HEAD]
+    head = next((module for module in modules if module.name == CLASSIFIER_HEAD), None)
+    return others, head
+
+
 def kinds_of(modules: list[SavedModule], config: AdapterConfig) -> list[str]:
-    """What it has beyond plain LoRA, as far as the keys and the config show."""
+    """What it has beyond plain LoRA and a classifier's head, as far as the keys and the config show."""
+    modules, _ = split_classifier_head(modules)
     roles = {role for module in modules for role in module.keys}
     with_weight = [module.name for module in modules if "weight" in module.keys]
     kinds = {

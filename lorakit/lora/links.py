@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lorakit.base.errors import AdapterError, first_line
 from lorakit.lora.folder_state import text_files_in
+from lorakit.lora.tasks.files import task_files_in
 
 
 def real_path(path: Path) -> Path:
@@ -26,6 +27,7 @@ def check_links(folder: Path, real_folders: Sequence[Path]) -> None:
             linked = [Path(entry) for entry in entries if entry.is_symlink() and not entry.is_dir()]
     except OSError as error:
         raise AdapterError(folder, f" cannot be read: {first_line(error)}.") from None
-    in_subfolders = [folder / name for name in text_files_in(folder) if "/" in name]
+    names = [*text_files_in(folder), *task_files_in(folder)]
+    in_subfolders = [folder / name for name in names if "/" in name]
     if not all(is_inside(path, real_folders) for path in (*linked, *in_subfolders)):
         raise AdapterError(folder, " has a link that leads out of the adapter folders. Copy the file in.")

@@ -21,6 +21,8 @@ from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, read_tensors
 from lorakit.lora.memory import AdapterMemory, Weights
 from lorakit.lora.source import AdapterSource, errors_about, text_files
+from lorakit.lora.tasks.capabilities import Capabilities
+from lorakit.lora.tasks.reading import read_capabilities
 from lorakit.lora.updates import AdapterContent, build_content
 from lorakit.lora.wrong_base import WrongBaseWarning, describe_wrong_base
 from lorakit.text.loading import TokenizerReader
@@ -39,6 +41,7 @@ class AdapterVersion:
     vocabulary_size: int
     invocation: tuple[int, ...]  # of an activated LoRA
     kinds: tuple[str, ...]  # beyond plain LoRA
+    capabilities: Capabilities
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class VersionReader:
         tensors = read_from_source()
         with errors_about(source.weights_path or source.label):
             content = build_content(tensors, config, self.base)
-        chat_tokenizer, text_digest = self._read_text_files(source, content.vocabulary_size)
+        chat_tokenizer, capabilities, text_digest = self._read_other_files(source, content)
         source.require_unchanged()
         self._warn_of_wrong_base(source, config)
 
@@ -85,15 +88,26 @@ class VersionReader:
             vocabulary_size=content.vocabulary_size,
             invocation=config.invocation,
             kinds=content.kinds,
+            capabilities=capabilities,
         )
 
-    def _read_text_files(self, source: AdapterSource, vocabulary_size: int) -> tuple[ChatTokenizer, bytes]:
-        """With a digest of the files, which is empty if there are none."""
+    def _read_other_files(
+        self, source: AdapterSource, content: AdapterContent
+    ) -> tuple[ChatTokenizer, Capabilities, bytes]:
+        """With a digest of what they say, which is empty if there are none."""
+        vocabulary_size = content.vocabulary_size
         if source.live and source.live.tokenizer is None:
             self._refuse_added_tokens(vocabulary_size)
         with source.text_repository() as repository:
             chat_tokenizer = self.chat_tokenizers.read(repository, vocabulary_size)
-            return chat_tokenizer, _digest_of_files(text_files(repository))
+            capabilities = read_capabilities(
+                source, content, self.base.capabilities, chat_tokenizer.tokenizer, repository
+            )
+            digest = _digest_of_files(text_files(repository))
+        if "generate" not in capabilities.tasks:
+            # Its labels, padding or pooling. The head's weights are hashed with the others.
+            digest += repr((sorted(capabilities.tasks), capabilities.head, capabilities.pooling)).encode()
+        return chat_tokenizer, capabilities, digest
 
     def _refuse_added_tokens(self, vocabulary_size: int) -> None:
         # A base may have more rows than tokens, so that adding tokens and resizing can even shrink the table.

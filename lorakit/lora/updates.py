@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lorakit.backends.protocol import LoraPair, Replacement, Update
 from lorakit.base.errors import AdapterError
+from lorakit.base.events import TaskName
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, shapes_of
@@ -37,6 +38,8 @@ class AdapterContent:
     vocabulary_size: int
     kinds: tuple[str, ...]  # beyond plain LoRA
     sees_images: bool
+    tasks: frozenset[TaskName]
+    classifier_head: dict[Role, torch.Tensor]  # its weight and any bias, or nothing
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
@@ -62,6 +65,13 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
         _AdaptedModule(target, saved, scale, token_ids, base.dtype).add_to(updates[target.site])
     _check_tied_tables(tensors, fit, config, base)
 
+    classifier_head = {}
+    if fit.classifier_head:
+        for role, key in sorted(fit.classifier_head.keys.items()):
+            classifier_head[role] = tensors[key]
+            identity.append(repr(("classifier", role, tensors[key].dtype)).encode())
+            identity.append(checked_bits(key, tensors[key]).data)
+
     used = {site: update for site, update in updates.items() if not _is_empty(update)}
     kinds = _kinds(fit, used, config, base)
     sees_images = not base.modules.image_sites.isdisjoint(used)
@@ -71,7 +81,7 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
         )
     if config.invocation and sees_images:
         raise AdapterError("activated LoRA on a vision tower is not supported: an image has no invocation.")
-    return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds), sees_images)
+    return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds), sees_images, fit.tasks, classifier_head)
 
 
 def checked_bits(key: str, tensor: torch.Tensor) -> np.ndarray:

@@ -49,6 +49,14 @@ class Checkpoint:
     def __contains__(self, key: str) -> bool:
         return key in self._tensors
 
+    def shape_of(self, key: str) -> list[int]:
+        stored = self._tensors[key]
+        with _open(stored.path) as file:
+            return list(file.get_slice(stored.key).get_shape())
+
+    def is_renamed(self, key: str) -> bool:
+        return key in self and self._tensors[key].key != key
+
     def read(self, key: str, *shape: int) -> torch.Tensor:
         if key not in self:
             raise self._error(f"lacks the tensor {key}. Is it a causal language model?")

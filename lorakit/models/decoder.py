@@ -40,6 +40,18 @@ class Decoder:
 
         The result stays on the device. A CUDA graph is a capture of this method.
         """
+        return self._head(ops, self._last_hidden_states(ops, batch))
+
+    def logits_and_hidden(self, ops: Pass, batch: Batch) -> tuple[Rows, Rows]:
+        rows = self._last_hidden_states(ops, batch)
+        indices = range(len(batch.output_rows))
+        logit_count = len(batch.logit_rows)
+        for_head = ops.select(rows, indices[:logit_count])
+        hidden = ops.select(rows, indices[logit_count:])
+        return self._head(ops, for_head), hidden
+
+    def _last_hidden_states(self, ops: Pass, batch: Batch) -> Rows:
+        """Of the batch's `output_rows`, after the final norm."""
         parts = self._parts
         hidden = ops.embed(parts.embedding.weights, batch.token_ids, parts.embedding.site)
         ops.rescale(hidden, parts.embedding_scale, _NO_CAP)
@@ -52,8 +64,12 @@ class Decoder:
             block.forward(stream, is_last=block is last_block)
 
         rows = stream.normalized(parts.final_norm)
-        if not stream.has_only_logit_rows:
-            rows = ops.select(rows, batch.logit_rows)
+        if stream.has_only_output_rows:
+            return rows
+        return ops.select(rows, batch.output_rows)
+
+    def _head(self, ops: Pass, rows: Rows) -> Rows:
+        parts = self._parts
         logits = ops.linear(rows, parts.head.weights, parts.head.site)
         ops.rescale(logits, parts.logit_scale, parts.logit_cap)
         return logits

@@ -1,5 +1,6 @@
 """Opens a base model: its config, its tokenizer, its end tokens and its weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,7 +11,9 @@ from lorakit.base.errors import Detail, ModelError, OptionError, first_line, war
 from lorakit.base.hub import Repository
 from lorakit.base.options import EngineOptions, Source
 from lorakit.lora.base import Modules, plain_name
+from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.models import families, rope
+from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.config import read_config
 from lorakit.models.decoder import Decoder
@@ -34,6 +37,8 @@ class AnyDecoder(Protocol):
 
     def logits(self, ops: Any, batch: Batch) -> Rows: ...
 
+    def logits_and_hidden(self, ops: Any, batch: Batch) -> tuple[Rows, Rows]: ...
+
 
 @dataclass(frozen=True)
 class Model:
@@ -42,6 +47,7 @@ class Model:
     decoder: AnyDecoder
     chat_tokenizer: ChatTokenizer
     lengths: rope.Lengths
+    capabilities: Capabilities
     vision: "Vision | None" = None
 
     @property
@@ -63,16 +69,29 @@ def load_model(source: Source, options: EngineOptions) -> Model:
     chat_tokenizer = load_chat_tokenizer(repository, config)
 
     decoder: AnyDecoder
-    vision = None
     if text_config is not config:
-        decoder, vision = _load_with_vision(repository, config, chat_tokenizer, options)
-    elif obstacle:
-        decoder = _load_foreign(repository, config, options)
+        decoder, vision, capabilities = _load_with_vision(repository, config, chat_tokenizer, options)
+        return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities, vision)
+
+    checkpoint, capabilities = _open_checkpoint(repository, config, with_decoder_prefix)
+    if obstacle:
+        decoder = _load_foreign(repository, config, checkpoint, options)
         warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
     else:
-        packer = _make_packer(Checkpoint(repository), options)
+        packer = _make_packer(checkpoint, options)
         decoder = Decoder(families.family_of(config).build(packer), packer)
-    return Model(repository.name, config, decoder, chat_tokenizer, lengths, vision)
+    return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities)
+
+
+def _open_checkpoint(
+    repository: Repository, config: Any, rename: Callable[[str], str]
+) -> tuple[Checkpoint, Capabilities]:
+    checkpoint = Checkpoint(repository, rename)
+    capabilities = read_model_capabilities(repository, config, checkpoint)
+    if "generate" not in capabilities.tasks:
+        # No row will reach the language model's head. The embedding stands in for it, at no cost.
+        config.tie_word_embeddings = True
+    return checkpoint, capabilities
 
 
 def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
@@ -108,12 +127,12 @@ def _load_with_vision(
     config: Any,
     chat_tokenizer: ChatTokenizer,
     options: EngineOptions,
-) -> tuple[Decoder, "Vision"]:
+) -> tuple[Decoder, "Vision", Capabilities]:
     # transformers' model code takes seconds to import, which a text model should not pay.
     from lorakit.models.vision.vision import Vision, read_family
 
     family = read_family(repository, config, chat_tokenizer.tokenizer, options.max_image_tiles)
-    checkpoint = Checkpoint(repository, plain_name)
+    checkpoint, capabilities = _open_checkpoint(repository, config, plain_name)
     text_config = config.get_text_config()
     ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
     text_config.tie_word_embeddings = any(ties)
@@ -121,16 +140,15 @@ def _load_with_vision(
     parts = families.family_of(text_config).build(packer)
     # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
     decoder = Decoder(replace(parts, logit_scale=1.0, logit_cap=0.0), packer)
-    return decoder, Vision(family, config, checkpoint, decoder)
+    return decoder, Vision(family, config, checkpoint, decoder), capabilities
 
 
-def _load_foreign(repository: Repository, config: Any, options: EngineOptions) -> AnyDecoder:
+def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:
     # These take seconds to import, which a model on our own decoder should not pay.
     from transformers import AutoModelForCausalLM
 
     from lorakit.models.foreign.decoder import ForeignDecoder
 
-    checkpoint = Checkpoint(repository)
     backend = reference_backend(options, checkpoint.main_dtype)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(

@@ -109,7 +109,7 @@ def assert_refused(engine, source, message):
     ("changes", "message"),
     [
         ({"peft_type": "IA3"}, "IA3"),
-        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"task_type": "TOKEN_CLS"}, "TOKEN_CLS"),
         ({"use_qalora": True}, "use_qalora"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"target_parameters": ["experts"]}, "target_parameters"),

@@ -160,6 +160,11 @@ class CpuExecutor:
         ops = self.backend.begin(batch, self.cache)
         return ops.read(self.network.logits(ops, batch))
 
+    def forward_with_hidden(self, batch: Batch) -> tuple[Floats, Floats]:
+        ops = self.backend.begin(batch, self.cache)
+        logits, hidden = self.network.logits_and_hidden(ops, batch)
+        return ops.read(logits), ops.read(hidden)
+
 
 def _core_span(span: BatchSpan) -> Any:
     image = span.image and (span.image.memory, span.image.first, span.image.stop)

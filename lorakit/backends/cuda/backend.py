@@ -18,7 +18,7 @@ from lorakit.backends.cuda.pages import padded_head_size
 from lorakit.backends.cuda.start_up import failure_of
 from lorakit.backends.cuda.warm_up import warm_up
 from lorakit.backends.devices import GPU, LOWER_THE_SIZES
-from lorakit.backends.protocol import CacheShape, Network, Update
+from lorakit.backends.protocol import CacheShape, Floats, Network, Update
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.base.batch import Batch
 from lorakit.base.errors import OptionError
@@ -51,7 +51,8 @@ class CudaBackend(TorchBackend):
         try:
             cache = self.allocate_cache(network.cache_shape, blocks)
             with self.computing("the graphs", OptionError):
-                return CudaExecutor(self, warm_up(self, network.logits, cache, max_rows), cache)
+                graphs = warm_up(self, network.logits, cache, max_rows)
+                return CudaExecutor(self, network, graphs, cache)
         except Exception as error:  # whatever FlashInfer, nvcc or Triton raises
             if self._gpu.is_usable():
                 raise failure_of(error) from error
@@ -65,6 +66,7 @@ class CudaBackend(TorchBackend):
 @dataclass(frozen=True)
 class CudaExecutor:
     backend: CudaBackend
+    network: Network
     graphs: Graphs
     cache: CudaCache
     wants_prefixes_together = True  # cascade attention shares a prefix only between neighbours
@@ -72,3 +74,11 @@ class CudaExecutor:
     def forward(self, batch: Batch) -> torch.Tensor:
         with self.backend.computing(f"a step of {len(batch.token_ids)} tokens"), torch.inference_mode():
             return self.graphs.run(batch, self.graphs.choose(batch))
+
+    def forward_with_hidden(self, batch: Batch) -> tuple[torch.Tensor, Floats]:
+        """Without a graph, since those keep only the logits."""
+        with self.backend.computing(f"a step of {len(batch.token_ids)} tokens"), torch.inference_mode():
+            variant = self.graphs.choose(batch)._replace(bucket=None)
+            ops = CudaPass(self.graphs.load(batch, variant))
+            logits, hidden = self.network.logits_and_hidden(ops, batch)
+            return logits.values, ops.read(hidden)

@@ -9,7 +9,7 @@ import torch
 from lorakit.backends import devices
 from lorakit.backends.devices import LOWER_THE_SIZES
 from lorakit.backends.indexing import slots_of, span_rows
-from lorakit.backends.protocol import AttentionStyle, CacheShape, Network, Update
+from lorakit.backends.protocol import AttentionStyle, CacheShape, Floats, Network, Update
 from lorakit.backends.torch.attention import masked_attention, visible_tokens
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.backends.torch.batched import BatchedPass
@@ -112,3 +112,9 @@ class ReferenceExecutor:
         with self.backend.computing(f"a step of {len(batch.token_ids)} tokens"):
             logits: TorchRows = self.network.logits(self.backend.begin(batch, self.cache), batch)
         return logits.values
+
+    def forward_with_hidden(self, batch: Batch) -> tuple[torch.Tensor, Floats]:
+        with self.backend.computing(f"a step of {len(batch.token_ids)} tokens"):
+            ops = self.backend.begin(batch, self.cache)
+            logits, hidden = self.network.logits_and_hidden(ops, batch)
+            return logits.values, ops.read(hidden)

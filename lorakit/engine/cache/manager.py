@@ -27,7 +27,7 @@ class CacheManager:
 
     def match(self, sequence: Sequence) -> PrefixMatch:
         """Look up the start of a sequence, and change nothing."""
-        reusable_blocks = sequence.first_logit_position // BLOCK_TOKENS
+        reusable_blocks = sequence.first_output_position // BLOCK_TOKENS
         keys = self._keys(sequence)[:reusable_blocks]
         hits = self._pool.find(keys)
         return PrefixMatch(

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError
+from lorakit.base.events import TaskName
 from lorakit.lora.memory import Lease
 from lorakit.lora.reader import AdapterVersion
 from lorakit.lora.registry import AdapterRegistry
+from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.text.tokenizer import ChatTokenizer
 
 _MOST_IN_A_BLEND = 64
@@ -21,7 +23,12 @@ class AdapterSelection:
     lease: Lease | None
     chat_tokenizer: ChatTokenizer
     vocabulary_size: int
+    capabilities: Mapping[str | None, Capabilities]  # of each adapter by name, or of the base under None
     invocation: tuple[int, ...] = ()
+
+    def require(self, task: TaskName) -> None:
+        for name, capabilities in self.capabilities.items():
+            capabilities.require(task, name)
 
     def start_in(self, prompt: list[int]) -> int | None:
         """The position from which the adapter acts, or None if it never does."""
@@ -53,7 +60,14 @@ class AdapterSelector:
             raise _check.refuse("adapter", "a name, or a dict from names to weights", adapter)
         version = self._resolve(adapter, request_id)
         lease = self._registry.memory.lease([(version.weights, 1.0)], request_id)
-        return AdapterSelection(adapter, lease, version.chat_tokenizer, version.vocabulary_size, version.invocation)
+        return AdapterSelection(
+            adapter,
+            lease,
+            version.chat_tokenizer,
+            version.vocabulary_size,
+            {adapter: version.capabilities},
+            version.invocation,
+        )
 
     def _blend(self, given: Mapping[object, object], request_id: str | None) -> AdapterSelection:
         _check.whole("The number of adapters in a blend", len(given), 1, _MOST_IN_A_BLEND)
@@ -70,7 +84,8 @@ class AdapterSelector:
         chat_tokenizer = next(iter(versions.values())).chat_tokenizer
         terms = [(versions[name].weights, blend[name]) for name in names if blend[name]]
         lease = self._registry.memory.lease(terms, request_id) if terms else None
-        return AdapterSelection(blend, lease, chat_tokenizer, self._base.vocabulary_size)
+        capabilities: dict[str | None, Capabilities] = {name: each.capabilities for name, each in versions.items()}
+        return AdapterSelection(blend, lease, chat_tokenizer, self._base.vocabulary_size, capabilities)
 
     def _resolve(self, name: str, request_id: str | None) -> AdapterVersion:
         if name not in self._versions:
@@ -80,6 +95,8 @@ class AdapterSelector:
 
 def _check_blendable(versions: dict[str, AdapterVersion]) -> None:
     for name, version in versions.items():
+        if version.capabilities.head:
+            raise RequestError(f"{name!r} is a classifier, with a head of its own, so cannot be blended. Use it alone.")
         if version.kinds:
             kind = version.kinds[0]
             raise RequestError(f"A blend takes plain LoRA and rsLoRA, and {name!r} has {kind}. Use it alone.")

@@ -45,7 +45,7 @@ class Intake:
         return AdapterSelector(self.registry, self.base).select(adapter, None).chat_tokenizer
 
     def render(self, messages: object, settings: Mapping[str, Any]) -> str:
-        item = self._parse(messages, settings, chat=True)
+        item = self.parse(messages, settings, chat=True)
         assert isinstance(item.prompt, Conversation)
         return render_chat(self.chat_tokenizer_of(item.adapter), item.prompt, item.tool_set).text
 
@@ -62,21 +62,21 @@ class Intake:
         wants_list = batch is not None
         for index, each in enumerate([prompt] if batch is None else batch):
             try:
-                item = self._parse(each, settings, chat)
-                sequences += self._sequences(item, selector, item.n or copies, cancelled)
+                item = self.parse(each, settings, chat)
+                sequences += self.sequences(item, selector, item.n or copies, cancelled)
                 wants_list |= item.n is not None
             except LorakitError as error:
                 error.item = None if batch is None else index
                 raise
         return sequences, wants_list
 
-    def _parse(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
+    def parse(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
         item = parse_item(prompt, {"adapter": self.default_adapter, **settings}, chat, self.template_variables)
         if item.images and self.placer is None:
             raise RequestError("This model takes only text. For images, load one such as SmolVLM-256M-Instruct.")
         return item
 
-    def _sequences(
+    def sequences(
         self, item: Item, selector: AdapterSelector, copies: int, cancelled: threading.Event
     ) -> Iterator[Sequence]:
         """The template, the tokens, the images and the grammar are made once, however many copies there are."""
@@ -87,6 +87,7 @@ class Intake:
         started = time.perf_counter()
         selection = selector.select(item.adapter, request_ids[0])
         load_seconds = time.perf_counter() - started if selection.lease else 0.0
+        selection.require(item.task)
         chat_tokenizer = selection.chat_tokenizer
 
         _stop_if(cancelled)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError
+from lorakit.base.events import TaskName
 from lorakit.base.settings import CHAT_SETTINGS, ChatInputs, Inputs, Request, Sampling
 from lorakit.text.messages import Conversation, choose_ending, image_list, parse_conversation
 from lorakit.text.tools import ToolSet, parse_tool_set
@@ -21,11 +22,12 @@ class Item:
     adapter: object
     sampling: Sampling
     n: int | None  # how many answers, if the caller wants a list of them
+    task: TaskName = "generate"
 
 
 def split_batch(prompt: Any, chat: bool) -> list[object] | None:
     """The prompts if `prompt` is a batch, and None if it is one."""
-    prompts = _as_list(prompt)
+    prompts = as_list(prompt)
     if not isinstance(prompts, list):
         return None
     is_batch = _is_batch_of_chats(prompts) if chat else _is_batch_of_prompts(prompts)
@@ -34,7 +36,7 @@ def split_batch(prompt: Any, chat: bool) -> list[object] | None:
 
 def _is_batch_of_prompts(values: list[object]) -> bool:
     """If not, they are the token ids of one prompt."""
-    return not values or isinstance(_as_list(values[0]), str | Request | list)
+    return not values or isinstance(as_list(values[0]), str | Request | list)
 
 
 def _is_batch_of_chats(values: list[object]) -> bool:
@@ -50,7 +52,7 @@ def _is_batch_of_chats(values: list[object]) -> bool:
 def parse_item(prompt: object, settings: Mapping[str, Any], chat: bool, variables: Mapping[str, Any]) -> Item:
     """`variables` are the engine's own for the chat template."""
     if isinstance(prompt, Request):
-        settings = {**settings, **_overrides(prompt)}
+        settings = {**settings, **overrides_of(prompt)}
         prompt = prompt.prompt
     _check.names("setting", settings, CHAT_SETTINGS)
     sampling = Sampling.pick(settings)
@@ -76,13 +78,13 @@ def _conversation(
     return replace(conversation, variables={**variables, **given.chat_template_kwargs}, ending=ending)
 
 
-def _overrides(request: Request) -> dict[str, Any]:
+def overrides_of(request: Request) -> dict[str, Any]:
     """None means "not given", except that adapter=None is the base model."""
     return {name: value for name, value in request.settings.items() if value is not None or name == "adapter"}
 
 
 def _token_ids(prompt: object) -> list[int]:
-    ids = _as_list(prompt)
+    ids = as_list(prompt)
     if not isinstance(ids, list):
         raise _check.refuse("A prompt", "a string or a list of token ids", prompt)
     if ids and isinstance(ids[0], Mapping):
@@ -92,7 +94,7 @@ def _token_ids(prompt: object) -> list[int]:
     return [_check.whole("A token id", token, 0) for token in ids]
 
 
-def _as_list(value: Any) -> object:
+def as_list(value: Any) -> object:
     """A new list for a list, a tuple, or an array of numpy, torch or pandas. Anything else stays as it is."""
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -16,6 +16,7 @@ from lorakit.engine.runner import Outcome, Runner
 from lorakit.engine.scheduler import Scheduler
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.engine.speculation.speculator import Speculator
+from lorakit.engine.tasks.task import Task
 from lorakit.results import Delta
 
 # How long a step with nothing to compute waits for an adapter, before it looks for new requests.
@@ -153,10 +154,18 @@ class Stepper:
         if sequence.images:
             self.scheduler.image_encoder.advance(sequence)
 
-        if finish_reason:
+        if sequence.task:
+            self._advance_task(sequence.task, outcome)
+        elif finish_reason:
             self._finish(sequence, finish_reason)
         elif new_tokens and sequence.streaming:
             self._outbox.append((sequence, sequence.take_delta()))
+
+    def _advance_task(self, task: Task, outcome: Outcome) -> None:
+        if outcome.hidden is not None:
+            task.consume(outcome.hidden)
+        if not task.positions:  # any padding after its last position is of no use to it
+            self._finish(outcome.span.sequence, "stop")
 
     def _append_tokens(self, outcome: Outcome) -> FinishReason | None:
         """An end token, a stop string or the limit cuts a run of accepted drafts where it falls."""

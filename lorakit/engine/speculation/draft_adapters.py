@@ -26,7 +26,10 @@ class DraftAdapters:
             raise AdapterError(
                 f"A draft adapter for {name!r} needs a draft model: set speculative to one.",
             )
-        return self._reader.read(name, open_source(source), from_directory=False, request_id=None)
+        version = self._reader.read(name, open_source(source), from_directory=False, request_id=None)
+        if "generate" not in version.capabilities.tasks:
+            raise AdapterError(f"The draft adapter for {name!r} is {version.capabilities.noun}, so it cannot draft.")
+        return version
 
     def pair(self, name: str, version: AdapterVersion | None) -> None:
         """With None, the draft model guesses for that adapter without one of its own."""

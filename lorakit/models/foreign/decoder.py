@@ -41,10 +41,20 @@ class ForeignDecoder:
             raise ModelError("its layers do not run on a paged KV cache (", cause, ").") from error
 
     def logits(self, ops: TorchPass, batch: Batch) -> TorchRows:
+        logits, _ = self._forward(ops, batch)
+        return logits
+
+    def logits_and_hidden(self, ops: TorchPass, batch: Batch) -> tuple[TorchRows, TorchRows]:
+        logits, hidden_states = self._forward(ops, batch)
+        last = TorchRows(hidden_states[-1][0].float(), ops.terms)
+        return logits, ops.select(last, batch.hidden_rows)
+
+    def _forward(self, ops: TorchPass, batch: Batch) -> tuple[TorchRows, Any]:
+        """The logits, and each layer's hidden states if the batch wants any."""
         logit_rows = list(batch.logit_rows) or [0]  # the model must compute one at least
-        logits = self._run(batch.token_ids, ops.positions, logit_rows, ops)
+        outputs = self._run(batch.token_ids, ops.positions, logit_rows, ops, bool(batch.hidden_rows))
         terms = [ops.terms[row] for row in batch.logit_rows]
-        return TorchRows(logits[: len(terms)].float(), terms)
+        return TorchRows(outputs.logits[0, : len(terms)].float(), terms), outputs.hidden_states
 
     @torch.no_grad()
     def _run(
@@ -53,22 +63,23 @@ class ForeignDecoder:
         positions: torch.Tensor,
         logit_rows: list[int],
         ops: TorchPass | None,
-    ) -> torch.Tensor:
+        with_hidden_states: bool = False,
+    ) -> Any:
         device = self.backend.device
         self._state.ops = ops
         self._state.logit_rows = logit_rows
         self._state.key_shapes = []
         try:
-            logits: torch.Tensor = self._model(
+            return self._model(
                 input_ids=torch.tensor([token_ids], device=device),
                 position_ids=positions[None],
                 logits_to_keep=torch.tensor(logit_rows, device=device),
                 use_cache=False,
+                output_hidden_states=with_hidden_states,
                 lorakit_state=self._state,
-            ).logits
+            )
         finally:
             self._state.ops = None  # it holds the batch's adapters
-        return logits[0]
 
     @torch.no_grad()
     def _own_probe_logits(self) -> torch.Tensor:

@@ -69,7 +69,7 @@ class SelfAttention:
             ops.normalize(rows, *key_norm, self._shape.heads, self._shape.kv_heads)
         rows = ops.attention(rows, self._cache_layer, self._style)
         if is_last:  # nothing reads the other rows, now that their keys and values are stored
-            rows = stream.keep_logit_rows(rows)
+            rows = stream.keep_output_rows(rows)
         stream.layer_output = ops.linear(rows, *self._output)
         if self._output_norm:
             ops.normalize(stream.layer_output, *self._output_norm, 0, 1)

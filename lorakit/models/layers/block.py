@@ -18,24 +18,24 @@ class ResidualStream:
     output_scale: float
     # Not yet added to `hidden`: the next norm does that, since backends do both in one go.
     layer_output: Rows | None = None
-    has_only_logit_rows: bool = False
+    has_only_output_rows: bool = False
 
     def normalized(self, norm: Packed) -> Rows:
         weights, site = norm
         return self.ops.add_norm(self.hidden, self.layer_output, self.output_scale, weights, site)
 
-    def keep_logit_rows(self, rows: Rows) -> Rows:
-        """Drop the rows whose logits nobody wants, from the stream and from a mixer's `rows`."""
-        self.has_only_logit_rows = True
-        self.hidden = self.ops.select(self.hidden, self.batch.logit_rows)
-        return self.ops.select(rows, self.batch.logit_rows)
+    def keep_output_rows(self, rows: Rows) -> Rows:
+        """Drop the rows whose results nobody wants, from the stream and from a mixer's `rows`."""
+        self.has_only_output_rows = True
+        self.hidden = self.ops.select(self.hidden, self.batch.output_rows)
+        return self.ops.select(rows, self.batch.output_rows)
 
 
 class Mixer(Protocol):
     def forward(self, stream: ResidualStream, is_last: bool) -> bool:
         """Gives False, and leaves the stream alone, if its whole block has no work in this batch.
 
-        The last block's mixer may call `stream.keep_logit_rows` once it has written its cache.
+        The last block's mixer may call `stream.keep_output_rows` once it has written its cache.
         """
 
 
