@@ -37,6 +37,7 @@ class Completion:
     reasoning: str | None = None  # the thought before the answer, if there was one
     reasoning_tokens: int = field(default=0, repr=False)  # how many of `token_ids` it took, with its markers
     adapter_version: str | None = field(default=None, repr=False)  # a hash of the weights that answered
+    stop_string: str | None = field(default=None, repr=False)  # the one that ended it
     error: str | None = None
     # The indices of the tokens that speculation guessed.
     drafted: list[int] = field(default_factory=list, repr=False, compare=False)

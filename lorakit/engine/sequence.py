@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lorakit.lora.memory import Lease
     from lorakit.text.grammars.grammar import Grammar
     from lorakit.text.stream import TextStream
+    from lorakit.text.thoughts.gate import ThoughtGate
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -44,7 +45,7 @@ class Sequence:
     id: str
     tokenizer: PreTrainedTokenizerBase
     task: Task | None = None  # classifying or embedding. Without one, it generates
-    grammar: Grammar | None = None
+    grammar: Grammar | ThoughtGate | None = None
     is_shadow: bool = False  # a draft model's copy of a request, which only reads the grammar
     images: PromptImages | None = None
     adapter_load_seconds: float = 0.0
@@ -135,6 +136,7 @@ class Sequence:
         return Delta(
             index=self.index,
             text=self.text.take(),
+            reasoning=self.text.thought.take() if self.text.thought else "",
             tool_calls=self.text.calls.take(self.id),
             token_ids=self.tokens[self.prompt_length + start :],
             logprobs=self.logprobs[start:] if self.sampling.logprobs else None,
@@ -152,6 +154,7 @@ class Sequence:
         self.images = None
         self.grammar = None
         self.text.flush()
+        reasoning = self.text.thought.whole() if self.text.thought else ""
         prompt_logprobs = None
         prompt_top_logprobs = None
         if self.sampling.prompt_logprobs:
@@ -162,6 +165,9 @@ class Sequence:
         return Completion(
             id=self.id,
             text=self.text.whole(),
+            reasoning=reasoning or None,
+            reasoning_tokens=self.text.thought_tokens,
+            stop_string=self.text.stop_string,
             token_ids=self.tokens[self.prompt_length :],
             token_texts=self.text.shares(self.generated),
             drafted=self.drafted,

@@ -10,6 +10,9 @@ from lorakit.text.masking import NO_MASK, Mask
 from lorakit.text.messages import Conversation, Message
 from lorakit.text.template_variables import refuse_misspelled, refuse_reserved
 from lorakit.text.templates import ChatTemplate, Tools, choose_template
+from lorakit.text.thoughts.detection import find_start
+from lorakit.text.thoughts.history import fit_thoughts
+from lorakit.text.thoughts.syntax import ThoughtStart
 from lorakit.text.tokenizer import ChatTokenizer
 from lorakit.text.tools import ToolSet
 from lorakit.text.turn_markers import find_turn_markers
@@ -21,6 +24,7 @@ class ChatPrompt:
     masked_text: str
     mask: Mask
     markers: dict[int, str]  # by id
+    thought: ThoughtStart | None = None
 
     @property
     def text(self) -> str:
@@ -39,12 +43,14 @@ def render_chat(
     refuse_reserved(conversation.variables, chat_tokenizer.tokenizer, RequestError)
     refuse_misspelled(conversation.variables, template.source)
     messages = fit_contents(template, conversation.messages, bool(tools))
+    messages = fit_thoughts(template, messages)
     template = replace(template, variables=conversation.variables, ending=conversation.ending)
     text = template.apply(messages, tools)
     if most_tokens is not None:
         check_length(chat_tokenizer.tokenizer, text, most_tokens)
     _check_tools_are_shown(template, messages, tools, text)
-    return _mask_forged_markers(template, messages, tools, text)
+    prompt = _mask_forged_markers(template, messages, tools, text)
+    return replace(prompt, thought=find_start(template, messages[-1], text))
 
 
 def _check_tools_are_shown(

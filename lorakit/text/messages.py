@@ -18,6 +18,8 @@ Ending = Literal["new turn", "continued", "closed"]
 # same limit.
 MOST_MESSAGES = 2**16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# Clients send back the thought of an answer under either name.
+THOUGHT_FIELDS = ("reasoning", "reasoning_content")
 
 _check = Checker(RequestError)
 
@@ -86,6 +88,12 @@ def as_parts(content: Content) -> list[Part]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def thought_of(message: Message) -> str:
+    if message["role"] != "assistant":
+        return ""
+    return next(filter(None, map(message.get, THOUGHT_FIELDS)), "")
+
+
 def has_image(parts: list[Part]) -> bool:
     return any(part["type"] == "image" for part in parts)
 
@@ -130,6 +138,10 @@ def _parse_message(name: str, message: object) -> Message:
     parsed["role"] = "system" if role == "developer" else role
 
     content = message.get("content")
+    if role == "assistant":
+        _check_thought(name, parsed)
+    if content is None and thought_of(parsed):  # the answer was cut off while it thought
+        content = ""
     if message.get("tool_calls"):
         if role != "assistant":
             raise RequestError(f"{name} has tool_calls, which only the assistant's messages can have.")
@@ -140,6 +152,13 @@ def _parse_message(name: str, message: object) -> Message:
         parsed.pop("tool_calls", None)  # templates take the key itself to mean a call
     parsed["content"] = _parse_content(f"{name}.content", content)
     return parsed
+
+
+def _check_thought(name: str, message: Message) -> None:
+    given = [key for key in THOUGHT_FIELDS if message.get(key) is not None]
+    thoughts = {_check.text(f"{name}.{key}", message[key]) for key in given}
+    if len(thoughts - {""}) > 1:
+        raise RequestError(f"{name} has reasoning and reasoning_content, and they differ. Keep one.")
 
 
 def _parse_content(name: str, content: object) -> Content:

@@ -14,7 +14,11 @@ class StopMatcher:
         self._specials: list[tuple[int, str]] = []  # the place of each in the held text, and how it is written
         self._exempt = 0  # a stop string must reach past this many of the held characters
         self.is_armed = True  # if not, a stop string can begin, but counts only if later text completes it
-        self.stopped = False
+        self.found: str | None = None  # the stop string that has appeared
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, text: str) -> str:
         """Add text, and give back what can no longer be part of a stop string."""
@@ -41,20 +45,21 @@ class StopMatcher:
 
     def _release(self) -> str:
         held = self._held
-        places = (held.find(stop, max(self._exempt - len(stop) + 1, 0)) for stop in self._stops)
-        matches = [place for place in places if place >= 0]
+        found = ((held.find(stop, max(self._exempt - len(stop) + 1, 0)), stop) for stop in self._stops)
+        matches = [(place, stop) for place, stop in found if place >= 0]
         safe = self._start_of_partial_match()
 
         open_from = len(held) + 1  # special tokens before this place are of no more use
         for place, ending in self._endings_with_specials():
-            if any(ending.startswith(stop) and place + len(stop) > self._exempt for stop in self._stops):
-                matches.append(place)
+            whole = [stop for stop in self._stops if ending.startswith(stop) and place + len(stop) > self._exempt]
+            if whole:
+                matches.append((place, whole[0]))
             elif self._may_become_stop(ending):
                 open_from = min(open_from, place)
 
         if matches:
-            self.stopped = True
-            return held[: min(matches)]
+            start, self.found = min(matches)
+            return held[:start]
         safe = min(safe, open_from)
         self._held = held[safe:]
         self._exempt = max(self._exempt - safe, 0)

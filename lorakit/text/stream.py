@@ -6,6 +6,8 @@ from itertools import pairwise
 from lorakit.text.calls import CallLog
 from lorakit.text.parsers.protocol import OutputParser, Part
 from lorakit.text.stops import StopMatcher
+from lorakit.text.thoughts.reader import ThoughtReader
+from lorakit.text.thoughts.syntax import ThoughtStart
 
 Decode = Callable[[list[int]], str]
 
@@ -54,10 +56,10 @@ class Detokenizer:
 
 
 class TextStream:
-    """One answer's text. Tokens pass through the detokenizer, the parser if there is one, and the stop matcher.
+    """One answer's text. Tokens pass through the detokenizer, the thought reader, the parser and the stop matcher.
 
-    The parser takes calls of tools out of the text first, so stop strings do not count inside a call.
-    `decode` leaves special tokens out. `decode_special` writes them out, for stop strings that name one.
+    So a call that a thought speaks of is no call, and stop strings count inside neither of them.
+    `decode` leaves special tokens out. `decode_special` writes them out, for markers and stop strings.
     """
 
     def __init__(
@@ -69,27 +71,52 @@ class TextStream:
         parser: OutputParser | None = None,
     ) -> None:
         self._decode = decode
-        self._decode_special = decode_special if stops else None
+        self._decode_special = decode_special
+        self._stops = stops
         self._detokenizer = Detokenizer(decode, context)
         self._parser = parser
         self._stop_matcher = StopMatcher(stops)
         self.calls = CallLog()
+        self.thought: ThoughtReader | None = None
+        self.thought_tokens = 0
         self._pieces: list[str] = []
         self._pieces_taken = 0
         self._token_ends = [0]  # the length of the text after each token, with what is held back
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has appeared."""
+        return self._stop_matcher.found
+
+    def expect_thought(self, start: ThoughtStart) -> None:
+        """Before the first token."""
+        self.thought = ThoughtReader(start)
 
     def push(self, token: int, may_stop: bool = True) -> bool:
         """Add a token, and say whether a stop string has now appeared."""
         self._stop_matcher.is_armed = may_stop
         new_text = self._detokenizer.push(token)
-        self._add(new_text)
+        if self.thought and not self.thought.is_done:
+            new_text = new_text or self._special_marker(token)
+            self._add_before_answer(self.thought, new_text)
+        else:
+            self._add(new_text)
         if not new_text:
             self.push_special(token)
         return self._stop_matcher.stopped
 
+    def spell_special(self, token: int) -> str:
+        """A special token as the thought reader gets it. Most are left out, but none in a marker."""
+        if kept := self._decode([token]):
+            return kept
+        if self.thought is None or self._decode_special is None:
+            return ""
+        written = self._decode_special([token])
+        return written if self.thought.syntax.is_in_a_marker(written) else ""
+
     def push_special(self, token: int) -> None:
         """Match a token that adds no text, such as the end token, against the stop strings."""
-        if self._decode_special is None or self._decode([token]):
+        if not self._stops or self._decode_special is None or self._decode([token]):
             return
         if written := self._decode_special([token]):
             self._pieces.append(self._stop_matcher.push_special(written))
@@ -97,6 +124,10 @@ class TextStream:
     def flush(self) -> None:
         """No more tokens will come, so nothing needs holding back."""
         rest = self._detokenizer.flush()
+        if self.thought and not self.thought.is_done:
+            answer = self.thought.push(rest) + self.thought.flush()
+            self._start_answer(self.thought, self._token_ends[-1] + len(rest) - len(answer))
+            rest = answer
         self._accept(self._parse(rest))
         if self._parser:
             self._accept(self._parser.flush())
@@ -112,11 +143,48 @@ class TextStream:
         return "".join(self._pieces)
 
     def shares(self, tokens: int) -> list[str]:
-        """The whole text, shared out among that many tokens. An end token, and a stop string's, get none."""
+        """The whole text, shared out among that many tokens. Those of a thought, a stop or the end get none."""
         text = self.whole()
         ends = self._token_ends[:-1]  # the last token that was pushed also gets what was flushed
         ends += [len(text)] * (tokens + 1 - len(ends))
         return [text[start:stop] for start, stop in pairwise(ends)]
+
+    def _special_marker(self, token: int) -> str:
+        """The text of a token that decoding left out, if it is part of a marker."""
+        if self._decode([token]) or not (marker := self.spell_special(token)):
+            return ""
+        unfinished = self._detokenizer.flush()  # which belongs before the marker
+        self._detokenizer = Detokenizer(self._decode, [])
+        return unfinished + marker
+
+    def _add_before_answer(self, thought: ThoughtReader, new_text: str) -> None:
+        """Until the answer starts, `_token_ends` counts all text."""
+        length = self._token_ends[-1] + len(new_text)
+        answer = thought.push(new_text)
+        if thought.has_closed and self._stop_matcher.is_armed:
+            self._stop_at(thought.syntax.closing)
+        if not thought.is_done:
+            self._token_ends.append(length)
+            return
+        self._start_answer(thought, length - len(answer))
+        self.thought_tokens += thought.has_opened and len(new_text) > len(answer)
+
+        # The answer may start with text that earlier tokens wrote, and that was held as a marker.
+        accepted = self._accept(self._parse(answer))
+        self._token_ends = [min(end, accepted) for end in self._token_ends]
+        self._token_ends.append(accepted)
+
+    def _start_answer(self, thought: ThoughtReader, start: int) -> None:
+        """`start` is how much text came before the answer."""
+        if thought.has_opened:
+            self.thought_tokens = sum(end < start for end in self._token_ends[:-1])
+        self._token_ends = [max(end - start, 0) for end in self._token_ends]
+
+    def _stop_at(self, closing: str) -> None:
+        """A caller who stops at the closing marker wants only the thought."""
+        for stop in self._stops:
+            if stop.strip() == closing:
+                self._stop_matcher.found = stop
 
     def _add(self, new_text: str) -> None:
         length = self._accept(self._parse(new_text))

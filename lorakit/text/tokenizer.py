@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.text.sandbox import Sandbox
+from lorakit.text.thoughts.syntax import ThoughtSyntax
 
 # As a tokenizer's `chat_template` has it: one template's source, or several by name.
 Templates = str | dict[str, str]
@@ -25,4 +26,5 @@ class ChatTokenizer:
     # What trying the templates out has shown. Each key holds the source, since a user may assign
     # another.
     shown_forms: dict[Hashable, bool] = field(default_factory=dict, init=False, compare=False)
+    thought_syntaxes: dict[str, ThoughtSyntax | None] = field(default_factory=dict, init=False, compare=False)
     turn_markers: dict[str, dict[int, str]] = field(default_factory=dict, init=False, compare=False)

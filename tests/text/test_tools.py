@@ -127,7 +127,7 @@ def test_a_call_is_read_and_kept_out_of_the_text(say, kind, choice):
 
 
 @pytest.mark.parametrize("choice", ["auto", "none"])
-@pytest.mark.parametrize("text", ["", "<think>1 < 2 <tool 🙂\n", '{"name": "Ada"}', '{"name": "we', "Ends in <tool_"])
+@pytest.mark.parametrize("text", ["", "1 <think> < 2 <tool 🙂\n", '{"name": "Ada"}', '{"name": "we', "Ends in <tool_"])
 def test_an_answer_without_a_call_is_untouched(say, kind, choice, text):
     done = say(kind, text, tool_choice=choice)
     assert (done.text, done.tool_calls, done.finish_reason) == (text, [], "stop")
@@ -140,7 +140,7 @@ def test_a_stop_string_still_ends_text(say, kind):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
 def test_hermes_calls_may_follow_text_and_each_other(say, kind):
     tricky = written(kind, arguments='{"city": "</tool_call>}日本"}').split("_", 2)
-    pieces = "<think>Let me see.", "_".join(tricky[:2]), "_" + tricky[2], "\n", written(kind, "clock", "{}")
+    pieces = "Let me <think> now.", "_".join(tricky[:2]), "_" + tricky[2], "\n", written(kind, "clock", "{}")
     done = say(kind, *pieces)
     assert (done.text, calls_of(done)) == (pieces[0], [("weather", {"city": "</tool_call>}日本"}), ("clock", {})])
     assert len({call["id"] for call in done.tool_calls}) == 2

@@ -21,6 +21,7 @@ from lorakit.text.chat_prompt import render_chat
 from lorakit.text.grammars.grammar import GrammarCompilers
 from lorakit.text.grammars.shaping import shape_answer
 from lorakit.text.messages import Conversation
+from lorakit.text.thoughts.shaping import with_thought
 from lorakit.text.tokenizer import ChatTokenizer
 
 _check = Checker(RequestError)
@@ -92,7 +93,7 @@ class Intake:
 
         _stop_if(cancelled)
         encoder = PromptEncoder(self.limits, self.placer, cancelled)
-        tokens, pictures = encoder.encode(item, chat_tokenizer, selection.vocabulary_size)
+        tokens, pictures, thought = encoder.encode(item, chat_tokenizer, selection.vocabulary_size)
         max_tokens, long_rope = self.limits.for_answer(len(tokens), sampling.max_tokens, sampling.min_tokens)
         self._check_vocabulary(tokens, sampling, selection.vocabulary_size)
         adapter_start = selection.start_in(tokens)
@@ -100,7 +101,8 @@ class Intake:
         _stop_if(cancelled)
         is_new_turn = isinstance(item.prompt, Conversation) and item.prompt.ending == "new turn"
         continued = [] if is_new_turn else tokens
-        shape = shape_answer(self.grammar_compilers, chat_tokenizer, sampling, item.tool_set, continued)
+        answer_shape = shape_answer(self.grammar_compilers, chat_tokenizer, sampling, item.tool_set, continued)
+        shape = with_thought(answer_shape, thought, sampling, item.tool_set)
 
         for copy, request_id in enumerate(request_ids):
             _stop_if(cancelled)

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -14,9 +15,14 @@ from lorakit.text.chat_encoding import encode_chat
 from lorakit.text.chat_prompt import render_chat
 from lorakit.text.encoding import check_length, tokenize
 from lorakit.text.messages import Conversation
+from lorakit.text.thoughts.syntax import ThoughtStart
 from lorakit.text.tokenizer import ChatTokenizer
 
-EncodedPrompt = tuple[list[int], list[PromptImage]]
+
+class EncodedPrompt(NamedTuple):
+    tokens: list[int]
+    images: list[PromptImage]
+    thought: ThoughtStart | None = None  # only a chat has one
 
 
 @dataclass(frozen=True)
@@ -32,16 +38,16 @@ class PromptEncoder:
         vocabulary_size: int,
     ) -> EncodedPrompt:
         if isinstance(item.prompt, list):
-            return item.prompt, self._read_images(item)
+            return EncodedPrompt(item.prompt, self._read_images(item))
         try:
             if isinstance(item.prompt, str):
-                tokens, images = self._encode_raw(item, item.prompt, chat_tokenizer.tokenizer)
+                encoded = self._encode_raw(item, item.prompt, chat_tokenizer.tokenizer)
             else:
-                tokens, images = self._encode_chat(item, item.prompt, chat_tokenizer)
+                encoded = self._encode_chat(item, item.prompt, chat_tokenizer)
         except ContextOverflowError as overflow:
             raise self.limits.name_the_limit(overflow) from None
-        self._check_rows(tokens, chat_tokenizer.tokenizer, vocabulary_size)
-        return tokens, images
+        self._check_rows(encoded.tokens, chat_tokenizer.tokenizer, vocabulary_size)
+        return encoded
 
     def _encode_raw(
         self,
@@ -52,9 +58,9 @@ class PromptEncoder:
         check_length(tokenizer, text, self.limits.most_tokens)
         text, images = self._expand_images(item, text, tokenizer)
         if not text:  # empty, even if the tokenizer would add a start token
-            return [], images
+            return EncodedPrompt([], images)
         add_special_tokens = self.placer is None or not _has_start_token(text, tokenizer)
-        return tokenize(tokenizer, text, add_special_tokens)["input_ids"], images
+        return EncodedPrompt(tokenize(tokenizer, text, add_special_tokens)["input_ids"], images)
 
     def _encode_chat(
         self,
@@ -68,12 +74,13 @@ class PromptEncoder:
             self.placer.check_text(prompt.text, len(item.images))
         masked_text, images = self._expand_images(item, prompt.masked_text, tokenizer)
         if not masked_text:
-            return [], images
+            return EncodedPrompt([], images)
         # A template writes the special tokens itself, but a vision model's may leave the start
         # token to the tokenizer.
         add_special_tokens = self.placer is not None and not _has_start_token(masked_text, tokenizer)
         prompt = replace(prompt, masked_text=masked_text)
-        return encode_chat(tokenizer, prompt, add_special_tokens, self.limits.most_tokens), images
+        tokens = encode_chat(tokenizer, prompt, add_special_tokens, self.limits.most_tokens)
+        return EncodedPrompt(tokens, images, prompt.thought)
 
     def _expand_images(
         self, item: Item, text: str, tokenizer: PreTrainedTokenizerBase

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from lorakit.base.errors import GenerationError, RequestError, first_line
 from lorakit.text.grammars.compiler_checks import reason
 from lorakit.text.grammars.lark import LENIENT_PRELUDE, TIGHT_PRELUDE, UNTRACKED_OBJECT, Layers
+from lorakit.text.grammars.vocabulary import Vocabulary
 from lorakit.text.sandbox import Sandbox
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
     from transformers import PreTrainedTokenizerBase
 
 # These follow the tokenizer's own tokens, in this order, so no model can write them.
@@ -54,15 +55,16 @@ class Grammar:
         self,
         matchers: list[LLMatcher],
         tight: list[LLMatcher],
-        tokenizer: LLTokenizer,
+        vocabulary: Vocabulary,
         end_tokens: frozenset[int],
         has_untracked_objects: bool,
     ) -> None:
         self.is_steering = False
+        self.vocabulary = vocabulary
         self._matchers = matchers
         self._tight = tight  # at the start of the answer, and shared among copies
-        self._tokenizer = tokenizer
-        self._excuse = tokenizer.eos_token - 1
+        self._tokenizer = vocabulary.tokenizer
+        self._excuse = vocabulary.size
         self._end_tokens = end_tokens
         self._has_untracked_objects = has_untracked_objects
         self._answer: list[int] = []
@@ -70,7 +72,7 @@ class Grammar:
     def copy(self) -> Grammar:
         """For another answer. This one must not have begun."""
         matchers = [matcher.deep_copy() for matcher in self._matchers]
-        return Grammar(matchers, self._tight, self._tokenizer, self._end_tokens, self._has_untracked_objects)
+        return Grammar(matchers, self._tight, self.vocabulary, self._end_tokens, self._has_untracked_objects)
 
     def advance(self, token: int) -> None:
         self._answer.append(token)
@@ -83,15 +85,14 @@ class Grammar:
             if _untracked_fault(self._matchers[0]):
                 return 0
             tokens = tokens[:1]  # the next could follow an object that has yet to be checked
-        known = []
-        for token in tokens:
-            if token in self._end_tokens:
-                known.append(self._tokenizer.eos_token)
-            elif token < self._excuse:
-                known.append(token)
-            else:
-                break
-        return min(matcher.validate_tokens(known) for matcher in self._matchers)
+        return self._count_valid(tokens)
+
+    def accepts(self, tokens: Sequence[int]) -> bool:
+        """Whether an answer may start with all of these. It must not have begun."""
+        return not tokens or self._count_valid(tokens) == len(tokens)
+
+    def is_end(self, token: int) -> bool:
+        return token in self._end_tokens
 
     def start_steering(self) -> None:
         """The tight rules take over, or if they cannot follow the answer so far, the lenient ones do the masking."""
@@ -113,6 +114,17 @@ class Grammar:
         allowed[:known] = verdicts[:known]
         allowed[[token for token in self._end_tokens if token < width]] = may_end
         return allowed
+
+    def _count_valid(self, tokens: Sequence[int]) -> int:
+        known = []
+        for token in tokens:
+            if token in self._end_tokens:
+                known.append(self._tokenizer.eos_token)
+            elif token < self._excuse:
+                known.append(token)
+            else:
+                break
+        return min(matcher.validate_tokens(known) for matcher in self._matchers)
 
     def _follow(self, tight: LLMatcher, token: int) -> bool:
         """Take tight rules past a token that lenient ones allowed: excuse its keys, and drop spare white space."""
@@ -203,7 +215,8 @@ class GrammarCompiler:
         lenient = [self._matcher(setting, LENIENT_PRELUDE + rules) for rules in layers.lenient]
         tight_prelude = f"{TIGHT_PRELUDE}excuse: <[{self._excuse}]>\n"
         tight = [self._matcher(setting, tight_prelude + rules) for rules in layers.tight]
-        return Grammar(lenient, tight, self._tokenizer, end_tokens, UNTRACKED_OBJECT in layers.lenient[0])
+        vocabulary = Vocabulary(self._tokenizer, self.control_tokens, self._excuse)
+        return Grammar(lenient, tight, vocabulary, end_tokens, UNTRACKED_OBJECT in layers.lenient[0])
 
     def _matcher(self, setting: str, rules: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits

@@ -27,6 +27,7 @@ class AnswerShape:
 
     grammar: Grammar | None
     new_text: Callable[[], TextStream]
+    lead: bytes = b""  # what the grammar takes decoding to leave out at the start
 
     def new_grammar(self) -> Grammar | None:
         return self.grammar.copy() if self.grammar else None
@@ -56,7 +57,9 @@ def shape_answer(
         if tool_set and tool_set.choice != "none":
             (setting,) = sampling.constraints
             raise RequestError(f"{setting} leaves no room for a call. Set tool_choice to 'none', or use json_schema.")
-        return AnswerShape(_grammar_of_text(compilers, chat_tokenizer, sampling, context), plain_text)
+        drops_space = drops_first_space(tokenizer, context)
+        grammar = _grammar_of_text(compilers, chat_tokenizer, sampling, drops_space)
+        return AnswerShape(grammar, plain_text, lead=b" " if drops_space else b"")
 
     if tool_set is None or tool_set.choice == "none":
         grammar = _grammar_without_calls(compilers, chat_tokenizer, sampling, tool_set)
@@ -74,10 +77,9 @@ def shape_answer(
 
 
 def _grammar_of_text(
-    compilers: GrammarCompilers, chat_tokenizer: ChatTokenizer, sampling: Sampling, context: list[int]
+    compilers: GrammarCompilers, chat_tokenizer: ChatTokenizer, sampling: Sampling, drops_space: bool
 ) -> Grammar:
     """For `choice` or `regex`. They leave a model no way to stray, so there are no tight rules."""
-    drops_space = drops_first_space(chat_tokenizer.tokenizer, context)
     if sampling.regex is not None:
         rules = regex_rules(compilers.sandbox, sampling.regex, drops_space)
     else:

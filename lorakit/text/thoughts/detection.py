@@ -1,0 +1,74 @@
+"""Which syntax of thoughts a model has, and where a prompt leaves the thought."""
+
+import re
+
+from lorakit.text.messages import Message, as_parts
+from lorakit.text.templates import ChatTemplate
+from lorakit.text.thoughts.syntax import (
+    SYNTAXES,
+    THINK_TAGS,
+    Phase,
+    ThoughtStart,
+    ThoughtSyntax,
+    phase_after_thought,
+)
+
+_LAYOUT = re.compile(r"\s|\\n")  # white space, as a prompt or a template's source has it
+
+
+def find_syntax(template: ChatTemplate) -> ThoughtSyntax | None:
+    known = template.chat_tokenizer.thought_syntaxes
+    if template.source not in known:
+        known[template.source] = _named_by(template.source) or _among_tokens(template)
+    return known[template.source]
+
+
+def find_start(template: ChatTemplate, last: Message, prompt: str) -> ThoughtStart:
+    """`last` is the last of the messages of which `prompt` was made.
+
+    An adapter can learn to write <think> with no sign of it in any file, so that is the default.
+    """
+    shown = find_syntax(template)
+    syntax = shown or THINK_TAGS
+    is_expected = shown is not None
+    prefill = _text_of(last) if template.ending == "continued" else ""
+
+    _, opening, thought = prompt.rpartition(syntax.opening)
+    if opening and syntax.closing not in thought:
+        words = thought.strip()
+        is_prefilled = words == prefill.removeprefix(opening).strip()
+        if is_prefilled or (not prefill and _is_in_source(opening + thought, template.source)):
+            return ThoughtStart(syntax, Phase.INSIDE, is_resumed=bool(words))
+
+    if prompt.endswith(syntax.closing):
+        return ThoughtStart(syntax, phase_after_thought(syntax), is_expected)
+    if prefill or prompt.rstrip().endswith(syntax.closing):
+        return ThoughtStart(syntax, Phase.ANSWER, is_expected)
+    if syntax.answer_opening and prompt.endswith(syntax.answer_opening):
+        return ThoughtStart(syntax, Phase.ANSWER, is_expected)
+    return ThoughtStart(syntax, Phase.BEFORE, is_expected)
+
+
+def _named_by(source: str) -> ThoughtSyntax | None:
+    """By the source, since many templates write no thought, and only cut one out of the history."""
+    for syntax in SYNTAXES:
+        if syntax.opening in source or syntax.closing in source:
+            return syntax
+    return None
+
+
+def _among_tokens(template: ChatTemplate) -> ThoughtSyntax | None:
+    added = template.chat_tokenizer.tokenizer.get_added_vocab()
+    for syntax in SYNTAXES:
+        if syntax.closing in added:
+            return syntax
+    return None
+
+
+def _text_of(message: Message) -> str:
+    return "".join(part.get("text", "") for part in as_parts(message["content"])).strip()
+
+
+def _is_in_source(ending: str, source: str) -> bool:
+    """Tells a template that starts a thought in words of its own from a message that speaks of one."""
+    return len(ending) <= len(source) and _LAYOUT.sub("", ending) in _LAYOUT.sub("", source)
