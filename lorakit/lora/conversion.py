@@ -1,8 +1,6 @@
 """Writes any readable adapter as the plain safetensors folder that PEFT would save."""
 
 import json
-import os
-import secrets
 import shutil
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from safetensors.torch import save_file
 
 from lorakit.base.errors import AdapterError, Detail, first_line
 from lorakit.base.hub import Repository
+from lorakit.base.outputs import new_folder
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig
 from lorakit.lora.files import Tensors, shapes_of
 from lorakit.lora.keys import PEFT_PREFIX, Role, SavedModule, sort_keys
@@ -28,52 +27,16 @@ _ENDINGS: dict[Role, str] = {
     "magnitude": "lora_magnitude_vector",
     "tokens": "token_adapter.trainable_tokens_delta",
 }
-# Whoever gives such a name expects one file in that format. Other dots are common in folders' names, as in "v1.2".
-_FILE_SUFFIXES = (
-    ".gguf",
-    ".ggml",
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".npz",
-    ".onnx",
-    ".json",
-    ".zip",
-    ".tar",
-    ".gz",
-)
 _SETTINGS_WITH_NAMES = ("target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
 def convert(source: AdapterSource, output: Path, allow_unknown_fields: bool = False, model: str | None = None) -> None:
-    """The folder appears whole or not at all, and never in place of anything that has content."""
-    output = output.absolute()
-    partial = output.parent / f".{output.name}.{secrets.token_hex(4)}.partial"
-    try:
-        _check_output(output)
-        partial.mkdir(parents=True)
-        _write(source, partial, allow_unknown_fields, model)
+    with new_folder(output) as folder:
+        try:
+            _write(source, folder, allow_unknown_fields, model)
+        except SafetensorError as error:
+            raise AdapterError("Cannot write ", output, ": ", Detail(first_line(error)), ".") from None
         source.require_unchanged()
-        partial.rename(output)
-    except (OSError, SafetensorError) as error:
-        raise AdapterError("Cannot write ", output, ": ", Detail(first_line(error)), ".") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _check_output(output: Path) -> None:
-    is_empty_folder = output.is_dir() and not any(output.iterdir())
-    if os.path.lexists(output) and not is_empty_folder:
-        raise AdapterError(output, " already exists, and is not overwritten. Give a new folder.")
-    suffix = output.suffix.lower()
-    if suffix == ".gguf":
-        raise AdapterError(
-            "convert writes a PEFT folder, and GGUF is not supported. Give a folder's name, "
-            "then run llama.cpp's convert_lora_to_gguf.py on that folder."
-        )
-    if suffix in _FILE_SUFFIXES:
-        raise AdapterError(f"convert writes a PEFT folder, not a {suffix} file. Give a folder's name.")
 
 
 def _write(source: AdapterSource, folder: Path, allow_unknown_fields: bool, model: str | None) -> None:

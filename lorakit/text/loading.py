@@ -19,8 +19,8 @@ from lorakit.text.template_files import TEMPLATE_FILES, normalize_templates, rea
 from lorakit.text.tokenizer import ChatTokenizer, Templates
 
 _SETTINGS_FILE = "tokenizer_config.json"
-_GENERATION_FILE = "generation_config.json"
-_TOKENIZER_FILES = (
+GENERATION_FILE = "generation_config.json"
+TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "merges.txt",
     "added_tokens.json",
@@ -28,7 +28,7 @@ _TOKENIZER_FILES = (
     _SETTINGS_FILE,
 )
 # Every file of an adapter that is read here, and so can change its answers.
-TEXT_FILES = (*_TOKENIZER_FILES, *TEMPLATE_FILES, _GENERATION_FILE)
+TEXT_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_FILE)
 
 _MOST_TOKENIZER_BYTES = 256 * 2**20
 _SAMPLE_TEXT = "  A probe: 12345 naïve 日本語\n"
@@ -83,7 +83,7 @@ class TokenizerReader:
         template = own_template or base_template
 
         tokenizer = self._base.tokenizer
-        vocabulary_path = _find_vocabulary(repository)
+        vocabulary_path = find_vocabulary(repository)
         if vocabulary_path:
             tokenizer = self._load_once(repository, vocabulary_path)
             rows = max(vocabulary_size, len(self._base.tokenizer))
@@ -125,7 +125,7 @@ def _load_base_tokenizer(repository: Repository, config: Any) -> PreTrainedToken
     try:
         tokenizer: PreTrainedTokenizerBase = repository.open_as(AutoTokenizer, config=config)
     except Exception as error:  # each format has a parser of its own, with its own errors
-        cause = Detail(_explain_failure(_find_vocabulary(repository), error))
+        cause = Detail(_explain_failure(find_vocabulary(repository), error))
         raise ModelError("The tokenizer of ", repository.label, " cannot be loaded: ", cause, ".") from error
     # When the files are missing, transformers makes a tokenizer of the special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -133,7 +133,7 @@ def _load_base_tokenizer(repository: Repository, config: Any) -> PreTrainedToken
     return tokenizer
 
 
-def _find_vocabulary(repository: Repository) -> Path | None:
+def find_vocabulary(repository: Repository) -> Path | None:
     if not repository.file(_SETTINGS_FILE):
         return None
     return next(filter(None, map(repository.file, VOCABULARY_FILES)), None)
@@ -151,7 +151,7 @@ def _explain_failure(vocabulary_path: Path | None, error: Exception) -> str:
 
 def _digest_tokenizer_files(repository: Repository) -> bytes:
     digest = hashlib.sha256()
-    for name in _TOKENIZER_FILES:
+    for name in TOKENIZER_FILES:
         path = repository.file(name)
         content = read_bytes(path, _MOST_TOKENIZER_BYTES) if path else b""
         digest.update(len(content).to_bytes(8))
@@ -193,7 +193,7 @@ def _check_rows(
 
 
 def _read_end_tokens(repository: Repository) -> frozenset[int]:
-    path = repository.file(_GENERATION_FILE)
+    path = repository.file(GENERATION_FILE)
     return _token_set(read_json(path).get("eos_token_id") if path else None)
 
 

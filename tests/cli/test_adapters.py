@@ -127,7 +127,7 @@ def test_convert_never_overwrites_and_leaves_nothing_when_it_fails(run, scratch_
     assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
 
 
-@pytest.mark.parametrize(("output", "message"), [("out.GGUF", "GGUF is not supported"), ("a.safetensors", "folder")])
+@pytest.mark.parametrize(("output", "message"), [("out.ONNX", "not a .onnx file"), ("a.safetensors", "folder")])
 def test_convert_refuses_the_name_of_a_file(run, adapters, tmp_path, output, message):
     result = run("adapters", "convert", adapters["plain"], output)
     assert (result.code, message in result.err, list(tmp_path.iterdir())) == (1, True, [])

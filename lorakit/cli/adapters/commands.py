@@ -2,9 +2,11 @@
 
 import json
 import os
+import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -12,18 +14,20 @@ from lorakit.base.errors import AdapterError, LorakitError
 from lorakit.cli.adapters import tables
 from lorakit.cli.keys import AdminKey, ApiKey
 from lorakit.cli.naming import adapter_folder, parse_adapter
-from lorakit.cli.terminal import note
+from lorakit.cli.terminal import note, progress_bar
 
 if TYPE_CHECKING:
     from lorakit.lora.source import AdapterSource
 
 _FOLDER_VARIABLE = "LORAKIT_ADAPTER_DIR"
 _DEFAULT_URL = "http://127.0.0.1:8000"
+_ROUNDING_WORTH_SAYING = 0.05
 
-app = typer.Typer(no_args_is_help=True, help="List, inspect, verify and convert adapters, and load them on a server.")
+app = typer.Typer(no_args_is_help=True, help="List, inspect, verify and export adapters, and load them on a server.")
 
 Source = Annotated[str, typer.Argument(help="A folder, a weights file, a hub id, or a name from `adapters list`.")]
 Model = Annotated[str | None, typer.Option(envvar="LORAKIT_MODEL", help="The base model that it is meant for.")]
+Dtype = Literal["float32", "bfloat16", "float16"]
 Url = Annotated[str, typer.Option(help="The running server.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Lenient = Annotated[
@@ -112,15 +116,42 @@ def verify(
 @app.command()
 def convert(
     source: Source,
-    output: Annotated[Path, typer.Argument(help="A new folder.")],
+    output: Annotated[Path, typer.Argument(help="A new folder, or a new file whose name ends in .gguf.")],
     model: Model = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="The type of a GGUF file's numbers. Default: float32.")] = None,
+    ollama_base: Annotated[
+        str | None, typer.Option(help="The Modelfile's FROM: the base's name in Ollama, or its GGUF file.")
+    ] = None,
     allow_unknown_fields: Lenient = False,
 ) -> None:
-    """Rewrite an adapter as plain PEFT safetensors: a pickle, a checkpoint, or one from mlx-lm."""
+    """Rewrite an adapter as plain PEFT safetensors, or as GGUF for llama.cpp, and then print a Modelfile for Ollama."""
+    if output.suffix.lower() == ".gguf":
+        _convert_to_gguf(_open(source), output, model, dtype, ollama_base, allow_unknown_fields)
+        return
+    if dtype or ollama_base:
+        raise AdapterError("--dtype and --ollama-base are for GGUF. End the output's name in .gguf, or leave them out.")
     from lorakit.lora import conversion
 
     conversion.convert(_open(source), output, allow_unknown_fields, model)
     note(f"Wrote {output}")
+
+
+@app.command()
+def merge(
+    source: Source,
+    output: Annotated[Path, typer.Argument(help="A new folder.")],
+    model: Model = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="The type of its weights. Default: the base's.")] = None,
+    allow_unknown_fields: Lenient = False,
+) -> None:
+    """Merge an adapter into its base, and write a whole model with its tokenizer and chat template."""
+    from lorakit.export.merge import merge as merge_adapter
+
+    progress = partial(progress_bar, "Merging", hidden=not sys.stderr.isatty())
+    rounding = merge_adapter(_open(source), output, progress, model, dtype, allow_unknown_fields)
+    note(f"Wrote {output}")
+    if rounding > _ROUNDING_WORTH_SAYING:
+        note(f"Rounding errors are {rounding:.0%} of the size of the adapter's change. --dtype float32 avoids them.")
 
 
 @app.command()
@@ -166,3 +197,20 @@ def _open(argument: str) -> "AdapterSource":
     if source.choice:
         note(source.choice)
     return source
+
+
+def _convert_to_gguf(
+    source: "AdapterSource",
+    output: Path,
+    model: str | None,
+    dtype: str | None,
+    ollama_base: str | None,
+    allow_unknown_fields: bool,
+) -> None:
+    from lorakit.export.gguf_adapter import write_gguf
+
+    modelfile = write_gguf(source, output, model, dtype, ollama_base, allow_unknown_fields)
+    note(f"Wrote {output}. llama.cpp takes it with --lora. For Ollama, save this as a Modelfile:")
+    print(modelfile.text, flush=True)
+    if modelfile.download:
+        note(f"Name Ollama's copy of the base with --ollama-base, or else fetch one: {modelfile.download}")

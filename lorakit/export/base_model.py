@@ -1,0 +1,165 @@
+"""An adapter's base model as it lies in its files. Nothing is loaded, and weights are fetched only if needed."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
+
+from lorakit.base.errors import AdapterError, Detail, ModelError, first_line, warn
+from lorakit.base.hub import ModelIdentity, Repository, is_path
+from lorakit.export.shards import StoredTensor, list_tensors, row_slices
+from lorakit.lora.base import Base, Modules, Target, plain_name
+from lorakit.lora.config import AdapterConfig
+from lorakit.lora.wrong_base import describe_wrong_base
+from lorakit.models.checkpoint import weight_files
+from lorakit.models.config import read_config
+from lorakit.models.foreign.hooks import is_embedding, is_linear, is_norm
+from lorakit.text.loading import TokenizerReader, load_chat_tokenizer
+from lorakit.text.tokenizer import ChatTokenizer
+
+_LANGUAGE_MODULES = ("model.layers.", "model.embed_tokens", "model.norm", "lm_head")
+
+
+class BaseModel:
+    def __init__(self, adapter: AdapterConfig, model: str | None) -> None:
+        """`model` is a folder or a hub id, or None for the one that the adapter names."""
+        name = model or adapter.base_name
+        if not name:
+            raise AdapterError("The adapter names no base model. Give it with --model.")
+        is_implied_id = not model and not is_path(name)
+        self._revision = adapter.base_revision if is_implied_id else None
+        self._adapter = adapter
+        try:
+            self.repository = Repository(name, ModelError, self._revision)
+            self.config = read_config(self.repository)
+        except ModelError as error:
+            if model:
+                raise
+            raise ModelError(error, " That is the base that the adapter names. Give another with --model.") from None
+        self.text_config = self.config.get_text_config()
+        self.has_vision = self.text_config is not self.config
+        self.skeleton = self.build_skeleton(self.config)
+
+    def build_skeleton(self, config: Any) -> Any:
+        """transformers' model, with shapes and no values."""
+        model_class = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
+        try:
+            with torch.device("meta"):
+                return model_class.from_config(config, trust_remote_code=False)
+        except Exception as error:  # transformers raises many kinds
+            cause = Detail(first_line(error))
+            raise ModelError(self.repository.label, " cannot be built: ", cause, ".") from error
+
+    @cached_property
+    def shards(self) -> list[dict[str, StoredTensor]]:
+        """Each file's tensors, by the name of the parameter that transformers would load them into."""
+        transforms = get_model_conversion_mapping(self.skeleton)
+        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        parameters = self.skeleton.state_dict()
+
+        def name_of(tensor: StoredTensor) -> str:
+            name, _ = rename_source_key(tensor.key, renamings, [], self.skeleton.base_model_prefix, parameters)
+            return plain_name(name)
+
+        paths = weight_files(self.repository)
+        return [{name_of(tensor): tensor for tensor in list_tensors(path)} for path in paths]
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {name: tensor for shard in self.shards for name, tensor in shard.items()}
+
+    @cached_property
+    def chat_tokenizer(self) -> ChatTokenizer:
+        return load_chat_tokenizer(self.repository, self.config)
+
+    def chat_tokenizer_with(self, adapter: Repository | None, vocabulary_size: int) -> ChatTokenizer:
+        """The one that an engine would use for this adapter."""
+        return TokenizerReader(self.chat_tokenizer, self.config).read(adapter, vocabulary_size)
+
+    def warn_if_wrong(self) -> None:
+        difference = describe_wrong_base(self._adapter, self._identity())
+        if difference:
+            warn(f"{difference} Its shapes fit, but it may answer worse than in training.")
+
+    def outline(self) -> Base:
+        """From the config alone. Its biases have no values, and its rows are fetched when they are asked for."""
+        names = {module: plain_name(name) for name, module in self.skeleton.named_modules()}
+        targets: dict[str, Target] = {}
+        for module, name in names.items():
+            if isinstance(getattr(module, "weight", None), torch.Tensor):
+                targets[name] = self._target(name, module, site=len(targets))
+        tower = [target for name, target in targets.items() if not name.startswith(_LANGUAGE_MODULES)]
+        modules = Modules(
+            targets,
+            embedding=names[self.skeleton.get_input_embeddings()],
+            head=names[self.skeleton.get_output_embeddings()],
+            tied=any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config)),
+            image_sites=frozenset(target.site for target in tower if self.has_vision),
+        )
+        return Base(self._identity(), self.config.model_type, modules, torch.float32)
+
+    def with_weights(self) -> Base:
+        """The outline, with what only the weights show."""
+        base = self.outline()
+        targets = dict(base.modules.targets)
+        for name, target in targets.items():
+            if target.bias is not None:
+                targets[name] = replace(target, bias=self.stored(f"{name}.bias").read())
+        is_tied = base.modules.tied and not self._has_own_head(base.modules)
+        return replace(base, modules=replace(base.modules, targets=targets, tied=is_tied))
+
+    def stored(self, name: str) -> StoredTensor:
+        tensor = self.tensors.get(name) or self.tensors.get(self._tied_twins.get(name, name))
+        if tensor is None:
+            raise ModelError(self.repository.label, f" lacks the tensor {name}. Is it a causal language model?")
+        expected = self._shapes[name]
+        if tensor.shape != expected:
+            problem = f" has {name} of shape {list(tensor.shape)}, but its config.json says {list(expected)}."
+            raise ModelError(self.repository.label, problem)
+        return tensor
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {plain_name(name): tuple(tensor.shape) for name, tensor in self.skeleton.state_dict().items()}
+
+    @cached_property
+    def _tied_twins(self) -> dict[str, str]:
+        """A tied head is usually left out of the files."""
+        modules = self.outline().modules
+        return {f"{modules.head}.weight": f"{modules.embedding}.weight"} if modules.tied else {}
+
+    def _has_own_head(self, modules: Modules) -> bool:
+        """Like transformers, trust a stored head that differs over a config that says it is tied."""
+        table = self.stored(f"{modules.embedding}.weight")
+        head = self.stored(f"{modules.head}.weight")
+        if head is table:
+            return False
+        return not all(torch.equal(head.read(rows), table.read(rows)) for rows in row_slices(head.shape))
+
+    def _identity(self) -> ModelIdentity:
+        return ModelIdentity.of(self.repository.name, self._revision)
+
+    def _target(self, name: str, module: nn.Module, site: int) -> Target:
+        weight = module.get_parameter("weight")
+        bias = getattr(module, "bias", None)
+        if not is_linear(module) and not is_embedding(module):
+            return Target("norm" if is_norm(module) else "fixed", site, len(weight), 0, None, bias)
+        transposed = isinstance(module, Conv1D)
+        rows, columns = weight.T.shape if transposed else weight.shape
+        read_rows = partial(self._read_rows, name, transposed)
+        if is_embedding(module):
+            return Target("embedding", site, rows, columns, read_rows)
+        return Target("linear", site, rows, columns, read_rows, bias, transposed=transposed)
+
+    def _read_rows(self, name: str, transposed: bool, first: int, count: int) -> torch.Tensor:
+        tensor = self.stored(f"{name}.weight")
+        rows = slice(first, first + count)
+        if transposed:
+            return tensor.read((..., rows)).T.float()
+        return tensor.read(rows).float()
