@@ -43,7 +43,9 @@ class ServerClient:
         """The base, then its adapters."""
         with self.failures_explained():
             listed = _accepted(self._client.get("/v1/models")).json()["data"]
-            base, *adapters = (str(model["id"]) for model in listed)
+            base = str(listed[0]["id"])
+            # An entry whose parent is null is one more name of the base.
+            adapters = [str(model["id"]) for model in listed[1:] if model.get("parent", base) is not None]
         return [base, *adapters]
 
     @contextmanager

@@ -32,7 +32,7 @@ ANYWHERE = RoutingKey(None, [], answers=0)
 
 def routing_key_of(job: Job, base: str) -> RoutingKey:
     """From the prompt as it was sent, since only a replica can tokenise it. A wrong guess costs a hit, no more."""
-    model = None if job.model in ("", base) else job.model
+    model = None if job.model in ("", "base", base) else job.model
     names = sorted(model) if isinstance(model, dict) else [model]
     adapter = _digest(repr(names).encode()) if model else None
 

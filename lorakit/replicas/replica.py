@@ -54,13 +54,13 @@ class Replica:
     async def run(
         self, changes: ChangeSet, job: Job, pause: float, routing_key: RoutingKey | None
     ) -> AsyncIterator[Any]:
-        """Yields the ids and the model's name, and then lists of pieces."""
+        """Yields the ids, the model's name and the prompts' lengths, and then lists of pieces."""
         try:
             if behind := await self._service.follow(changes):
                 yield behind
                 return
             with closing(await self._service.submit(job)) as run:
-                yield run.ids, run.model
+                yield run.ids, run.model, run.prompt_lengths
                 if job.streaming:
                     async for pieces in in_bundles(run, pause):
                         yield pieces

@@ -21,6 +21,7 @@ class ReplicaRun:
     def __init__(self, replicas: Replicas, job: Job, key: RoutingKey | None) -> None:
         self.ids: list[str] = []
         self.model = ""
+        self.prompt_lengths: list[int] = []
         self._has_pieces = False
         # An empty list says that the job is accepted, and None that it has ended.
         self._arrivals: asyncio.Queue[list[Piece] | Exception | None] = asyncio.Queue()
@@ -67,7 +68,7 @@ class ReplicaRun:
             if not isinstance(opening, tuple):  # a refusal, or `Behind`
                 return opening
             if not self.ids:
-                self.ids, self.model = opening
+                self.ids, self.model, self.prompt_lengths = opening
                 self._arrivals.put_nowait([])
             unfinished = len(self.ids)
             async for pieces in response:

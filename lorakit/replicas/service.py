@@ -61,6 +61,10 @@ class ReplicaService:
             raise
         return run
 
+    async def count_tokens(self, job: Job) -> int:
+        tokens: int = await self._replicas.ask_one("count_tokens", job, routing_key=self._key_for(job.model))
+        return tokens
+
     async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans:
         key = self._key_for(model)
         tokens: TokenSpans = await self._replicas.ask_one("tokenize", text, model, routing_key=key)

@@ -13,6 +13,7 @@ from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import OptionError, install_command
 from lorakit.base.value_types import BOOLEAN, number, whole
 
+_LONGEST_NAME = 255
 _HOST = r"(?:[\w.-]+|\[[0-9a-f:]+\])"
 _PORT = r"(?::\d{1,5})?"
 
@@ -42,6 +43,13 @@ def _parse_key(check: Checker, name: str, value: object) -> str:
     return value
 
 
+def _parse_model_name(check: Checker, name: str, value: object) -> str:
+    text = check.text(name, value)
+    if not text.strip() or not text.isprintable() or len(text) > _LONGEST_NAME:
+        raise check.refuse(name, f"printable text of 1 to {_LONGEST_NAME} characters", value)
+    return text
+
+
 def _parse_folder(check: Checker, name: str, value: Any) -> Path:
     is_path = isinstance(value, str | os.PathLike) and value != ""
     if not is_path or not os.path.isdir(as_path(value)):  # noqa: PTH112, since Path's raises for a long name
@@ -65,6 +73,11 @@ class ServerOptions(Settings):
     error = OptionError
     noun = "server option"
 
+    served_model_name: tuple[str, ...] = setting(
+        (),
+        _one_or_more(_parse_model_name),
+        "A name under which clients can ask for the model. Replies and lists show the first in place of its id.",
+    )
     api_key: tuple[str, ...] = setting(
         (),
         _one_or_more(_parse_key),

@@ -178,7 +178,7 @@ class Trace:
         if request is None:
             return max(histories, key=lambda history: (history.finish is not None, history.stop))
         wanted = request.id if isinstance(request, Completion) else request
-        start = wanted.rpartition("-")[2]  # a server puts a word such as "chatcmpl-" before the id
+        start = wanted.replace("_", "-").rpartition("-")[2]  # a server puts "chatcmpl-" or the like before the id
         found = [history for history in histories if start and history.request_id.startswith(start)]
         if not found:
             raise self._not_found(f"no request {wanted[:100]!r}")

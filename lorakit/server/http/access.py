@@ -21,8 +21,17 @@ class KeyHeader:
 
     name: str
     scheme: str = ""  # a word before the key
+    alternative: "KeyHeader | None" = None
 
-    def key_in(self, headers: Headers) -> str:
+    def or_else(self, alternative: "KeyHeader") -> "KeyHeader":
+        return replace(self, alternative=alternative)
+
+    def keys_in(self, headers: Headers) -> list[str]:
+        """A client may fill both headers, and only one of them with our key."""
+        others = self.alternative.keys_in(headers) if self.alternative else []
+        return [self._key_in(headers), *others]
+
+    def _key_in(self, headers: Headers) -> str:
         value = headers.get(self.name, "")
         if not self.scheme:
             return value.strip()
@@ -37,6 +46,7 @@ class KeyHeader:
 
 
 BEARER = KeyHeader("Authorization", "Bearer")
+X_API_KEY = KeyHeader("x-api-key")
 
 
 @dataclass(frozen=True)
@@ -77,9 +87,9 @@ class Access:
             raise HTTPException(403, f"Web pages from {origin[:200]!r} are refused. --allow-origin lets one in.")
 
     def identify(self, headers: Headers, key_header: KeyHeader) -> Caller:
-        offered = _digest(key_header.key_in(headers))
+        offered = [_digest(key) for key in key_header.keys_in(headers)]
         # Digests have one length, and every key is tried, so the time taken tells nothing.
-        matches = [caller for digest, caller in self._keys if hmac.compare_digest(digest, offered)]
+        matches = [caller for digest, caller in self._keys for each in offered if hmac.compare_digest(digest, each)]
         if not matches and self._options.api_key:
             raise key_header.refusal()
         caller = matches[-1] if matches else Caller()  # a key of both kinds is an admin's

@@ -85,10 +85,13 @@ class Exchange:
         """Do work whose cost grows with the body: at once if that is small, and otherwise off the event loop."""
         return await self.shared.parser.run(work) if self.is_large else work()
 
-    async def submit(self, service: Service, job: Job) -> Run:
+    def as_callers(self, job: Job) -> Job:
+        """In its key's part of the caches, and marked if its body was large."""
         salt = self.caller.salted(job.settings.get("cache_salt"))
-        job = replace(job, settings=job.settings | {"cache_salt": salt}, is_large=self.is_large)
-        self.run = await service.submit(job)
+        return replace(job, settings=job.settings | {"cache_salt": salt}, is_large=self.is_large)
+
+    async def submit(self, service: Service, job: Job) -> Run:
+        self.run = await service.submit(self.as_callers(job))
         self.held.callback(self.run.close)
         return self.run
 

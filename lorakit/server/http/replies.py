@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from itertools import chain
 
@@ -39,24 +39,18 @@ def json_reply(exchange: Exchange, body: object) -> Response:
 
 def event_stream(exchange: Exchange, events: AsyncGenerator[Json, None], ending: str | None = None) -> Response:
     """Server-sent events. A failure after the headers have gone becomes the last event but for the `ending`."""
+    events = _ending_in_failure(exchange, events, _as_it_is)
+    return _stream_of(exchange, events, lambda event: "data: ", ending)
 
-    async def lines() -> AsyncGenerator[str, None]:
-        async with aclosing(events):
-            try:
-                async for event in events:
-                    for chunk in json_chunks(event, before="data: ", after="\n\n"):
-                        yield chunk
-                        if len(chunk) >= CHUNK_CHARACTERS:
-                            await _await_turn(exchange)
-            except Exception as error:
-                exchange.status, body = _error_reply(exchange, describe(error))
-                yield f"data: {json.dumps(body)}\n\n"
-        if ending:
-            yield f"data: {ending}\n\n"
 
-    # The second header keeps nginx from holding events back.
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return _StreamedReply(exchange, lines(), "text/event-stream", headers)
+def named_event_stream(
+    exchange: Exchange,
+    events: AsyncGenerator[Json, None],
+    failure_events: Callable[[Json], list[Json]] | None = None,
+) -> Response:
+    """Server-sent events, each named after its "type". `failure_events` makes the last ones of an error's reply."""
+    events = _ending_in_failure(exchange, events, failure_events or _as_it_is)
+    return _stream_of(exchange, events, lambda event: f"event: {event['type']}\ndata: ")
 
 
 def error_response(exchange: Exchange, error: Exception) -> Response:
@@ -72,6 +66,44 @@ def install_error_handlers(app: FastAPI) -> None:
 
     for kind in (LorakitError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, respond)
+
+
+def _as_it_is(reply: Json) -> list[Json]:
+    return [reply]
+
+
+async def _ending_in_failure(
+    exchange: Exchange, events: AsyncGenerator[Json, None], failure_events: Callable[[Json], list[Json]]
+) -> AsyncGenerator[Json, None]:
+    async with aclosing(events):
+        try:
+            async for event in events:
+                yield event
+        except Exception as error:
+            exchange.status, reply = _error_reply(exchange, describe(error))
+            for event in failure_events(reply):
+                yield event
+
+
+def _stream_of(
+    exchange: Exchange,
+    events: AsyncGenerator[Json, None],
+    opening_of: Callable[[Json], str],
+    ending: str | None = None,
+) -> Response:
+    async def lines() -> AsyncGenerator[str, None]:
+        async with aclosing(events):
+            async for event in events:
+                for chunk in json_chunks(event, before=opening_of(event), after="\n\n"):
+                    yield chunk
+                    if len(chunk) >= CHUNK_CHARACTERS:
+                        await _await_turn(exchange)
+        if ending:
+            yield f"data: {ending}\n\n"
+
+    # The second header keeps nginx from holding events back.
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return _StreamedReply(exchange, lines(), "text/event-stream", headers)
 
 
 def _error_reply(exchange: Exchange, failure: Failure) -> tuple[int, Json]:

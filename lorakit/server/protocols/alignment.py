@@ -55,7 +55,8 @@ async def with_their_text(pieces: AsyncIterator[Piece]) -> AsyncGenerator[Piece,
 
 
 def _join(earlier: Piece, later: Piece) -> Piece:
-    delta = replace(later.delta, text=earlier.delta.text + later.delta.text)
+    text = earlier.delta.text + later.delta.text
+    delta = replace(later.delta, text=text, token_ids=earlier.delta.token_ids + later.delta.token_ids)
     return replace(earlier, delta=delta, tokens=earlier.tokens + later.tokens)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import UnionType
 from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from lorakit.base.settings import Sampling
 from lorakit.server.limits import MOST_ALTERNATIVES, MOST_COPIES
@@ -72,6 +72,27 @@ def _failing_fast(annotation: Any) -> Any:
     if origin in (UnionType, Union):
         return Union[tuple(map(_failing_fast, get_args(annotation)))]  # noqa: UP007
     return annotation
+
+
+def refused(reason: str) -> BeforeValidator:
+    """For a field that an API has and this server cannot honour, where the user should be told why."""
+
+    def refuse(value: object) -> None:
+        raise ValueError(reason)
+
+    return BeforeValidator(refuse)
+
+
+def client_tools_only(*types: str) -> BeforeValidator:
+    """Refuses the other types of tool, such as a web search, which an API's maker runs or describes itself."""
+
+    def check(tool: Any) -> Any:
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if isinstance(kind, str) and kind not in types:
+            raise ValueError(f"The type {kind[:100]!r} is not supported. Give only functions that the client runs.")
+        return tool
+
+    return BeforeValidator(check)
 
 
 def without_none(settings: Json) -> Json:

@@ -21,6 +21,7 @@ class Catalog:
     def __init__(self, core: Callable[[], EngineCore], options: ServerOptions) -> None:
         self._core = core
         self._base_names = {"", core().model.name, hub_id_of(core().model.name)}  # LoRAX's clients send ""
+        self._default_names = {*_PLACEHOLDERS, *options.served_model_name}
         folders = [*options.allow_folder, *self._registry.loaded_folders()]
         self._sources = AllowedSources(self._registry.served_folder, folders, options.allow_hub)
         # A thread each, so that a slow download holds up neither an admin nor the tokenising of prompts.
@@ -44,9 +45,11 @@ class Catalog:
                 name = await self.name_for(wanted)
                 blend[name] = blend.get(name, 0.0) + weight
             return blend
-        if model is None or (model in _PLACEHOLDERS and not self._is_taken(model)):
+        if model is None or (model in self._default_names and not self._is_taken(model)):
             return self._core().intake.default_adapter
         if model in self._base_names and model not in self._registry.entries:
+            return None
+        if model == "base" and not self._is_taken(model):
             return None
         return await self.name_for(model)
 

@@ -21,6 +21,7 @@ class EngineRun:
     def __init__(self, job: Job, call: Call, model: str, decoder: TokenDecoder, workers: Workers) -> None:
         self.ids = [sequence.id for sequence in call.sequences]
         self.model = model
+        self.prompt_lengths = [sequence.prompt_length for sequence in call.sequences]
         self.queue_seconds: dict[str | None, float] = {}  # by id
         self.inbox = Inbox(call, job.streaming, asyncio.get_running_loop())
         self.held = ExitStack()  # released when the run is closed

@@ -34,6 +34,8 @@ class EngineService:
         # FastAPI's caches outlive an application, and must not keep the weights alive.
         self._core = partial(_open_core, weakref.ref(core))
         stats = core.stats()
+        if options.served_model_name and core.intake.default_adapter is None:
+            stats["model"] = options.served_model_name[0]
         self._description = Description(**{field.name: stats[field.name] for field in fields(Description)})
         self._preparer = Preparer()
         self._base_decoder = TokenDecoder(core.model.chat_tokenizer.tokenizer)
@@ -68,6 +70,10 @@ class EngineService:
         self._runs.update(dict.fromkeys(run.ids, run))
         run.inbox.submit()
         return run
+
+    async def count_tokens(self, job: Job) -> int:
+        adapter = await self._adapter_for(job.model)
+        return await self._preparer.count_tokens(self._core(), job, adapter)
 
     async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans:
         adapter = await self._adapter_for(model)

@@ -2,12 +2,16 @@
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 
 from lorakit.base.errors import LorakitError
 from lorakit.base.settings import Request
 from lorakit.engine.core import EngineCore
+from lorakit.engine.intake.limits import LengthLimits
 from lorakit.engine.loop.streams import Call
+from lorakit.models.rope import Lengths
+from lorakit.server import limits
 from lorakit.server.service.logprob_limits import bounded_settings, check_logprobs
 from lorakit.server.service.protocol import Job, ModelChoice
 from lorakit.server.service.tokenizing import check_text_to_tokenize, last_tokens, token_spans
@@ -19,6 +23,7 @@ _THREADS = min(32, (os.cpu_count() or 1) + 4)
 # Tokenising a large text can take hundreds of megabytes.
 _THREADS_FOR_LARGE_TEXT = 2
 _LARGE_TEXT_CHARACTERS = 2**14
+_NEED_A_GRAMMAR = ("json_schema", "regex", "choice", "tools")
 
 
 class Preparer:
@@ -44,6 +49,12 @@ class Preparer:
         finally:
             del self._jobs[cancelled]
 
+    async def count_tokens(self, core: EngineCore, job: Job, adapter: ModelChoice) -> int:
+        cancelled = threading.Event()
+        # The context does not bound this text, so with images too it belongs on the few threads.
+        workers = self._for_large_text if job.is_large else self._workers_for(job)
+        return await workers.run(partial(_count_tokens, core, job, adapter, cancelled), interrupt=cancelled.set)
+
     async def tokenize(self, core: EngineCore, text: str, adapter: ModelChoice) -> TokenSpans:
         workers = self._for_large_text if len(text) > _LARGE_TEXT_CHARACTERS else self._for_plain
         return await workers.run(partial(_tokenize, core, text, adapter))
@@ -57,7 +68,7 @@ class Preparer:
             return self._for_images
         if job.is_large:
             return self._for_large_text
-        if job.settings.get("json_schema") or job.settings.get("tools"):
+        if any(job.settings.get(name) for name in _NEED_A_GRAMMAR):
             return self._for_schemas
         return self._for_plain
 
@@ -77,6 +88,15 @@ def _prepare(core: EngineCore, job: Job, adapter: ModelChoice, cancelled: thread
         raise
     check_logprobs(job, call)
     return call
+
+
+def _count_tokens(core: EngineCore, job: Job, adapter: ModelChoice, cancelled: threading.Event) -> int:
+    """Clients count to learn how much they must cut, so a prompt that does not fit is counted too."""
+    longest = max(limits.MOST_TOKENS_TO_TOKENIZE, core.intake.limits.most_tokens)
+    intake = replace(core.intake, limits=LengthLimits(Lengths(longest), longest))
+    settings = job.settings | {"adapter": adapter, "max_tokens": None}
+    sequences, _ = intake.prepare(Request(job.prompts[0]), settings, job.chat, 1, cancelled)
+    return sequences[0].prompt_length
 
 
 def _tokenize(core: EngineCore, text: str, adapter: ModelChoice) -> TokenSpans:

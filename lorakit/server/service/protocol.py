@@ -60,6 +60,10 @@ class Run(Protocol):
     def model(self) -> str:
         """The adapter's name, or the base's."""
 
+    @property
+    def prompt_lengths(self) -> list[int]:
+        """In tokens, for each answer."""
+
     def __aiter__(self) -> AsyncIterator[Piece]: ...
 
     def close(self) -> None:
@@ -82,6 +86,9 @@ class Service(Protocol):
 
     async def submit(self, job: Job) -> Run:
         """Check the whole job, bind it to its adapter's version, and start it. Cancelling stops the preparation."""
+
+    async def count_tokens(self, job: Job) -> int:
+        """Of its one prompt, whether or not that fits the context. Nothing runs."""
 
     async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans: ...
 

@@ -1,11 +1,11 @@
 """The bodies of OpenAI's requests, and the jobs that they mean."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, field_validator
 
 from lorakit.base.errors import RequestError
-from lorakit.base.settings import DefaultLimit, Sampling
+from lorakit.base.settings import DefaultLimit
 from lorakit.server.http.json_limits import check_embedded
 from lorakit.server.protocols.bodies import (
     Alternatives,
@@ -17,14 +17,17 @@ from lorakit.server.protocols.bodies import (
     with_settings,
     without_none,
 )
+from lorakit.server.protocols.chats import ENGINE_SETTINGS, Messages, TemplateFields, effort_variables
 from lorakit.server.protocols.openai.messages import Message
 from lorakit.server.service.protocol import Job, Json
-from lorakit.text.messages import check_message_count
 
-# Every other setting of the engine is a field of the same name.
-_ASKED_FOR_OTHERWISE = ("logprobs", "top_logprobs", "prompt_logprobs", "json_schema")
-_SETTINGS = [name for name in Sampling.declared() if name not in _ASKED_FOR_OTHERWISE]
+# They steer OpenAI's accounts and caches, and change no answer.
+ACCOUNT_FIELDS = frozenset(
+    {"user", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+)
 _DEFAULT_COMPLETION_TOKENS = DefaultLimit(16)
+
+_Value = TypeVar("_Value")
 
 
 class StreamOptions(BaseModel):
@@ -54,29 +57,32 @@ class ResponseFormat(StrictModel):
 
 
 class StructuredOutputs(StrictModel):
-    json_schema: Json | str = Field(alias="json")
+    """vLLM's."""
+
+    neutral_values: ClassVar[NeutralValues] = {
+        "disable_fallback": False,
+        "disable_any_whitespace": False,
+        "disable_additional_properties": False,
+    }
+
+    json_schema: Json | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
 
 
-@with_settings(_SETTINGS)
+@with_settings(ENGINE_SETTINGS)
 class Body(StrictModel):
     """What completions and chats have in common."""
 
-    ignored_fields = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"}
-    )
+    ignored_fields = ACCOUNT_FIELDS | {"metadata", "store"}
     neutral_values: ClassVar[NeutralValues] = {
         "best_of": 1,
         "suffix": "",
         "modalities": ["text"],
         # vLLM's
-        "min_tokens": 0,
-        "stop_token_ids": [],
         "use_beam_search": False,
-        "skip_special_tokens": True,
         "include_stop_str_in_output": False,
-        "add_generation_prompt": True,
-        "continue_final_message": False,
-        "chat_template_kwargs": {},
     }
 
     model: Name | None = None
@@ -87,33 +93,52 @@ class Body(StrictModel):
     max_tokens: int | float | None = None
     temperature: float = 1.0
     cache_salt: Name | None = None
-    # Four ways to give a schema. The last two are vLLM's
+    # Other ways to give json_schema, regex and choice. All but the first are vLLM's
     response_format: ResponseFormat | None = None
     json_schema: Json | str | None = None
     guided_json: Json | str | None = None
-    structured_outputs: StructuredOutputs | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+    # vLLM's, for trainers
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def _settings(self, **of_the_route: object) -> Json:
-        settings = self.values_of(_SETTINGS)
+        settings = self.values_of(ENGINE_SETTINGS)
+        structured = self.structured_outputs
         settings["json_schema"] = self._schema()
+        settings["regex"] = _only_one("regex", [settings["regex"], self.guided_regex, structured.regex])
+        settings["choice"] = _only_one("choice", [settings["choice"], self.guided_choice, structured.choice])
         return without_none(settings | of_the_route)
 
     def _schema(self) -> Json | str | None:
-        candidates = [self.json_schema, self.guided_json]
+        candidates = [self.json_schema, self.guided_json, self.structured_outputs.json_schema]
         if self.response_format:
             candidates.append(self.response_format.to_schema())
-        if self.structured_outputs:
-            candidates.append(self.structured_outputs.json_schema)
-        schemas = [schema for schema in candidates if schema is not None]
-        if len(schemas) > 1:
-            message = "The request gives a JSON schema in more than one field. Keep one."
-            raise RequestError(message, field="response_format")
-        check_embedded(schema for schema in schemas if isinstance(schema, str))
-        return schemas[0] if schemas else None
+        if self.structured_outputs.json_object:
+            candidates.append({"type": "object"})
+        schema = _only_one("a JSON schema", candidates, field="response_format")
+        if isinstance(schema, str):
+            check_embedded([schema])
+        return schema
+
+
+def _only_one(what: str, spellings: list[_Value | None], field: str | None = None) -> _Value | None:
+    given = [value for value in spellings if value is not None]
+    if len(given) > 1:
+        raise RequestError(f"The request gives {what} in more than one field. Keep one.", field=field or what)
+    return given[0] if given else None
 
 
 class CompletionBody(Body):
-    neutral_values: ClassVar[NeutralValues] = {**Body.neutral_values, "add_special_tokens": True}
+    neutral_values: ClassVar[NeutralValues] = {
+        **Body.neutral_values,
+        "add_special_tokens": True,
+        "add_generation_prompt": True,
+        "continue_final_message": False,
+        "chat_template_kwargs": {},
+    }
 
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
@@ -154,34 +179,29 @@ class CompletionBody(Body):
             copies=self.n,
             # A prompt's scores come with the end of its answer, and must be sent before the answer.
             streaming=self.stream and not scores_prompt,
-            with_prompt_tokens=self.echo,
+            with_prompt_tokens=self.echo or self.return_token_ids,
             with_prompt_offsets=self.echo and is_scored,
         )
 
 
-class ChatBody(Body):
+class ChatBody(Body, TemplateFields):
+    ignored_fields = Body.ignored_fields | {"verbosity"}
     neutral_values: ClassVar[NeutralValues] = {
         **Body.neutral_values,
         "echo": False,
         "tools": [],
         "add_special_tokens": False,
+        "include_reasoning": True,
     }
 
-    messages: Items[Message]
+    messages: Messages[Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _count_first(cls, messages: object) -> object:
-        """The engine would refuse too many as well, but only after each had been validated here."""
-        if isinstance(messages, list):
-            check_message_count(len(messages))
-        return messages
+    reasoning_effort: Name | None = None
 
     def job(self) -> Job:
         max_tokens = self.max_tokens
@@ -197,6 +217,7 @@ class ChatBody(Body):
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
+            **self.template_settings(effort_variables(self.reasoning_effort)),
         )
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         return Job(
@@ -206,4 +227,5 @@ class ChatBody(Body):
             chat=True,
             copies=self.n,
             streaming=self.stream,
+            with_prompt_tokens=self.return_token_ids,
         )

@@ -1,26 +1,32 @@
-"""The `choices` of OpenAI's replies. One piece makes one choice, of a whole reply or of a chunk."""
+"""The `choices` of OpenAI's replies, whole or in chunks."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from itertools import chain
+from dataclasses import replace
 from typing import Protocol
 
+from lorakit.results import Completion, Delta
 from lorakit.server.http.json_chunks import LazyList
 from lorakit.server.protocols.alignment import text_offsets, with_their_text
-from lorakit.server.protocols.openai.bodies import ChatBody, CompletionBody
+from lorakit.server.protocols.openai.bodies import Body, ChatBody, CompletionBody
+from lorakit.server.protocols.openai.logprobs import Naming, by_id, by_text, chat_logprobs, text_logprobs
 from lorakit.server.service.protocol import Json, Piece
-from lorakit.server.service.tokens import Token
+from lorakit.server.service.tokens import NO_TOKENS
+
+_IDS_AT_A_TIME = 4096
 
 
 class Choices(Protocol):
+    """Both methods give "choices", and whatever else the route puts beside them."""
+
     id_prefix: str
     object_name: str
 
-    def whole(self, answer: Piece) -> Json:
-        """The choice of a reply that is not streamed."""
+    def whole(self, answers: list[Piece]) -> Json:
+        """Of a reply that is not streamed."""
 
     def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
-        """The choice of each chunk."""
+        """Of each chunk."""
 
 
 class TextChoices:
@@ -31,29 +37,36 @@ class TextChoices:
         self._body = body
         self._is_scored = body.logprobs is not None
 
-    def whole(self, answer: Piece) -> Json:
-        return self._choice(answer, characters_before=0)
+    def whole(self, answers: list[Piece]) -> Json:
+        choices = (self._choice(answer, characters_before=0) for answer in answers)
+        return {"choices": LazyList(choices, at_a_time=1)}
 
     async def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
         if self._is_scored:  # an offset cannot be told until it is known whether a stop string cuts the text
             pieces = with_their_text(pieces)
+        tells_of_tokens = self._is_scored or self._body.return_token_ids
         characters_sent: Counter[int] = Counter()
         async for piece in pieces:
             index = piece.delta.index
             choice = self._choice(piece, characters_sent[index])
             characters_sent[index] += len(choice["text"])
-            if choice["text"] or self._is_scored or piece.delta.completion:
-                yield choice
+            if choice["text"] or tells_of_tokens or piece.delta.completion:
+                yield {"choices": [choice]}
 
     def _choice(self, piece: Piece, characters_before: int) -> Json:
         delta = piece.delta
+        choice: Json = {"index": delta.index}
+        if self._body.return_token_ids:
+            choice["prompt_token_ids"] = _prompt_ids(piece)
+            choice["token_ids"] = delta.token_ids
+        if not self._body.echo:
+            piece = replace(piece, prompt=NO_TOKENS)
         echo = self._echo(piece)
         logprobs = None
         if self._is_scored:
             offsets = (characters_before + offset for offset in _offsets(piece, echo))
-            logprobs = _text_logprobs(piece) | {"text_offset": LazyList(offsets)}
-        return {
-            "index": delta.index,
+            logprobs = text_logprobs(piece, _naming(self._body)) | {"text_offset": LazyList(offsets)}
+        return choice | {
             "text": echo + delta.text,
             "logprobs": logprobs,
             "finish_reason": delta.completion.finish_reason if delta.completion else None,
@@ -75,84 +88,103 @@ def _offsets(piece: Piece, echo: str) -> Iterator[int]:
         yield len(echo) + offset
 
 
-def _text_logprobs(piece: Piece) -> Json:
-    def chosen() -> Iterator[Token]:
-        return chain(piece.prompt.without_alternatives(), piece.tokens.without_alternatives())
-
-    return {
-        "tokens": LazyList(_token_name(token) for token in chosen()),
-        "token_logprobs": LazyList(token.logprob for token in chosen()),
-        "top_logprobs": LazyList(_likeliest(token) for token in chain(piece.prompt, piece.tokens)),
-    }
-
-
-def _likeliest(token: Token) -> dict[str, float | None] | None:
-    """The chosen token is always there. Of two that have the same name, the likelier is kept."""
-    if token.logprob is None:
-        return None
-    likeliest: dict[str, float | None] = {}
-    for each in (*token.alternatives, token):
-        likeliest.setdefault(_token_name(each), each.logprob)
-    return likeliest
-
-
 class ChatChoices:
     id_prefix = "chatcmpl"
 
     def __init__(self, body: ChatBody) -> None:
-        self._answers = body.n
+        self._body = body
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
 
-    def whole(self, answer: Piece) -> Json:
-        message: Json = {"role": "assistant", "content": answer.delta.text}
-        calls = _tool_calls(answer)
-        if calls:
-            message["content"] = answer.delta.text or None
-            message["tool_calls"] = calls
-        return _chat_choice(answer, "message", message)
+    def whole(self, answers: list[Piece]) -> Json:
+        choices = LazyList(map(self._whole_choice, answers), at_a_time=1)
+        return {"choices": choices, **self._about_prompt(answers[0])}
 
     async def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
-        for index in range(self._answers):
-            opening = {"role": "assistant", "content": ""}
-            yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+        # The prompt's ids belong in the first chunk, which then has to wait for the first piece.
+        is_opened = not self._body.return_token_ids
+        if is_opened:
+            for chunk in self._openings({}):
+                yield chunk
         async for piece in pieces:
-            addition: Json = {}
-            if piece.delta.text:
-                addition["content"] = piece.delta.text
-            calls = _tool_calls(piece)
-            if calls:
-                addition["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
-            if addition or piece.tokens or piece.delta.completion:
-                yield _chat_choice(piece, "delta", addition)
+            if not is_opened:
+                is_opened = True
+                for chunk in self._openings(self._about_prompt(piece)):
+                    yield chunk
+            for choice in self._streamed_choices(piece):
+                yield {"choices": [choice]}
+
+    def _whole_choice(self, answer: Piece) -> Json:
+        done = answer.delta.completion
+        assert done is not None
+        message: Json = {"role": "assistant", "content": done.text, **_reasoning(done.reasoning)}
+        if done.tool_calls:
+            message["content"] = done.text or None
+            message["tool_calls"] = done.tool_calls
+        choice = {"index": answer.delta.index, "message": message, "logprobs": None}
+        return choice | self._about_tokens(answer) | {"finish_reason": _finish_reason(done)}
+
+    def _openings(self, about_prompt: Json) -> Iterator[Json]:
+        for index in range(self._body.n):
+            chunk = {"choices": [_chunk_choice(index, {"role": "assistant", "content": ""})]}
+            yield chunk | about_prompt if index == 0 else chunk
+
+    def _streamed_choices(self, piece: Piece) -> list[Json]:
+        delta = piece.delta
+        about_tokens = self._about_tokens(piece)
+        additions = list(_additions(delta))
+        # The `openai` package says that arguments are done only if the end comes in a later chunk than they do.
+        if delta.completion and (delta.tool_calls or not additions):
+            additions.append({})
+        if about_tokens and not additions:
+            additions.append({})
+        choices = [_chunk_choice(delta.index, addition) for addition in additions]
+        if about_tokens:
+            choices[0] |= about_tokens
+        if delta.completion:
+            choices[-1]["finish_reason"] = _finish_reason(delta.completion)
+        return choices
+
+    def _about_prompt(self, piece: Piece) -> Json:
+        return {"prompt_token_ids": _prompt_ids(piece)} if self._body.return_token_ids else {}
+
+    def _about_tokens(self, piece: Piece) -> Json:
+        about: Json = {}
+        if piece.tokens:
+            about["logprobs"] = chat_logprobs(piece, _naming(self._body))
+        if self._body.return_token_ids:
+            about["token_ids"] = piece.delta.token_ids
+        return about
 
 
-def _tool_calls(piece: Piece) -> list[Json]:
-    completion = piece.delta.completion
-    return completion.tool_calls if completion else []
+def _additions(delta: Delta) -> Iterator[Json]:
+    """Each gets a chunk of its own. Many clients read only one kind from a chunk, and one piece of a call."""
+    if delta.reasoning:
+        yield _reasoning(delta.reasoning)
+    if delta.text:
+        yield {"content": delta.text}
+    for call in delta.tool_calls:
+        yield {"tool_calls": [call]}
 
 
-def _chat_choice(piece: Piece, key: str, message: Json) -> Json:
-    completion = piece.delta.completion
-    reason: str | None = completion.finish_reason if completion else None
-    if reason == "stop" and _tool_calls(piece):
-        reason = "tool_calls"
-    logprobs = None
-    if piece.tokens:
-        logprobs = {"content": LazyList(_entry_with_alternatives(token) for token in piece.tokens)}
-    return {"index": piece.delta.index, key: message, "logprobs": logprobs, "finish_reason": reason}
+def _reasoning(text: str | None) -> Json:
+    """Under both of the names that clients read."""
+    return {"reasoning": text, "reasoning_content": text}
 
 
-def _entry_with_alternatives(token: Token) -> Json:
-    return _entry(token) | {"top_logprobs": [_entry(each) for each in token.alternatives]}
+def _chunk_choice(index: int, addition: Json) -> Json:
+    return {"index": index, "delta": addition, "logprobs": None, "finish_reason": None}
 
 
-def _entry(token: Token) -> Json:
-    return {"token": _token_name(token), "logprob": token.logprob, "bytes": list(token.utf8)}
+def _finish_reason(completion: Completion) -> str:
+    if completion.finish_reason == "stop" and completion.tool_calls:
+        return "tool_calls"
+    return completion.finish_reason
 
 
-def _token_name(token: Token) -> str:
-    """Part of a character is written as at OpenAI, so that two such tokens do not share a key."""
-    try:
-        return token.utf8.decode()
-    except UnicodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)
+def _prompt_ids(piece: Piece) -> LazyList | None:
+    """Only an answer's first piece has them."""
+    return LazyList(piece.prompt.ids, _IDS_AT_A_TIME) if piece.prompt else None
+
+
+def _naming(body: Body) -> Naming:
+    return by_id if body.return_tokens_as_token_ids else by_text

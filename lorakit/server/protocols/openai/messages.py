@@ -8,11 +8,13 @@ from pydantic import Field, field_validator
 from lorakit.server.protocols.bodies import Items, NeutralValues, StrictModel
 from lorakit.server.service.protocol import Json
 
+# All of these mean every tile that the model takes. "low" would be a smaller image, so it is refused.
+ImageDetail = Literal["auto", "high", "original"]
+
 
 class ImageUrl(StrictModel):
     url: str
-    # All of these mean every tile that the model takes. "low" would be a smaller image, so it is refused.
-    detail: Literal["auto", "high", "original"] | None = Field(None, exclude=True)
+    detail: ImageDetail | None = Field(None, exclude=True)
 
 
 class TextPart(StrictModel):
@@ -36,12 +38,14 @@ Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 
 class Message(StrictModel):
-    ignored_fields = frozenset({"annotations", "parsed"})  # which come back with a reply that is appended as it is
+    # Most of these come back with a reply that is appended as it is.
+    ignored_fields = frozenset({"annotations", "parsed", "provider_specific_fields", "cache_control"})
     neutral_values: ClassVar[NeutralValues] = {"tool_calls": []}
 
     role: str
     content: str | Items[Part] | None = None
     name: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[Json] | None = None
     tool_call_id: str | None = None

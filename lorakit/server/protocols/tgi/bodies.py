@@ -41,6 +41,11 @@ class MergedAdapters(StrictModel):
         return dict(zip(self.ids, self.weights, strict=True))
 
 
+class RegexGrammar(StrictModel):
+    type: Literal["regex"]
+    value: str
+
+
 class Grammar(StrictModel):
     type: Literal["json", "json_schema"]
     value: Json
@@ -84,7 +89,7 @@ class Parameters(StrictModel):
     return_k_alternatives: Alternatives = 0  # LoRAX's
     top_n_tokens: Alternatives = 0  # TGI's
     response_format: ResponseFormat | None = None  # LoRAX's
-    grammar: Grammar | None = None  # TGI's
+    grammar: Annotated[Grammar | RegexGrammar, Field(discriminator="type")] | None = None  # TGI's
 
     def model(self) -> ModelChoice:
         if self.adapter_id and self.merged_adapters:
@@ -100,7 +105,7 @@ class Parameters(StrictModel):
             "logprobs": lists_tokens or alternatives > 0 or self.best_of > 1,
             "top_logprobs": alternatives,
             "prompt_logprobs": self.decoder_input_details,
-            "json_schema": self._schema(),
+            **self._constraint(),
         }
         if self._samples(settings["top_k"], settings["top_p"]):
             settings["temperature"] = self.temperature or 1.0
@@ -118,11 +123,13 @@ class Parameters(StrictModel):
         has_cutoff = top_p not in (None, 1) or bool(top_k)
         return self.do_sample or has_temperature or has_cutoff
 
-    def _schema(self) -> Json | None:
+    def _constraint(self) -> Json:
         if self.grammar and self.response_format:
             raise RequestError("Give grammar or response_format, and not both.")
         given = self.grammar or self.response_format
-        return given.to_schema() if given else None
+        if isinstance(given, RegexGrammar):
+            return {"regex": given.value}
+        return {"json_schema": given.to_schema()} if given else {}
 
 
 class GenerateBody(StrictModel):
