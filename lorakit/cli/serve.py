@@ -61,6 +61,10 @@ def _port(given: str | int) -> int:
 @flag_group("serving", "Server", _SERVER, with_variables=True)
 def serve(
     *,
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A model or an adapter. The same as --model.", show_default=False),
+    ] = None,
     host: Annotated[str, typer.Option(envvar="LORAKIT_HOST", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(envvar="LORAKIT_PORT", parser=_port, metavar="PORT", help="0 takes a free one.")
@@ -72,8 +76,12 @@ def serve(
     options: Flags,
     aliases: Flags,
 ) -> None:
-    """Serve the model and its adapters to clients of OpenAI, vLLM, LoRAX and TGI."""
+    """Serve the model and its adapters to clients of OpenAI, Anthropic, vLLM, LoRAX and TGI."""
     options |= {_ALIASES[alias]: value for alias, value in aliases.items()}
+    if source is not None:
+        if options.get("model") not in (None, source, os.environ.get("LORAKIT_MODEL")):
+            raise OptionError("The model is given twice, as an argument and as --model. Keep one.")
+        options["model"] = source
     server_options = ServerOptions.parse(serving | {"trace_text": trace_text})
     if cluster and trace:
         raise OptionError("--trace records one engine. With replicas, read the /trace route.")

@@ -3,12 +3,28 @@ import json
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 
+import anthropic
 import httpx2
 import openai
 import pytest
+import tiny
 
 from lorakit import Engine
+from lorakit.backends.sampling import on_host
+
+# It shows all that a request can hold, so that a test can read in the prompt what arrived.
+AGENT_TEMPLATE = (
+    "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
+    "{% if reasoning_effort %}<s>effort\n{{ reasoning_effort }}</s>{% endif %}"
+    "{% for message in messages %}<s>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }} }'
+    "\n</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
 
 
 @dataclass
@@ -19,6 +35,10 @@ class Served:
     server: object
     http: httpx2.Client
     openai: openai.OpenAI
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0, http_client=self.http)
 
     @property
     def url(self):
@@ -57,6 +77,60 @@ def shared(model, adapters):
     with ExitStack() as stack:
         engine = Engine(model, device="cpu", adapter_dir=adapters["plain"].parent, speculative_tokens=3)
         yield _serve(stack, stack.enter_context(engine))
+
+
+@pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    """A tiny model whose template has thoughts and tools."""
+    folder = tiny.make_model(tmp_path_factory.mktemp("agent"), vocab_size=304, max_position_embeddings=2048)
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = AGENT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def agent(agent_model):
+    with ExitStack() as stack:
+        yield _serve(stack, stack.enter_context(Engine(agent_model, device="cpu", speculative_tokens=3)))
+
+
+@pytest.fixture
+def script(agent, monkeypatch):
+    """Makes the agent's model give a text and then end."""
+    sample_request = on_host.sample_request
+    tokenizer = agent.engine.tokenizer
+
+    def script(text):
+        tokens = tokenizer.encode(text)
+
+        def scripted(request, logits):
+            logits = logits.copy()
+            for position, row in zip(request.positions, logits, strict=True):
+                index = position - request.prompt_length
+                row[tokens[index] if index < len(tokens) else tiny.END] += 1000
+            return sample_request(request, logits)
+
+        monkeypatch.setattr(on_host, "sample_request", scripted)
+
+    return script
+
+
+@pytest.fixture
+def prompts(agent, monkeypatch):
+    """The prompts that the agent's server has run, as text."""
+    seen = []
+    core = agent.engine._core
+    prepare = type(core).prepare
+
+    def watched(self, *arguments, **keywords):
+        call = prepare(self, *arguments, **keywords)
+        seen.append(agent.engine.tokenizer.decode(call.sequences[0].tokens))
+        return call
+
+    monkeypatch.setattr(type(core), "prepare", watched)
+    return seen
 
 
 @pytest.fixture

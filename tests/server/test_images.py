@@ -144,3 +144,24 @@ def test_a_vision_model_sees_sent_and_fetched_images_alike(serve, make_engine, s
         assert [entry.logprob for entry in reply.choices[0].logprobs.content] == scores[0] != scores[1]
     assert 'lorakit_image_tiles_total{source="image_cache"}' in served.http.get("/metrics").text
     assert [ask(served, "data:image/png;base64,AAAA").status_code, ask(shared, data_url).status_code] == [400, 400]
+
+
+def test_the_newer_apis_see_the_same_image(serve, make_engine, tiled, host):
+    engine = make_engine(tiled.folder)
+    served = serve(engine, allow_image_host=host.address)
+    data = base64.b64encode(CONTENT).decode()
+    expected, other = (engine.chat("What?", images=[each], max_tokens=8) for each in (PICTURE, tiny_vision.picture(2)))
+    assert expected.text != other.text
+    greedy = {"model": "base", "extra_body": {"temperature": 0}}
+
+    for url in (f"data:image/png;base64,{data}", f"http://{host.address}/image"):
+        content = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": "What?"}]
+        asking = [{"role": "user", "content": content}]
+        assert served.openai.responses.create(input=asking, max_output_tokens=8, **greedy).output_text == expected.text
+
+    for source in ({"type": "base64", "media_type": "image/png", "data": data}, {"type": "url", "url": url}):
+        asking = [{"role": "user", "content": [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]}]
+        assert (
+            served.anthropic.messages.create(messages=asking, max_tokens=8, **greedy).content[0].text == expected.text
+        )
+        assert served.anthropic.messages.count_tokens(messages=asking, **greedy).input_tokens == expected.prompt_tokens

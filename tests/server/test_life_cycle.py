@@ -80,8 +80,13 @@ def test_a_request_keeps_its_version_through_a_swap(
         ("/v1/completions", LONG | {"prompt": tiny.tokens(900), "stream": True}, 0),
         ("/generate", {"inputs": "Hello", "parameters": {"adapter_id": "plain", "ignore_eos_token": True}}, 3),
         ("/generate_stream", {"inputs": "Hello", "parameters": {"adapter_id": "plain", "ignore_eos_token": True}}, 3),
+        ("/v1/responses", {"input": "Hi", "ignore_eos": True, "stream": True}, None),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 500, "ignore_eos": True}, None),
     ],
-    ids=["decoding", "two streamed", "prefilling and queued", "prefilling streamed", "tgi", "tgi streamed"],
+    ids=[
+        *("decoding", "two streamed", "prefilling and queued", "prefilling streamed"),
+        *("tgi", "tgi streamed", "responses", "messages"),
+    ],
 )
 def test_a_client_that_hangs_up_is_cancelled_in_that_step(
     serve, make_engine, before_forward, eventually, path, body, tokens
@@ -99,7 +104,8 @@ def test_a_client_that_hangs_up_is_cancelled_in_that_step(
     eventually(inside.is_set)
     connection.close()
     eventually(lambda: engine.stats()["requests_finished"] == body.get("n", 1))
-    assert (engine.stats()["steps"], engine.stats()["generated_tokens"]) == (3, tokens)
+    assert engine.stats()["steps"] == 3
+    assert tokens in (None, engine.stats()["generated_tokens"])
     tiny.assert_nothing_held(engine)
     eventually(lambda: f'{{route="{path}",status="499"}} 1.0' in served.http.get("/metrics").text)
     assert "lorakit_http_in_flight 0.0" in served.http.get("/metrics").text

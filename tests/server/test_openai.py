@@ -136,9 +136,11 @@ def test_a_misspelt_model_is_404_with_the_nearest_name(client, stream):
         ('{"prompt": "a", "response_format": {"type": "json_schema"}}', "needs a schema"),
         ('{"prompt": "a", "json_schema": {"type": "nonsense"}}', "json_schema"),
         ('{"prompt": "a", "json_schema": {}, "guided_json": {}}', "more than one field"),
-        ('{"prompt": "a", "structured_outputs": {"json": {}, "regex": "a"}}', "structured_outputs.regex"),
+        ('{"prompt": "a", "structured_outputs": {"json": {}, "regex": "a"}}', "one constraint"),
+        ('{"prompt": "a", "structured_outputs": {"grammar": "a"}}', "structured_outputs.grammar"),
         ('{"prompt": "a", "best_of": 2}', "'best_of' is not supported"),
-        ('{"prompt": "a", "guided_regex": "a+"}', "'guided_regex' is not supported"),
+        ('{"prompt": "a", "guided_regex": "a+", "regex": "a"}', "regex in more than one field"),
+        ('{"prompt": "a", "chat_template_kwargs": {"a": 1}}', "'chat_template_kwargs' is not supported"),
     ],
 )
 def test_a_bad_body_is_400_and_says_why(shared, body, message):

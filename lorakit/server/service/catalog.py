@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from lorakit.base.errors import AdapterError
+from lorakit.base.errors import AdapterError, OptionError
 from lorakit.base.hub import hub_id_of
 from lorakit.engine.core import EngineCore
 from lorakit.lora.registry import AdapterRegistry
@@ -22,6 +22,9 @@ class Catalog:
         self._core = core
         self._base_names = {"", core().model.name, hub_id_of(core().model.name)}  # LoRAX's clients send ""
         self._default_names = {*_PLACEHOLDERS, *options.served_model_name}
+        for name in options.served_model_name:
+            if self._is_taken(name) and name != core().intake.default_adapter:
+                raise OptionError(f"served_model_name is {name!r}, and so is an adapter's name. Change one of them.")
         folders = [*options.allow_folder, *self._registry.loaded_folders()]
         self._sources = AllowedSources(self._registry.served_folder, folders, options.allow_hub)
         # A thread each, so that a slow download holds up neither an admin nor the tokenising of prompts.
