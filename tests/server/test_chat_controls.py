@@ -5,7 +5,7 @@ import re
 import pytest
 from agent_samples import AFTER_RESULTS, CITY, FULL_ANSWER, OSLO, ROME
 
-from lorakit import LorakitError
+from lorakit import LorakitError, LorakitWarning
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}
@@ -128,12 +128,13 @@ def test_completions_give_their_token_ids(shared, more):
 
 def test_chats_give_their_token_ids(shared):
     expected = shared.engine.chat(HELLO, adapter="wide", max_tokens=20)
-    extra = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    extra = {"return_token_ids": True, "return_tokens_as_token_ids": True, "return_prompt_text": True}
     asking = {"model": "wide", "messages": HELLO, "max_tokens": 20, "temperature": 0, "extra_body": extra}
     plain = shared.openai.chat.completions.create(**asking, logprobs=True)
     assert (plain.prompt_token_ids, plain.choices[0].token_ids) == (expected.prompt_token_ids, expected.token_ids)
     assert plain.choices[0].logprobs.content[0].token == f"token_id:{expected.token_ids[0]}"
     chunks = list(shared.openai.chat.completions.create(**asking, stream=True))
+    assert plain.prompt_text == chunks[0].prompt_text == shared.engine.tokenizer.decode(expected.prompt_token_ids)
     assert chunks[0].prompt_token_ids == expected.prompt_token_ids
     assert [token for chunk in chunks for token in getattr(chunk.choices[0], "token_ids", [])] == expected.token_ids
 
@@ -156,6 +157,8 @@ def test_served_names_and_base_name_the_base_unless_an_adapter_has_the_name(serv
 
 
 def test_a_served_name_is_the_adapters_if_that_is_the_model(serve, make_engine, adapters, shared):
-    served = serve(make_engine(adapters["wide"]), served_model_name="mine")
+    with pytest.warns(LorakitWarning, match="is an adapter"):
+        engine = make_engine(adapters["wide"])
+    served = serve(engine, served_model_name="mine")
     assert text(served, "mine") == text(shared, "wide") != text(served, "base")
     assert served.openai.models.retrieve("mine").parent == served.openai.models.list().data[0].id

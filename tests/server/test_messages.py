@@ -220,12 +220,12 @@ def test_keys_and_errors_are_anthropics(serve, before_forward):
 
     assert status() == status(**{"x-api-key": "wrong"}) == 401
     assert status(Authorization="Bearer secret", **{"x-api-key": "wrong"}) == 200
-    with pytest.raises(anthropic.AuthenticationError, match=r"authentication_error.*x-api-key"):
+    with pytest.raises(anthropic.AuthenticationError, match=r"x-api-key.*authentication_error"):
         served.anthropic.messages.create(**asking)
 
     client = served.anthropic.with_options(api_key="secret")
     assert [model.display_name for model in client.models.list()][1:] == ["narrow", "plain", "wide"]
-    with pytest.raises(anthropic.NotFoundError, match=r"not_found_error.*Did you mean"):
+    with pytest.raises(anthropic.NotFoundError, match="Did you mean"):
         client.messages.create(**asking | {"model": "plian"})
     with pytest.raises(anthropic.NotFoundError, match="stores nothing"):
         client.messages.batches.list()

@@ -96,7 +96,7 @@ def test_the_client_parses_text_and_arguments(agent, script):
     script(call(ROME, "City"))
     called = agent.openai.responses.parse(
         model="base",
-        input=response.output[1:] + [{"role": "user", "content": "And?"}],
+        input=[*response.output[1:], {"role": "user", "content": "And?"}],
         tools=[openai.pydantic_function_tool(City)],
     )
     assert called.output[0].parsed_arguments == City(city="Rome")

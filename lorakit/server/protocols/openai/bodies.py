@@ -202,6 +202,11 @@ class ChatBody(Body, TemplateFields):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Name | None = None
+    return_prompt_text: bool = False  # vLLM's
+
+    @property
+    def asks_for_prompt(self) -> bool:
+        return self.return_token_ids or self.return_prompt_text
 
     def job(self) -> Job:
         max_tokens = self.max_tokens
@@ -227,5 +232,5 @@ class ChatBody(Body, TemplateFields):
             chat=True,
             copies=self.n,
             streaming=self.stream,
-            with_prompt_tokens=self.return_token_ids,
+            with_prompt_tokens=self.asks_for_prompt,
         )

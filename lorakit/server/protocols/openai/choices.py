@@ -100,8 +100,8 @@ class ChatChoices:
         return {"choices": choices, **self._about_prompt(answers[0])}
 
     async def stream(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
-        # The prompt's ids belong in the first chunk, which then has to wait for the first piece.
-        is_opened = not self._body.return_token_ids
+        # The prompt belongs in the first chunk, which then has to wait for the first piece.
+        is_opened = not self._body.asks_for_prompt
         if is_opened:
             for chunk in self._openings({}):
                 yield chunk
@@ -145,7 +145,12 @@ class ChatChoices:
         return choices
 
     def _about_prompt(self, piece: Piece) -> Json:
-        return {"prompt_token_ids": _prompt_ids(piece)} if self._body.return_token_ids else {}
+        about: Json = {}
+        if self._body.return_token_ids:
+            about["prompt_token_ids"] = _prompt_ids(piece)
+        if self._body.return_prompt_text:
+            about["prompt_text"] = piece.prompt.decode(skip_special=False)
+        return about
 
     def _about_tokens(self, piece: Piece) -> Json:
         about: Json = {}
