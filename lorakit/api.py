@@ -16,6 +16,8 @@ from lorakit.base.keywords import (
     EmbedKeywords,
     EngineKeywords,
     GenerateKeywords,
+    OneChatKeywords,
+    OneGenerateKeywords,
     ServerKeywords,
 )
 from lorakit.base.options import EngineOptions, Source
@@ -63,7 +65,7 @@ class Engine:
 
     @overload
     def generate(
-        self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Unpack[GenerateKeywords]
+        self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Unpack[OneGenerateKeywords]
     ) -> Completion: ...
     @overload
     def generate(
@@ -74,12 +76,14 @@ class Engine:
         self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Unpack[GenerateKeywords]
     ) -> Stream: ...
     @overload
-    def generate(self, prompt: Prompt | Prompts, *, stream: bool, **settings: Unpack[GenerateKeywords]) -> Any: ...
+    def generate(
+        self, prompt: Prompt | Prompts, *, stream: bool = False, **settings: Unpack[GenerateKeywords]
+    ) -> Any: ...
     @with_keywords(GENERATE_SETTINGS)
     def generate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """Continue text or token ids, with no chat template, and give a `Completion`.
 
-        A list of prompts or `Request`s runs as one batch, and gives a list.
+        A list of prompts or `Request`s runs as one batch, and gives a list. So does `n`.
         With `stream=True` the result is an iterator of `Delta`s.
         """
         call = self._prepare(prompt, settings, chat=False)
@@ -87,7 +91,7 @@ class Engine:
 
     @overload
     def chat(
-        self, messages: Conversation, *, stream: Literal[False] = False, **settings: Unpack[ChatKeywords]
+        self, messages: Conversation, *, stream: Literal[False] = False, **settings: Unpack[OneChatKeywords]
     ) -> Completion: ...
     @overload
     def chat(
@@ -99,13 +103,13 @@ class Engine:
     ) -> Stream: ...
     @overload
     def chat(
-        self, messages: Conversation | list[Request], *, stream: bool, **settings: Unpack[ChatKeywords]
+        self, messages: Conversation | list[Request], *, stream: bool = False, **settings: Unpack[ChatKeywords]
     ) -> Any: ...
     @with_keywords(CHAT_SETTINGS)
     def chat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
         """Answer a string or a list of messages through the chat template, and give a `Completion`.
 
-        A list of `Request`s runs as one batch, and gives a list.
+        A list of `Request`s runs as one batch, and gives a list. So does `n`.
         With `stream=True` the result is an iterator of `Delta`s.
         """
         call = self._prepare(messages, settings, chat=True)
@@ -113,7 +117,7 @@ class Engine:
 
     @overload
     def agenerate(
-        self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Unpack[GenerateKeywords]
+        self, prompt: Prompt, *, stream: Literal[False] = False, **settings: Unpack[OneGenerateKeywords]
     ) -> Awaited: ...
     @overload
     def agenerate(
@@ -124,7 +128,9 @@ class Engine:
         self, prompt: Prompt | Prompts, *, stream: Literal[True], **settings: Unpack[GenerateKeywords]
     ) -> AsyncStream: ...
     @overload
-    def agenerate(self, prompt: Prompt | Prompts, *, stream: bool, **settings: Unpack[GenerateKeywords]) -> Any: ...
+    def agenerate(
+        self, prompt: Prompt | Prompts, *, stream: bool = False, **settings: Unpack[GenerateKeywords]
+    ) -> Any: ...
     @with_keywords(GENERATE_SETTINGS)
     def agenerate(self, prompt: Any, *, stream: bool = False, **settings: Any) -> Any:
         """`generate` for `await`, or with `stream=True` for `async for`."""
@@ -133,7 +139,7 @@ class Engine:
 
     @overload
     def achat(
-        self, messages: Conversation, *, stream: Literal[False] = False, **settings: Unpack[ChatKeywords]
+        self, messages: Conversation, *, stream: Literal[False] = False, **settings: Unpack[OneChatKeywords]
     ) -> Awaited: ...
     @overload
     def achat(
@@ -145,7 +151,7 @@ class Engine:
     ) -> AsyncStream: ...
     @overload
     def achat(
-        self, messages: Conversation | list[Request], *, stream: bool, **settings: Unpack[ChatKeywords]
+        self, messages: Conversation | list[Request], *, stream: bool = False, **settings: Unpack[ChatKeywords]
     ) -> Any: ...
     @with_keywords(CHAT_SETTINGS)
     def achat(self, messages: Any, *, stream: bool = False, **settings: Any) -> Any:
@@ -181,7 +187,7 @@ class Engine:
 
     @with_keywords(CHAT_SETTINGS)
     def compare(self, prompt: Conversation, adapters: Sequence[Any], **settings: Unpack[ChatKeywords]) -> Comparison:
-        """Chat with each of `adapters` in one batch, None being the base. The answers draw themselves side by side.
+        """Chat with each of `adapters` in one batch, "base" being the base. The answers draw themselves side by side.
 
         Without `max_tokens` they stop at 512 new tokens.
         """

@@ -21,8 +21,13 @@ TABLES = {
 TYPED_DICTS = {
     "EngineKeywords(TypedDict, total=False)": EngineOptions.declared(),
     "ServerKeywords(TypedDict, total=False)": ServerOptions.declared(),
-    "GenerateKeywords(TypedDict, total=False)": GENERATE_SETTINGS,
-    "ChatKeywords(GenerateKeywords, total=False)": ChatInputs.declared(),
+    # With n a call gives a list, so the overloads that give one answer leave it out.
+    "OneGenerateKeywords(TypedDict, total=False)": {
+        name: each for name, each in GENERATE_SETTINGS.items() if name != "n"
+    },
+    "OneChatKeywords(OneGenerateKeywords, total=False)": ChatInputs.declared(),
+    "GenerateKeywords(OneGenerateKeywords, total=False)": {"n": GENERATE_SETTINGS["n"]},
+    "ChatKeywords(OneChatKeywords, total=False)": {"n": GENERATE_SETTINGS["n"]},
     "ClassifyKeywords(TypedDict, total=False)": CLASSIFY_SETTINGS,
     "EmbedKeywords(ClassifyKeywords, total=False)": EmbeddingSettings.declared(),
 }

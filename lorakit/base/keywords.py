@@ -49,10 +49,9 @@ class ServerKeywords(TypedDict, total=False):
     trace_text: bool | None
 
 
-class GenerateKeywords(TypedDict, total=False):
+class OneGenerateKeywords(TypedDict, total=False):
     adapter: str | Mapping[str, float] | None
     images: Any | None
-    n: int | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -71,13 +70,14 @@ class GenerateKeywords(TypedDict, total=False):
     logprobs: bool | None
     prompt_logprobs: bool | None
     top_logprobs: int | None
+    logprobs_mode: str | None
     cache_salt: str | None
     json_schema: Mapping[str, Any] | str | type[Any] | None
     choice: Collection[str] | None
     regex: str | Pattern[str] | None
 
 
-class ChatKeywords(GenerateKeywords, total=False):
+class OneChatKeywords(OneGenerateKeywords, total=False):
     system: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -85,6 +85,14 @@ class ChatKeywords(GenerateKeywords, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
+
+
+class GenerateKeywords(OneGenerateKeywords, total=False):
+    n: int | None
+
+
+class ChatKeywords(OneChatKeywords, total=False):
+    n: int | None
 
 
 class ClassifyKeywords(TypedDict, total=False):

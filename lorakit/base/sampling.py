@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Choice:
     """A token with its scores.
 
-    They are the model's own, before any bias, penalty or temperature.
+    They are the model's own, before any bias, penalty or temperature, unless `logprobs_mode` says otherwise.
     """
 
     token: int

@@ -10,7 +10,7 @@ from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import RequestError
 from lorakit.base.keywords import ChatKeywords
 from lorakit.base.signatures import with_keywords
-from lorakit.base.value_types import BOOLEAN, TEMPLATE_VARIABLES, TEXT, checked_later, number, whole
+from lorakit.base.value_types import BOOLEAN, TEMPLATE_VARIABLES, TEXT, checked_later, choice, number, whole
 
 # Far beyond any use, and small enough that no score overflows float32.
 _LARGEST_ADJUSTMENT = 1e9
@@ -20,6 +20,8 @@ _HIGHEST_TEMPERATURE = 100
 _MOST_STOPS = 256
 _LONGEST_STOP = 1024
 _MOST_ANSWERS = 1024
+# Of chat templates. Clients send these to every model.
+WELL_KNOWN_VARIABLES = ("enable_thinking", "reasoning_effort")
 _CONSTRAINTS = ("json_schema", "choice", "regex")
 
 
@@ -84,6 +86,7 @@ _STOP = ValueType(
     bounds=f"Up to {_MOST_STOPS} strings, of up to {_LONGEST_STOP:,} characters each.",
 )
 _LOGIT_BIAS = ValueType(_parse_logit_bias, "Mapping[int, float] | Mapping[str, float]", in_json=dict[str, Any])
+_LOGPROBS_MODE = choice("raw_logprobs", "processed_logprobs")
 _STOP_TOKENS = ValueType(
     _parse_stop_tokens,
     "Collection[int]",
@@ -272,6 +275,12 @@ class Sampling(RequestSettings):
         whole(0),
         "Also report this many of the likeliest tokens at each position.",
     )
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        _LOGPROBS_MODE,
+        "processed_logprobs scores each new token by the distribution that it was drawn from: after biases, "
+        "penalties, constraints, temperature and the filters. The prompt's scores stay raw.",
+    )
     cache_salt: str | None = setting(
         None,
         TEXT,
@@ -315,6 +324,10 @@ class Sampling(RequestSettings):
         """The names of the settings that hold the answer to a form. Once parsed, there is at most one."""
         return [name for name in _CONSTRAINTS if getattr(self, name) is not None]
 
+    @property
+    def processes_logprobs(self) -> bool:
+        return self.logprobs and self.logprobs_mode == "processed_logprobs"
+
     def end_tokens(self, of_model: frozenset[int]) -> frozenset[int]:
         """The tokens that end this answer."""
         chosen = frozenset(self.stop_token_ids)
@@ -323,6 +336,14 @@ class Sampling(RequestSettings):
 
 GENERATE_SETTINGS = {**Inputs.declared(), **Sampling.declared()}
 CHAT_SETTINGS = {**Inputs.declared(), **ChatInputs.declared(), **Sampling.declared()}
+
+
+def check_setting_names(given: Collection[str], known: Collection[str]) -> None:
+    for name in WELL_KNOWN_VARIABLES:  # transformers takes these as keywords
+        if name in given:
+            example = f'chat_template_kwargs={{"{name}": ...}}'
+            raise RequestError(f"{name} is a variable of the chat template. Give it as {example}.")
+    Checker(RequestError).names("setting", given, known)
 
 
 class Request:

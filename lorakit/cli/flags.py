@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeAlias, get_origin
@@ -13,7 +14,7 @@ import typer
 from lorakit.base.declaration import Setting
 from lorakit.base.errors import RequestError, first_line
 from lorakit.base.options import EngineOptions
-from lorakit.base.settings import DEFAULT_MAX_TOKENS, Sampling
+from lorakit.base.settings import CHAT_SETTINGS, DEFAULT_MAX_TOKENS, ChatInputs, Inputs, Sampling
 
 Command: TypeAlias = Callable[..., None]
 Flags: TypeAlias = dict[str, Any]
@@ -46,6 +47,7 @@ def _engine_flags() -> dict[str, Flag]:
         ),
         **{name: flag_of(option) for name, option in options.items()},
         "adapter_dir": flag_of(replace(options["adapter_dir"], default="./adapters, or else the bundled adapters")),
+        "chat_template_kwargs": flag_of(options["chat_template_kwargs"], "Give them as a JSON object."),
         "draft_adapter": Flag(
             list[str], "NAME=SOURCE: an adapter of the draft model, to guess for the adapter NAME. Can be repeated."
         ),
@@ -67,6 +69,11 @@ def _sampling_flags() -> dict[str, Flag]:
 
 def _scoring_flags() -> dict[str, Flag]:
     return {name: flag_of(setting) for name, setting in Sampling.declared().items() if "logprobs" in name}
+
+
+def _answer_flags() -> dict[str, Flag]:
+    flags = {name: flag_of(CHAT_SETTINGS[name]) for name in ("continue_final_message", "add_generation_prompt")}
+    return {"n": Flag(int, "Give so many answers to each prompt. Answer i has seed + i."), **flags}
 
 
 def flag_group(
@@ -99,6 +106,7 @@ def flag_group(
 
 engine_flags = flag_group("options", "Engine", _engine_flags(), with_variables=True)
 sampling_flags = flag_group("sampling", "Sampling", _sampling_flags())
+answer_flags = flag_group("answers", "Sampling", _answer_flags())
 scoring_flags = flag_group("scoring", "Log-probabilities (these make the output JSON)", _scoring_flags())
 
 
@@ -112,8 +120,21 @@ def sampling_settings(flags: Flags) -> dict[str, Any]:
             raise RequestError("""--logit-bias must be a JSON object, such as '{"504": -100}'.""") from None
     if "json_schema" in flags:
         settings["json_schema"] = _read_schema(flags["json_schema"])
-    Sampling.parse(settings)
+    if "choice" in flags:
+        settings["choice"] = _read_choices(flags["choice"])
+    for group in (Sampling, Inputs, ChatInputs):
+        group.pick(settings)
     return settings
+
+
+def _read_choices(given: list[str]) -> list[str]:
+    """The flag is repeated, or has one JSON list. Nobody constrains an answer to a single string."""
+    if len(given) == 1:
+        with suppress(ValueError, RecursionError):
+            listed = json.loads(given[0])
+            if isinstance(listed, list):
+                return listed
+    return given
 
 
 def _read_schema(given: str) -> object:

@@ -17,6 +17,27 @@ def adapter_named(name: str, known: Collection[str]) -> str | None:
     return None if name in BASE_NAMES and name not in known else name
 
 
+def names_base(argument: str, folder: Path | None) -> bool:
+    """Whether an --adapter is the word "base", with no adapter of that name to load."""
+    places = [Path(), folder] if folder else [Path()]
+    return argument == BASE and not any(is_adapter_folder(place / BASE) for place in places)
+
+
+def names_adapter(argument: str, folder: Path | None) -> bool:
+    """Whether this surely is an adapter. If not, only its files on the hub can tell it from a model."""
+    _, source = parse_adapter(argument, folder)
+    if source != argument:  # it has a name of its own, or was found in the folder
+        return True
+    path = as_path(source)
+    return is_adapter_folder(path) if os.path.lexists(path) else argument == BASE
+
+
+def is_adapter_folder(path: Path) -> bool:
+    from lorakit.lora.checkpoints import holds_adapter  # here, so that --help does not wait for it
+
+    return holds_adapter(path) and not any(path.glob("model*.safetensors"))
+
+
 def parse_adapter(argument: str, folder: Path | None) -> tuple[str, str]:
     """NAME=SOURCE, or a source that is named after its last part. A path may hold "=", as in lr=0.1."""
     name, equals, source = argument.partition("=")

@@ -10,8 +10,9 @@ import lorakit
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
 from lorakit.cli.flags import Flags, flag_name
-from lorakit.cli.naming import adapter_folder, parse_adapter
+from lorakit.cli.naming import adapter_folder, names_base, parse_adapter
 from lorakit.cli.terminal import note
+from lorakit.display.wording import BASE
 
 if TYPE_CHECKING:
     from lorakit.api import Engine
@@ -22,10 +23,7 @@ class Opened:
     engine: Engine
     sources: dict[str, str]  # of the adapters that the flags name, in order
     adapter_dir: Path | None
-
-    @property
-    def first_adapter(self) -> str | None:
-        return next(iter(self.sources), None)
+    names: list[str]  # as `adapter_names` gives them
 
 
 def open_engine(flags: Flags) -> Opened:
@@ -36,7 +34,16 @@ def open_engine(flags: Flags) -> Opened:
         revision = options.get("revision")
         source = f"{model}@{revision}" if revision else model
         sources = {engine.default_adapter: source} | sources
-    return Opened(engine, sources, options["adapter_dir"])
+    return Opened(engine, sources, options["adapter_dir"], adapter_names(flags, engine.default_adapter))
+
+
+def adapter_names(flags: Flags, given_as_model: str | None) -> list[str]:
+    """Those that the flags name, "base" included. A command that uses one takes the first."""
+    folder = adapter_folder(flags.get("adapter_dir"))
+    names = [parse_adapter(argument, folder)[0] for argument in flags.get("adapter", [])]
+    if given_as_model:  # which comes first, unless the base is asked for in its place
+        names.insert(1 if names[:1] == [BASE] else 0, given_as_model)
+    return list(dict.fromkeys(names))
 
 
 def engine_arguments(flags: Flags) -> tuple[str | None, Flags]:
@@ -44,8 +51,9 @@ def engine_arguments(flags: Flags) -> tuple[str | None, Flags]:
     options = dict(flags)
     model = options.pop("model", None)
     folder = adapter_folder(options.get("adapter_dir"))
+    to_load = [argument for argument in options.pop("adapter", []) if not names_base(argument, folder)]
     options |= {
-        "adapters": _sources("--adapter", options.pop("adapter", []), folder),
+        "adapters": _sources("--adapter", to_load, folder),
         "draft_adapters": _sources("--draft-adapter", options.pop("draft_adapter", []), None),
         "adapter_dir": folder,
     }

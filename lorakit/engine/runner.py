@@ -152,7 +152,10 @@ def _batch_span(sequence: Sequence, start: int, stop: int) -> BatchSpan:
 
 
 def _is_masked(sequence: Sequence) -> bool:
-    return sequence.grammar is not None and (sequence.grammar.is_steering or sequence.is_shadow)
+    if sequence.grammar is None:
+        return False
+    # A processed log-probability is a share of what the grammar allows, which only a mask tells.
+    return sequence.grammar.is_steering or sequence.is_shadow or sequence.sampling.processes_logprobs
 
 
 def _plan_sampling(span: Span) -> RequestPlan:

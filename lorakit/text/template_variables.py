@@ -9,6 +9,7 @@ from jinja2.defaults import DEFAULT_NAMESPACE
 from transformers import PreTrainedTokenizerBase
 
 from lorakit.base.errors import LorakitError, RequestError
+from lorakit.base.settings import WELL_KNOWN_VARIABLES
 
 # transformers would take its own arguments for itself. Only `documents` reaches the template.
 _ARGUMENTS = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
@@ -16,8 +17,6 @@ _FUNCTIONS = {*DEFAULT_NAMESPACE, "raise_exception", "strftime_now"}
 _RESERVED = {"messages", "conversations", *_ARGUMENTS, *_FUNCTIONS, *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES}
 _SETTINGS = ("tools", "add_generation_prompt", "continue_final_message")
 
-# Clients send these to every model.
-_WELL_KNOWN = ("enable_thinking", "reasoning_effort")
 _TYPO_LIKENESS = 0.9
 _MOST_COMPARED = 16
 
@@ -35,7 +34,8 @@ def refuse_misspelled(names: Collection[str], source: str) -> None:
 
     A slip in a name that it does read would give the wrong prompt without a word.
     """
-    unread = [name for name in list(names)[:_MOST_COMPARED] if name not in source and name not in _WELL_KNOWN]
+    compared = list(names)[:_MOST_COMPARED]
+    unread = [name for name in compared if name not in source and name not in WELL_KNOWN_VARIABLES]
     if not unread:
         return
     # Words without an underscore may be the template's prose.

@@ -134,7 +134,7 @@ def test_settings_and_the_system_message_reach_the_model(chat, engine):
     result = chat(*script)
     first = engine.chat("One", system="Be brief.", adapter="wide", temperature=0.9, seed=7, max_tokens=9)
     assert result.out == f"{first.text}\n{engine.chat('/usr/bin is what?', adapter='wide', max_tokens=9).text}\n"
-    assert "max_tokens = 9\ntemperature = 0.0 (default)\n" in result.err
+    assert "max_tokens = 9\nmin_tokens = 0 (default)\ntemperature = 0.0 (default)\n" in result.err
 
 
 def test_retry_and_undo_rewrite_the_end_of_the_conversation(chat, sent):

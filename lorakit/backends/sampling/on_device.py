@@ -95,7 +95,7 @@ class _Slice:
         own_logprobs = torch.zeros_like(highest_logits)
         rankings = []
         if any(row.needs_logprobs for row in self._rows):
-            logprobs = logits.log_softmax(1)
+            logprobs = self._reported(logits, scores).log_softmax(1)
             own_logprobs = logprobs.gather(1, tokens[:, None])[:, 0]
             rankings = list(self._rank(logprobs))
         columns = [highest_logits, highest_scores, tokens, own_logprobs]
@@ -108,7 +108,8 @@ class _Slice:
         for count, indices in self._ranked.items():
             for index in indices:
                 tokens = [int(token) for token in islice(numbers, count)]
-                rankings[index] = dict(zip(tokens, islice(numbers, count), strict=True))
+                ranked = zip(tokens, islice(numbers, count), strict=True)
+                rankings[index] = {token: logprob for token, logprob in ranked if logprob > -math.inf}
         return [self._result(index, each, rankings.get(index)) for index, each in enumerate(summaries)]
 
     def _result(self, index: int, summary: _Summary, top: dict[int, float] | None) -> RowResult:
@@ -212,10 +213,8 @@ class _Slice:
 
     def _draw(self, scores: torch.Tensor, rows: list[LogitRow]) -> torch.Tensor:
         """The least exponential noise over weight is a fair draw."""
-        temperatures = [max(row.request.settings.temperature, LEAST_TEMPERATURE) for row in rows]
-        weights = scores - scores.amax(1, keepdim=True)
-        weights.div_(self._column(temperatures)).exp_()
-        is_kept = weights >= self._least_weights(weights, rows)
+        weights = self._tempered(scores, rows).exp_()
+        is_kept = weights >= self._least_weights(weights, rows, _LEAST_WEIGHT)
         noise = torch.ones_like(weights)
         generator = torch.Generator(self._device)
         for own_noise, row in zip(noise, rows, strict=True):
@@ -224,10 +223,32 @@ class _Slice:
             own_noise[: row.request.vocabulary_size].exponential_(generator=generator)
         return torch.where(is_kept, noise.div_(weights), torch.inf).argmin(1)
 
-    def _least_weights(self, weights: torch.Tensor, rows: list[LogitRow]) -> torch.Tensor:
+    def _tempered(self, scores: torch.Tensor, rows: list[LogitRow]) -> torch.Tensor:
+        temperatures = [max(row.request.settings.temperature, LEAST_TEMPERATURE) for row in rows]
+        tempered = scores - scores.amax(1, keepdim=True)
+        return tempered.div_(self._column(temperatures))
+
+    def _reported(self, logits: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """The logits, but for rows that ask for the distribution that their token was drawn from."""
+        processed = [index for index in self._choosing if self._rows[index].request.settings.processes_logprobs]
+        if not processed:
+            return logits
+        indices = self._indices(processed)
+        reported = logits.index_copy(0, indices, scores[indices])
+        drawn = [index for index in processed if self._rows[index].request.settings.temperature > 0]
+        if drawn:
+            indices = self._indices(drawn)
+            rows = [self._rows[index] for index in drawn]
+            tempered = self._tempered(scores[indices], rows)
+            weights = tempered.exp()
+            is_dropped = weights < self._least_weights(weights, rows, floor=0.0)
+            reported[indices] = tempered.masked_fill_(is_dropped, -torch.inf)
+        return reported
+
+    def _least_weights(self, weights: torch.Tensor, rows: list[LogitRow], floor: float) -> torch.Tensor:
         """The lowest weight that top_k, top_p and min_p keep of each row, whose highest is 1."""
         settings = [row.request.settings for row in rows]
-        least = self._column([max(each.min_p, _LEAST_WEIGHT) for each in settings])
+        least = self._column([max(each.min_p, floor) for each in settings])
         if not any(each.top_k > 0 or each.top_p < 1 for each in settings):
             return least
         ordered = weights.sort(dim=1, descending=True).values

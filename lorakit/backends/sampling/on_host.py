@@ -62,6 +62,8 @@ def sample_row(row: LogitRow, logits: Floats) -> RowResult:
         token = best
     else:
         token = int(scores.argmax())
+    if settings.processes_logprobs:
+        return _with_logprobs(token, _processed(scores, settings), settings)
     return _with_logprobs(token, logits, settings) if settings.logprobs else Choice(token)
 
 
@@ -113,8 +115,7 @@ def _draw(scores: Floats, settings: Sampling, seed: int, position: int) -> int:
 
     Noise for every token would cost far more.
     """
-    weights = scores - scores.max()
-    weights /= max(settings.temperature, LEAST_TEMPERATURE)
+    weights = _tempered(scores, settings)
     np.exp(weights, out=weights)
     least = _least_weight(weights, settings)
     if least:
@@ -124,6 +125,22 @@ def _draw(scores: Floats, settings: Sampling, seed: int, position: int) -> int:
     noise = np.random.default_rng([position, seed]).standard_exponential(_RUN_TOKENS + len(runs))
     first = _RUN_TOKENS * _exponential_race(runs, noise[_RUN_TOKENS:])
     return first + _exponential_race(weights[first : first + _RUN_TOKENS], noise)
+
+
+def _tempered(scores: Floats, settings: Sampling) -> Floats:
+    tempered = scores - scores.max()
+    tempered /= max(settings.temperature, LEAST_TEMPERATURE)
+    return tempered
+
+
+def _processed(scores: Floats, settings: Sampling) -> Floats:
+    """Logits of the distribution that `_draw` draws from. A greedy choice has no temperature and no filter."""
+    if settings.temperature == 0:
+        return scores
+    tempered = _tempered(scores, settings)
+    weights = np.exp(tempered)
+    tempered[weights < _least_weight(weights, settings)] = -np.inf
+    return tempered
 
 
 def _exponential_race(weights: Floats, noise: NDArray[np.float64]) -> int:
@@ -163,6 +180,6 @@ def _with_logprobs(token: int, logits: Floats, settings: Sampling) -> Choice:
 def _most_likely(logprobs: Floats, count: int) -> dict[int, float]:
     count = min(count, len(logprobs))
     least = np.partition(logprobs, -count)[-count]
-    candidates = np.flatnonzero(logprobs >= least)
+    candidates = np.flatnonzero((logprobs >= least) & (logprobs > -np.inf))
     ranked = candidates[np.argsort(-logprobs[candidates], kind="stable")[:count]]
     return dict(zip(ranked.tolist(), logprobs[ranked].tolist(), strict=True))

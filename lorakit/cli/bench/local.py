@@ -16,7 +16,7 @@ class EngineTarget:
     def __init__(self, opened: Opened, chat: bool, settings: dict[str, Any]) -> None:
         engine = opened.engine
         self.model = engine.model
-        self.named_adapters = list(opened.sources)
+        self.named_adapters = opened.names
         self._engine = engine
         self._known = engine.adapters
         self._ask = engine.achat if chat else engine.agenerate

@@ -13,6 +13,7 @@ from lorakit.cli.bench.workload import Call
 from lorakit.cli.flags import Flags
 from lorakit.cli.naming import adapter_named
 from lorakit.cli.server_client import ServerClient, error_message
+from lorakit.display.wording import BASE
 
 # An answer may wait long in a busy server's queue, but a run must end even if the server hangs.
 _TIMEOUT = httpx2.Timeout(30, read=600)
@@ -25,7 +26,7 @@ class ServerTarget:
         self.model: str = flags["model"] if "model" in flags else models[0]
         self.url: str | None = server.url
         self.named_adapters: list[str] = flags.get("adapter", [])
-        self._known = [*self.named_adapters, *models[1:]]
+        self._known = [*(name for name in self.named_adapters if name != BASE), *models[1:]]
         self._chat = chat
         self._settings = settings | {"stream": True, "stream_options": {"include_usage": True}}
         limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)  # the load sets its own bound

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TextIO
 
-from lorakit.base.errors import LorakitError, RequestError
+from lorakit.base.errors import GenerationError, LorakitError, RequestError
 from lorakit.base.json_rows import Rows
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit, Request
@@ -39,6 +39,13 @@ class Tally:
     at_default_limit: int = 0
     plain_completions: int = 0  # rows whose prompt went through a template that their training may not have had
     extra_columns: dict[str, None] = field(default_factory=dict)  # as an ordered set
+
+
+def _raise_first_failure(completions: list[Completion]) -> None:
+    """One of several answers fails without raising. Its line must fail, or a later run would not ask again."""
+    for completion in completions:
+        if completion.error:
+            raise GenerationError(completion.error)
 
 
 class Answerer:
@@ -110,13 +117,17 @@ class Answerer:
         if "id" in row.copied:
             record["id"] = row.copied["id"]
         try:
-            completion = await acomplete(prepare)
+            result = await acomplete(prepare)
+            completions = result if isinstance(result, list) else [result]
+            _raise_first_failure(completions)
         except LorakitError as error:
             self._tally.failed += 1
             return record | {"finish_reason": "error", "error": str(error), **row.copied, "version": VERSION}
-        assert isinstance(completion, Completion)
-        self._count(row, completion)
-        return record | record_of(completion) | row.copied | {"version": VERSION, "digests": digests}
+        self._count(row, completions)
+        record |= record_of(completions[0])
+        if isinstance(result, list):  # the row has an n
+            record["answers"] = [record_of(completion) for completion in completions]
+        return record | row.copied | {"version": VERSION, "digests": digests}
 
     def _parse(self, number: int) -> Row:
         return parse_row(self._rows[number], self._settings, self._raw)
@@ -133,10 +144,11 @@ class Answerer:
     def _adapter_names(self) -> set[str]:
         return set(self._core.registry.names())
 
-    def _count(self, row: Row, completion: Completion) -> None:
+    def _count(self, row: Row, completions: list[Completion]) -> None:
         limit = row.settings.get("max_tokens")
-        is_at_limit = completion.finish_reason == "length" and len(completion.token_ids) == limit
-        self._tally.at_default_limit += is_at_limit and isinstance(limit, DefaultLimit)
+        for completion in completions:
+            is_at_limit = completion.finish_reason == "length" and len(completion.token_ids) == limit
+            self._tally.at_default_limit += is_at_limit and isinstance(limit, DefaultLimit)
         self._tally.plain_completions += row.has_plain_completion and row.is_chat
         self._tally.extra_columns |= dict.fromkeys(row.copied.get("extra", ()))
 
@@ -145,6 +157,8 @@ class Answerer:
         if tally.extra_columns:
             names = ", ".join(list(tally.extra_columns)[:_MOST_COLUMNS_LISTED])
             note(f'Copied to "extra", and not shown to the model: {names}.')
+        if "choices" in tally.extra_columns:
+            note('To hold an answer to its "choices", name that column "choice".')
         if tally.plain_completions:
             note(
                 "Plain-text prompts with a completion went through the chat template. "

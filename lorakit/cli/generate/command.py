@@ -14,11 +14,11 @@ from lorakit.base.json_rows import decode, read_rows
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit
 from lorakit.cli.destinations import OutputFile, TraceFile, printing_to, recording, refuse_same_file
-from lorakit.cli.flags import Flags, engine_flags, sampling_flags, sampling_settings, scoring_flags
+from lorakit.cli.flags import Flags, answer_flags, engine_flags, sampling_flags, sampling_settings, scoring_flags
 from lorakit.cli.generate.answer_file import appending, check_output, read_answers, record_of, refuse_if_in_use
-from lorakit.cli.opening import engine_arguments
+from lorakit.cli.opening import adapter_names, engine_arguments
 from lorakit.cli.terminal import note, note_cut, plain_answer
-from lorakit.results import Delta
+from lorakit.results import Completion, Delta
 
 if TYPE_CHECKING:
     from lorakit.cli.generate.answering import Answerer
@@ -28,6 +28,7 @@ _STANDARD_INPUT = Path("/dev/stdin")
 
 
 @scoring_flags
+@answer_flags
 @sampling_flags
 @engine_flags
 def generate(
@@ -52,10 +53,11 @@ def generate(
     trace: TraceFile = None,
     options: Flags,
     sampling: Flags,
+    answers: Flags,
     scoring: Flags,
 ) -> None:
     """Answer one prompt, or a file of requests. Uses the first --adapter unless a request names another."""
-    settings = sampling_settings(sampling | scoring) | _prompt_settings(system, raw, image or [])
+    settings = sampling_settings(sampling | answers | scoring) | _prompt_settings(system, raw, image or [])
     if input_file and prompt is not None:
         raise LorakitError("Give a prompt or --input, not both.")
     inputs = _input_files(prompt, input_file, sampling.get("json_schema"))
@@ -74,7 +76,7 @@ def generate(
     from lorakit.engine.assembly import assemble
 
     with closing(assemble(model, engine_options)) as core:
-        settings["adapter"] = core.intake.default_adapter or next(iter(engine_options.adapters), None)
+        settings["adapter"] = next(iter(adapter_names(options, core.intake.default_adapter)), None)
         if isinstance(work, str):
             _answer_prompt(core, work, settings, raw, output, trace, as_json=any(scoring.values()))
             return
@@ -139,10 +141,16 @@ def _answer_prompt(
     trace: Path | None,
     as_json: bool,
 ) -> None:
-    from lorakit.engine.loop.streams import Stream
+    from lorakit.engine.loop.streams import Stream, complete
 
     # Checked first, so that a refused prompt costs no older file.
     call = core.prepare(prompt, settings, chat=not raw)
+    if call.is_batch:
+        with recording(core, trace), printing_to(output):
+            completions = complete(call)
+            assert isinstance(completions, list)
+            _print_answers(completions, settings["max_tokens"], as_json)
+        return
     with recording(core, trace), printing_to(output), Stream(call) as stream:
         if as_json:
             *_, last = stream
@@ -150,6 +158,24 @@ def _answer_prompt(
             print(json.dumps(record_of(last.completion)))
         else:
             _print_answer(stream, settings["max_tokens"])
+
+
+def _print_answers(completions: list[Completion], max_tokens: int, as_json: bool) -> None:
+    for number, completion in enumerate(completions, 1):
+        if completion.error:
+            raise LorakitError(f"Answer {number} failed: {completion.error}")
+        if as_json:
+            print(json.dumps(record_of(completion)))
+            continue
+        note(f"Answer {number} of {len(completions)}:")
+        whole = Delta(
+            index=0,
+            text=completion.text,
+            reasoning=completion.reasoning or "",
+            token_ids=completion.token_ids,
+            completion=completion,
+        )
+        _print_answer([whole], max_tokens)
 
 
 def _print_answer(deltas: Iterable[Delta], max_tokens: int) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from lorakit.base.checks import as_path
 from lorakit.base.errors import LorakitError
 from lorakit.base.hub import hub_id_of
 from lorakit.base.options import EngineOptions
-from lorakit.base.settings import Sampling
+from lorakit.base.settings import ChatInputs, Sampling
 from lorakit.cli.generate.rows import Row
 from lorakit.engine.core import EngineCore
 from lorakit.text.loading import TEXT_FILES
@@ -37,6 +37,7 @@ class Digester:
 
     def __init__(self, core: EngineCore, options: EngineOptions) -> None:
         self._registry = core.registry
+        self._variables = options.chat_template_kwargs
         stats = core.stats()
         # Other options, such as threads and memory, change only the speed. A run may go on with others.
         self._engine = [stats["dtype"], stats["max_model_len"], options.quantize, options.max_image_tiles]
@@ -49,7 +50,7 @@ class Digester:
         return {
             "input": _digest([columns, images]),
             "model": self._model,
-            "settings": _digest([self._engine, row.is_chat, _chosen_settings(row)]),
+            "settings": _digest([self._engine, row.is_chat, _chosen_settings(row, self._variables)]),
         }
 
     def of_adapter(self, adapter: object) -> str:
@@ -62,13 +63,16 @@ class Digester:
         return _digest(versions)
 
 
-def _chosen_settings(row: Row) -> list[tuple[str, Any]]:
+def _chosen_settings(row: Row, engine_variables: Mapping[str, Any]) -> list[tuple[str, Any]]:
     """Without those at their defaults, so that naming a default changes nothing, and nor does a new setting."""
     sampling = Sampling.pick(row.settings)
     chosen = {name: value for name, value in asdict(sampling).items() if value != _DEFAULT_SAMPLING[name]}
     for name, value in row.settings.items():
-        if name not in _DEFAULT_SAMPLING and name not in ("adapter", "images"):
+        if name not in _DEFAULT_SAMPLING and name not in ("adapter", "images", "chat_template_kwargs"):
             chosen[name] = value
+    variables = {**engine_variables, **ChatInputs.pick(row.settings).chat_template_kwargs}
+    if variables and row.is_chat:
+        chosen["chat_template_kwargs"] = sorted(variables.items())
     return sorted(chosen.items())
 
 

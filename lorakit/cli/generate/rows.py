@@ -1,6 +1,8 @@
 """From a row of a file to a request. A row of a dataset also has the right answer, which the model must not see."""
 
 import difflib
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
@@ -33,6 +35,12 @@ _OTHER_NAMES = {
     "adapter_name": "adapter",
     "lora": "adapter",
     "lora_name": "adapter",
+    "enable_thinking": "chat_template_kwargs",
+    "guided_choice": "choice",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "min_new_tokens": "min_tokens",
+    "num_return_sequences": "n",
     "do_sample": "temperature",
     "temp": "temperature",
     "max_completion_tokens": "max_tokens",
@@ -44,7 +52,9 @@ _OTHER_NAMES = {
     "system_message": "system",
     "system_prompt": "system",
 }
-_TEMPLATE_COLUMNS = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+# Datasets often have these, though they are near misses of "choice" and "min_tokens".
+_ORDINARY_COLUMN = re.compile(r"choices|choice_?[a-e\d]|i?n_tokens")
+_ENDINGS = frozenset({"continue_final_message", "add_generation_prompt"})
 
 
 @dataclass(frozen=True)
@@ -88,26 +98,36 @@ def _row_of(columns: Fields, copied: Fields, shared: Fields, raw: bool) -> Row:
     has_completion = columns.get("completion") is not None
     has_plain_completion = has_completion and isinstance(prompt, str) and not is_messages
 
+    own = _take_settings(columns)
+    settings = dict(shared)
+    if own.keys() & _ENDINGS:  # together they say one thing, so the row's replace those of the flags
+        settings = _without(settings, _ENDINGS)
+    settings |= own
+
     answer: list[Fields] = []
     if is_list_of_objects(prompt):
-        prompt, answer = split_off_answer(clean_messages(prompt))
-    if answer and has_completion and not is_messages:
-        raise RequestError(
-            'The "prompt" ends inside the assistant\'s turn, for the "completion" to continue. '
-            "That is not supported: move the whole turn to the completion."
-        )
+        prompt = clean_messages(prompt)
+        says_how_it_ends = settings.get("continue_final_message") or "add_generation_prompt" in settings
+        if not says_how_it_ends and has_completion and not is_messages and is_assistant(prompt[-1]):
+            settings["continue_final_message"] = True  # as TRL trains on such a row
+        elif not says_how_it_ends:
+            prompt, answer = split_off_answer(prompt)
     copied |= _take_expected(columns, answer)
 
-    own = _take_settings(columns)
     if columns:
         copied["extra"] = columns
     _refuse_misnamed_settings(columns)
 
     is_chat = is_messages or is_list_of_objects(prompt) or bool(answer) or (isinstance(prompt, str) and not raw)
-    settings = dict(shared)
-    if not is_chat or starts_with_system(prompt):
+    if not is_chat:
+        settings = _without(settings, _ENDINGS - own.keys())
+    if "system" not in own and (not is_chat or starts_with_system(prompt)):
         settings.pop("system", None)
-    return Row(prompt, settings | own, is_chat, copied, has_plain_completion)
+    return Row(prompt, settings, is_chat, copied, has_plain_completion)
+
+
+def _without(settings: Fields, names: Collection[str]) -> Fields:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def _take_prompt(columns: Fields) -> tuple[Any, bool]:
@@ -166,6 +186,11 @@ def _take_settings(columns: Fields) -> Fields:
     settings = {name: value for name, value in given.items() if value is not None or name == "adapter"}
     if "tools" in settings:
         settings["tools"] = without_padding(from_json_text(settings["tools"]))
+    variables = settings.get("chat_template_kwargs")
+    if isinstance(variables, dict):  # `datasets` gives each row the variables that any has, as null
+        settings["chat_template_kwargs"] = {name: value for name, value in variables.items() if value is not None}
+        if not settings["chat_template_kwargs"]:
+            del settings["chat_template_kwargs"]
     if "images" in settings:
         settings["images"] = [stored_image(image) for image in as_list(settings["images"])]
     return settings
@@ -175,8 +200,6 @@ def _refuse_misnamed_settings(columns: Fields) -> None:
     for name, value in columns.items():
         if value is None:
             continue
-        if name in _TEMPLATE_COLUMNS and value != {}:
-            raise RequestError(f"The setting {name!r} is not supported.")
         if meant := _setting_like(name):
             raise RequestError(
                 f"The setting {name!r} is not supported. Did you mean {meant!r}? "
@@ -187,6 +210,8 @@ def _refuse_misnamed_settings(columns: Fields) -> None:
 @lru_cache(maxsize=1024)  # the rows of a file have the same columns
 def _setting_like(column: str) -> str | None:
     name = column[:200].strip().lower().replace("-", "_").replace(" ", "_")
+    if _ORDINARY_COLUMN.fullmatch(name):
+        return None
     if name in _OTHER_NAMES:
         return _OTHER_NAMES[name]
     for index in range(len(name) - 1):  # two letters swapped, which difflib counts heavily in a short word

@@ -11,16 +11,18 @@ from typing import Literal
 
 from lorakit.base.checks import Checker, as_path
 from lorakit.base.errors import LorakitError, suggestion
-from lorakit.cli.naming import BASE_NAMES, adapter_named
+from lorakit.cli.naming import adapter_named
 from lorakit.cli.repl import settings
 from lorakit.cli.repl.attachments import read_attachment
 from lorakit.cli.repl.chat_file import OwnFiles, read_chat, save_chat
+from lorakit.cli.repl.comparing import split_names
 from lorakit.cli.repl.conversation import Turn
 from lorakit.cli.repl.session import Session, excerpt
-from lorakit.cli.terminal import note
-from lorakit.display.wording import BASE, adapter_label, counted
+from lorakit.cli.terminal import note, plain_answer
+from lorakit.display.wording import adapter_label, counted
 
 _DEFAULT_COLUMNS = 4
+_STAND_IN_QUESTION = "(your question)"
 _KEYS = """\
 Enter sends. Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
 Up recalls, and Ctrl-R searches. Ctrl-C stops an answer, and Ctrl-D leaves."""
@@ -94,7 +96,7 @@ def _reload(session: Session, name: str) -> None:
 
 def _compare(session: Session, argument: str) -> None:
     known = session.responder.adapters()
-    adapters, question = _leading_adapters(argument, known)
+    adapters, question = split_names(argument, known)
     if question:
         before = replace(session.conversation, images=session.attached)
     else:
@@ -108,18 +110,14 @@ def _compare(session: Session, argument: str) -> None:
     session.compare(question, before, adapters)
 
 
-def _leading_adapters(argument: str, known: list[str]) -> tuple[list[str | None], str]:
-    """The names at the start, and the question after them."""
-    adapters = []
-    word, rest = _first_word(argument)
-    while word.rstrip(",:") in (*BASE_NAMES, *known):
-        adapters.append(adapter_named(word.rstrip(",:"), known))
-        argument = rest
-        word, rest = _first_word(argument)
-    hint = suggestion(word, [BASE, *known])
-    if word and not rest and hint:  # a lone word that is nearly a name is no question
-        raise LorakitError(f"There is no adapter named {word!r}.{hint}")
-    return adapters, argument
+def _prompt(session: Session, question: str) -> None:
+    before = replace(session.conversation, images=session.attached)
+    if not question and session.conversation.turns:
+        question = session.conversation.turns[-1].question
+        before = session.conversation.before_last_answer()
+    messages = before.messages(question or _STAND_IN_QUESTION)
+    with plain_answer() as write:
+        write(session.responder.render(messages, before.adapter, settings.of_answer(before.settings, 0)))
 
 
 def _image(session: Session, argument: str) -> None:
@@ -159,6 +157,11 @@ def _retry(session: Session, _: str) -> None:
     is_repeatable = not chosen.get("temperature") or "seed" in chosen
     if is_repeatable and session.conversation.turns[-1] == turn:
         note("The answer is the same. For variety, /set temperature 0.8, with no seed.")
+
+
+def _continue(session: Session, start: str) -> None:
+    turn = _last_turn(session, "go on with")
+    session.ask(turn.question, session.conversation.before_last_answer(), start or turn.answer)
 
 
 def _undo(session: Session, _: str) -> None:
@@ -274,8 +277,10 @@ COMMANDS = {
     "/compare": Command(_compare, "[NAME ...] [QUESTION]", "Answer side by side, by default the last turn", "adapters"),
     "/image": Command(_image, "[FILE | off]", "Attach an image to the next question", "path"),
     "/system": Command(_system, "[TEXT | off]", "Show, set or remove the system message"),
-    "/set": Command(_set, "[NAME [VALUE | default]]", "Show or change sampling settings", "setting"),
+    "/set": Command(_set, "[NAME [VALUE | default]]", "Show or change settings", "setting"),
+    "/prompt": Command(_prompt, "[QUESTION]", "Show the prompt that the model gets, by default the last turn's"),
     "/retry": Command(_retry, "", "Answer the last question again"),
+    "/continue": Command(_continue, "[TEXT]", "Go on with the last answer, or with TEXT in its place"),
     "/undo": Command(_undo, "", "Take back the last question and its answer"),
     "/reset": Command(_reset, "", "Forget the conversation"),
     "/why": Command(_why, "", "Explain the last turn's time and cache use"),

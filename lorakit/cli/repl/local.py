@@ -40,6 +40,9 @@ class LocalResponder:
     def compare(self, messages: Messages, adapters: list[str | None], settings: Settings) -> RenderableType:
         return self._engine.compare(messages, adapters=adapters, **settings)
 
+    def render(self, messages: Messages, adapter: str | None, settings: Settings) -> str:
+        return self._engine.render(messages, adapter=adapter, **settings)
+
     def explain(self, outcome: Outcome) -> str:
         return self._trace.explain(outcome.request_id)
 

@@ -53,6 +53,13 @@ class RemoteResponder:
         table.add_row(*answers)
         return table
 
+    def render(self, messages: Messages, adapter: str | None, settings: Settings) -> str:
+        """A server tells the prompt only with an answer, so it is asked for the shortest."""
+        body = {**settings, "model": adapter or self.model, "messages": messages}
+        body |= {"max_tokens": 1, "min_tokens": 0, "return_prompt_text": True}
+        with self._server.chat(body) as response, self._server.failures_explained():
+            return str(json.loads(response.read())["prompt_text"])
+
     def explain(self, outcome: Outcome) -> str:
         try:
             return self._server.explain(outcome.request_id)

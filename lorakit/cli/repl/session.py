@@ -3,6 +3,7 @@
 import textwrap
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 
 from rich.console import RenderableType
 
@@ -11,6 +12,7 @@ from lorakit.cli.repl.conversation import Conversation, Messages, Settings
 from lorakit.cli.repl.fitting import send_fitted
 from lorakit.cli.repl.responder import Outcome, Pieces, Responder
 from lorakit.cli.repl.screen import answer_writer
+from lorakit.cli.repl.settings import of_answer
 from lorakit.cli.terminal import console, note, note_cut
 from lorakit.display.wording import adapter_label
 
@@ -31,12 +33,27 @@ class Session:
         self.attached = ()
         return conversation
 
-    def ask(self, question: str, before: Conversation) -> None:
-        """Make the conversation `before` and one more turn. If no answer begins, it stays as it is."""
+    def ask(self, question: str, before: Conversation, start: str | None = None) -> None:
+        """Make the conversation `before` and one more turn. If no answer begins, it stays as it is.
+
+        The answer goes on from `start`, if there is one. Of several answers, each takes the place of the one before.
+        """
+        count = int(before.settings.get("n", 1))
+        for index in range(count):
+            if count > 1:
+                note(f"Answer {index + 1} of {count}:")
+            self._ask_once(question, before, start, index)
+
+    def _ask_once(self, question: str, before: Conversation, start: str | None, index: int) -> None:
         with ExitStack() as stack:
 
             def send(messages: Messages, settings: Settings) -> Pieces:
-                return stack.enter_context(self.responder.ask(messages, before.adapter, settings))
+                settings = of_answer(settings, index)
+                if start is not None:
+                    messages = [*messages, {"role": "assistant", "content": start}]
+                    settings |= {"continue_final_message": True, "add_generation_prompt": False}
+                pieces = stack.enter_context(self.responder.ask(messages, before.adapter, settings))
+                return chain([start], pieces) if start else pieces
 
             pieces, sent = send_fitted(before, question, send)
             _say_what_was_dropped(before, sent)
@@ -46,7 +63,7 @@ class Session:
 
     def compare(self, question: str, before: Conversation, adapters: list[str | None]) -> None:
         def send(messages: Messages, settings: Settings) -> RenderableType:
-            return self.responder.compare(messages, adapters, settings)
+            return self.responder.compare(messages, adapters, of_answer(settings, 0))
 
         comparison, sent = send_fitted(before, question, send)
         _say_what_was_dropped(before, sent)

@@ -7,7 +7,7 @@ from typing import Any
 from lorakit.base.checks import Checker
 from lorakit.base.errors import RequestError
 from lorakit.base.events import TaskName
-from lorakit.base.settings import CHAT_SETTINGS, ChatInputs, Inputs, Request, Sampling
+from lorakit.base.settings import CHAT_SETTINGS, ChatInputs, Inputs, Request, Sampling, check_setting_names
 from lorakit.text.messages import Conversation, choose_ending, image_list, parse_conversation
 from lorakit.text.tools import ToolSet, parse_tool_set
 
@@ -54,7 +54,7 @@ def parse_item(prompt: object, settings: Mapping[str, Any], chat: bool, variable
     if isinstance(prompt, Request):
         settings = {**settings, **overrides_of(prompt)}
         prompt = prompt.prompt
-    _check.names("setting", settings, CHAT_SETTINGS)
+    check_setting_names(settings, CHAT_SETTINGS)
     sampling = Sampling.pick(settings)
     inputs = Inputs.pick(settings)
     images = image_list(inputs.images)
