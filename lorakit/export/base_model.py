@@ -16,6 +16,7 @@ from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.export.shards import StoredTensor, list_tensors, row_slices
 from lorakit.lora.base import Base, Modules, Target, plain_name
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.wrong_base import describe_wrong_base
 from lorakit.models.checkpoint import weight_files
 from lorakit.models.config import read_config
@@ -102,7 +103,7 @@ class BaseModel:
             tied=any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config)),
             image_sites=frozenset(target.site for target in tower if self.has_vision),
         )
-        return Base(self._identity(), self.config.model_type, modules, torch.float32)
+        return Base(self._identity(), self.config.model_type, modules, torch.float32, Capabilities())
 
     def with_weights(self) -> Base:
         """The outline, with what only the weights show."""

@@ -3,6 +3,7 @@
 The bases come from llama.cpp's converter, so nothing of ours can cancel a mistake in the adapters.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -54,12 +55,19 @@ def bases(tmp_path_factory):
     folders = {family: tmp_path_factory.mktemp(family) for family in FAMILIES}
     for family, folder in folders.items():
         if family in VISION:
-            tiny_vision.Model(folder, VISION[family])
+            make_vision_model(folder, VISION[family])
         else:
             tiny.make_model(folder, family, **SHAPE | SPECIAL.get(family, {}))
     script = Path(__file__).with_name("llama_cpp_bases.py")
     subprocess.run([sys.executable, script, os.environ["LLAMA_CPP_SOURCE"], *folders.values()], check=True)
     return folders
+
+
+def make_vision_model(folder, family):
+    tiny_vision.Model(folder, family)
+    text_config = json.loads((folder / "config.json").read_text())["text_config"]
+    if text_config["model_type"] == "llama":  # the converter goes by this field, which published models have
+        tiny.edit_json(folder / "config.json", text_config=text_config | {"architectures": ["LlamaForCausalLM"]})
 
 
 def fresh(family, folder):
