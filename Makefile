@@ -10,7 +10,7 @@ WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types test-agents
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -52,6 +52,10 @@ test-aarch64: build/uv/.installed
 
 test-lm-eval: build/lm-eval/.installed
 	HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 build/lm-eval/bin/python -m pytest tests/lm_evaluation.py
+
+# openai-agents runs its tool loop against the server. ARGS='-m "not real_model"' leaves out SmolLM2-1.7B-Instruct.
+test-agents: build/agents/.installed
+	build/agents/bin/python -m pytest tests/server/with_agents.py $(ARGS)
 
 test-mlx: build/mlx/.installed
 	build/mlx/bin/python -m pytest tests/lora/mlx_itself.py $(ARGS)
@@ -141,6 +145,7 @@ build/uv/.installed:
 
 # Large packages get an environment of their own, on top of the main one.
 build/ray/.installed: REQUIREMENT := ray[serve]>=2.61,<3
+build/agents/.installed: REQUIREMENT := openai-agents>=0.24,<0.25
 build/mlx/.installed: REQUIREMENT := mlx-lm[cpu]>=0.32,<0.33
 build/lm-eval/.installed: REQUIREMENT := lm-eval[api]==0.4.13
 build/%/.installed: $(INSTALLED)

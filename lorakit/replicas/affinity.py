@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from lorakit.display.wording import BASE
 from lorakit.server.service.protocol import Job
 
 # In bytes. Each is a quarter longer than the last, so a few dozen keys find any shared prefix to within a fifth.
@@ -32,7 +33,7 @@ ANYWHERE = RoutingKey(None, [], answers=0)
 
 def routing_key_of(job: Job, base: str) -> RoutingKey:
     """From the prompt as it was sent, since only a replica can tokenise it. A wrong guess costs a hit, no more."""
-    model = None if job.model in ("", "base", base) else job.model
+    model = None if job.model in ("", BASE, base) else job.model
     names = sorted(model) if isinstance(model, dict) else [model]
     adapter = _digest(repr(names).encode()) if model else None
 

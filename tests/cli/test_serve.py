@@ -1,16 +1,20 @@
+import asyncio
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from unittest.mock import Mock
 
 import openai
 import pytest
 import tiny
+import uvicorn
 
 from lorakit import LorakitError
+from lorakit.cli.server_client import ServerClient
 
 
 def is_listening(url):
@@ -91,6 +95,25 @@ def test_sigterm_drains_and_exits_cleanly_under_loraxs_flag_names(tmp_path):
 def test_a_bad_server_flag_is_reported_before_the_model_loads(run):
     result = run("serve", "--port", 0, "--model", "./missing", "--api-key", "")
     assert (result.code, "api_key must be" in result.err) == (1, True)
+
+
+def test_the_model_can_be_an_argument_and_go_by_other_names(run, model, monkeypatch):
+    main_loop = uvicorn.Server.main_loop
+    listed = []
+
+    async def ask_once(server):
+        url = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+        with closing(ServerClient(url, None, None)) as client:
+            listed.extend(await asyncio.to_thread(client.models))
+        server.should_exit = True
+        await main_loop(server)
+
+    monkeypatch.setattr(uvicorn.Server, "main_loop", ask_once)
+    monkeypatch.setenv("LORAKIT_MODEL", "./missing")  # which an argument overrides, as a flag does
+    names = ["--served-model-name", "small", "--served-model-name", "tiny"]
+    assert run("serve", model, "--port", 0, "--adapter-dir", ".", *names).code == 0
+    assert listed == ["small"]
+    assert "given twice" in run("serve", model, "--model", "./other", "--port", 0).err
 
 
 @pytest.mark.real_model

@@ -250,6 +250,18 @@ class TestOnALocalRay:
         assert [each["id"] for each in served.http.get("/v1/models").json()["data"]][1:] == ["first", *sorted(expected)]
         assert served.http.get("/health").status_code == 200
 
+    def test_the_newer_apis_answer_as_on_one_engine(self, served, alone):
+        expected = alone.chat("Hi", adapter="plain", max_tokens=5)
+        asked = {"model": "plain", "temperature": 0}
+        response = served.http.post("/v1/responses", json=asked | {"input": "Hi", "max_output_tokens": 5}).json()
+        assert response["output"][0]["content"][0]["text"] == expected.text
+        asked |= {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
+        counted = served.http.post("/v1/messages/count_tokens", json=asked).json()
+        lines = served.http.post("/v1/messages", json=asked | {"stream": True}).text.splitlines()
+        start, *later = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
+        assert start["message"]["usage"]["input_tokens"] == counted["input_tokens"] == expected.prompt_tokens
+        assert "".join(event.get("delta", {}).get("text", "") for event in later) == expected.text
+
     def test_every_port_is_on_loopback(self, served):
         listening = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
         assert {each.pid for each in listening} >= {each.pid for each in processes("engines")} != set()

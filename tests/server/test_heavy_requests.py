@@ -111,8 +111,10 @@ def test_a_server_that_gives_up_stops_its_preparations_with_a_503(serve, slow_pr
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "user": PADDING}),
         ("/tokenize", {"inputs": PADDING}),
         ("/v1/unload_lora_adapter", {"lora_name": "wide", "lora_int_id": PADDING}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1, "user": PADDING}),
+        ("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": PADDING}]}),
     ],
-    ids=["openai", "tgi", "admin"],
+    ids=["openai", "tgi", "admin", "responses", "anthropic"],
 )
 def test_the_server_answers_while_a_large_body_is_parsed(serve, monkeypatch, path, body):
     served, began, released = serve(), threading.Event(), threading.Event()

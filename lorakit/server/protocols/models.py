@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Request, Response
 
 from lorakit.base.errors import UnknownAdapterError, suggestion
+from lorakit.display.wording import BASE
 from lorakit.server.http.access import BEARER, X_API_KEY
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.json_chunks import LazyList
@@ -44,7 +45,7 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def model(name: str, http: Request) -> Response:
         entries = await entries_by_name()
-        if name == "base":
+        if name == BASE:
             entries.setdefault(name, next(iter(entries.values())))
         if name not in entries:
             raise UnknownAdapterError(f"There is no model named {name[:200]!r}.{suggestion(name, entries)}")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from lorakit.base.errors import AdapterError, OptionError
 from lorakit.base.hub import hub_id_of
+from lorakit.display.wording import BASE
 from lorakit.engine.core import EngineCore
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.server.options import ServerOptions
@@ -52,7 +53,7 @@ class Catalog:
             return self._core().intake.default_adapter
         if model in self._base_names and model not in self._registry.entries:
             return None
-        if model == "base" and not self._is_taken(model):
+        if model == BASE and not self._is_taken(model):
             return None
         return await self.name_for(model)
 

@@ -22,5 +22,7 @@ def error_reply(failure: Failure) -> tuple[int, Json]:
     if isinstance(cause, ContextOverflowError):
         # This API has no code for it, so clients look for these words, and then shorten their history.
         message = f"prompt is too long: {cause.prompt_tokens} tokens > {cause.limit - 1} maximum. {message}"
-    error = {"type": _ERROR_TYPES.get(failure.status, "invalid_request_error"), "message": message}
+    error: Json = {"type": _ERROR_TYPES.get(failure.status, "invalid_request_error"), "message": message}
+    if failure.field == "thread":  # on this, the `anthropic` package's tool runner goes on without one
+        error["details"] = {"error_code": "thread_unsupported_request"}
     return failure.status, {"type": "error", "error": error}
