@@ -19,6 +19,7 @@ async def right(engine: Engine, streaming: bool) -> None:
     for delta in engine.chat("a", stream=True):
         assert_type(delta.text, str)
     engine.chat("a", stream=streaming)
+    engine.chat("a", n=2, choice=["yes", "no"], chat_template_kwargs={"enable_thinking": False})[1].text.upper()
     engine.serve(api_key=["a", "b"])
 
 

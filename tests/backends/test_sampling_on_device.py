@@ -61,6 +61,29 @@ def test_a_mixed_step_chooses_as_the_host_does():
             assert got.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-5)
 
 
+@pytest.mark.parametrize("filters", [{}, {"temperature": 0.7}, {"temperature": 1.3, "top_k": 9, "top_p": 0.8}])
+def test_processed_logprobs_are_the_hosts(filters):
+    settings = {"logprobs_mode": "processed_logprobs", "top_logprobs": WIDTH, "logit_bias": {5: 1.5}, **filters}
+    requests = [request(**settings), request(logprobs=True), request(size=35, grammar=only(2, 20, 30), **settings)]
+    rows = [row_of(each) for each in requests]
+    logits = logits_of(len(rows))
+    for got, line, row in zip(sample_rows(logits, rows), logits.cpu().numpy(), rows, strict=True):
+        expected = on_host.sample_row(row, line[: row.request.vocabulary_size])
+        assert got.top_logprobs == pytest.approx(expected.top_logprobs, abs=1e-5)
+        assert got.top_logprobs is None or got.top_logprobs[got.token] == got.logprob
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_min_tokens_bars_end_tokens_unless_nothing_else_fits(temperature):
+    eager = request(min_tokens=5, logit_bias={8: 100, 12: 50}, temperature=temperature)  # it has 4 tokens
+    cornered = request(min_tokens=5, grammar=only(8), temperature=temperature)
+    eager.end_tokens = cornered.end_tokens = frozenset({8, WIDTH + 1})
+    rows = [row_of(eager), row_of(eager, drafts=(6,)), row_of(cornered)]
+    logits = logits_of(len(rows))
+    assert [each.token for each in sample_rows(logits, rows)] == [12, 8, 8]
+    assert [each.token for each in map(on_host.sample_row, rows, logits.cpu().numpy())] == [12, 8, 8]
+
+
 def test_slices_bound_the_memory_and_change_no_result(monkeypatch):
     class Largest(TorchDispatchMode):
         elements = 0

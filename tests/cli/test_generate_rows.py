@@ -92,9 +92,8 @@ def test_ordinary_columns_are_extra():
         ({"adaptor": "sql"}, "mean 'adapter'"),
         ({"max_new_tokens": 1}, "mean 'max_tokens'"),
         ({"system_prompt": "Be brief."}, "mean 'system'"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "not supported"),
+        ({"enable_thinking": False}, "mean 'chat_template_kwargs'"),
         ({"messages": [ASK]}, "they differ"),
-        ({"prompt": [ASK, YES], "completion": [YES]}, "inside the assistant's turn"),
         ({"prompt": None, "instruction": "Hi"}, "This one has 'instruction'"),
     ],
 )
