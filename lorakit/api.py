@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, Unpack, overload
 
 from lorakit.base.errors import ClosedError
+from lorakit.base.events import TaskName
 from lorakit.base.hooks import Hook
 from lorakit.base.keywords import (
     ChatKeywords,
@@ -225,6 +226,10 @@ class Engine:
     def adapters(self) -> list[str]:
         """The names that requests can use: those loaded, and those in `adapter_dir` that fit the model."""
         return self._core.registry.names()
+
+    def task_of(self, adapter: str | None) -> TaskName:
+        """What an adapter is for, or with None the base: "generate", "classify" or "embed"."""
+        return self._core.capabilities(adapter).main_task
 
     @property
     def model(self) -> str:

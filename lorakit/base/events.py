@@ -28,13 +28,14 @@ class AdmitEvent(Event):
     reusable_tokens: int  # the most that could have been cached: whole blocks that need no logits
     missed_key: str | None  # of the first block that could have been cached and was not
     prefix_caching: bool
-    scores_prompt: bool  # prompt_logprobs needs the whole prompt computed
+    scores_prompt: bool  # prompt_logprobs or mean pooling needs the outputs of the prompt's tokens
     adapter_version: str | None  # names the adapter's content
     salt: str | None  # a digest of cache_salt
     queue_seconds: float  # since it was submitted or preempted, less any wait for its adapter
     adapter_load_seconds: float  # reading its adapter: before it was submitted, or while it waited
     image_positions: tuple[int, ...] = ()  # the first token that depends on each image
     image_digests: tuple[str, ...] = ()  # of their pixels
+    task: TaskName = "generate"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -48,6 +48,12 @@ class ServerClient:
             adapters = [str(model["id"]) for model in listed[1:] if model.get("parent", base) is not None]
         return [base, *adapters]
 
+    def task_of(self, name: str) -> str | None:
+        """None if the server does not say."""
+        with self.failures_explained():
+            listed = _accepted(self._client.get("/v1/models")).json()["data"]
+            return next((model.get("task") for model in listed if model["id"] == name), None)
+
     @contextmanager
     def chat(self, body: dict[str, Any]) -> Iterator[httpx2.Response]:
         with ExitStack() as stack:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorakit.backends.protocol import Floats
+from lorakit.base.checks import Checker
+from lorakit.base.errors import RequestError
 from lorakit.base.events import TaskName
 from lorakit.base.hooks import Hooks
 from lorakit.base.options import Source
@@ -82,7 +84,9 @@ class EngineCore:
 
     def capabilities(self, adapter: str | None) -> Capabilities:
         """What an adapter is for, or with None the base. Reads the adapter if need be."""
-        return self.model.capabilities if adapter is None else self.registry.resolve(adapter).capabilities
+        if adapter is None:
+            return self.model.capabilities
+        return self.registry.resolve(Checker(RequestError).text("adapter", adapter)).capabilities
 
     def load_adapter(
         self,

@@ -10,6 +10,8 @@ from lorakit.lora.checkpoints import holds_adapter
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig
 from lorakit.lora.source import is_run_without_checkpoint, open_source
 
+_MODEL_WEIGHTS = ("model.safetensors.index.json", "model.safetensors")
+
 
 def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source, EngineOptions, str | None]:
     """If `source` is an adapter, it joins those of the options, and the last result is its name there."""
@@ -34,7 +36,10 @@ def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source,
 def _is_adapter(source: Source, options: EngineOptions) -> bool:
     repository = Repository(source, ModelError, options.revision)
     if repository.folder is None:
-        return repository.first_of("config.json", CONFIG_FILE) == CONFIG_FILE
+        if repository.first_of("config.json", CONFIG_FILE) == CONFIG_FILE:
+            return True
+        # A classifier has its labels in a config.json, so that file alone does not make a model.
+        return bool(repository.file(CONFIG_FILE)) and not any(map(repository.file, _MODEL_WEIGHTS))
     # Some trainers save the base's config beside an adapter, so only weights make a folder a model.
     if not any(repository.folder.glob("model*.safetensors")):
         is_awaited = options.watch and not repository.file("config.json")

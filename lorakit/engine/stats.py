@@ -25,6 +25,7 @@ def gather_stats(
     vision_bytes = model.vision.weight_bytes if model.vision else 0
     return {
         "model": model.name,
+        "task": model.capabilities.main_task,
         "backend": backend.name,
         "cpu_level": getattr(backend, "level", None),
         "threads": getattr(backend, "threads", None),

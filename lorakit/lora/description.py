@@ -5,12 +5,19 @@ import re
 from collections import defaultdict
 from typing import Any
 
+import torch
+
 from lorakit.base.errors import AdapterError
+from lorakit.base.events import TaskName
 from lorakit.base.hub import ModelIdentity
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, shapes_of
-from lorakit.lora.keys import SavedModule, kinds_of, sort_keys
+from lorakit.lora.keys import SavedModule, kinds_of, sort_keys, split_classifier_head
 from lorakit.lora.source import AdapterSource, errors_about, text_files
+from lorakit.lora.tasks.classifier import ClassifierConfig, labels_for
+from lorakit.lora.tasks.files import TASK_FILES
+from lorakit.lora.tasks.pooling import has_pooling_files, read_pooling
+from lorakit.lora.tasks.reading import model_fields
 from lorakit.lora.updates import checked_bits
 from lorakit.lora.wrong_base import describe_wrong_base
 
@@ -30,6 +37,7 @@ def summarize(source: AdapterSource, model: str | None, allow_unknown_fields: bo
     wrong_base = describe_wrong_base(config, ModelIdentity.of(model)) if model else None
     return {
         "path": str(source.weights_path),
+        "task": _task(source, config, modules),
         "kind": ["rsLoRA" if config.rank_stabilised else "LoRA", *kinds_of(modules, config)],
         "base": config.base_name,
         "ranks": sorted({config.rank_of(name) for name in adapted}),
@@ -54,7 +62,43 @@ def describe(source: AdapterSource, model: str | None, allow_unknown_fields: boo
     description["scales"] = sorted({config.scale_of(name) for name in norms})
     description["own_files"] = list(text_files(source.repository))
     description["update_norms"] = _by_layer(norms)
+    if description["task"] != "generate":
+        _describe_task(description, source, config, tensors)
     return description
+
+
+def _task(source: AdapterSource, config: AdapterConfig, modules: list[SavedModule]) -> TaskName:
+    _, head = split_classifier_head(modules)
+    if config.task or head:
+        return config.task or "classify"
+    return "embed" if source.repository and has_pooling_files(source.repository) else "generate"
+
+
+def _describe_task(description: Description, source: AdapterSource, config: AdapterConfig, tensors: Tensors) -> None:
+    """What the adapter's own files say. Where they are silent, its base's will count."""
+    repository = source.repository
+    description["own_files"] += [name for name in TASK_FILES if repository and repository.file(name)]
+    if description["task"] == "embed":
+        pooling = read_pooling(repository)
+        if pooling and pooling.problem:
+            raise pooling.problem
+        description["pooling"] = pooling.mode if pooling else None
+        description["prompts"] = list(pooling.prompts) if pooling else []
+        return
+
+    _, head = split_classifier_head(sort_keys(shapes_of(tensors), config))
+    if head is None or "weight" not in head.keys:
+        description["suspicious"].append("It is a classifier, but no tensor holds its head, score.weight.")
+        return
+    fields = model_fields(source)
+    outputs = len(torch.atleast_1d(tensors[head.keys["weight"]]))
+    with errors_about(source.label):
+        stated = ClassifierConfig.parse(fields)
+        description["labels"] = list(labels_for(outputs, stated.labels))
+    description["problem_type"] = stated.problem_type
+    if outputs > 1 and not stated.labels:
+        cure = "Save the model's config beside it, with model.config.save_pretrained(folder)."
+        description["suspicious"].append(f"Its labels have no names. {cure}")
 
 
 def _suspicions(norms: dict[str, float], config: AdapterConfig) -> list[str]:

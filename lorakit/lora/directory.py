@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lorakit.base.checks import as_path
 from lorakit.base.errors import AdapterError, OptionError, UnknownAdapterError
+from lorakit.base.events import TaskName
 from lorakit.base.hub import label_of
 from lorakit.base.options import Source
 from lorakit.lora.base import Base
@@ -14,6 +15,8 @@ from lorakit.lora.fit import fit_to_base
 from lorakit.lora.folder_state import FolderState
 from lorakit.lora.links import real_path
 from lorakit.lora.source import AdapterSource, errors_about, open_source
+from lorakit.lora.tasks.capabilities import Capabilities
+from lorakit.lora.tasks.pooling import narrow_tasks
 from lorakit.lora.wrong_base import is_another_model
 
 
@@ -27,6 +30,7 @@ class AdapterDirectory:
         self._allow_unknown_fields = allow_unknown_fields
         # Each adapter's files when it was last checked, and why it was refused if it was.
         self._checked: dict[str, tuple[FolderState | None, str | None]] = {}
+        self.tasks: dict[str, TaskName] = {}  # of those that have been found to fit
 
     def names(self) -> list[str]:
         return sorted(entry.name for entry in self.folder.glob("[!.]*") if holds_adapter(entry))
@@ -45,6 +49,7 @@ class AdapterDirectory:
         refusals = {name: self._refusal(name, base) for name in self.names()}
         for deleted in self._checked.keys() - refusals.keys():
             self._checked.pop(deleted, None)
+            self.tasks.pop(deleted, None)
         return refusals
 
     def opener(self, name: str, base: Base) -> partial[AdapterSource]:
@@ -74,16 +79,17 @@ class AdapterDirectory:
             return str(error)
         state, refusal = self._checked.get(name, (None, None))
         if state != source.state:
-            refusal = self._check_fit(source, base)
+            refusal = self._check_fit(name, source, base)
             self._checked[name] = source.state, refusal
         return refusal
 
-    def _check_fit(self, source: AdapterSource, base: Base) -> str | None:
+    def _check_fit(self, name: str, source: AdapterSource, base: Base) -> str | None:
         try:
             config = source.config(self._allow_unknown_fields)
             shapes = source.shapes()
             with errors_about(source.weights_path):
-                fit_to_base(shapes, config, base)
+                fit = fit_to_base(shapes, config, base)
         except AdapterError as error:
             return str(error)
+        self.tasks[name] = Capabilities(narrow_tasks(fit.tasks, source.repository)).main_task
         return None

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from lorakit.base.checks import Checker, as_path
 from lorakit.base.errors import AdapterError, UnknownAdapterError, log, suggestion, warn
-from lorakit.base.events import AdapterEvent, short
+from lorakit.base.events import AdapterEvent, TaskName, short
 from lorakit.base.hooks import Hooks
 from lorakit.display.wording import BASE
 from lorakit.lora.directory import AdapterDirectory
@@ -71,6 +71,13 @@ class AdapterRegistry:
         loaded = [name for name, entry in list(self.entries.items()) if not self._is_deleted(name, entry)]
         fitting = [name for name, refusal in self._directory_refusals().items() if refusal is None]
         return sorted({*loaded, *fitting})
+
+    def known_task(self, name: str) -> TaskName | None:
+        """What one of the `names` is for. It reads no file."""
+        entry = self.entries.get(name)
+        if entry:
+            return entry.version.capabilities.main_task
+        return self._directory.tasks.get(name) if self._directory else None
 
     def refusals(self) -> dict[str, str]:
         """Why each of the directory's other adapters cannot be used. The reasons hold this machine's paths."""

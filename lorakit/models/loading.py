@@ -1,6 +1,8 @@
 """Opens a base model: its config, its tokenizer, its end tokens and its weights."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -151,13 +153,14 @@ def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, o
 
     backend = reference_backend(options, checkpoint.main_dtype)
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
-            config=config,
-            dtype=backend.dtype,
-            attn_implementation="eager",
-            output_loading_info=True,
-        )
+        with without_load_report():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder,
+                config=config,
+                dtype=backend.dtype,
+                attn_implementation="eager",
+                output_loading_info=True,
+            )
         model, report = loaded
         if report["missing_keys"]:
             missing = min(report["missing_keys"])
@@ -166,3 +169,18 @@ def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, o
     except Exception as error:
         cause = Detail(first_line(error))
         raise ModelError(repository.label, " cannot run: ", cause, ".") from error
+
+
+@contextmanager
+def without_load_report() -> Iterator[None]:
+    """transformers warns of a classifier's head that is missing or left over, where we bring it ourselves."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_kept)

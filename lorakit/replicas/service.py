@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
 from lorakit.base.errors import AdapterError, ClosedError, first_line, log
+from lorakit.base.events import TaskName
 from lorakit.replicas.affinity import RoutingKey, routing_key_of
 from lorakit.replicas.calls import Replicas, time_limit
 from lorakit.replicas.changes import Change, ChangeSet
@@ -73,6 +74,10 @@ class ReplicaService:
     async def adapters(self) -> list[str]:
         names: list[str] = await self._replicas.ask_one("adapters")
         return names
+
+    async def adapter_tasks(self) -> dict[str, TaskName | None]:
+        tasks: dict[str, TaskName | None] = await self._replicas.ask_one("adapter_tasks")
+        return tasks
 
     async def load(self, name: str, source: str | None, replace: bool) -> None:
         await _to_the_end(self._change("lead_load", name, source, replace))

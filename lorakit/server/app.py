@@ -20,12 +20,13 @@ from lorakit.server.protocols.admin import ADMIN
 from lorakit.server.protocols.anthropic.routes import ANTHROPIC
 from lorakit.server.protocols.models import MODELS
 from lorakit.server.protocols.openai.routes import OPENAI
+from lorakit.server.protocols.pooling.routes import POOLING
 from lorakit.server.protocols.responses.routes import RESPONSES
 from lorakit.server.protocols.tgi.routes import TGI
 from lorakit.server.service.protocol import Service
 
 # A path that none of them has, such as /metrics, takes its key header and its shape of error from the first.
-PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, MODELS, TGI, ADMIN)
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, MODELS, POOLING, TGI, ADMIN)
 
 
 @contextmanager

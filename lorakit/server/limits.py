@@ -10,6 +10,7 @@ MOST_NESTING = 64
 MOST_VALUES = 500_000
 MOST_COPIES = 128  # answers to one prompt
 MOST_ANSWERS = 256  # prompts times copies
+MOST_TEXTS = 2048  # to classify or to embed, as at OpenAI
 MOST_ALTERNATIVES = 20
 # Each takes about 90 bytes until its reply has been sent.
 MOST_LOGPROBS = 4_000_000  # for the prompts of a request, and again for its answers

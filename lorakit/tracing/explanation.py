@@ -67,10 +67,12 @@ def _outcome(history: RequestHistory) -> list[str]:
     finish = history.finish
     if finish is None:
         return [f"{subject} had not finished after {seconds}, where its events end."]
-    tokens = counted(history.generated_tokens or 0, "new token")
+    work = f"for {counted(history.generated_tokens or 0, 'new token')}"
+    if history.admit and history.admit.task != "generate":
+        work = f"to {history.admit.task} {counted(history.prompt_tokens or 0, 'token')}"
     if finish.first_token_seconds is not None:
-        tokens += f", the first after {duration(finish.first_token_seconds)}"
-    outcome = f"{subject} took {seconds} for {tokens}. It ended with {finish.finish_reason!r}."
+        work += f", the first after {duration(finish.first_token_seconds)}"
+    outcome = f"{subject} took {seconds} {work}. It ended with {finish.finish_reason!r}."
     return [outcome, finish.error] if finish.error else [outcome]
 
 

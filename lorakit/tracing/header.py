@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lorakit.base.errors import LorakitError
 
 FORMAT = "lorakit-trace"
-VERSION = 1
+VERSION = 2  # which added the task to an admission
 
 
 class TraceError(LorakitError):

@@ -40,7 +40,11 @@ class CacheMiss:
         rule = f"the cache holds blocks of {block_tokens} tokens, and the last token is computed"
         if not admit.prefix_caching:
             return "Prefix caching is off."
-        if admit.scores_prompt:
+        if admit.scores_prompt and admit.cached_tokens >= admit.reusable_tokens:
+            if admit.task == "embed":
+                return "It pools by the mean, so every token that it pools is computed."
+            if admit.reusable_tokens:
+                return "That is a full hit: the tokens that are scored must be computed."
             return "It asked for prompt_logprobs, and scoring a prompt means computing all of it."
         if admit.reusable_tokens == 0:
             return f"The prompt is too short: {rule}."

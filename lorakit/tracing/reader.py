@@ -72,7 +72,7 @@ class TraceReader:
                     " Upgrade lorakit.",
                 )
             header = TypeAdapter(Header).validate_python(record)
-            if version != VERSION or header.block_tokens < 1:
+            if version not in range(1, VERSION + 1) or header.block_tokens < 1:
                 raise ValueError("its version or block size is wrong")
             dropped = TypeAdapter(NonNegativeInt).validate_python(record.get("dropped", 0))
         except (ValueError, RecursionError) as error:

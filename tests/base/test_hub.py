@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import tiny
+import tiny_tasks
 from huggingface_hub import errors
 
-from lorakit import LorakitError
+from lorakit import LorakitError, LorakitWarning
 from lorakit.base.hub import hub_id_of, is_path
 
 
@@ -87,3 +88,10 @@ def test_an_optional_file_is_absent_only_if_the_hub_or_the_user_says_so(engine, 
     with nullcontext() if loads else pytest.raises(LorakitError, match="status 503"):
         engine.load_adapter("a", "team/wide")
     assert ("a" in engine.adapters) == loads
+
+
+def test_a_classifier_with_its_labels_is_not_taken_for_a_model(make_engine, task_adapters, hub, tmp_path):
+    shutil.copytree(task_adapters["mood"], tmp_path / "models--team--wide" / "snapshots" / ("c" * 40) / "mood")
+    with pytest.warns(LorakitWarning, match="That is an adapter"):
+        engine = make_engine("team/wide/mood")
+    assert engine.classify("x")[0].label in tiny_tasks.LABELS

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import tiny
+import tiny_tasks
 import tiny_vision
 import torch
 
@@ -17,6 +18,7 @@ from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.inputs import InputBuffers
 from lorakit.backends.sampling import on_device
 from lorakit.base.batch import Batch, BatchSpan
+from lorakit.engine.loop.streams import Call, complete
 from lorakit.models import loading
 
 SHORT = tiny.SCORED | {"max_tokens": 3}
@@ -259,3 +261,19 @@ def test_a_step_without_memory_gives_advice_and_the_engine_goes_on(shared, model
             shared.generate([4, 5])
     assert_equals_peft(shared.generate([4, 5], **SHORT | {"max_tokens": 1}), model)
     tiny.assert_nothing_held(shared)
+
+
+def test_classes_and_embeddings_share_a_step_with_an_answer(shared, model, adapters, task_adapters):
+    for name in ("mood", "search"):
+        shared.load_adapter(name, task_adapters[name])
+    core = shared._core
+    tokens = tiny.tokens(5)
+    (answer,) = core.prepare([tokens[:2]], SHORT | {"adapter": "plain"}, chat=False).sequences
+    (classified,) = core.prepare_task("classify", [tokens[:1]], {"adapter": "mood"}).sequences
+    (embedded,) = core.prepare_task("embed", [tokens], {"adapter": "search", "pooling": "mean"}).sequences
+    done = complete(Call(shared, core.driver, [answer, classified, embedded], is_batch=True))
+    assert tiny.distance(done[0], tiny.oracle(model, adapters["plain"])) < TOLERANCE
+    oracle = tiny_tasks.classifier_oracle(model, task_adapters["mood"])
+    assert tiny_tasks.distance([classified.task.result(done[1])], oracle) < TOLERANCE
+    expected = tiny_tasks.pooled(tiny_tasks.embedding_oracle(model, task_adapters["search"]), [tokens], "mean")
+    tiny_tasks.assert_close(embedded.task.result(done[2]), expected[0], TOLERANCE / 10)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+from lorakit import Trace
 from lorakit.cli.main import app
 
 KEPT = Path(__file__).with_name("version-2")
@@ -25,3 +26,12 @@ def test_an_answer_file_is_resumed(tmp_path):
     assert json.loads(again).keys() >= json.loads(failed).keys()
     fields = {name for line in kept for name in json.loads(line)}
     assert fields >= {"version", "digests", "expected", "expected_tool_calls", "extra"}
+
+
+def test_a_trace_explains_requests_that_classify_or_embed():
+    trace = Trace.open(KEPT / "trace-tasks.jsonl")
+    classified, _, last, mean = (trace.explain(event.request_id) for event in trace.events if event.kind == "finish")
+    assert "to classify" in classified
+    assert "to embed" in last
+    assert "That is a full hit" in last
+    assert "It pools by the mean" in mean

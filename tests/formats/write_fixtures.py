@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import tiny
+import tiny_tasks
 import tiny_vision
 import torch
 from safetensors.torch import load_file, save_file
@@ -147,6 +148,16 @@ def write_image_traces(out):
         trace.save(out / "trace-partial.jsonl")
 
 
+def write_task_trace(out):
+    shutil.copytree(FIRST / "base", "decoder")
+    tiny_tasks.make_classifier("decoder", Path("mood"))
+    with Engine("decoder", adapters={"mood": "mood"}) as engine, engine.trace(out / "trace-tasks.jsonl"):
+        engine.classify(tiny.TEXT, adapter="mood")
+        engine.generate(tiny.TEXT, **ONE)
+        for pooling in ("last", "mean"):
+            engine.embed(tiny.TEXT, pooling=pooling)
+
+
 def write_chat(out):
     picture(1, (8, 6)).save("a.png")
     picture(2, (4, 4)).save("b.jpg")
@@ -163,6 +174,14 @@ if __name__ == "__main__":
     (folder := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)  # so that the files name models and adapters by short relative paths
-        for write in (write_base, write_converted, write_requests, write_trace, write_image_traces, write_chat):
+        for write in (
+            write_base,
+            write_converted,
+            write_requests,
+            write_trace,
+            write_image_traces,
+            write_task_trace,
+            write_chat,
+        ):
             if not sys.argv[2:] or write.__name__.removeprefix("write_") in sys.argv[2:]:
                 write(folder)

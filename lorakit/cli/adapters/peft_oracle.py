@@ -1,6 +1,8 @@
 """The log-probabilities that transformers and PEFT give to tokens that lorakit has scored."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from lorakit.cli.adapters.probe_image import ProbeImage
 from lorakit.lora.conversion import convert
 from lorakit.lora.keys import sort_keys
 from lorakit.lora.source import PICKLE_FILE, WEIGHTS_FILE, AdapterSource
+from lorakit.models.loading import without_load_report
 from lorakit.results import Completion
 
 
@@ -26,9 +29,20 @@ def peft_scores(
     allow_unknown_fields: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Of the base, and then of the adapter."""
+    model_class = AutoModelForImageTextToText if probe else AutoModelForCausalLM
+    with in_peft(source, base, allow_unknown_fields, model_class) as (model, folder):
+        base_scores = _scores(model, completions, probe)
+        resize_for(model, source)
+        return base_scores, _scores(PeftModel.from_pretrained(model, folder), completions, probe)
+
+
+@contextmanager
+def in_peft(
+    source: AdapterSource, base: ModelIdentity, allow_unknown_fields: bool, model_class: Any, **options: Any
+) -> Iterator[tuple[Any, Path]]:
+    """The base in transformers, and a folder from which PEFT reads the adapter. A failure inside is PEFT's."""
     repository = Repository(base.name, AdapterError, base.revision)
     repository.file("config.json")  # which pins a hub id to the commit that is in the cache
-    model_class = AutoModelForImageTextToText if probe else AutoModelForCausalLM
     disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -37,10 +51,9 @@ def peft_scores(
         else:
             convert(source, folder, allow_unknown_fields, base.name)
         try:
-            model = repository.open_as(model_class, dtype=torch.float32, attn_implementation="eager")
-            base_scores = _scores(model, completions, probe)
-            _resize_for(model, source)
-            return base_scores, _scores(PeftModel.from_pretrained(model, folder), completions, probe)
+            with without_load_report():
+                model = repository.open_as(model_class, dtype=torch.float32, attn_implementation="eager", **options)
+            yield model, folder
         except Exception as error:
             raise AdapterError(f"lorakit runs this adapter, but PEFT does not: {first_line(error)}.") from error
 
@@ -55,7 +68,7 @@ def _peft_reads_it(source: AdapterSource) -> bool:
     return not any(module.is_renamed for module in modules)
 
 
-def _resize_for(model: Any, source: AdapterSource) -> None:
+def resize_for(model: Any, source: AdapterSource) -> None:
     """PEFT leaves it to its caller to make room for added tokens."""
     embedding = model.get_input_embeddings()
     table = next(name for name, module in model.named_modules() if module is embedding)

@@ -9,9 +9,11 @@ from lorakit.cli.terminal import console, harmless, say
 
 Record = dict[str, Any]
 
+_COMPARED = {"generate": "log-probabilities", "classify": "logits", "embed": "values of embeddings"}
+
 
 def print_list(rows: list[Record]) -> None:
-    fields = ("name", "kind", "base", "ranks", "targets", "bytes")
+    fields = ("name", "task", "kind", "base", "ranks", "targets", "bytes")
     table = Table(*(Column(_heading(name), overflow="fold") for name in fields), box=None)
     for row in rows:
         table.add_row(*(_format(name, row.get(name)) for name in fields))
@@ -24,7 +26,9 @@ def print_list(rows: list[Record]) -> None:
 
 def print_description(description: Record) -> None:
     facts = Table(Column(style="bold"), Column(overflow="fold"), box=None, show_header=False)
-    for name in ("path", "kind", "base", "ranks", "scales", "targets", "parameters", "bytes", "own_files"):
+    names = ["path", "task", "kind", "base", "ranks", "scales", "targets", "parameters", "bytes", "own_files"]
+    names += [name for name in ("labels", "problem_type", "pooling", "prompts") if name in description]
+    for name in names:
         facts.add_row(_heading(name), _format(name, description[name]))
     norms = _norms_table(description["update_norms"])
     console().print(facts, "\nSize of the update (Frobenius norm of scale * B @ A):", norms)
@@ -33,17 +37,21 @@ def print_description(description: Record) -> None:
 
 
 def print_verification(report: Record) -> None:
-    say(f"Compared {report['compared']} log-probabilities on {report['model']} ({report['backend']} backend, float32).")
+    quantity = _COMPARED[report["task"]]
+    say(f"Compared {report['compared']} {quantity} on {report['model']} ({report['backend']} backend, float32).")
     say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
     say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
     rounded = report.get("quantized")
     if rounded:
-        say(
-            f"On an {rounded['kind']} base, log-probabilities move by {rounded['mean_difference']:.2g} on average and "
+        sentences = (
+            f"On an {rounded['kind']} base, {quantity} move by {rounded['mean_difference']:.2g} on average and "
             f"{rounded['largest_difference']:.2g} at most. The adapter itself moves them by "
-            f"{rounded['mean_distance_from_base']:.2g} on average. The likeliest token stays the same at "
-            f"{rounded['same_likeliest_token']:.0%} of the positions."
+            f"{rounded['mean_distance_from_base']:.2g} on average."
         )
+        share = rounded.get("same_likeliest_token")
+        if share is not None:
+            sentences += f" The likeliest token stays the same at {share:.0%} of the positions."
+        say(sentences)
     say(report["verdict"], "green" if report["ok"] else "red")
     for warning in report["warnings"]:
         say(f"Warning: {warning}", "yellow")

@@ -1,7 +1,6 @@
-"""Runs an adapter in lorakit and in PEFT on the same tokens, and compares their log-probabilities."""
+"""Runs an adapter in lorakit and in PEFT on the same tokens, and compares what they give."""
 
 import warnings
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit, Request
 from lorakit.cli.adapters.peft_oracle import peft_scores
 from lorakit.cli.adapters.probe_image import TILES, ProbeImage
+from lorakit.cli.adapters.task_verification import TaskProbe
 from lorakit.engine.assembly import assemble
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import complete
@@ -56,14 +56,21 @@ def compare_with_peft(
         max_image_tiles=TILES,
         allow_unknown_fields=allow_unknown_fields,
     )
+    served = ModelIdentity.of(model, revision)
     # Each engine is closed before the next model loads, so that only one float32 copy is in memory.
     with open_core() as core:
-        backend = core.stats()["backend"]
-        probe = ProbeImage(core.model.vision) if core.model.vision else None
-        completions = _run(core, prompts or _PROMPTS, config, probe)
-    served = ModelIdentity.of(model, revision)
-    ours = torch.cat([_our_scores(completion) for completion in completions])
-    base, theirs = peft_scores(source, served, completions, probe, allow_unknown_fields)
+        about = {"model": model, "backend": core.stats()["backend"], "task": core.capabilities(_ADAPTER).main_task}
+        if about["task"] == "generate":
+            image = ProbeImage(core.model.vision) if core.model.vision else None
+            completions = _run(core, prompts or _PROMPTS, config, image)
+        else:
+            probe = TaskProbe.of(core, _ADAPTER, prompts or _PROMPTS, _trained_tokens(config))
+            ours = probe.in_lorakit(core)
+    if about["task"] == "generate":
+        ours = torch.cat([_our_scores(completion) for completion in completions])
+        base, theirs = peft_scores(source, served, completions, image, allow_unknown_fields)
+    else:
+        base, theirs = probe.in_peft(source, served, allow_unknown_fields)
 
     is_scored = ~ours.isnan()  # Mllama's image token has no score
     difference = float((ours - theirs)[is_scored].abs().max())
@@ -73,18 +80,29 @@ def compare_with_peft(
     wrong_base = describe_wrong_base(config, served)
     report: dict[str, Any] = {
         "ok": matches and has_effect,
-        "verdict": _verdict(matches, has_effect),
+        "verdict": _verdict(matches, has_effect, has_head=about["task"] == "classify"),
         "warnings": [f"{wrong_base} PEFT ran on the same base, so a match does not help."] if wrong_base else [],
         "largest_difference": difference,
         "distance_from_base": float(distances.max()),
         "tolerance": tolerance,
         "compared": len(distances),
-        "model": model,
-        "backend": backend,
+        **about,
     }
     if quantize:
-        effect = float(distances.mean())
-        report["quantized"] = _compare_quantized(open_core, quantize, completions, probe, effect)
+        with open_core(quantize=quantize) as core:
+            if about["task"] == "generate":
+                rounded, agreement = _run_again(core, completions, image)
+            else:
+                rounded = probe.in_lorakit(core)
+                agreement = {}
+        changes = (ours - rounded).abs()
+        report["quantized"] = {
+            "kind": quantize,
+            "largest_difference": float(changes.nan_to_num(0.0).max()),
+            "mean_difference": float(changes.nanmean()),
+            "mean_distance_from_base": float(distances.mean()),
+            **agreement,
+        }
     return report
 
 
@@ -108,10 +126,14 @@ def _generate(core: EngineCore, requests: list[Request], **settings: Any) -> lis
     return completions
 
 
+def _trained_tokens(config: AdapterConfig) -> list[int]:
+    trained = {token for tokens in config.trainable_tokens.values() for token in tokens}
+    return sorted(trained)[:_MOST_TRAINED_TOKENS]
+
+
 def _run(core: EngineCore, prompts: list[str], config: AdapterConfig, probe: ProbeImage | None) -> list[Completion]:
     """Each prompt also gets the tokens without which some kinds of adapter do nothing."""
-    trained = sorted({token for tokens in config.trainable_tokens.values() for token in tokens})
-    inserted = [*config.invocation, *trained[:_MOST_TRAINED_TOKENS]]
+    inserted = [*config.invocation, *_trained_tokens(config)]
     requests = [Request(prompt) for prompt in prompts]
     # PEFT would start an activated LoRA again at an invocation in the answer, and look for a second image.
     banned = list(config.invocation[:1])
@@ -145,41 +167,29 @@ def _our_scores(completion: Completion) -> torch.Tensor:
     return torch.tensor([torch.nan if score is None else score for score in scores])
 
 
-def _verdict(matches: bool, has_effect: bool) -> str:
+def _verdict(matches: bool, has_effect: bool, has_head: bool) -> str:
     if not matches:
         return "It does not match PEFT. If PEFT warned of missing keys, it is PEFT that left part of the adapter out."
+    if not has_effect and has_head:
+        return "It matches PEFT, but its LoRA changes nothing: only its head acts."
     if not has_effect:
         return "It matches PEFT, but changes nothing: it answers as the base does."
     return "It matches PEFT."
 
 
-def _compare_quantized(
-    open_core: Callable[..., closing[EngineCore]],
-    quantize: str,
-    completions: list[Completion],
-    probe: ProbeImage | None,
-    effect: float,
-) -> dict[str, Any]:
-    """The same tokens on the quantised base. `effect` is the adapter's own mean change."""
+def _run_again(
+    core: EngineCore, completions: list[Completion], probe: ProbeImage | None
+) -> tuple[torch.Tensor, dict[str, float]]:
+    """The scores of the same tokens on another engine, and how often its likeliest token is the same."""
     requests = []
     for completion in completions:
         ids = completion.prompt_token_ids + completion.token_ids
         image = probe.image if probe and probe.token in ids else None
         requests.append(Request(ids, images=image))
-    with open_core(quantize=quantize) as core:
-        quantized = _generate(core, requests, max_tokens=0, prompt_logprobs=True, top_logprobs=1)
-
-    exact_scores = torch.cat([_our_scores(completion) for completion in completions])
-    quantized_scores = torch.cat([_our_scores(completion) for completion in quantized])
-    changes = (exact_scores - quantized_scores).abs()
-    is_same = _likeliest_tokens(completions) == _likeliest_tokens(quantized)
-    return {
-        "kind": quantize,
-        "largest_difference": float(changes.nan_to_num(0.0).max()),
-        "mean_difference": float(changes.nanmean()),
-        "mean_distance_from_base": effect,
-        "same_likeliest_token": int(is_same.sum()) / len(is_same),
-    }
+    again = _generate(core, requests, max_tokens=0, prompt_logprobs=True, top_logprobs=1)
+    is_same = _likeliest_tokens(completions) == _likeliest_tokens(again)
+    scores = torch.cat([_our_scores(completion) for completion in again])
+    return scores, {"same_likeliest_token": int(is_same.sum()) / len(is_same)}
 
 
 def _likeliest_tokens(completions: list[Completion]) -> torch.Tensor:

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -105,7 +106,9 @@ def _compare(session: Session, argument: str) -> None:
     if adapters:
         adapters = list(dict.fromkeys([None, *adapters]))
     else:
-        adapters = list(dict.fromkeys([None, before.adapter, *known]))[:_DEFAULT_COLUMNS]
+        candidates = dict.fromkeys([None, before.adapter, *known])
+        chatting = (name for name in candidates if name is None or session.responder.generates(name))
+        adapters = list(islice(chatting, _DEFAULT_COLUMNS))
     note(f"Comparing {', '.join(map(adapter_label, adapters))} on {excerpt(question)}")
     session.compare(question, before, adapters)
 

@@ -29,6 +29,9 @@ class LocalResponder:
     def adapters(self) -> list[str]:
         return self._engine.adapters
 
+    def generates(self, adapter: str) -> bool:
+        return self._engine.task_of(adapter) == "generate"
+
     def check(self, adapter: str) -> None:
         self._engine.render("?", adapter=adapter)  # which loads it
 

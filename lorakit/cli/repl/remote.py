@@ -27,11 +27,16 @@ class RemoteResponder:
     def adapters(self) -> list[str]:
         return self._server.models()[1:]
 
+    def generates(self, adapter: str) -> bool:
+        return self._server.task_of(adapter) in (None, "generate")
+
     def check(self, adapter: str) -> None:
         names = self.adapters()
         if adapter not in names:
             hint = suggestion(adapter, names) or " /adapter lists them."
             raise LorakitError(f"The server has no adapter named {adapter!r}.{hint}")
+        if not self.generates(adapter):
+            raise LorakitError(f"The adapter {adapter!r} can only {self._server.task_of(adapter)}, so it cannot chat.")
 
     @contextmanager
     def ask(self, messages: Messages, adapter: str | None, settings: Settings) -> Iterator[Pieces]:

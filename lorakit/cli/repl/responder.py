@@ -41,6 +41,9 @@ class Responder(Protocol):
 
     def adapters(self) -> list[str]: ...
 
+    def generates(self, adapter: str) -> bool:
+        """False for a classifier or an embedding adapter."""
+
     def check(self, adapter: str) -> None:
         """Raise now if a question to this adapter would fail."""
 

@@ -48,7 +48,9 @@ class Intake:
     def render(self, messages: object, settings: Mapping[str, Any]) -> str:
         item = self.parse(messages, settings, chat=True)
         assert isinstance(item.prompt, Conversation)
-        return render_chat(self.chat_tokenizer_of(item.adapter), item.prompt, item.tool_set).text
+        selection = AdapterSelector(self.registry, self.base).select(item.adapter, None)
+        selection.require("generate")
+        return render_chat(selection.chat_tokenizer, item.prompt, item.tool_set).text
 
     def prepare(
         self, prompt: object, settings: Mapping[str, Any], chat: bool, copies: int, cancelled: threading.Event

@@ -49,7 +49,8 @@ class Reporter:
             reusable_tokens=prefix.reusable_tokens,
             missed_key=short(prefix.missed_key) if prefix.missed_key else None,
             prefix_caching=prefix_caching,
-            scores_prompt=sequence.first_logit_position < len(sequence.tokens) - 1,
+            scores_prompt=_needs_many_outputs(sequence),
+            task=sequence.task.name if sequence.task else "generate",
             adapter_version=short(sequence.lease.digest) if sequence.lease else None,
             salt=None if salt is None else short(hashlib.sha256(salt.encode()).digest()),
             queue_seconds=queue_seconds,
@@ -183,6 +184,12 @@ class Reporter:
 
 def _identity(sequence: Sequence) -> dict[str, Any]:
     return {"request_id": sequence.id, "adapter": sequence.adapter_name}
+
+
+def _needs_many_outputs(sequence: Sequence) -> bool:
+    if sequence.task:
+        return len(sequence.task.positions) > 1
+    return sequence.first_logit_position < len(sequence.tokens) - 1
 
 
 def _image_fields(sequence: Sequence) -> dict[str, Any]:

@@ -109,9 +109,11 @@ class TaskIntake:
         item = self.intake.parse(text, shared, chat=is_conversation)
 
         count = options.truncate_prompt_tokens
+        most_tokens = self.intake.limits.most_tokens
         if count == TO_THE_LIMIT:
-            most_tokens = self.intake.limits.most_tokens
             count = min(most_tokens, own_limit or most_tokens)
+        elif count and count > most_tokens:
+            count = None  # what it would cut does not fit anyway, and is refused without being read
         if count and isinstance(item.prompt, list):
             item = replace(item, prompt=item.prompt[:count])
         elif count and isinstance(item.prompt, str) and item.prompt and not item.images:

@@ -46,4 +46,4 @@ class Capabilities:
         cure = _HOW_TO_ASK[self.main_task]
         if adapter is None and task == "classify":
             cure = "Name an adapter that is a classifier (SEQ_CLS)."
-        raise RequestError(f"{subject} is {self.noun}, so it cannot {task}. {cure}", field="adapter")
+        raise RequestError(f"{subject} is {self.noun}, so it cannot {task}. {cure}", code="wrong_task")

@@ -6,6 +6,7 @@ from typing import Any
 
 from lorakit.base.checks import LARGEST_COUNT, Checker
 from lorakit.base.errors import AdapterError, LorakitError
+from lorakit.base.events import TaskName
 from lorakit.base.files import read_json, read_json_value
 from lorakit.base.hub import Repository
 from lorakit.lora.tasks import files
@@ -45,9 +46,20 @@ class PoolingConfig:
     problem: LorakitError | None = field(default=None, repr=False)
 
 
+def narrow_tasks(tasks: frozenset[TaskName], repository: Repository | None) -> frozenset[TaskName]:
+    """An adapter without a task_type is only for embedding if sentence-transformers saved it."""
+    if "embed" in tasks and repository and has_pooling_files(repository):
+        return frozenset({"embed"})
+    return tasks
+
+
+def has_pooling_files(repository: Repository) -> bool:
+    return bool(repository.file(files.MODULES) or repository.file(files.POOLING))
+
+
 def read_pooling(repository: Repository | None) -> PoolingConfig | None:
     """None if sentence-transformers did not save it."""
-    if repository is None or not (repository.file(files.MODULES) or repository.file(files.POOLING)):
+    if repository is None or not has_pooling_files(repository):
         return None
     try:
         _check_modules(repository)

@@ -26,7 +26,8 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
         # Where the model was given as an adapter, the served names are that adapter's.
         names_the_base = about.model in options.served_model_name
         parents |= dict.fromkeys(options.served_model_name, None if names_the_base else about.model)
-        parents |= dict.fromkeys(await service.adapters(), about.model)
+        tasks = await service.adapter_tasks()
+        parents |= dict.fromkeys(tasks, about.model)
         common = {
             "object": "model",
             "type": "model",
@@ -35,7 +36,11 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
             "owned_by": "lorakit",
             "max_model_len": about.max_model_len,
         }
-        return {name: common | {"id": name, "display_name": name, "parent": parent} for name, parent in parents.items()}
+        entries = {}
+        for name, parent in parents.items():
+            task = tasks.get(name) if parent else about.task
+            entries[name] = common | {"id": name, "display_name": name, "parent": parent, "task": task}
+        return entries
 
     @router.get("/v1/models")
     async def models(http: Request) -> Response:

@@ -26,7 +26,7 @@ class Submitter:
 
     async def _admit(self, exchange: Exchange, make_job: Callable[[], Job]) -> Job:
         job = await exchange.offload(make_job)
-        exchange.take_seats(job.answers)
+        exchange.take_seats(job.seats)
         if not job.chat:
             return job
         images = await exchange.offload(partial(images_in, job.prompts[0]))

@@ -63,6 +63,9 @@ class EngineRun:
 
     def _piece(self, delta: Delta, with_prompt: bool) -> Piece:
         queue_seconds = self.queue_seconds.get(self.ids[delta.index])
+        task = self.inbox.call.sequences[delta.index].task
+        if task and delta.completion:
+            return Piece(delta, queue_seconds=queue_seconds, result=task.result(delta.completion))
         tokens = NO_TOKENS
         if delta.logprobs:
             tokens = self._decoder.decode(delta.token_ids, delta.logprobs, delta.top_logprobs)

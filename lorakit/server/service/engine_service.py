@@ -9,7 +9,7 @@ from functools import partial
 from prometheus_client import Metric
 
 from lorakit.base.errors import ClosedError, GenerationError, LorakitError
-from lorakit.base.events import AdmitEvent, Event, as_row
+from lorakit.base.events import AdmitEvent, Event, TaskName, as_row
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.driver import BROKEN
 from lorakit.engine.loop.streams import Call
@@ -81,6 +81,10 @@ class EngineService:
 
     async def adapters(self) -> list[str]:
         return await asyncio.to_thread(lambda: self._core().registry.names())
+
+    async def adapter_tasks(self) -> dict[str, TaskName | None]:
+        names = await self.adapters()
+        return {name: self._core().registry.known_task(name) for name in names}
 
     async def load(self, name: str, source: str | None, replace: bool) -> None:
         await self._catalog.load(name, source, replace)

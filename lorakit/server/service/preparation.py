@@ -75,6 +75,8 @@ class Preparer:
 
 def _prepare(core: EngineCore, job: Job, adapter: ModelChoice, cancelled: threading.Event) -> Call:
     prompts = job.prompts
+    if job.task != "generate":
+        return core.prepare_task(job.task, prompts, job.settings | {"adapter": adapter}, cancelled=cancelled)
     if job.truncate:
         tokenizer = core.intake.chat_tokenizer_of(adapter).tokenizer
         prompts = [last_tokens(tokenizer, text, job.truncate) for text in prompts]

@@ -6,11 +6,15 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
-from lorakit.results import Delta
+from lorakit.base.events import TaskName
+from lorakit.results import Classification, Delta
+from lorakit.server.limits import MOST_ANSWERS
 from lorakit.server.service.tokens import NO_TOKENS, Tokens, TokenSpans
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+    from lorakit.backends.protocol import Floats
 
 Json: TypeAlias = dict[str, Any]
 # A name of the base or of an adapter, a blend, or None for the default.
@@ -24,6 +28,7 @@ class Job:
     prompts: list[Any]  # texts or lists of token ids, or with `chat` lists of messages
     model: ModelChoice
     settings: Json  # the engine's
+    task: TaskName = "generate"
     chat: bool = False
     copies: int = 1  # each has the seed after that of the one before
     streaming: bool = False  # without it, an answer comes as one piece
@@ -38,6 +43,11 @@ class Job:
     def answers(self) -> int:
         return len(self.prompts) * self.copies
 
+    @property
+    def seats(self) -> int:
+        """OpenAI's clients send more texts to embed than a request may have answers. They end in a step or so."""
+        return self.answers if self.task == "generate" else min(self.answers, MOST_ANSWERS)
+
 
 @dataclass(frozen=True, slots=True)
 class Piece:
@@ -48,6 +58,7 @@ class Piece:
     prompt: Tokens = NO_TOKENS
     prompt_offsets: Sequence[int] | None = None  # where each token starts in a text, if its tokenizer can tell
     queue_seconds: float | None = None
+    result: Classification | Floats | None = None  # of a job that classifies or embeds
 
 
 class Run(Protocol):
@@ -73,6 +84,7 @@ class Run(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Description:
     model: str
+    task: TaskName  # what the base is for
     dtype: str
     device: str
     max_model_len: int
@@ -93,6 +105,9 @@ class Service(Protocol):
     async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans: ...
 
     async def adapters(self) -> list[str]: ...
+
+    async def adapter_tasks(self) -> dict[str, TaskName | None]:
+        """For each of the `adapters`, what it is for, if that is known."""
 
     async def load(self, name: str, source: str | None, replace: bool) -> None:
         """`source` comes from the network. None means where the adapter came from before."""

@@ -1,0 +1,1 @@
+"""The routes that classify and embed, in vLLM's and OpenAI's shapes."""

@@ -1,0 +1,106 @@
+"""The bodies of /classify and /v1/embeddings, and the jobs that they mean."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import field_validator
+
+from lorakit.base.errors import RequestError
+from lorakit.base.events import TaskName
+from lorakit.server.http.json_limits import check_embedded
+from lorakit.server.limits import MOST_TEXTS
+from lorakit.server.protocols.bodies import Items, Name, NeutralValues, StrictModel, without_none
+from lorakit.server.protocols.openai.messages import Message
+from lorakit.server.service.protocol import Job, Json
+from lorakit.text.messages import check_message_count
+
+
+class TextsBody(StrictModel):
+    """Texts or token ids as `input`, or one conversation as `messages`."""
+
+    ignored_fields = frozenset({"user", "request_id"})
+    neutral_values: ClassVar[NeutralValues] = {"priority": 0, "truncation_side": "right"}
+    task: ClassVar[TaskName]
+    setting_names: ClassVar[tuple[str, ...]] = (
+        "cache_salt",
+        "truncate_prompt_tokens",
+        "add_generation_prompt",
+        "chat_template_kwargs",
+        "tools",
+    )
+
+    model: Name | None = None
+    input: str | Items[int] | Items[str] | Items[Items[int]] | None = None
+    messages: Items[Message] | None = None
+    cache_salt: Name | None = None
+    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: Json | None = None
+    tools: Items[Json] | None = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_first(cls, messages: object) -> object:
+        if isinstance(messages, list):
+            check_message_count(len(messages))
+        return messages
+
+    def job(self) -> Job:
+        is_chat = self.messages is not None
+        if is_chat == (self.input is not None):
+            raise RequestError("Give either input or messages.", field="input")
+        if self.add_special_tokens == is_chat:
+            raise RequestError(
+                "A text always gets its tokenizer's special tokens, and a conversation its template's. "
+                "Leave out add_special_tokens, or give token ids.",
+                field="add_special_tokens",
+            )
+        return Job(
+            prompts=[self._conversation()] if is_chat else self._texts(),
+            model=self.model,
+            settings=without_none(self.values_of(self.setting_names)),
+            task=self.task,
+            chat=is_chat,
+        )
+
+    def _conversation(self) -> list[Json]:
+        if not self.messages:
+            raise RequestError("messages is empty. Give at least one.", field="messages")
+        check_embedded(text for message in self.messages for text in message.arguments_texts())
+        return [message.model_dump(exclude_none=True) for message in self.messages]
+
+    def _texts(self) -> list[Any]:
+        match self.input:
+            case []:
+                raise RequestError("input is empty. Give at least one text.", field="input")
+            case [str() | list(), *_] if len(self.input) > MOST_TEXTS:
+                message = f"input has {len(self.input)} texts, and the limit is {MOST_TEXTS}. Send it in parts."
+                raise RequestError(message, field="input")
+            case [str() | list(), *_]:
+                return list(self.input)
+        return [self.input]  # one text, or the token ids of one
+
+
+class ClassifyBody(TextsBody):
+    task = "classify"
+
+    use_activation: bool = True  # without it, `probs` holds the logits
+
+
+class EmbeddingsBody(TextsBody):
+    task = "embed"
+    neutral_values: ClassVar[NeutralValues] = {
+        **TextsBody.neutral_values,
+        # vLLM's
+        "normalize": True,
+        "use_activation": True,
+        "embed_dtype": "float32",
+        "endianness": "native",
+    }
+    setting_names = (*TextsBody.setting_names, "pooling", "dimensions", "prompt_name", "prompt")
+
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    pooling: Name | None = None
+    prompt_name: Name | None = None
+    prompt: str | None = None
