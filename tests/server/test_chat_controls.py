@@ -93,11 +93,6 @@ def test_each_spelling_of_a_constraint_is_enforced(shared, extra, pattern):
     assert re.fullmatch(pattern, shared.openai.completions.create(prompt="Hello", **asking).choices[0].text)
 
 
-def test_tgi_takes_a_regex_as_its_grammar(shared):
-    body = {"inputs": "Hello", "parameters": {"grammar": {"type": "regex", "value": "[0-9]{3}"}}}
-    assert re.fullmatch("[0-9]{3}", shared.post("/generate", body).json()["generated_text"])
-
-
 def test_token_controls_reach_the_engine(agent, script):
     def answer(**fields):
         choice = agent.complete(max_tokens=30, return_token_ids=True, **fields).json()["choices"][0]

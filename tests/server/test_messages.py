@@ -76,6 +76,7 @@ def test_a_replys_blocks_go_back(agent, script, prompts, form):
         {"type": "tool_result", "tool_use_id": content[3].id, "content": [{"type": "text", "text": "Sun"}]},
     ]
     if form == "dicts":
+        results.reverse()  # as when the second tool finishes first
         content = [block.model_dump() for block in content]
     messages = [*HELLO, {"role": "assistant", "content": content}, {"role": "user", "content": results}]
     agent.anthropic.messages.create(**ASKING | {"messages": messages})

@@ -133,8 +133,9 @@ def test_the_hubs_client_generates_streams_and_chats(hub_client, shared):
     assert (last.index, last.generated_text, last.details.input_length) == (7, alone.text, alone.prompt_tokens)
     for grammar in ({"type": "json", "value": FLAG}, {"type": "json", "value": json.dumps(FLAG)}):
         jsonschema.validate(json.loads(hub_client.text_generation("Hello", grammar=grammar)), FLAG)
-    with pytest.raises(huggingface_hub.errors.ValidationError, match="grammar"):
-        hub_client.text_generation("Hello", grammar={"type": "regex", "value": "a+"})
+    assert hub_client.text_generation("Hello", grammar={"type": "regex", "value": "a{3}"}) == "aaa"
+    with pytest.raises(huggingface_hub.errors.ValidationError, match="regex"):
+        hub_client.text_generation("Hello", grammar={"type": "regex", "value": "a("})
     for name in (None, "plain"):
         reply = hub_client.chat_completion(
             [{"role": "user", "content": "Hello"}], model=name, max_tokens=5, temperature=0

@@ -1,5 +1,6 @@
 """Builds a chat's messages from the flat lists of items and blocks that the newer APIs send."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -21,6 +22,7 @@ class _Turn:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     about_result: Json = field(default_factory=dict)  # the call that a tool's turn answers
+    call_number: float = math.inf  # of that call, if the conversation has it
 
     def as_message(self) -> Json:
         message = {"role": self.role, "content": _content(self.parts), **self.about_result}
@@ -36,7 +38,8 @@ class Transcript:
 
     def __init__(self) -> None:
         self._turns: list[_Turn] = []
-        self._tool_names: dict[str, str] = {}  # by the id of the call
+        self._call_count = 0
+        self._calls_by_id: dict[str, tuple[int, str]] = {}  # each call's number, and its tool's name
 
     def add_content(self, role: str, parts: list[Part]) -> None:
         if role in ("system", "developer"):
@@ -50,18 +53,21 @@ class Transcript:
             self._turn_of("assistant").thoughts.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: Json | str) -> None:
-        self._tool_names[call_id] = name
+        self._calls_by_id[call_id] = self._call_count, name
+        self._call_count += 1
         function = {"name": name, "arguments": arguments}
         self._turn_of("assistant").calls.append({"id": call_id, "type": "function", "function": function})
 
     def add_result(self, call_id: str, parts: list[Part]) -> None:
-        about = {"tool_call_id": call_id}
-        if call_id in self._tool_names:  # some templates write the tool's name, and none of the ids
-            about["name"] = self._tool_names[call_id]
-        self._turns.append(_Turn("tool", parts, about_result=about))
+        turn = _Turn("tool", parts, about_result={"tool_call_id": call_id})
+        if call_id in self._calls_by_id:  # some templates write the tool's name
+            turn.call_number, turn.about_result["name"] = self._calls_by_id[call_id]
+        self._turns.append(turn)
 
     def messages(self) -> list[Json]:
-        return [turn.as_message() for turn in self._turns]
+        """Results come in the order of their calls. Most templates write no ids, so a model has only that to go by."""
+        runs = groupby(self._turns, key=lambda turn: turn.role)
+        return [turn.as_message() for _, run in runs for turn in sorted(run, key=lambda turn: turn.call_number)]
 
     def _turn_of(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:

@@ -29,7 +29,7 @@ class Namespace(StrictModel):
     type: Literal["namespace"]
     name: Name
     description: str = ""
-    tools: Items[Annotated[Function, client_tools_only("function")]]
+    tools: Annotated[Items[Annotated[Function, client_tools_only("function")]], Field(min_length=1)]
 
 
 Tool = Annotated[Function | Namespace, Field(discriminator="type"), client_tools_only("function", "namespace")]
