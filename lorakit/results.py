@@ -70,6 +70,7 @@ def as_answer(completion: Completion) -> Answer:
     return Answer(
         adapter=adapter_label(completion.adapter),
         text=completion.text,
+        reasoning=completion.reasoning,
         token_texts=completion.token_texts,
         logprobs=completion.logprobs,
         drafted=completion.drafted,

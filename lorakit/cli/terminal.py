@@ -50,6 +50,25 @@ def plain_answer() -> Iterator[Callable[[str], None]]:
         print(flush=True)
 
 
+class ThoughtPrinter:
+    """Prints a thought dimmed, as it comes. A pipe or a file gets only the answer."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=not sys.stdout.isatty())
+        self._is_open = False
+
+    def write(self, text: str) -> None:
+        if text:
+            self._is_open = True
+            self._console.out(harmless(text), style="dim", end="")
+
+    def close(self) -> None:
+        """Leave a blank line after the thought, if there was one."""
+        if self._is_open:
+            self._is_open = False
+            self._console.out("\n")
+
+
 @contextmanager
 def progress_bar(label: str, total: int, done: int = 0, hidden: bool = False) -> Iterator[Callable[[], None]]:
     """Gives a function that counts one more as done."""

@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.text import Text
 
 from lorakit.display.colors import ALARM
-from lorakit.display.markup import FAINT, Html, aside, join, tag, verbatim, view
+from lorakit.display.markup import FAINT, Html, aside, folded, join, tag, verbatim, view
 from lorakit.display.printable import plain
 from lorakit.display.records import Answer
 from lorakit.display.wording import counted, duration
@@ -42,11 +42,16 @@ def answer_rich(answer: Answer) -> Group:
 
 
 def text_html(answer: Answer, marked_token: int | None = None) -> Html:
-    return verbatim(*map(_run_html, _runs(answer, marked_token)))
+    text = verbatim(*map(_run_html, _runs(answer, marked_token)))
+    if not answer.reasoning:
+        return text
+    return join([folded("Reasoning", verbatim(answer.reasoning)), text])
 
 
 def text_rich(answer: Answer, marked_token: int | None = None) -> Text:
     runs = [plain(run.text, _run_style(run)) for run in _runs(answer, marked_token)]
+    if answer.reasoning:
+        runs.insert(0, plain(f"{answer.reasoning}\n\n", "dim"))
     return Text.assemble(*runs)
 
 

@@ -48,6 +48,11 @@ def verbatim(*children: str) -> Html:
     return tag("div", *children, style=style)
 
 
+def folded(summary: str, *children: str) -> Html:
+    heading = tag("summary", summary, style="cursor:pointer;display:list-item;font-size:12px")
+    return tag("details", heading, *children, style="opacity:.75;margin:4px 0")
+
+
 def chip(label: str, color: str) -> Html:
     dot = tag("span", "● ", style=f"color:{color}")
     return tag("span", dot, label, style="margin-right:12px;font-weight:600")

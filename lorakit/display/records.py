@@ -9,6 +9,7 @@ from typing import NamedTuple
 class Answer:
     adapter: str  # as it is to be shown
     text: str
+    reasoning: str | None = None
     token_texts: list[str] | None  # each token's share of `text`
     logprobs: list[float] | None
     drafted: list[int]  # indices of the tokens that were accepted guesses

@@ -39,7 +39,7 @@ def test_a_file_that_windows_saved_again_is_read(tmp_path, encoding):
         (b"[" * 100_000, "damaged"),
         (b'{"a": "Troms\xf8"}', "UTF-8"),
         (b"[]", "not a saved chat"),
-        ({"version": 2, "more": 1}, "version 2.*Upgrade"),
+        ({"version": 3, "more": 1}, "version 3.*Upgrade"),
         ({"version": "1"}, "version must be a whole number"),
         ({"setings": {}}, "mean 'settings'"),
         ({"settings": {"temperature": -1}}, "temperature must be"),
@@ -59,7 +59,7 @@ def test_a_bad_file_is_refused_with_its_fault(tmp_path, content, message):
         read_chat(path)
 
 
-@pytest.mark.parametrize("content", ["notes", '{"r": 8}', json.dumps(DOCUMENT | {"version": 2})])
+@pytest.mark.parametrize("content", ["notes", '{"r": 8}', json.dumps(DOCUMENT | {"version": 3})])
 def test_saving_replaces_no_other_kind_of_file(tmp_path, content):
     (tmp_path / "other").write_text(content)
     with pytest.raises(LorakitError, match="Choose another name"):

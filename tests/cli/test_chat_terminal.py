@@ -83,7 +83,7 @@ def answering(engine, monkeypatch):
         def dictate(self, *arguments):
             start(self, *arguments)
             pieces = iter(re.findall(r"(?s).{1,5}", text))
-            self.push = lambda token: self._add(next(pieces, ""))
+            self.push = lambda *_, **__: self._add(next(pieces, ""))
 
         monkeypatch.setattr(TextStream, "__init__", dictate)
         return "--url", engine.serve(port=0).url, "--ignore-eos", "--max-tokens", len(text) // 5 + 1

@@ -170,6 +170,16 @@ def write_chat(out):
     lorakit("chat", "--model", "tiled", "--adapter", "photos", stdin="\n".join(script))
 
 
+def write_thoughts(out):
+    """A chat and an answer file with reasoning. The template opens a thought, and the bias closes it early."""
+    shutil.copytree(FIRST / "base", "thinker")
+    Path("thinker/chat_template.jinja").write_text(tiny.TEMPLATE + "<think>")
+    flags = "--model", "thinker", "--device", "cpu", "--max-tokens", 40, "--json-schema", '{"const": 7}'
+    flags += "--logit-bias", '{"266": 4, "1": 3}', "--frequency-penalty", 1
+    lorakit("chat", *flags, stdin=f"3 + 4?\n/save {out}/chat-reasoning.json")
+    lorakit("generate", *flags, "--input", "-", "--output", out / "answers-reasoning.jsonl", stdin='"3 + 4?"')
+
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -182,6 +192,7 @@ if __name__ == "__main__":
             write_image_traces,
             write_task_trace,
             write_chat,
+            write_thoughts,
         ):
             if not sys.argv[2:] or write.__name__.removeprefix("write_") in sys.argv[2:]:
                 write(folder)

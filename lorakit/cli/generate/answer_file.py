@@ -59,6 +59,8 @@ def record_of(completion: Completion) -> Record:
     for asked, given in _ON_REQUEST.items():
         if getattr(completion, asked) is not None:
             names += given
+    if completion.reasoning:
+        names.append("reasoning")
     if completion.tool_calls:
         names.append("tool_calls")
     return {name: getattr(completion, name) for name in names}

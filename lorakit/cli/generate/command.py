@@ -17,7 +17,7 @@ from lorakit.cli.destinations import OutputFile, TraceFile, printing_to, recordi
 from lorakit.cli.flags import Flags, answer_flags, engine_flags, sampling_flags, sampling_settings, scoring_flags
 from lorakit.cli.generate.answer_file import appending, check_output, read_answers, record_of, refuse_if_in_use
 from lorakit.cli.opening import adapter_names, engine_arguments
-from lorakit.cli.terminal import note, note_cut, plain_answer
+from lorakit.cli.terminal import ThoughtPrinter, note, note_cut, plain_answer
 from lorakit.results import Completion, Delta
 
 if TYPE_CHECKING:
@@ -180,8 +180,11 @@ def _print_answers(completions: list[Completion], max_tokens: int, as_json: bool
 
 def _print_answer(deltas: Iterable[Delta], max_tokens: int) -> None:
     completion = None
-    with plain_answer() as write:
+    with plain_answer() as write, closing(ThoughtPrinter()) as thought:
         for delta in deltas:
+            thought.write(delta.reasoning)
+            if delta.text:
+                thought.close()
             write(delta.text)
             completion = delta.completion
     if completion and completion.finish_reason == "length":

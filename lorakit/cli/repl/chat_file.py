@@ -14,8 +14,10 @@ from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
 
 _FORMAT = "lorakit-chat"
-_VERSION = 1
+_VERSION = 2  # which added an answer's reasoning
 _FIELDS = ("format", "version", "model", "adapter", "settings", "messages")
+_MESSAGE_FIELDS = ("role", "content", "adapter")
+_ANSWER_FIELDS = (*_MESSAGE_FIELDS, "reasoning")
 
 _check = Checker(LorakitError)
 
@@ -72,10 +74,11 @@ def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
         messages.append({"role": "system", "content": conversation.system})
     for turn in conversation.turns:
         messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
-        messages.append({"role": "assistant", "content": turn.answer, "adapter": turn.adapter})
+        messages.append(turn.answer_message() | {"adapter": turn.adapter})
+    has_reasoning = any(turn.reasoning for turn in conversation.turns)
     return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION if has_reasoning else 1,  # the oldest that can hold it
         "model": model,
         "adapter": conversation.adapter,
         "settings": conversation.settings,
@@ -139,7 +142,8 @@ def _turn(messages: list[Any], index: int) -> Turn:
         raise LorakitError(f"messages[{index}] has no answer. Remove it, or add one.")
     answer = _content(messages, index + 1, "assistant")
     adapter = _optional_text(f"messages[{index + 1}].adapter", messages[index + 1].get("adapter"))
-    return Turn(question, answer, adapter, images)
+    reasoning = _optional_text(f"messages[{index + 1}].reasoning", messages[index + 1].get("reasoning"))
+    return Turn(question, answer, adapter, images, reasoning)
 
 
 def _content(messages: list[Any], index: int, role: str) -> str:
@@ -153,7 +157,7 @@ def _message(messages: list[Any], index: int, role: str) -> dict[str, Any]:
         raise _check.refuse(name, "an object with a role and a content", message)
     if message.get("role") != role:
         raise _check.refuse(f"{name}.role", repr(role), message.get("role"))
-    _check.names("message field", message, ("role", "content", "adapter"))
+    _check.names("message field", message, _ANSWER_FIELDS if role == "assistant" else _MESSAGE_FIELDS)
     return message
 
 

@@ -18,6 +18,7 @@ from lorakit.cli.repl.attachments import read_attachment
 from lorakit.cli.repl.chat_file import OwnFiles, read_chat, save_chat
 from lorakit.cli.repl.comparing import split_names
 from lorakit.cli.repl.conversation import Turn
+from lorakit.cli.repl.prefill import Prefill
 from lorakit.cli.repl.session import Session, excerpt
 from lorakit.cli.terminal import note, plain_answer
 from lorakit.display.wording import adapter_label, counted
@@ -164,7 +165,8 @@ def _retry(session: Session, _: str) -> None:
 
 def _continue(session: Session, start: str) -> None:
     turn = _last_turn(session, "go on with")
-    session.ask(turn.question, session.conversation.before_last_answer(), start or turn.answer)
+    prefill = Prefill(start) if start else Prefill(turn.answer, turn.reasoning)
+    session.ask(turn.question, session.conversation.before_last_answer(), prefill)
 
 
 def _undo(session: Session, _: str) -> None:

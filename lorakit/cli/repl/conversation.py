@@ -16,6 +16,13 @@ class Turn:
     answer: str
     adapter: str | None
     images: tuple[str, ...] = ()  # of the question, as data URLs
+    reasoning: str | None = None
+
+    def answer_message(self) -> dict[str, Any]:
+        message = {"role": "assistant", "content": self.answer}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        return message
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,11 @@ class Conversation:
             messages.append({"role": "system", "content": self.system})
         for turn in self.turns[self.dropped :]:
             messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
-            messages.append({"role": "assistant", "content": turn.answer})
+            messages.append(turn.answer_message())
         return [*messages, {"role": "user", "content": content_of(question, self.images)}]
 
-    def with_turn(self, question: str, answer: str) -> Self:
-        turn = Turn(question, answer, self.adapter, self.images)
+    def with_turn(self, question: str, answer: str, reasoning: str | None = None) -> Self:
+        turn = Turn(question, answer, self.adapter, self.images, reasoning)
         return replace(self, turns=(*self.turns, turn), images=())
 
     def before_last_answer(self) -> Self:

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from lorakit.cli.naming import parse_adapter
 from lorakit.cli.opening import Opened
 from lorakit.cli.repl.conversation import Messages, Settings
-from lorakit.cli.repl.responder import Outcome, Pieces
+from lorakit.cli.repl.responder import Outcome, Pieces, Thought
 from lorakit.results import Delta
 
 if TYPE_CHECKING:
@@ -71,7 +71,10 @@ class LocalResponder:
 
 def _pieces(deltas: Iterable[Delta]) -> Pieces:
     for delta in deltas:
-        yield delta.text
+        if delta.reasoning:
+            yield Thought(delta.reasoning)
+        if delta.text:
+            yield delta.text
         if done := delta.completion:
             yield Outcome(
                 finish_reason=done.finish_reason,

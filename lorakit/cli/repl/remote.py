@@ -13,7 +13,7 @@ from rich.text import Text
 from lorakit.base.errors import LorakitError, suggestion
 from lorakit.cli.naming import parse_adapter
 from lorakit.cli.repl.conversation import Messages, Settings
-from lorakit.cli.repl.responder import Outcome, Pieces
+from lorakit.cli.repl.responder import Outcome, Pieces, Thought
 from lorakit.cli.server_client import ServerClient
 from lorakit.cli.terminal import harmless
 from lorakit.display.wording import adapter_label
@@ -95,7 +95,11 @@ class RemoteResponder:
                     raise LorakitError(chunk["error"]["message"])
                 for choice in chunk["choices"]:
                     reason = choice["finish_reason"]
-                    if text := choice["delta"].get("content"):
+                    delta = choice["delta"]
+                    if thought := delta.get("reasoning") or delta.get("reasoning_content"):
+                        first_token_seconds = first_token_seconds or seconds
+                        yield Thought(thought)
+                    if text := delta.get("content"):
                         first_token_seconds = first_token_seconds or seconds
                         yield text
                 if usage := chunk.get("usage"):
@@ -114,9 +118,14 @@ class RemoteResponder:
 
 def _cell(pieces: Pieces) -> Text:
     cell = Text()
+    gap = ""
     for piece in pieces:
-        if isinstance(piece, str):
-            cell.append(harmless(piece))
+        if isinstance(piece, Thought):
+            cell.append(harmless(piece.text), style="dim")
+            gap = "\n\n"
+        elif isinstance(piece, str):
+            cell.append(gap + harmless(piece))
+            gap = ""
         elif piece.finish_reason == "length":
             cell.append(f"\nStopped at {piece.new_tokens} new tokens.", style="dim")
     return cell

@@ -33,7 +33,14 @@ class Outcome:
         return ", ".join(parts)
 
 
-Pieces: TypeAlias = Iterator[str | Outcome]  # text as it comes, and last the outcome
+@dataclass(frozen=True)
+class Thought:
+    """A piece of the reasoning."""
+
+    text: str
+
+
+Pieces: TypeAlias = Iterator[Thought | str | Outcome]  # in that order, as they come
 
 
 class Responder(Protocol):

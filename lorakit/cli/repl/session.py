@@ -1,7 +1,7 @@
 """One chat: its conversation, and the asking of questions."""
 
 import textwrap
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
 
@@ -10,10 +10,11 @@ from rich.console import RenderableType
 from lorakit.cli.repl.chat_file import OwnFiles
 from lorakit.cli.repl.conversation import Conversation, Messages, Settings
 from lorakit.cli.repl.fitting import send_fitted
-from lorakit.cli.repl.responder import Outcome, Pieces, Responder
+from lorakit.cli.repl.prefill import Prefill
+from lorakit.cli.repl.responder import Outcome, Pieces, Responder, Thought
 from lorakit.cli.repl.screen import answer_writer
 from lorakit.cli.repl.settings import of_answer
-from lorakit.cli.terminal import console, note, note_cut
+from lorakit.cli.terminal import ThoughtPrinter, console, note, note_cut
 from lorakit.display.wording import adapter_label
 
 _MOST_DROPS_LISTED = 5
@@ -33,7 +34,7 @@ class Session:
         self.attached = ()
         return conversation
 
-    def ask(self, question: str, before: Conversation, start: str | None = None) -> None:
+    def ask(self, question: str, before: Conversation, start: Prefill | None = None) -> None:
         """Make the conversation `before` and one more turn. If no answer begins, it stays as it is.
 
         The answer goes on from `start`, if there is one. Of several answers, each takes the place of the one before.
@@ -44,16 +45,16 @@ class Session:
                 note(f"Answer {index + 1} of {count}:")
             self._ask_once(question, before, start, index)
 
-    def _ask_once(self, question: str, before: Conversation, start: str | None, index: int) -> None:
+    def _ask_once(self, question: str, before: Conversation, start: Prefill | None, index: int) -> None:
         with ExitStack() as stack:
 
             def send(messages: Messages, settings: Settings) -> Pieces:
                 settings = of_answer(settings, index)
                 if start is not None:
-                    messages = [*messages, {"role": "assistant", "content": start}]
+                    messages = [*messages, start.message()]
                     settings |= {"continue_final_message": True, "add_generation_prompt": False}
                 pieces = stack.enter_context(self.responder.ask(messages, before.adapter, settings))
-                return chain([start], pieces) if start else pieces
+                return chain(start.pieces(), pieces) if start else pieces
 
             pieces, sent = send_fitted(before, question, send)
             _say_what_was_dropped(before, sent)
@@ -79,19 +80,25 @@ class Session:
         self.conversation = replace(self.conversation, adapter=adapter)
 
     def _receive(self, pieces: Pieces, question: str, sent: Conversation) -> Outcome | None:
+        reasoning = ""
         said = ""
         outcome = None
         try:
-            with answer_writer() as write:
+            with answer_writer() as write, closing(ThoughtPrinter()) as thought:
                 for piece in pieces:
                     if isinstance(piece, Outcome):
                         outcome = piece
+                    elif isinstance(piece, Thought):
+                        reasoning += piece.text
+                        thought.write(piece.text)
                     else:
+                        thought.close()
                         said += piece
                         write(piece)
         finally:
-            if said or outcome:  # what was shown is part of the conversation, even if it was cut short
-                self.conversation = sent.with_turn(question, said)
+            # What was shown is part of the conversation, even if it was cut short.
+            if reasoning or said or outcome:
+                self.conversation = sent.with_turn(question, said, reasoning or None)
                 self.outcome = outcome
         return outcome
 

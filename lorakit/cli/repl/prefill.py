@@ -1,0 +1,33 @@
+"""The start of an answer, from which /continue has the model go on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lorakit.cli.repl.responder import Pieces, Thought
+from lorakit.text.thoughts.reader import ThoughtReader
+from lorakit.text.thoughts.syntax import SYNTAXES, Phase, ThoughtStart
+
+
+@dataclass(frozen=True)
+class Prefill:
+    text: str
+    reasoning: str | None = None
+
+    def message(self) -> dict[str, Any]:
+        message = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        return message
+
+    def pieces(self) -> Pieces:
+        """As if the model had written it. A text that the user typed may itself open a thought."""
+        if self.reasoning:
+            yield Thought(self.reasoning)
+        text = self.text
+        for syntax in SYNTAXES:
+            if self.text.startswith(syntax.opening):
+                reader = ThoughtReader(ThoughtStart(syntax, Phase.BEFORE))
+                text = reader.push(self.text) + reader.flush()
+                yield Thought(reader.whole())
+        if text:
+            yield text
