@@ -36,6 +36,8 @@ class EngineKeywords(TypedDict, total=False):
 
 
 class ServerKeywords(TypedDict, total=False):
+    served_model_name: str | Collection[str] | None
+    logprobs_mode: str | None
     api_key: str | Collection[str] | None
     admin_key: str | Collection[str] | None
     allow_host: str | Collection[str] | None

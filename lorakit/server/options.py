@@ -11,6 +11,7 @@ from typing import Any
 from lorakit.base.checks import Checker, as_path
 from lorakit.base.declaration import Settings, ValueType, setting
 from lorakit.base.errors import OptionError, install_command
+from lorakit.base.settings import Sampling
 from lorakit.base.value_types import BOOLEAN, number, whole
 
 _LONGEST_NAME = 255
@@ -77,6 +78,11 @@ class ServerOptions(Settings):
         (),
         _one_or_more(_parse_model_name),
         "A name under which clients can ask for the model. Replies and lists show the first in place of its id.",
+    )
+    logprobs_mode: str = setting(
+        Sampling.logprobs_mode,
+        Sampling.declared()["logprobs_mode"].value_type,
+        "The logprobs_mode of requests that give none. Trainers need processed_logprobs.",
     )
     api_key: tuple[str, ...] = setting(
         (),

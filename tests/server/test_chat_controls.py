@@ -134,6 +134,15 @@ def test_chats_give_their_token_ids(shared):
     assert [token for chunk in chunks for token in getattr(chunk.choices[0], "token_ids", [])] == expected.token_ids
 
 
+def test_the_servers_logprobs_mode_is_a_default(serve, shared):
+    def score(served, **fields):
+        return served.complete(logprobs=0, temperature=0.5, seed=1, **fields).json()["choices"][0]["logprobs"]
+
+    served = serve(logprobs_mode="processed_logprobs")
+    assert score(served) == score(shared, logprobs_mode="processed_logprobs") != score(shared)
+    assert score(served, logprobs_mode="raw_logprobs") == score(shared)
+
+
 def text(served, model):
     return served.complete(model=model).json()["choices"][0]["text"]
 

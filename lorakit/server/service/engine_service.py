@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from contextlib import ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 
 from prometheus_client import Metric
@@ -37,6 +37,7 @@ class EngineService:
         if options.served_model_name and core.intake.default_adapter is None:
             stats["model"] = options.served_model_name[0]
         self._description = Description(**{field.name: stats[field.name] for field in fields(Description)})
+        self._default_settings = {"logprobs_mode": options.logprobs_mode}
         self._preparer = Preparer()
         self._base_decoder = TokenDecoder(core.model.chat_tokenizer.tokenizer)
         self._decoding_thread = Workers("decode", threads=1)  # it holds the GIL, so more would be no faster
@@ -60,6 +61,8 @@ class EngineService:
         if self._core().driver.is_broken:
             raise GenerationError(BROKEN)
         adapter = await self._adapter_for(job.model)
+        if job.task == "generate":
+            job = replace(job, settings=self._default_settings | job.settings)
         call = await self._prepare(job, adapter)
 
         model = adapter if isinstance(adapter, str) else self._description.model
