@@ -74,6 +74,14 @@ def _parse_stop_tokens(check: Checker, name: str, value: object) -> tuple[int, .
     return tuple(check.whole("A token id in stop_token_ids", token, 0) for token in value)
 
 
+def _parse_continued_field(check: Checker, name: str, value: object) -> bool | str:
+    """As in transformers, it may name the field of the message that goes on."""
+    if isinstance(value, bool) or (isinstance(value, str) and value in ("content", "reasoning", "reasoning_content")):
+        return value
+    raise check.refuse(name, "true, false or 'reasoning'", value)
+
+
+_CONTINUED_FIELD = replace(BOOLEAN, parse=_parse_continued_field, annotation="bool | str", in_json=bool | str)
 _MAX_TOKENS = replace(whole(0), parse=_parse_max_tokens)
 _TOP_K = replace(whole(0), parse=_parse_top_k)
 _SEED = replace(whole(0), parse=_parse_seed)
@@ -109,7 +117,8 @@ class Inputs(RequestSettings):
     adapter: object = setting(
         None,
         checked_later("str | Mapping[str, float]"),
-        "The name of the adapter that answers, or a dict of names and weights to blend. None is the base model.",
+        "The name of the adapter that answers, or a dict of names and weights to blend. "
+        'None is the base model, and so is "base" unless an adapter has that name.',
         shown="the base model",
         page="adapters.md",
     )
@@ -162,9 +171,9 @@ class ChatInputs(RequestSettings):
         'Variables for the chat template, such as {"enable_thinking": false}. They are added to those of the engine.',
         page="prompts.md",
     )
-    continue_final_message: bool = setting(
+    continue_final_message: bool | str = setting(
         False,
-        BOOLEAN,
+        _CONTINUED_FIELD,
         "Leave the last message open, so that the answer goes on with its text.",
         page="prompts.md",
     )

@@ -43,7 +43,7 @@ def _as_list(adapters: object) -> list[Any]:
         listed = list(adapters)
         if listed:
             return listed
-    raise _check.refuse("adapters", "a list of adapters, with None for the base model", adapters)
+    raise _check.refuse("adapters", 'a list of adapters, with None or "base" for the base model', adapters)
 
 
 class Comparison(list[Completion]):

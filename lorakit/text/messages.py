@@ -11,8 +11,8 @@ from lorakit.text.tools import parse_calls
 Message = dict[str, Any]
 Part = dict[str, Any]  # {"type": "text", "text": ...} or {"type": "image"}
 Content = str | list[Part]
-# Where a prompt ends: in a new turn of the assistant, inside its last message, or after that message.
-Ending = Literal["new turn", "continued", "closed"]
+# Where a prompt ends: in a new turn of the assistant, in its last message's content or thought, or after it.
+Ending = Literal["new turn", "continued", "continued thought", "closed"]
 
 # Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the
 # same limit.
@@ -55,7 +55,7 @@ def parse_conversation(messages: object, system: object, images: list[object]) -
     return Conversation(parsed, [part.pop("image") for part in _image_parts(parsed)])
 
 
-def choose_ending(last: Message, continue_final_message: bool, add_generation_prompt: bool | None) -> Ending:
+def choose_ending(last: Message, continue_final_message: bool | str, add_generation_prompt: bool | None) -> Ending:
     if continue_final_message:
         if add_generation_prompt:
             raise RequestError(
@@ -63,16 +63,26 @@ def choose_ending(last: Message, continue_final_message: bool, add_generation_pr
                 "Keep one.",
                 field="continue_final_message",
             )
-        if "tool_calls" in last or as_parts(last["content"])[-1]["type"] != "text":
-            message = "continue_final_message needs a last message that ends with text, and has no tool_calls."
-            raise RequestError(message, field="continue_final_message")
-        return "continued"
+        return _continuation(last, is_of_thought=continue_final_message in THOUGHT_FIELDS)
     if add_generation_prompt is None and last["role"] == "assistant":
         raise RequestError(
             "The conversation ends with the assistant's turn. To go on with that turn, set continue_final_message. "
             "For another turn after it, set add_generation_prompt. If it is the expected answer, leave it out."
         )
     return "closed" if add_generation_prompt is False else "new turn"
+
+
+def _continuation(last: Message, is_of_thought: bool) -> Ending:
+    """Whatever follows the continued text would be cut off, so there must be none."""
+    if is_of_thought:
+        needs = "has a thought, and neither content nor tool_calls"
+        can_go_on = bool(thought_of(last)) and not last["content"]
+    else:
+        needs = "ends with text, and has no tool_calls"
+        can_go_on = as_parts(last["content"])[-1]["type"] == "text"
+    if not can_go_on or "tool_calls" in last:
+        raise RequestError(f"continue_final_message needs a last message that {needs}.", field="continue_final_message")
+    return "continued thought" if is_of_thought else "continued"
 
 
 def check_message_count(count: int, counted: str = "messages") -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lorakit.base.errors import RequestError, first_line
-from lorakit.text.continuation import cut_at_mark, with_mark
+from lorakit.text.continuation import cut_at_mark, mark_content, mark_thought
 from lorakit.text.messages import Ending, Message
 from lorakit.text.sandbox import Sandbox, WorkerStoppedError
 from lorakit.text.tokenizer import ChatTokenizer
@@ -53,10 +53,11 @@ class ChatTemplate:
             return None
 
     def _render(self, messages: list[Message], tools: Tools) -> str:
-        if self.ending != "continued":
+        if self.ending in ("new turn", "closed"):
             return self._render_whole(messages, tools)
-        marked, marked_text = with_mark(messages)
-        return cut_at_mark(self._render_whole(marked, tools), marked_text)
+        mark = mark_content if self.ending == "continued" else mark_thought
+        marked, marked_text = mark(messages[-1])
+        return cut_at_mark(self._render_whole([*messages[:-1], marked], tools), marked_text)
 
     def _render_whole(self, messages: list[Message], tools: Tools) -> str:
         sandbox = self.chat_tokenizer.sandbox

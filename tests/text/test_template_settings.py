@@ -76,6 +76,17 @@ def test_a_continued_message_is_in_the_prompt_and_not_in_the_answer(engine):
     assert forged.prompt_token_ids.count(0) == 2
 
 
+def test_a_thought_can_be_continued(templated):
+    template = TEMPLATE.replace("{{ message.content", "{% if message.reasoning_content %}THOUGHT{% endif %}{{ message.content")
+    template = template.replace("THOUGHT", "<think>{{ message.reasoning_content }}</think>")
+    engine, adapter = templated(template)
+    thinking = [*ASK, say("", "assistant", reasoning="Well,")]
+    letter = engine.tokenizer.convert_tokens_to_ids("Z")
+    answer = engine.chat(thinking, adapter=adapter, continue_final_message="reasoning", logit_bias={letter: 100}, max_tokens=2)
+    assert engine.tokenizer.decode(answer.prompt_token_ids).endswith("<s>assistant\n<think>Well,")
+    assert (answer.reasoning, answer.text) == ("ZZ", "")
+
+
 def test_a_template_that_drops_the_continued_text_is_refused(engine):
     engine.tokenizer.chat_template = "{{ messages[0].content }}"
     with pytest.raises(LorakitError, match="drops or rewrites the last one"):
@@ -90,6 +101,8 @@ def test_mistakes_are_refused_by_name(engine):
         (BEGUN, {}, "ends with the assistant's turn"),
         (BEGUN, {"continue_final_message": False}, "ends with the assistant's turn"),
         (BEGUN, {"continue_final_message": True, "add_generation_prompt": True}, "Keep one"),
+        (BEGUN, {"continue_final_message": "reasoning"}, "has a thought"),
+        (BEGUN, {"continue_final_message": "yes"}, "must be true, false"),
         ([*ASK, calling], {"continue_final_message": True}, "has no tool_calls"),
         (ASK, {"enable_thinking": False}, "Give it as chat_template_kwargs"),
         (ASK, {"chat_template_kwargs": {"enable_thinkng": False}}, "Did you mean 'enable_thinking'"),

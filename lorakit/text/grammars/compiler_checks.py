@@ -10,6 +10,8 @@ _AROUND_REASON = re.compile(r"^(at \d+\(\d+\): )+(failed to compile JSON schema:
 
 def reason(error: str) -> str:
     """llguidance's errors are plain text, and most of each is of no use to whoever wrote the schema."""
+    if error.startswith("NoExtension"):
+        return "no text fits"
     words = _AROUND_REASON.sub("", error).split()
     return " ".join(words).rstrip(".")[:300]
 

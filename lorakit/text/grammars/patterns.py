@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from lorakit.base.errors import RequestError
-from lorakit.text.grammars.compiler_checks import grammar_fault
+from lorakit.text.grammars.compiler_checks import reason
 from lorakit.text.grammars.lark import LENIENT_PRELUDE, literal
 from lorakit.text.sandbox import Sandbox
 
@@ -24,6 +24,8 @@ _RESPELLINGS = {
 }
 # The longer alternatives take the braces of \p{Greek} and of a{2,3} out of the way.
 _PIECE = re.compile(r"\\[pPxuU]\{[^{}/\\\s]*\}|\\.?|\{\d+(?:,\d*)?\}|\{,(?=\d*\})|\(\?[a-z]*x|[{/\n\r]", re.DOTALL)
+# llguidance quotes the whole pattern, several times, around its few words on what is wrong.
+_CAUSES = (re.compile(r"^error: (.+)", re.MULTILINE), re.compile(r"\(in regex\): (.+?) in regex /"))
 
 
 def choice_rules(choices: Collection[str], label_tokens: Mapping[str, int], drops_space: bool) -> str:
@@ -55,7 +57,13 @@ def regex_rules(sandbox: Sandbox, pattern: str, drops_space: bool) -> str:
 
 def fault_of(rules: str) -> str:
     """The sandbox's side of `regex_rules`."""
-    return grammar_fault(LENIENT_PRELUDE + rules)
+    from llguidance import LLMatcher
+
+    error = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(LENIENT_PRELUDE + rules))
+    for cause in _CAUSES:
+        if found := cause.search(error):
+            return reason(found[1])
+    return reason(error)
 
 
 def _symbol(piece: str, label_tokens: Mapping[str, int]) -> str:

@@ -31,6 +31,8 @@ def find_start(template: ChatTemplate, last: Message, prompt: str) -> ThoughtSta
     shown = find_syntax(template)
     syntax = shown or THINK_TAGS
     is_expected = shown is not None
+    if template.ending == "continued thought":
+        return ThoughtStart(syntax, Phase.INSIDE, is_resumed=True)
     prefill = _text_of(last) if template.ending == "continued" else ""
 
     _, opening, thought = prompt.rpartition(syntax.opening)
