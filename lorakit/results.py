@@ -17,7 +17,8 @@ class Completion:
     """A finished answer. Only an engine makes one.
 
     `token_ids` also holds what `text` leaves out: an end token, a stop string, `reasoning` and `tool_calls`.
-    Log-probabilities are from the raw distribution, before temperature, penalties and biases.
+    Log-probabilities are from the raw distribution, before temperature, penalties and biases,
+    unless `logprobs_mode` says otherwise.
     """
 
     id: str

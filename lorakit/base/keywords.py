@@ -85,7 +85,7 @@ class OneChatKeywords(OneGenerateKeywords, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
-    continue_final_message: bool | None
+    continue_final_message: bool | str | None
     add_generation_prompt: bool | None
 
 

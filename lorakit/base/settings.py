@@ -5,20 +5,28 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, Unpack
 
 from lorakit.base.checks import Checker
-from lorakit.base.constraints import CHOICES, PATTERN, SCHEMA
-from lorakit.base.declaration import Settings, ValueType, setting
+from lorakit.base.declaration import Settings, setting
 from lorakit.base.errors import RequestError
 from lorakit.base.keywords import ChatKeywords
+from lorakit.base.setting_values import (
+    CHOICES,
+    CONTINUED_FIELD,
+    FACTOR,
+    LOGIT_BIAS,
+    LOGPROBS_MODE,
+    PATTERN,
+    PENALTY,
+    SCHEMA,
+    SEED,
+    STOP,
+    STOP_TOKENS,
+    TOP_K,
+)
 from lorakit.base.signatures import with_keywords
-from lorakit.base.value_types import BOOLEAN, TEMPLATE_VARIABLES, TEXT, checked_later, choice, number, whole
+from lorakit.base.value_types import BOOLEAN, TEMPLATE_VARIABLES, TEXT, checked_later, number, whole
 
-# Far beyond any use, and small enough that no score overflows float32.
-_LARGEST_ADJUSTMENT = 1e9
 # Far higher, and tokens would weigh the same in float32, so that top_k and top_p kept them all.
 _HIGHEST_TEMPERATURE = 100
-# Stop strings are matched during the step, on everyone's time.
-_MOST_STOPS = 256
-_LONGEST_STOP = 1024
 _MOST_ANSWERS = 1024
 # Of chat templates. Clients send these to every model.
 WELL_KNOWN_VARIABLES = ("enable_thinking", "reasoning_effort")
@@ -36,72 +44,7 @@ def _parse_max_tokens(check: Checker, name: str, value: object) -> int:
     return value if isinstance(value, DefaultLimit) else check.whole(name, value, 0)
 
 
-def _parse_top_k(check: Checker, name: str, value: object) -> int:
-    return max(check.whole(name, value, -1), 0)  # other engines spell "no limit" as -1
-
-
-def _parse_seed(check: Checker, name: str, value: object) -> int:
-    return check.whole(name, value, -(2**63), 2**64 - 1) % 2**64
-
-
-def _parse_stop(check: Checker, name: str, value: object) -> tuple[str, ...]:
-    strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, Collection) or isinstance(strings, Mapping):
-        raise check.refuse(name, "a string or a list of strings", value)
-    stops = tuple(check.text("A stop string", string) for string in strings)
-    if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
-        raise RequestError(f"stop takes at most {_MOST_STOPS} strings, of at most {_LONGEST_STOP} characters each.")
-    if "" in stops:
-        raise RequestError("A stop string cannot be empty: it would end every answer at once.")
-    return stops
-
-
-def _parse_logit_bias(check: Checker, name: str, value: object) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        raise check.refuse(name, "a dict from token ids to numbers", value)
-    biases = {}
-    for key, bias in value.items():
-        from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20  # its keys are always strings
-        token = check.whole("A token id in logit_bias", int(key) if from_json else key, 0)
-        biases[token] = check.number(f"logit_bias[{token}]", bias, -_LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
-    return biases
-
-
-def _parse_stop_tokens(check: Checker, name: str, value: object) -> tuple[int, ...]:
-    if not isinstance(value, Collection) or isinstance(value, str | Mapping):
-        raise check.refuse(name, "a list of token ids", value)
-    check.whole("The number of stop_token_ids", len(value), 0, _MOST_STOPS)
-    return tuple(check.whole("A token id in stop_token_ids", token, 0) for token in value)
-
-
-def _parse_continued_field(check: Checker, name: str, value: object) -> bool | str:
-    """As in transformers, it may name the field of the message that goes on."""
-    if isinstance(value, bool) or (isinstance(value, str) and value in ("content", "reasoning", "reasoning_content")):
-        return value
-    raise check.refuse(name, "true, false or 'reasoning'", value)
-
-
-_CONTINUED_FIELD = replace(BOOLEAN, parse=_parse_continued_field, annotation="bool | str", in_json=bool | str)
 _MAX_TOKENS = replace(whole(0), parse=_parse_max_tokens)
-_TOP_K = replace(whole(0), parse=_parse_top_k)
-_SEED = replace(whole(0), parse=_parse_seed)
-_PENALTY = number(-_LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT)
-_STOP = ValueType(
-    _parse_stop,
-    "str | Collection[str]",
-    in_flag=list[str],
-    in_json=str | list[str],
-    bounds=f"Up to {_MOST_STOPS} strings, of up to {_LONGEST_STOP:,} characters each.",
-)
-_LOGIT_BIAS = ValueType(_parse_logit_bias, "Mapping[int, float] | Mapping[str, float]", in_json=dict[str, Any])
-_LOGPROBS_MODE = choice("raw_logprobs", "processed_logprobs")
-_STOP_TOKENS = ValueType(
-    _parse_stop_tokens,
-    "Collection[int]",
-    in_flag=list[int],
-    in_json=list[int],
-    bounds=f"Up to {_MOST_STOPS}.",
-)
 
 
 @dataclass(frozen=True)
@@ -173,7 +116,7 @@ class ChatInputs(RequestSettings):
     )
     continue_final_message: bool | str = setting(
         False,
-        _CONTINUED_FIELD,
+        CONTINUED_FIELD,
         "Leave the last message open, so that the answer goes on with its text.",
         page="prompts.md",
     )
@@ -213,7 +156,7 @@ class Sampling(RequestSettings):
     )
     top_k: int = setting(
         0,
-        _TOP_K,
+        TOP_K,
         "Sample only from this many of the likeliest tokens.",
         shown="all",
     )
@@ -224,18 +167,18 @@ class Sampling(RequestSettings):
     )
     seed: int | None = setting(
         None,
-        _SEED,
+        SEED,
         "Makes sampling repeatable, whatever else is in the batch.",
         shown="random",
     )
     stop: tuple[str, ...] = setting(
         (),
-        _STOP,
+        STOP,
         "End the answer when it has one of these strings. That string is left out of its text.",
     )
     stop_token_ids: tuple[int, ...] = setting(
         (),
-        _STOP_TOKENS,
+        STOP_TOKENS,
         "End the answer at one of these tokens too. That token is left out of its text.",
     )
     ignore_eos: bool = setting(
@@ -251,22 +194,22 @@ class Sampling(RequestSettings):
     )
     repetition_penalty: float = setting(
         1.0,
-        number(1 / _LARGEST_ADJUSTMENT, _LARGEST_ADJUSTMENT),
+        FACTOR,
         "Above 1, discourages tokens that are already in the prompt or the answer, as in transformers.",
     )
     presence_penalty: float = setting(
         0.0,
-        _PENALTY,
+        PENALTY,
         "Subtracted from the score of each token that is already in the answer, as at OpenAI.",
     )
     frequency_penalty: float = setting(
         0.0,
-        _PENALTY,
+        PENALTY,
         "Subtracted from a token's score once for each time that it is already in the answer, as at OpenAI.",
     )
     logit_bias: Mapping[int, float] = setting(
         {},
-        _LOGIT_BIAS,
+        LOGIT_BIAS,
         "Maps token ids to amounts that are added to their scores.",
     )
     logprobs: bool = setting(
@@ -286,7 +229,7 @@ class Sampling(RequestSettings):
     )
     logprobs_mode: str = setting(
         "raw_logprobs",
-        _LOGPROBS_MODE,
+        LOGPROBS_MODE,
         "processed_logprobs scores each new token by the distribution that it was drawn from: after biases, "
         "penalties, constraints, temperature and the filters. The prompt's scores stay raw.",
     )

@@ -77,12 +77,16 @@ def test_a_continued_message_is_in_the_prompt_and_not_in_the_answer(engine):
 
 
 def test_a_thought_can_be_continued(templated):
-    template = TEMPLATE.replace("{{ message.content", "{% if message.reasoning_content %}THOUGHT{% endif %}{{ message.content")
+    template = TEMPLATE.replace(
+        "{{ message.content", "{% if message.reasoning_content %}THOUGHT{% endif %}{{ message.content"
+    )
     template = template.replace("THOUGHT", "<think>{{ message.reasoning_content }}</think>")
     engine, adapter = templated(template)
     thinking = [*ASK, say("", "assistant", reasoning="Well,")]
     letter = engine.tokenizer.convert_tokens_to_ids("Z")
-    answer = engine.chat(thinking, adapter=adapter, continue_final_message="reasoning", logit_bias={letter: 100}, max_tokens=2)
+    answer = engine.chat(
+        thinking, adapter=adapter, continue_final_message="reasoning", logit_bias={letter: 100}, max_tokens=2
+    )
     assert engine.tokenizer.decode(answer.prompt_token_ids).endswith("<s>assistant\n<think>Well,")
     assert (answer.reasoning, answer.text) == ("ZZ", "")
 

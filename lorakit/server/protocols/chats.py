@@ -28,7 +28,7 @@ Messages: TypeAlias = Annotated[list[_Item], Field(fail_fast=True), BeforeValida
 
 class TemplateFields(StrictModel):
     chat_template_kwargs: Json | None = None
-    continue_final_message: bool | None = None
+    continue_final_message: bool | Name | None = None
     add_generation_prompt: bool | None = None
 
     def template_settings(self, variables: Json, continues_by_default: bool = False) -> Json:
