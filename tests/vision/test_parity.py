@@ -6,6 +6,7 @@ import shutil
 import pytest
 import tiny
 import tiny_vision
+import torch
 from tiny_vision import picture, scored
 
 from lorakit import LorakitError, Request
@@ -132,3 +133,12 @@ def test_a_blend_acts_on_the_tower(tiled, open_seeing):
 def test_what_a_tower_cannot_take_is_refused(tiled, open_seeing, tmp_path, config, cause):
     with pytest.raises(LorakitError, match=cause):
         open_seeing(tiled).load_adapter("it", tiled.make_adapter(tmp_path, **config))
+
+
+def test_an_embedding_takes_in_its_images(seeing, open_seeing):
+    text, images = PROMPTS[0]
+    inputs = seeing.processor(text=text, images=[images], return_tensors="pt")
+    with torch.no_grad():
+        hidden = seeing.oracle()(**inputs, output_hidden_states=True).hidden_states[-1][0]
+    found = open_seeing(seeing, max_batch_tokens=13).embed(text, images=images, pooling="mean")
+    assert found[0] == pytest.approx(torch.nn.functional.normalize(hidden.mean(0), dim=0).numpy(), abs=1e-4)
