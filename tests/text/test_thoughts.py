@@ -178,6 +178,14 @@ def test_a_call_may_follow_a_thought(say, kind, choice):
     assert [call["function"]["name"] for call in done.tool_calls] == ["clock"]
 
 
+def test_a_draft_model_guesses_freely_inside_a_thought(folders, wish):
+    with Engine(folders["added"], device="cpu", speculative=str(folders["added"]), speculative_tokens=4) as engine:
+        script = wish(engine.tokenizer, thinking("added", "It is plain to see.", '{"n": 7}'))
+        done = engine.chat("Hello", json_schema=SEVEN, chat_template_kwargs={"opening": ""})
+    assert (done.token_ids, done.text) == (script, '{"n": 7}')
+    assert sum(index < done.reasoning_tokens for index in done.drafted) > 10
+
+
 def test_an_unfinished_thought_stays_a_thought(say):
     done = say("added", "<think>Let me see", unchanged=False, max_tokens=7, json_schema=SEVEN)
     assert (done.reasoning, done.text, done.finish_reason, done.reasoning_tokens) == ("Let me", "", "length", 7)
