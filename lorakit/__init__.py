@@ -12,12 +12,13 @@ from lorakit.results import Classification, Completion, Delta
 
 if TYPE_CHECKING:
     from lorakit.api import Engine
+    from lorakit.evaluation.report import Report
     from lorakit.tracing.trace import Trace
 else:
 
     def __getattr__(name: str) -> type:
         # On first use, since Engine brings torch, which takes seconds that `lorakit --help` should not.
-        modules = {"Engine": "lorakit.api", "Trace": "lorakit.tracing.trace"}
+        modules = {"Engine": "lorakit.api", "Report": "lorakit.evaluation.report", "Trace": "lorakit.tracing.trace"}
         if name not in modules:
             raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
         return getattr(importlib.import_module(modules[name]), name)
@@ -26,4 +27,14 @@ else:
         return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
 
 
-__all__ = ["Classification", "Completion", "Delta", "Engine", "LorakitError", "LorakitWarning", "Request", "Trace"]
+__all__ = [
+    "Classification",
+    "Completion",
+    "Delta",
+    "Engine",
+    "LorakitError",
+    "LorakitWarning",
+    "Report",
+    "Request",
+    "Trace",
+]

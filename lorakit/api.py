@@ -16,6 +16,7 @@ from lorakit.base.keywords import (
     ClassifyKeywords,
     EmbedKeywords,
     EngineKeywords,
+    EvaluationKeywords,
     GenerateKeywords,
     OneChatKeywords,
     OneGenerateKeywords,
@@ -30,6 +31,7 @@ from lorakit.engine.comparison import Comparison, requests_to_compare
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import AsyncStream, Call, Stream, acomplete, complete
 from lorakit.engine.tasks.calls import classifications, embeddings
+from lorakit.evaluation.options import EvaluationOptions
 from lorakit.results import Classification, Completion
 from lorakit.server.options import ServerOptions
 from lorakit.tracing.recording import Recording
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from lorakit.backends.protocol import Floats
+    from lorakit.evaluation.report import Report
     from lorakit.server.running import BackgroundServer
 
 Prompt: TypeAlias = str | list[int] | Request
@@ -194,6 +197,28 @@ class Engine:
         """
         requests = requests_to_compare(prompt, adapters, settings)
         return Comparison(self.chat(requests), requests[0].settings["max_tokens"])
+
+    @with_keywords(EvaluationOptions.declared())
+    def evaluate(
+        self,
+        data: Any,
+        adapters: Any = None,
+        metric: Any = None,
+        *,
+        tokenizer: Any = None,
+        **options: Unpack[EvaluationKeywords],
+    ) -> Report:
+        """Score adapters and the base on a file, a list of rows, a DataFrame or a dataset. The report draws itself.
+
+        `adapters` is a training folder, a source or a loaded name, or a list or a dict of them. By default, all that
+        the engine has. Sources are read for this call alone. `tokenizer` is that of a live model.
+        `metric(output, expected)` gives a number for each answer, where higher is better.
+        """
+        from lorakit.evaluation.plan import make_plan
+        from lorakit.evaluation.run import evaluate
+
+        core = self._core
+        return evaluate(core, make_plan(data, metric, options), adapters, tokenizer)
 
     @with_keywords(CHAT_SETTINGS)
     def render(self, messages: Conversation, **settings: Unpack[ChatKeywords]) -> str:

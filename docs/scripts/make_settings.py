@@ -6,6 +6,7 @@ from pathlib import Path
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import CHAT_SETTINGS, GENERATE_SETTINGS, ChatInputs
 from lorakit.base.task_settings import CLASSIFY_SETTINGS, EmbeddingSettings, TextSettings
+from lorakit.evaluation.options import EvaluationOptions
 from lorakit.server.options import ServerOptions
 
 ROOT = Path(__file__).parents[2]
@@ -15,11 +16,13 @@ KEYWORDS = ROOT / "lorakit" / "base" / "keywords.py"
 TABLES = {
     "Option": EngineOptions.declared(),
     "Setting": CHAT_SETTINGS,
+    "Option of `evaluate`": EvaluationOptions.declared(),
     "Setting of both": TextSettings.declared(),
     "Setting of `embed`": EmbeddingSettings.declared(),
 }
 TYPED_DICTS = {
     "EngineKeywords(TypedDict, total=False)": EngineOptions.declared(),
+    "EvaluationKeywords(TypedDict, total=False)": EvaluationOptions.declared(),
     "ServerKeywords(TypedDict, total=False)": ServerOptions.declared(),
     # With n a call gives a list, so the overloads that give one answer leave it out.
     "OneGenerateKeywords(TypedDict, total=False)": {

@@ -33,10 +33,12 @@ def split_off_answer(messages: list[Fields]) -> tuple[list[Fields], list[Fields]
 
 
 def stored_image(image: object) -> object:
-    """`datasets` saves an image as an object, whose path says where its file is."""
+    """`datasets` saves an image as an object, with its content or with the path of its file."""
     match image:
         case {"bytes": None, "path": str(path)}:
             return path
+        case {"bytes": bytes(content)}:
+            return content
     return image
 
 

@@ -1,7 +1,11 @@
 """Reads the small files beside a model's or an adapter's weights, and guards the files that lorakit replaces."""
 
 import json
+import os
 import re
+import secrets
+import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -58,3 +62,19 @@ def refuse_other_kind(path: Path, kind: str, start: bytes, error: type[LorakitEr
         raise error("Cannot write ", path, f": {first_line(failure)}.") from None
     if not re.match(start, found, re.DOTALL):
         raise error(path, f" exists and is not {kind}, so it is left alone. Choose another name.")
+
+
+def replace_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+    """A crash leaves the old file or the new one. A link stays a link, and the permissions stay."""
+    path = path.resolve()
+    temporary = path.with_name(f".lorakit-{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

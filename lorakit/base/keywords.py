@@ -35,6 +35,23 @@ class EngineKeywords(TypedDict, total=False):
     draft_adapters: Mapping[str, Any] | None
 
 
+class EvaluationKeywords(TypedDict, total=False):
+    columns: Mapping[str, str] | None
+    chat: bool | None
+    system: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    limit: int | None
+    skip_bad_rows: bool | None
+    loss_on: str | None
+    eval_batch_size: int | None
+    max_length: int | None
+    outputs: bool | None
+    max_tokens: int | None
+    stop: str | Collection[str] | None
+    rank_by: str | None
+    progress: bool | None
+
+
 class ServerKeywords(TypedDict, total=False):
     served_model_name: str | Collection[str] | None
     logprobs_mode: str | None

@@ -1,8 +1,6 @@
 """The files that commands write. Each is checked before the model loads, and touched only once there is work."""
 
 import os
-import secrets
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
@@ -22,13 +20,13 @@ if TYPE_CHECKING:
 def _checked_output(path: Path | None) -> Path | None:
     if path is None or str(path) == "-":
         return None
-    return _writable(path)
+    return writable(path)
 
 
 def _checked_trace(path: Path | None) -> Path | None:
     if path is None:
         return None
-    path = _writable(path)
+    path = writable(path)
     TRACE_FILE.check_replaceable(path)
     return path
 
@@ -82,23 +80,7 @@ def writing(path: Path) -> Iterator[None]:
         raise LorakitError("Cannot write ", path, f": {first_line(error)}.") from None
 
 
-def replace_atomically(path: Path, data: bytes) -> None:
-    """A crash leaves the old file or the new one. A link stays a link, and the permissions stay."""
-    path = path.resolve()
-    temporary = path.with_name(f".lorakit-{secrets.token_hex(8)}.tmp")
-    try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, temporary)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _writable(path: Path) -> Path:
+def writable(path: Path) -> Path:
     """Neither makes the file nor empties it."""
     path = as_path(path)
     with writing(path):

@@ -12,6 +12,7 @@ from lorakit.base.errors import LorakitError
 from lorakit.cli.adapters import commands as adapters
 from lorakit.cli.bench.command import bench
 from lorakit.cli.chat import chat
+from lorakit.cli.evaluate import evaluate
 from lorakit.cli.generate.command import generate
 from lorakit.cli.serve import serve
 from lorakit.cli.terminal import note, report
@@ -20,6 +21,7 @@ from lorakit.cli.trace import trace
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, chat, generate, trace, bench):
     app.command()(command)
+app.command("eval")(evaluate)
 app.add_typer(adapters.app, name="adapters")
 
 

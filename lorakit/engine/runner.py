@@ -47,6 +47,8 @@ class Runner:
         return outcomes
 
     def _sample(self, spans: list[Span], logits: Any, plan: list[RequestPlan]) -> list[Outcome]:
+        if any(span.sequence.watch_logits for span in spans):
+            _show_logits(spans, logits, plan)
         results = self._backend.sample(logits, plan)
         if any(span.sequence.grammar for span in spans):
             self._hold_to_grammars(spans, logits, results)
@@ -80,6 +82,15 @@ def make_runner(decoder: AnyDecoder, kv_cache_tokens: int, options: EngineOption
     max_rows = sizes.max_batch_tokens(decoder, options)
     executor = decoder.backend.start(decoder, blocks_for(kv_cache_tokens), max_rows)
     return Runner(decoder.backend, executor)
+
+
+def _show_logits(spans: list[Span], logits: Any, plan: list[RequestPlan]) -> None:
+    start = 0
+    for span, request in zip(spans, plan, strict=True):
+        stop = start + len(request.positions)
+        if span.sequence.watch_logits and stop > start:
+            span.sequence.watch_logits(request.positions, logits[start:stop, : request.vocabulary_size])
+        start = stop
 
 
 def _share_out(hidden: Floats, outcomes: list[Outcome]) -> None:

@@ -72,7 +72,7 @@ class Scheduler:
         self.awaiting_adapter: list[Sequence] = []  # as of the last step
         self.preemptions = 0
         self._reporter = reporter
-        self._max_batch_tokens = max_batch_tokens
+        self.max_batch_tokens = max_batch_tokens
         self._max_prompt_logits = max_prompt_logits
 
     def add(self, sequence: Sequence) -> None:
@@ -88,7 +88,7 @@ class Scheduler:
         """The spans of the next step. The cache has room for each."""
         for sequence in list(self.running):
             self._reserve_or_preempt(sequence)
-        plan = _StepPlan(self._max_batch_tokens, self._max_prompt_logits, self.image_encoder)
+        plan = _StepPlan(self.max_batch_tokens, self._max_prompt_logits, self.image_encoder)
         self._plan_running(plan)
         self.awaiting_adapter = []
         if self.waiting:

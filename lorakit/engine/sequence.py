@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lorakit.base.errors import LorakitError
 from lorakit.base.events import FinishReason, short
@@ -58,6 +58,8 @@ class Sequence:
     is_awaited: bool = False  # so no blocked caller will run steps for it
     # The first token that prompt_logprobs scores. Those before it may come from the cache.
     score_from: int = 1
+    # Shown each step's logits, with the positions of the tokens that they predict. It must keep no reference.
+    watch_logits: Callable[[range, Any], None] | None = None
 
     # The cache manager.
     computed: int = 0  # how many tokens have their keys and values in `blocks`

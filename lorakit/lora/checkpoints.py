@@ -12,12 +12,12 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 def holds_adapter(folder: Path) -> bool:
-    return _has_config(folder) or bool(_checkpoints(folder))
+    return has_own_adapter(folder) or bool(checkpoints_in(folder))
 
 
 def choose_checkpoint(folder: Path) -> tuple[Path, str | None]:
     """The folder to read, and for a checkpoint a sentence on why it is that one."""
-    checkpoints = [] if _has_config(folder) else _checkpoints(folder)
+    checkpoints = [] if has_own_adapter(folder) else checkpoints_in(folder)
     if not checkpoints:
         return folder, None
     best = _best_checkpoint(folder, checkpoints)
@@ -26,11 +26,11 @@ def choose_checkpoint(folder: Path) -> tuple[Path, str | None]:
     return chosen, f"{folder} is a training folder: using {chosen.name}, its {reason}."
 
 
-def _has_config(folder: Path) -> bool:
+def has_own_adapter(folder: Path) -> bool:
     return os.path.isfile(folder / CONFIG_FILE)  # noqa: PTH113  (Path's own raises for a name that is too long)
 
 
-def _checkpoints(folder: Path) -> list[Path]:
+def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first. PEFT writes the config last, so a folder without one is still being saved."""
     try:
         entries = list(folder.iterdir())
@@ -39,7 +39,7 @@ def _checkpoints(folder: Path) -> list[Path]:
     numbered = []
     for entry in entries:
         match = _CHECKPOINT.fullmatch(entry.name)
-        if match and _has_config(entry):
+        if match and has_own_adapter(entry):
             numbered.append((int(match[1]), entry))
     return [entry for _, entry in sorted(numbered)]
 

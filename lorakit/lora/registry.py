@@ -132,6 +132,10 @@ class AdapterRegistry:
         with self._lock_of(name):
             self._install_whole(name, opened, reopen, from_directory=False)
 
+    def read(self, name: str, source: AdapterSource) -> AdapterVersion:
+        """A version that no name means, which lasts while the caller holds it. If evicted, its files are read again."""
+        return self._reader.read(name, source, from_directory=source.weights_path is not None, request_id=None)
+
     def load_for_request(self, name: str, source: str, within: Sequence[Path]) -> None:
         """Load a path or a hub id that a request gave in place of a name, unless that has been done."""
         self._check_name(name)

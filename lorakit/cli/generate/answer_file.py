@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
 from lorakit.base.errors import LorakitError
-from lorakit.base.files import has_content
+from lorakit.base.files import has_content, replace_atomically
 from lorakit.base.json_rows import decode
-from lorakit.cli.destinations import replace_atomically, writing
+from lorakit.cli.destinations import writing
 from lorakit.results import Completion
 
 Record: TypeAlias = dict[str, Any]
@@ -156,7 +156,7 @@ def _put_in_order(path: Path) -> None:
 def _replace_lines(path: Path, lines: Iterable[str]) -> None:
     data = "".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape")
     if data != path.read_bytes():
-        replace_atomically(path, data)
+        replace_atomically(path, [data])
 
 
 def _kind_of(path: Path) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from lorakit.base.checks import Checker
 from lorakit.base.errors import LorakitError, first_line
-from lorakit.base.files import has_content
-from lorakit.cli.destinations import replace_atomically, writing
+from lorakit.base.files import has_content, replace_atomically
+from lorakit.cli.destinations import writing
 from lorakit.cli.repl.attachments import content_of, split_content
 from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
@@ -56,7 +56,7 @@ def save_chat(path: Path, conversation: Conversation, model: str) -> None:
         if path.exists() and not is_empty_file and not _is_saved_chat(path):
             raise LorakitError(path, " exists, and is not a chat that this lorakit can open. Choose another name.")
         # The model's path may hold a lone surrogate, and this spells it as JSON does.
-        replace_atomically(path, text.encode(errors="backslashreplace"))
+        replace_atomically(path, [text.encode(errors="backslashreplace")])
 
 
 def read_chat(path: Path) -> tuple[Conversation, str | None]:

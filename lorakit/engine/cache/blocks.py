@@ -1,6 +1,7 @@
 """The KV cache's accounts: which blocks are in use, and which prefix each one holds."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from lorakit.engine.cache.records import CachedBlock
@@ -90,6 +91,18 @@ class BlockPool:
         if not self._ref_counts:
             self._free = []
             self._first_untouched = 0
+        return forgotten
+
+    def forget_idle(self, keys: Iterable[bytes]) -> list[CachedBlock]:
+        """Free the unused blocks that have these keys."""
+        forgotten = []
+        for key in keys:
+            block = self._block_by_key.get(key)
+            if block is not None and block in self._idle:
+                del self._idle[block]
+                del self._block_by_key[key]
+                forgotten.append(self._contents.pop(block))
+                self._free.append(block)
         return forgotten
 
     def _pin(self, block: int) -> None:

@@ -1,5 +1,7 @@
 """The engine's one way to the KV cache. Its callers count in tokens, and it counts in blocks."""
 
+from collections.abc import Iterable
+
 from lorakit.base.batch import BLOCK_TOKENS, blocks_for
 from lorakit.engine.cache.blocks import BlockPool
 from lorakit.engine.cache.keys import block_key, root_key
@@ -82,6 +84,10 @@ class CacheManager:
     def clear(self) -> list[CachedBlock]:
         """Forget every cached prefix, and return its blocks. Running sequences keep theirs."""
         return self._pool.forget()
+
+    def forget(self, keys: Iterable[bytes]) -> list[CachedBlock]:
+        """`clear`, for some blocks. Their memory is used again before any that is still untouched."""
+        return self._pool.forget_idle(keys)
 
     def usage(self) -> CacheUsage:
         pool = self._pool

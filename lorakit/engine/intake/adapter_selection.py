@@ -46,10 +46,13 @@ class AdapterSelection:
 class AdapterSelector:
     """Lasts for one call, so that a swap cannot fall between two of its items."""
 
-    def __init__(self, registry: AdapterRegistry, base: AdapterSelection) -> None:
+    def __init__(
+        self, registry: AdapterRegistry, base: AdapterSelection, versions: Mapping[str, AdapterVersion] | None = None
+    ) -> None:
+        """`versions` are used in place of the registry's."""
         self._registry = registry
         self._base = base
-        self._versions: dict[str, AdapterVersion] = {}
+        self._versions: dict[str, AdapterVersion] = dict(versions or {})
 
     def select(self, adapter: object, request_id: str | None) -> AdapterSelection:
         if adapter is None or self._registry.means_base(adapter):

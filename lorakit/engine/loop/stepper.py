@@ -100,6 +100,10 @@ class Stepper:
         if self.speculator:
             self.speculator.drafter.clear_cache()
 
+    def forget_blocks(self, keys: set[bytes]) -> None:
+        forgotten = sorted(self._cache_manager.forget(keys), key=lambda block: block.request_id)
+        self._reporter.blocks_evicted(forgotten, "cleared", None)
+
     def close(self) -> None:
         self.cancel(self.sequences())
         self._runner = None

@@ -47,14 +47,14 @@ class TaskIntake:
         sequences = []
         for index, text in enumerate(batch):
             try:
-                sequences.append(self._sequence(text, settings, selector))
+                sequences.append(self.sequence(text, settings, selector))
             except LorakitError as error:
                 error.item = index if len(batch) > 1 else None
                 raise
         _check_same_dimensions(sequences)
         return sequences
 
-    def _sequence(self, text: object, settings: Mapping[str, Any], selector: AdapterSelector) -> Sequence:
+    def sequence(self, text: object, settings: Mapping[str, Any], selector: AdapterSelector) -> Sequence:
         if isinstance(text, Request):
             settings = {**settings, **overrides_of(text)}
             text = text.prompt

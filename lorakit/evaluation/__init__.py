@@ -1,0 +1,1 @@
+"""Scores adapters on a dataset, and ranks them."""

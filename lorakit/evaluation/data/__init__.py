@@ -1,0 +1,1 @@
+"""From a file or a table to checked examples. It needs no model."""

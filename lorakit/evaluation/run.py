@@ -1,0 +1,192 @@
+"""The course of an evaluation: check everything, score the rows a few at a time, and rank."""
+
+import heapq
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+from tqdm import tqdm
+
+from lorakit.base.batch import BLOCK_TOKENS
+from lorakit.display.findings import SHOWN_ROWS, Findings
+from lorakit.display.wording import BASE
+from lorakit.engine.core import EngineCore
+from lorakit.evaluation.candidates import Candidate, load_candidates
+from lorakit.evaluation.options import EvaluationError
+from lorakit.evaluation.plan import Plan
+from lorakit.evaluation.ranking import rank
+from lorakit.evaluation.report import Report
+from lorakit.evaluation.results import RowResults, worse_rows
+from lorakit.evaluation.scoring.answers import MISMATCH
+from lorakit.evaluation.scoring.classifiers import ClassifierScorer
+from lorakit.evaluation.scoring.language import LanguageScorer
+from lorakit.evaluation.scoring.requests import Requests
+from lorakit.evaluation.sources import list_sources
+from lorakit.evaluation.spool import Spool
+from lorakit.evaluation.training_runs import logged_batch_size
+from lorakit.tracing.prefix_match import common_prefix_length
+
+# The rows that are scored together fill about this many steps. More would only take more of the KV cache.
+_STEPS_IN_A_CHUNK = 8
+# Writing answers out adds one token to each in a step, so it needs more of them to fill one.
+_STEPS_IN_A_WRITTEN_CHUNK = 32
+_SECONDS_BEFORE_PROGRESS = 2
+
+
+def evaluate(core: EngineCore, plan: Plan, adapters: object, tokenizer: object = None) -> Report:
+    """With None for `adapters`, all of the engine's that fit the data."""
+    core.driver.refuse_inside_hook()
+    try:
+        with closing(Requests(core)) as requests:
+            return _Run(requests, plan, notes=[]).report(adapters, tokenizer)
+    except KeyboardInterrupt as interrupt:
+        # A notebook keeps the traceback, whose frames would keep every checkpoint's weights.
+        traceback.clear_frames(interrupt.__traceback__)
+        raise
+
+
+@dataclass(frozen=True)
+class _Run:
+    requests: Requests
+    plan: Plan
+    notes: list[str]
+
+    def report(self, adapters: object, tokenizer: object) -> Report:
+        plan = self.plan
+        candidates = self._candidates(adapters, tokenizer)
+        scorer = self._scorer(candidates)
+        rows = self._tokenize(scorer)
+        results = self._score(scorer, rows, len(candidates))
+
+        batch_size = self._batch_size(candidates, len(rows)) if isinstance(scorer, LanguageScorer) else 0
+        lines, figures = rank(candidates, results, plan.figures, plan.options.rank_by, batch_size)
+        subject = next((line["name"] for line in lines if line["name"] != BASE), BASE)
+        if isinstance(scorer, LanguageScorer):
+            results = self._with_shown_answers(scorer, rows, results, subject, figures)
+        findings = Findings(
+            model=self.requests.core.model.name,
+            data=plan.dataset.bad_rows.source,
+            row_count=len(results),
+            rank_by=plan.options.rank_by,
+            figures=figures,
+            adapters=lines,
+            worse=[row.side_by_side(subject, BASE) for row in _worst(results, subject, figures)],
+            skipped=sorted(plan.dataset.bad_rows.found, key=itemgetter("row")),
+            notes=self.notes,
+        )
+        return Report(findings, results)
+
+    def _candidates(self, adapters: object, tokenizer: object) -> list[Candidate]:
+        core = self.requests.core
+        known = core.registry.names()
+        if adapters is None:
+            adapters = self.plan.fitting(core, known)
+        candidates = load_candidates(core, list_sources(adapters, known), tokenizer, self.notes)
+        for candidate in candidates[1:]:
+            if candidate.capabilities.main_task == "embed":
+                noun = candidate.capabilities.noun
+                raise EvaluationError(f"{candidate.name} is {noun}, which gives neither answers nor labels to score.")
+        return candidates
+
+    def _scorer(self, candidates: list[Candidate]) -> LanguageScorer | ClassifierScorer:
+        plan = self.plan
+        base = candidates[0]
+        if not any(candidate.capabilities.head for candidate in candidates):
+            base.capabilities.require("generate", None)
+            if any(candidate.template for candidate in candidates) and plan.leaves_text_plain():
+                self.notes.append("Plain prompts were read without the chat template, as in TRL. To use it, set chat.")
+            return LanguageScorer(self.requests, candidates, plan.metrics, plan.options)
+        if not base.capabilities.head:
+            self.notes.append("The base has no head. It picks the label or the answer that it is likeliest to write.")
+        return ClassifierScorer(self.requests, candidates, plan.metrics, plan.options)
+
+    def _tokenize(self, scorer: LanguageScorer | ClassifierScorer) -> Spool[Any]:
+        dataset = self.plan.dataset
+        tokenized: Spool[Any] = Spool()
+        with self._progress("Tokenising", len(dataset.rows)) as progress:
+            for row in dataset.rows:
+                with dataset.bad_rows.catching(row.index, row.place):
+                    tokenized.append(scorer.tokenize(row))
+                progress.update()
+        dataset.bad_rows.check(len(tokenized), self.plan.options.skip_bad_rows)
+        return tokenized
+
+    def _score(self, scorer: LanguageScorer | ClassifierScorer, rows: Spool[Any], candidates: int) -> Spool[RowResults]:
+        steps = _STEPS_IN_A_WRITTEN_CHUNK if scorer.writes_in_full else _STEPS_IN_A_CHUNK
+        most_tokens = steps * self.requests.core.driver.stepper.scheduler.max_batch_tokens // candidates
+        results: Spool[RowResults] = Spool()
+        with self._progress("Scoring", len(rows)) as progress:
+            for chunk in _chunks(rows, most_tokens):
+                for each in scorer.score(chunk):
+                    results.append(each)
+                self.requests.forget_older()
+                progress.update(len(chunk))
+        return results
+
+    def _batch_size(self, candidates: list[Candidate], row_count: int) -> int:
+        """A Trainer's eval_loss depends on its batches. A run's own are used, so that the two can be compared."""
+        size = self.plan.options.eval_batch_size
+        if size is None:
+            logged = {logged_batch_size(candidate.folder) for candidate in candidates} - {None}
+            size = logged.pop() if len(logged) == 1 else 0
+        if size and size < row_count:
+            self.notes.append(f"The loss is averaged over batches of {size}, as the Trainer's eval_loss is.")
+        return size or 0
+
+    def _with_shown_answers(
+        self, scorer: LanguageScorer, rows: Spool[Any], results: Spool[RowResults], subject: str, figures: list[str]
+    ) -> Spool[RowResults]:
+        """The rows that the report shows get the rest of their answers."""
+        cut = set()
+        for each in _worst(results, subject, figures):
+            cut |= {
+                (each.row, name) for name in (BASE, subject) if each.by_adapter[name].get("finish_reason") == MISMATCH
+            }
+        if not cut:
+            return results
+        wanted = [(row, name) for row in rows for name in (BASE, subject) if (row.row.index, name) in cut]
+        answers = zip(wanted, scorer.write_out(wanted), strict=True)
+        written = {(row.row.index, name): answer for (row, name), answer in answers}
+        completed: Spool[RowResults] = Spool()
+        for each in results:
+            for name, found in each.by_adapter.items():
+                if answer := written.get((each.row, name)):
+                    found |= {"output": answer.output, "finish_reason": answer.finish_reason}
+            completed.append(each)
+        return completed
+
+    def _progress(self, label: str, total: int) -> "tqdm[Any]":
+        return tqdm(
+            desc=label,
+            total=total,
+            unit="row",
+            leave=False,
+            delay=_SECONDS_BEFORE_PROGRESS,
+            mininterval=1,
+            disable=not self.plan.options.progress,
+        )
+
+
+def _worst(results: Iterable[RowResults], subject: str, figures: list[str]) -> list[RowResults]:
+    worse = worse_rows(results, subject, BASE, figures)
+    return [row for _, row in heapq.nlargest(SHOWN_ROWS, worse, key=itemgetter(0))]
+
+
+def _chunks(rows: Iterable[Any], most_tokens: int) -> Iterator[list[Any]]:
+    """What a row shares with the one before it comes from the cache, and is not counted."""
+    chunk = []
+    tokens = 0
+    previous: list[int] = []
+    for row in rows:
+        chunk.append(row)
+        tokens += max(BLOCK_TOKENS, len(row.tokens) - common_prefix_length(previous, row.tokens))
+        previous = row.tokens
+        if tokens >= most_tokens:
+            yield chunk
+            chunk = []
+            tokens = 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,1 @@
+"""Runs the examples on an engine, and gives each adapter's figures for each row."""
