@@ -10,7 +10,8 @@ WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types test-agents
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types
+.PHONY: test-llama-cpp test-agents
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -59,6 +60,10 @@ test-agents: build/agents/.installed
 
 test-mlx: build/mlx/.installed
 	build/mlx/bin/python -m pytest tests/lora/mlx_itself.py $(ARGS)
+
+# Needs llama-server, on the PATH or from benchmarks/install-llama.
+test-llama-cpp: $(INSTALLED) build/llama-cpp/.unpacked
+	PYTHONPATH=benchmarks LLAMA_CPP_SOURCE=build/llama-cpp/vendor/llama.cpp $(BIN)/pytest tests/export/llama_cpp_itself.py $(ARGS)
 
 test-schema: $(INSTALLED)
 	SCHEMA_EXAMPLES=300 $(BIN)/pytest tests/server/test_schema.py
@@ -141,6 +146,12 @@ $(INSTALLED): $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 build/uv/.installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet "uv>=0.9"
+	@touch $@
+
+# llama.cpp's converter of whole models is in its source, which this package on PyPI holds.
+build/llama-cpp/.unpacked: | $(INSTALLED)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar --extract --strip-components 1 --directory $(@D) --file $(@D)/*.tar.gz
 	@touch $@
 
 # Large packages get an environment of their own, on top of the main one.

@@ -18,7 +18,8 @@ from lorakit.lora.base import Base, Modules, Target, plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.wrong_base import describe_wrong_base
-from lorakit.models.checkpoint import weight_files
+from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
+from lorakit.models.checkpoint import Checkpoint, weight_files
 from lorakit.models.config import read_config
 from lorakit.models.foreign.hooks import is_embedding, is_linear, is_norm
 from lorakit.text.loading import TokenizerReader, load_chat_tokenizer
@@ -89,7 +90,7 @@ class BaseModel:
             warn(f"{difference} Its shapes fit, but it may answer worse than in training.")
 
     def outline(self) -> Base:
-        """From the config alone. Its biases have no values, and its rows are fetched when they are asked for."""
+        """As a language model, from the config alone. Biases have no values, and rows are fetched on demand."""
         names = {module: plain_name(name) for name, module in self.skeleton.named_modules()}
         targets: dict[str, Target] = {}
         for module, name in names.items():
@@ -108,12 +109,17 @@ class BaseModel:
     def with_weights(self) -> Base:
         """The outline, with what only the weights show."""
         base = self.outline()
+        checkpoint = Checkpoint(self.repository, plain_name if self.has_vision else with_decoder_prefix)
+        capabilities = read_model_capabilities(self.repository, self.config, checkpoint)
+        has_head = "generate" in capabilities.tasks
         targets = dict(base.modules.targets)
         for name, target in targets.items():
-            if target.bias is not None:
+            is_stored = has_head or name != base.modules.head
+            if target.bias is not None and is_stored:
                 targets[name] = replace(target, bias=self.stored(f"{name}.bias").read())
         is_tied = base.modules.tied and not self._has_own_head(base.modules)
-        return replace(base, modules=replace(base.modules, targets=targets, tied=is_tied))
+        modules = replace(base.modules, targets=targets, tied=is_tied)
+        return replace(base, modules=modules, capabilities=capabilities)
 
     def stored(self, name: str) -> StoredTensor:
         tensor = self.tensors.get(name) or self.tensors.get(self._tied_twins.get(name, name))

@@ -15,7 +15,7 @@ from lorakit.export.modelfile import Modelfile
 from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.fit import fit_to_base
-from lorakit.lora.keys import kinds_of, sort_keys
+from lorakit.lora.keys import SavedModule, kinds_of, sort_keys, split_classifier_head
 from lorakit.lora.source import AdapterSource, errors_about, text_files
 from lorakit.lora.updates import AdapterContent, build_content
 from lorakit.text.template_files import normalize_templates
@@ -25,7 +25,8 @@ _TYPES = {
     "float16": gguf.GGMLQuantizationType.F16,
     "bfloat16": gguf.GGMLQuantizationType.BF16,
 }
-_WRITABLE_KINDS = ("activated LoRA",)
+# PEFT saves a head's bias along with the head, so only its values tell whether it was trained.
+_BIASES = "saved biases"
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,13 @@ def write_gguf(
     config = source.config(allow_unknown_fields)
     with errors_about(source.weights_path):
         modules = sort_keys(source.shapes(), config)
-    _check_kinds(kinds_of(modules, config))
+    _check_purpose(modules, config)
+    kinds = kinds_of(modules, config)
+    _check_kinds(kinds)
     with new_file(output) as path:
         base_model = BaseModel(config, model)
         family = GgufFamily(base_model.text_config)
-        base = base_model.outline()
+        base = base_model.with_weights() if _BIASES in kinds else base_model.outline()
         tensors = source.tensors(base.tied_head)
         with errors_about(source.weights_path):
             _check_tables(source, config, base)
@@ -67,7 +70,7 @@ def write_gguf(
         stops = _own_end_tokens(source, base_model, content.vocabulary_size)
         modelfile = Modelfile.of(base.identity, output, stops, ollama_base)
         source.require_unchanged()
-        _write(path, loras, family, config.invocation, dtype or "float32")
+        _write(path, loras, family, dtype or "float32")
     return modelfile
 
 
@@ -78,8 +81,21 @@ def _refuse(what: str) -> AdapterError:
     )
 
 
+def _check_purpose(modules: list[SavedModule], config: AdapterConfig) -> None:
+    if config.invocation:
+        raise AdapterError(
+            "Activated LoRA cannot be written as GGUF: llama.cpp starts it one token sooner than PEFT does, "
+            "and so answers differently. Serve it as it is."
+        )
+    _, classifier_head = split_classifier_head(modules)
+    if classifier_head or config.task == "classify":
+        raise _refuse("a classifier's head (SEQ_CLS)")
+    if config.task == "embed":
+        raise _refuse("an embedding model's pooling (FEATURE_EXTRACTION)")
+
+
 def _check_kinds(kinds: list[str]) -> None:
-    unwritable = [kind for kind in kinds if kind not in _WRITABLE_KINDS]
+    unwritable = [kind for kind in kinds if kind != _BIASES]
     if unwritable:
         raise _refuse(" or ".join(unwritable))
 
@@ -98,6 +114,10 @@ def _loras(content: AdapterContent, base: Base, family: GgufFamily) -> list[_Lor
     for name, target in base.modules.targets.items():
         update = content.updates.get(target.site)
         if update is None:
+            continue
+        if update.gain_and_shift and update.gain_and_shift[1].any():
+            raise _refuse(_BIASES)
+        if not update.pairs:
             continue
         if target.site in base.modules.image_sites:
             raise _refuse(f"LoRA on a vision tower or its projector, such as {name}")
@@ -132,16 +152,13 @@ def _own_end_tokens(source: AdapterSource, model: BaseModel, vocabulary_size: in
     return stops
 
 
-def _write(path: Path, loras: list[_Lora], family: GgufFamily, invocation: tuple[int, ...], dtype: str) -> None:
+def _write(path: Path, loras: list[_Lora], family: GgufFamily, dtype: str) -> None:
     # The file has one alpha, where 0 means "do not scale". A module with another has the difference in its B.
     alpha = loras[0].alpha or 1.0
     writer = gguf.GGUFWriter(path, family.name)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
-    if invocation:
-        kinds = gguf.GGUFValueType
-        writer.add_key_value(gguf.Keys.Adapter.ALORA_INVOCATION_TOKENS, list(invocation), kinds.ARRAY, kinds.UINT32)
     for lora in loras:
         up = family.reorder_outputs(lora.tensor, lora.pair.up).float() * (lora.alpha / alpha)
         add_matrix(writer, f"{lora.tensor.name}.lora_a", lora.pair.down, dtype)

@@ -9,9 +9,11 @@ from lorakit.base.files import read_json
 from lorakit.base.hub import Repository
 from lorakit.export.base_model import BaseModel
 from lorakit.export.shards import write_json
+from lorakit.lora.tasks.files import MODEL_CONFIG, TASK_FILES
+from lorakit.lora.tasks.pooling import read_pooling
 from lorakit.text.loading import GENERATION_FILE, TOKENIZER_FILES, find_vocabulary
 from lorakit.text.template_files import TEMPLATE_FILES
-from lorakit.text.tokenizer import Templates
+from lorakit.text.tokenizer import ChatTokenizer, Templates
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Older versions of transformers kept the template in these, and other programs look there first.
@@ -20,7 +22,7 @@ _FILES_WITH_A_TEMPLATE = ("tokenizer_config.json", "processor_config.json")
 
 def write_config(folder: Path, model: BaseModel, text_changes: Mapping[str, Any], dtype: str | None) -> None:
     """Edits the base's own file. Saving it through transformers would rename fields that other programs read."""
-    fields = _read_optional(model.repository, "config.json")
+    fields = _read_optional(model.repository, MODEL_CONFIG)
     fields.get("text_config", fields).update(text_changes)
     # A vision model repeats some of its language model's fields, and has its own say on tying.
     for name, value in text_changes.items():
@@ -29,12 +31,11 @@ def write_config(folder: Path, model: BaseModel, text_changes: Mapping[str, Any]
     if dtype:
         _set_dtype(fields, dtype)
         fields["dtype"] = dtype
-    write_json(folder / "config.json", fields)
+    write_json(folder / MODEL_CONFIG, fields)
 
 
-def write_text_files(folder: Path, model: BaseModel, adapter: Repository | None, vocabulary_size: int) -> None:
-    """Whatever the adapter lacks is the base's, as in an engine."""
-    chat_tokenizer = model.chat_tokenizer_with(adapter, vocabulary_size)
+def write_tokenizer(folder: Path, model: BaseModel, adapter: Repository | None, chat_tokenizer: ChatTokenizer) -> None:
+    """With the template. Whatever the adapter lacks is the base's, as in an engine."""
     base_tokenizer = model.chat_tokenizer.tokenizer
     if model.has_vision:
         _copy(model.repository, _PROCESSOR_FILES, folder)
@@ -53,13 +54,23 @@ def write_text_files(folder: Path, model: BaseModel, adapter: Repository | None,
     else:
         _copy(model.repository, TEMPLATE_FILES, folder)
 
+
+def write_generation_config(
+    folder: Path, model: BaseModel, adapter: Repository | None, end_tokens: frozenset[int]
+) -> None:
     generation = _read_optional(model.repository, GENERATION_FILE) | _read_optional(adapter, GENERATION_FILE)
     stated = generation.get("eos_token_id")
     stated_tokens = set(stated) if isinstance(stated, list) else {stated}
-    if chat_tokenizer.end_tokens and stated_tokens != chat_tokenizer.end_tokens:
-        generation["eos_token_id"] = sorted(chat_tokenizer.end_tokens)
+    if end_tokens and stated_tokens != end_tokens:
+        generation["eos_token_id"] = sorted(end_tokens)
         generation.pop("_from_model_config", None)  # with which transformers may go back to config.json's
     write_json(folder / GENERATION_FILE, generation)
+
+
+def write_pooling(folder: Path, model: BaseModel, adapter: Repository | None) -> None:
+    """sentence-transformers' files, if either has them."""
+    owner = adapter if adapter and read_pooling(adapter) else model.repository
+    _copy(owner, (name for name in TASK_FILES if name != MODEL_CONFIG), folder)
 
 
 def _set_dtype(fields: dict[str, Any], dtype: str) -> None:

@@ -16,6 +16,7 @@ from lorakit.lora.files import Tensors, shapes_of
 from lorakit.lora.keys import PEFT_PREFIX, Role, SavedModule, sort_keys
 from lorakit.lora.source import WEIGHTS_FILE, AdapterSource, errors_about, text_files
 from lorakit.lora.targeting import without_wrappers
+from lorakit.lora.tasks.files import TASK_FILES
 from lorakit.lora.updates import checked_bits
 
 _ENDINGS: dict[Role, str] = {
@@ -54,9 +55,18 @@ def _write(source: AdapterSource, folder: Path, allow_unknown_fields: bool, mode
 
     fields = _plain_fields(source, config, modules)
     (folder / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
-    for name, path in text_files(source.repository).items():
+    for name, path in _other_files(source.repository).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
+
+
+def _other_files(repository: Repository | None) -> dict[str, Path]:
+    """Those of its tokenizer, templates and end tokens, and of its labels or pooling."""
+    files = text_files(repository)
+    for name in TASK_FILES:
+        if path := repository and repository.file(name):
+            files[name] = path
+    return files
 
 
 def _read_tensors(source: AdapterSource, config: AdapterConfig, model: str | None) -> Tensors:

@@ -16,7 +16,10 @@ from conversion.base import ModelBase, ModelType, get_model_architecture  # noqa
 
 for folder in models:
     architecture = get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)
-    converter = get_model_class(architecture)(folder, gguf.LlamaFileType.ALL_F32, folder / "base.gguf")
+    # By a name such as "phi3", llama.cpp would expect that model's special tokens.
+    converter = get_model_class(architecture)(
+        folder, gguf.LlamaFileType.ALL_F32, folder / "base.gguf", model_name="tiny"
+    )
     # It knows only the tokenizers of real models. The checks send token ids.
     converter.get_vocab_base_pre = lambda tokenizer: "default"
     converter.set_vocab = converter._set_vocab_gpt2

@@ -39,13 +39,14 @@ SPECIAL = {
     "olmo3": {"num_hidden_layers": 4},
     "olmoe": EXPERTS | {"num_experts": 4, "num_key_value_heads": 6},
     "phi": {"num_key_value_heads": 6},
+    "qwen2": {"vocab_size": 304},  # its tokenizer class adds a token
     "qwen2_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
-    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "norm_topk_prob": True},
     "smollm3": {"num_hidden_layers": 4},
 }
 VISION = {"qwen2_5_vl_text": "qwen2_5_vl", "idefics3": "idefics3", "llava": "llava"}
 FAMILIES = sorted({*ARCHITECTURES, *VISION})
-PROMPT = [*tiny.tokens(9), 3, 4, *tiny.tokens(12, seed=1)]
+PROMPT = tiny.tokens(23)
 # llama.cpp looks GELU up in a table of float16.
 TOLERANCE = 5e-3
 
@@ -90,8 +91,6 @@ def kinds_for(family, model):
     }
     if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
         kinds["tables"] = {"target_modules": ["embed_tokens", "lm_head"], "lora_alpha": 16}
-    if family == "llama":
-        kinds["activated"] = {"target_modules": projections, "alora_invocation_tokens": [3, 4]}
     return kinds
 
 

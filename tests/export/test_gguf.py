@@ -3,6 +3,7 @@
 import gguf
 import pytest
 import tiny
+import tiny_tasks
 import torch
 from safetensors.torch import load_file
 
@@ -46,6 +47,7 @@ def test_each_module_has_pefts_update_in_llama_cpps_order(tmp_path, family):
     ("base", "config", "message"),
     [
         ({}, {"use_dora": True}, "cannot hold DoRA"),
+        ({}, {"alora_invocation_tokens": [3]}, "Activated LoRA cannot be written"),
         ({}, {"lora_bias": True}, "cannot hold lora_bias"),
         ({"attention_bias": True}, {"bias": "all"}, "cannot hold saved biases"),
         ({}, {"modules_to_save": ["norm"]}, "cannot hold modules_to_save"),
@@ -61,6 +63,12 @@ def test_what_llama_cpp_would_not_compute_is_refused(tmp_path, base, config, mes
     with pytest.raises(LorakitError, match=message):
         write_gguf(open_source(adapter), tmp_path / "out.gguf")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
+
+
+def test_a_classifier_and_an_embedder_are_refused(model, tmp_path):
+    for make, task in ((tiny_tasks.make_classifier, "SEQ_CLS"), (tiny_tasks.make_embedder, "FEATURE_EXTRACTION")):
+        with pytest.raises(LorakitError, match=task):
+            write_gguf(open_source(make(model, tmp_path / task)), tmp_path / "out.gguf")
 
 
 def test_a_saved_table_must_be_the_bases(model, tmp_path):

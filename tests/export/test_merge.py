@@ -5,14 +5,23 @@ from contextlib import nullcontext
 
 import pytest
 import tiny
+import tiny_tasks
 import tiny_vision
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+)
 
 from lorakit import LorakitError, LorakitWarning
 from lorakit.export import shards
 from lorakit.export.merge import merge
+from lorakit.lora.conversion import convert
 from lorakit.lora.source import open_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
@@ -129,6 +138,30 @@ def test_a_vision_model_with_its_tower(seeing, tmp_path):
         torch.testing.assert_close(logits, seeing.oracle(adapter)(**inputs).logits, atol=1e-3, rtol=0)
     if seeing.family != "qwen2_5_vl":  # whose processor needs torchvision
         assert AutoProcessor.from_pretrained(folder).chat_template == tiny_vision.TEMPLATE
+
+
+def test_a_classifier_keeps_its_head_labels_and_padding(make_engine, sharded, tmp_path):
+    adapter = tiny_tasks.make_classifier(sharded, tmp_path / "adapter")
+    tiny_tasks.write_json(adapter / "config.json", {"id2label": dict(enumerate(tiny_tasks.LABELS)), "pad_token_id": 1})
+    convert(open_source(adapter), tmp_path / "copy")
+    folder = merged(tmp_path / "copy")
+    results = make_engine(folder).classify(["The dog", "padded</s>"])
+    assert list(results[0].scores) == tiny_tasks.LABELS
+    assert tiny_tasks.distance(results, tiny_tasks.classifier_oracle(sharded, adapter, pad_token_id=1)) < 1e-4
+    assert tiny_tasks.distance(results, load(folder, AutoModelForSequenceClassification)) < 1e-4
+
+    again = tiny_tasks.make_classifier(folder, tmp_path / "again", seed=2)
+    results = make_engine(merged(again, tmp_path / "twice")).classify(["The dog"])
+    assert tiny_tasks.distance(results, tiny_tasks.classifier_oracle(folder, again)) < 1e-4
+
+
+def test_an_embedder_keeps_its_pooling(make_engine, sharded, tmp_path):
+    adapter = tiny_tasks.make_embedder(sharded, tmp_path / "adapter")
+    tiny_tasks.write_pooling(adapter, pooling_mode="mean")
+    folder = merged(adapter)
+    expected = tiny_tasks.pooled(tiny_tasks.embedding_oracle(sharded, adapter), [PROMPT], "mean")
+    tiny_tasks.assert_close(tiny_tasks.pooled(load(folder, AutoModel), [PROMPT], "mean"), expected)
+    tiny_tasks.assert_close(make_engine(folder).embed([PROMPT]), expected)
 
 
 def test_the_bases_type_is_kept_unless_another_is_asked_for(tmp_path):
