@@ -83,7 +83,7 @@ def answering(engine, monkeypatch):
         def dictate(self, *arguments):
             start(self, *arguments)
             pieces = iter(re.findall(r"(?s).{1,5}", text))
-            self.push = lambda *_, **__: self._add(next(pieces, ""))
+            self._detokenizer.push = lambda token: next(pieces, "")
 
         monkeypatch.setattr(TextStream, "__init__", dictate)
         return "--url", engine.serve(port=0).url, "--ignore-eos", "--max-tokens", len(text) // 5 + 1
@@ -114,6 +114,13 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(start, tmp_path, make_engin
     terminal.enter("/save chat.json", "Saved 2 turns")
     terminal.leave()
     assert questions(tmp_path / "chat.json") == ["One", "Two"]
+
+
+def test_a_thought_is_dimmed_above_the_answer(start, answering):
+    terminal = start(*answering("<think>\nOne *line*.\nAnother.\n</think>\n\n**Fine.**"))
+    terminal.enter("Hi", r"Hi\nOne \*line\*.\nAnother.\n\nFine.\n.*\nbase: ")
+    assert b"\x1b[2mOn" in terminal.raw
+    assert b"\x1b[1mFine." in terminal.raw
 
 
 def test_lines_can_be_continued_and_pasted(start, answering, tmp_path):
