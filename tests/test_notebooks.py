@@ -49,7 +49,7 @@ class TestExamples:
         printed, views = execute("1_tour")
         assert "sql: SELECT COUNT(*) FROM orders WHERE total > 100;" in printed
         assert 'json: {"product": "lamps", "quantity": 12, "city": "Oslo", "month": "May"}' in printed
-        assert "'json', 'sql', 'terse']" in printed
+        assert "'json', 'sql', 'terse', 'triage']" in printed
         completion, comparison, trace, engine = views
         assert ("SELECT" in completion, "Paris" in comparison, "<svg" in trace, "terse" in engine) == (True,) * 4
 

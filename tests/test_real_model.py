@@ -8,6 +8,7 @@ import tiny
 import torch
 from adapter_tasks import TASKS
 from peft import PeftModel
+from support_messages import held_out_messages
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorakit import Engine, Request
@@ -202,3 +203,9 @@ def test_bfloat16_stays_about_as_near_to_float32_as_it_does_in_peft(engine):
     ours, theirs = torch.cat(ours), torch.cat(theirs)
     print(f"Mean KL divergence at {len(ours)} positions: lorakit {ours.mean():.2e}, PEFT {theirs.mean():.2e}")
     assert 0 < ours.mean() <= 1.25 * theirs.mean()
+
+
+def test_the_bundled_classifier_routes_messages_that_it_was_not_trained_on():
+    texts, labels = zip(*held_out_messages()[:8], strict=True)
+    with Engine(MODEL, adapters={"triage": ADAPTERS["sql"].with_name("triage")}, device="cpu") as engine:
+        assert [result.label for result in engine.classify(texts, adapter="triage")] == list(labels)

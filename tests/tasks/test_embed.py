@@ -125,3 +125,17 @@ def test_an_adapter_without_a_task_type_is_for_embedding_if_it_has_pooling_files
     assert_close(engine.embed(TEXTS, adapter="a"), pooled(embedding_oracle(model, folder), encoded(engine), "mean"))
     with pytest.raises(LorakitError, match="'a' is an embedding model"):
         engine.chat("x", adapter="a")
+
+
+def test_the_files_can_put_texts_in_the_chat_template(engine, folder, oracle):
+    write_pooling(folder, pooling_mode="mean", include_prompt=False)  # which holds only for plain text
+    transformer = {
+        "modality_config": {"text": {"method": "forward"}, "message": {"method": "forward", "format": "flat"}},
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+        "do_lower_case": True,
+    }
+    write_json(folder / "sentence_bert_config.json", transformer)
+    write_json(folder / "config_sentence_transformers.json", {"truncate_dim": 9})
+    engine.load_adapter("a", folder)
+    ids = engine.tokenizer.encode("<s>system\nfind</s><s>user\na fox</s><s>assistant\n")
+    assert_close(engine.embed("A Fox", adapter="a", prompt="Find"), pooled(oracle, [ids], "mean", dimensions=9))

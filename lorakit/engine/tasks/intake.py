@@ -4,7 +4,7 @@ import numbers
 import threading
 import time
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from lorakit.base.checks import Checker
@@ -30,47 +30,47 @@ from lorakit.engine.tasks.truncation import first_tokens
 _check = Checker(RequestError)
 
 
-@dataclass(frozen=True)
 class TaskIntake:
-    """Lasts for one call."""
+    """Lasts for one call, so that a swap of an adapter cannot fall between two of its texts."""
 
-    intake: Intake
-    task: TaskName
-    hidden_size: int
-    cancelled: threading.Event
+    def __init__(self, intake: Intake, task: TaskName, hidden_size: int, cancelled: threading.Event) -> None:
+        self._intake = intake
+        self._task = task
+        self._hidden_size = hidden_size
+        self._cancelled = cancelled
+        self._selector = AdapterSelector(intake.registry, intake.base)
 
     def prepare(self, texts: object, settings: Mapping[str, Any]) -> list[Sequence]:
         """One bad item refuses them all."""
         batch = _split_texts(texts)
-        selector = AdapterSelector(self.intake.registry, self.intake.base)
-        settings = {"adapter": self.intake.default_adapter, **settings}
+        settings = {"adapter": self._intake.default_adapter, **settings}
         sequences = []
         for index, text in enumerate(batch):
             try:
-                sequences.append(self.sequence(text, settings, selector))
+                sequences.append(self.sequence(text, settings))
             except LorakitError as error:
                 error.item = index if len(batch) > 1 else None
                 raise
         _check_same_dimensions(sequences)
         return sequences
 
-    def sequence(self, text: object, settings: Mapping[str, Any], selector: AdapterSelector) -> Sequence:
+    def sequence(self, text: object, settings: Mapping[str, Any]) -> Sequence:
         if isinstance(text, Request):
             settings = {**settings, **overrides_of(text)}
             text = text.prompt
         text = _check_text(text)
-        _check.names("setting", settings, EMBED_SETTINGS if self.task == "embed" else CLASSIFY_SETTINGS)
+        _check.names("setting", settings, EMBED_SETTINGS if self._task == "embed" else CLASSIFY_SETTINGS)
         started = time.perf_counter()
-        selection = selector.select(settings["adapter"], None)
+        selection = self._selector.select(settings["adapter"], None)
         load_seconds = time.perf_counter() - started if selection.lease else 0.0
-        selection.require(self.task)
-        if self.task == "embed":
-            plan = plan_embedding(selection, EmbeddingSettings.pick(settings), self.hidden_size)
-            sequence = self._embedding(text, settings, selector, selection, plan)
+        selection.require(self._task)
+        if self._task == "embed":
+            plan = plan_embedding(selection, EmbeddingSettings.pick(settings), self._hidden_size)
+            sequence = self._embedding(text, settings, selection, plan)
         else:
             (capabilities,) = selection.capabilities.values()
             assert capabilities.head is not None
-            sequence = self._tokenized(text, settings, selector, selection)
+            sequence = self._tokenized(text, settings, selection)
             sequence.task = ClassifyTask(sequence.tokens, capabilities.head)
         sequence.adapter_load_seconds = load_seconds
         return sequence
@@ -79,14 +79,13 @@ class TaskIntake:
         self,
         text: str | list[Any],
         settings: Mapping[str, Any],
-        selector: AdapterSelector,
         selection: AdapterSelection,
         plan: EmbeddingPlan,
     ) -> Sequence:
         prompted = plan.prompted(text)
         if _is_conversation(prompted):
             settings = plan.with_chat_variables(settings)
-        sequence = self._tokenized(prompted, settings, selector, selection, plan.config.max_tokens)
+        sequence = self._tokenized(prompted, settings, selection, plan.config.max_tokens)
         sequence.task = plan.task_for(sequence, is_plain_text=isinstance(prompted, str))
         return sequence
 
@@ -94,7 +93,6 @@ class TaskIntake:
         self,
         text: str | list[Any],
         settings: Mapping[str, Any],
-        selector: AdapterSelector,
         selection: AdapterSelection,
         own_limit: int | None = None,
     ) -> Sequence:
@@ -106,10 +104,10 @@ class TaskIntake:
             shared["add_generation_prompt"] = bool(options.add_generation_prompt)
         elif options.add_generation_prompt:
             raise RequestError("add_generation_prompt is for a conversation.", field="add_generation_prompt")
-        item = self.intake.parse(text, shared, chat=is_conversation)
+        item = self._intake.parse(text, shared, chat=is_conversation)
 
         count = options.truncate_prompt_tokens
-        most_tokens = self.intake.limits.most_tokens
+        most_tokens = self._intake.limits.most_tokens
         if count == TO_THE_LIMIT:
             count = min(most_tokens, own_limit or most_tokens)
         elif count and count > most_tokens:
@@ -120,8 +118,8 @@ class TaskIntake:
             tokens = first_tokens(selection.chat_tokenizer.tokenizer, item.prompt, count)
             item = replace(item, prompt=tokens)
 
-        item = replace(item, task=self.task, sampling=replace(item.sampling, max_tokens=0))
-        (sequence,) = self.intake.sequences(item, selector, 1, self.cancelled)
+        item = replace(item, task=self._task, sampling=replace(item.sampling, max_tokens=0))
+        (sequence,) = self._intake.sequences(item, self._selector, 1, self._cancelled)
         if count and sequence.prompt_length > count:
             raise RequestError(
                 f"It has {sequence.prompt_length} tokens, over the limit of {count}, and only plain text can be "
