@@ -58,11 +58,11 @@ class Runner:
         ]
 
     def _hold_to_grammars(self, spans: list[Span], logits: Any, results: list[Sampled]) -> None:
-        """Check the choices that were made with no mask. An answer's first refused one is made again, with a mask."""
+        """Check the choices that were not steered. An answer's first refused one is made again, with a mask."""
         refused = []
         for index, (span, result) in enumerate(zip(spans, results, strict=True)):
             grammar = span.sequence.grammar
-            if grammar is None or _is_masked(span.sequence) or not result.choices:
+            if grammar is None or grammar.is_steering or span.sequence.is_shadow or not result.choices:
                 continue
             if allowed := grammar.count_allowed([choice.token for choice in result.choices]):
                 del result.choices[allowed:]  # a refused one comes up again, first in the next step

@@ -126,9 +126,12 @@ def test_speculation_and_preemption_change_no_controlled_answer(engine, make_eng
     requests = [Request(tiny.TEXT, temperature=heat, seed=3, **each) for each in controls for heat in (0.0, 1.0)]
     speculative = draft_model if guesser == "draft" else guesser
     crowded = make_engine(speculative=speculative, speculative_tokens=3, kv_cache_tokens=160)
-    answers = crowded.generate(requests, max_tokens=60)
-    assert list(map(tiny.essence, answers)) == list(map(tiny.essence, engine.generate(requests, max_tokens=60)))
-    assert any(answer.drafted for answer in answers)
+    for method in ("generate", "chat"):
+        answers = getattr(crowded, method)(requests, max_tokens=60)
+        expected = getattr(engine, method)(requests, max_tokens=60)
+        assert list(map(tiny.essence, answers)) == list(map(tiny.essence, expected))
+        assert not any(answer.error for answer in answers)
+        assert any(answer.drafted for answer in answers)
     assert crowded.stats()["preemptions"]
 
 
@@ -154,6 +157,16 @@ def test_processed_logprobs_are_those_of_transformers(engine, model):
     assert {len(top) for top in answer.top_logprobs} == {7}
     forced = engine.generate([5, 6], regex="Z", logprobs=True, logprobs_mode="processed_logprobs")
     assert forced.logprobs == [0.0, 0.0]
+
+
+def test_processed_logprobs_of_a_chat_are_shares_of_what_its_constraint_allows(engine):
+    processed = {"top_logprobs": 9, "logprobs_mode": "processed_logprobs"}
+    opening = engine.tokenizer.convert_tokens_to_ids("<")  # of a thought
+    answer = engine.chat("Hi", choice=["Z", "Y"], logit_bias={opening: -100}, **processed)
+    assert answer.text in ("Z", "Y")
+    assert {engine.tokenizer.decode(token) for token in answer.top_logprobs[0]} == {"Z", "Y", "<"}
+    thinker = engine.chat("Hi", choice=["Z", "Y"], logit_bias={opening: 100}, **processed)
+    assert (thinker.text in ("Z", "Y"), thinker.finish_reason) == (True, "stop")
 
 
 def test_a_special_token_that_an_adapter_added_shows_unless_it_ends_the_answer(engine, model, tmp_path):

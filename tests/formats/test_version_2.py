@@ -25,7 +25,7 @@ def test_an_answer_file_is_resumed(tmp_path):
     assert answers == kept
     assert json.loads(again).keys() >= json.loads(failed).keys()
     fields = {name for line in kept for name in json.loads(line)}
-    assert fields >= {"version", "digests", "expected", "expected_tool_calls", "extra"}
+    assert fields >= {"version", "digests", "expected", "expected_tool_calls", "extra", "answers"}
 
 
 def test_a_trace_explains_requests_that_classify_or_embed():

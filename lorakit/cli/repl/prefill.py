@@ -13,6 +13,11 @@ class Prefill:
     text: str
     reasoning: str | None = None
 
+    @property
+    def continued_field(self) -> str:
+        """An answer that was cut off while it thought goes on thinking."""
+        return "reasoning" if self.reasoning and not self.text else "content"
+
     def message(self) -> dict[str, Any]:
         message = {"role": "assistant", "content": self.text}
         if self.reasoning:

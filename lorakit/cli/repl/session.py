@@ -52,7 +52,7 @@ class Session:
                 settings = of_answer(settings, index)
                 if start is not None:
                     messages = [*messages, start.message()]
-                    settings |= {"continue_final_message": True, "add_generation_prompt": False}
+                    settings |= {"continue_final_message": start.continued_field, "add_generation_prompt": False}
                 pieces = stack.enter_context(self.responder.ask(messages, before.adapter, settings))
                 return chain(start.pieces(), pieces) if start else pieces
 

@@ -86,13 +86,22 @@ class ThoughtGate:
         state, passed = self._after(drafts)
         if state.place.phase is Phase.ANSWER:
             return self._grammar.allowed(tuple(passed), width)
-        if not self.is_steering:  # a draft model asks
-            return np.ones(width, np.bool_)
+        if not self.is_steering:
+            return self._roughly_allowed(state, width)
         forced = self._way_to_answer(state.place)
         if not forced:
             return self._grammar.allowed(state.held_tokens, width)
         allowed = np.zeros(width, np.bool_)
         allowed[self._grammar.vocabulary.first_token(forced, width)] = True
+        return allowed
+
+    def _roughly_allowed(self, state: _State, width: int) -> NDArray[np.bool_]:
+        """For a draft model, and for processed log-probabilities. `count_allowed` still checks the choice."""
+        is_at_start = state.place.phase is Phase.BEFORE and not state.held_tokens
+        if not is_at_start or self._syntax.answer_opening:
+            return np.ones(width, np.bool_)
+        allowed = self._grammar.allowed((), width)
+        allowed[self._grammar.vocabulary.first_token(self._syntax.opening, width)] = True
         return allowed
 
     def _after(self, tokens: Sequence[int]) -> tuple[_State, list[int]]:
