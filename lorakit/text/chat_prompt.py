@@ -11,7 +11,7 @@ from lorakit.text.messages import Conversation, Message
 from lorakit.text.template_variables import refuse_misspelled, refuse_reserved
 from lorakit.text.templates import ChatTemplate, Tools, choose_template
 from lorakit.text.thoughts.detection import find_start
-from lorakit.text.thoughts.history import fit_thoughts
+from lorakit.text.thoughts.history import fit_continued_thought, fit_thoughts
 from lorakit.text.thoughts.syntax import ThoughtStart
 from lorakit.text.tokenizer import ChatTokenizer
 from lorakit.text.tools import ToolSet
@@ -42,6 +42,7 @@ def render_chat(
     template = choose_template(chat_tokenizer, tools)
     refuse_reserved(conversation.variables, chat_tokenizer.tokenizer, RequestError)
     refuse_misspelled(conversation.variables, template.source)
+    conversation = fit_continued_thought(template, conversation)
     messages = fit_contents(template, conversation.messages, bool(tools))
     messages = fit_thoughts(template, messages)
     template = replace(template, variables=conversation.variables, ending=conversation.ending)

@@ -55,10 +55,12 @@ def test_a_chat_dims_the_thought_sends_it_back_and_saves_it(run, thinker, make_e
     assert THOUGHT in run("chat", *source, stdin="/compare base Hi").out.replace("\x1b[0m\x1b[2m", "")
 
 
-def test_a_chat_keeps_a_thought_that_was_cut_off(run, thinker):
-    run("chat", "--model", thinker, "--max-tokens", 2, stdin="One\nTwo\n/save chat.json")
+@pytest.mark.parametrize("on_server", [False, True])
+def test_a_chat_keeps_a_thought_that_was_cut_off_and_can_go_on_with_it(run, thinker, make_engine, on_server):
+    source = ["--url", make_engine(thinker).serve(port=0).url] if on_server else ["--model", thinker]
+    run("chat", *source, "--max-tokens", 2, stdin="One\nTwo\n/continue\n/save chat.json")
     conversation, _ = read_chat(Path("chat.json"))
-    assert [(turn.reasoning, turn.answer) for turn in conversation.turns] == [("Is", "")] * 2
+    assert [(turn.reasoning, turn.answer) for turn in conversation.turns] == [("Is", ""), ("IsIs", "")]
 
 
 def test_continue_keeps_the_thought_or_starts_one(run, thinker):

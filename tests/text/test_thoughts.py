@@ -216,6 +216,13 @@ def test_a_prefilled_turn_goes_on_where_it_stands(say, prefill, written, reasoni
     assert (done.reasoning, done.text) == (reasoning, text)
 
 
+def test_a_thought_can_be_continued_though_the_template_has_no_field_for_it(say, engines):
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "reasoning": "Let me"}]
+    done = say("added", " see.</think>yes", messages, continue_final_message="reasoning", choice=["yes"])
+    assert (done.reasoning, done.text) == (" see.", "yes")
+    assert engines["added"].tokenizer.decode(done.prompt_token_ids).endswith("assistant\n<think>\nLet me")
+
+
 def test_raw_text_and_a_pattern_that_spells_the_thought_keep_it_in_the_text(say, engines):
     written = "<think>A</think>7"
     assert say("added", written, regex=r"<think>[A-Z]</think>\d").text == written

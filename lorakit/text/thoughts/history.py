@@ -5,11 +5,13 @@ Whether it then reaches the prompt is the template's choice. Most keep only thos
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from lorakit.text import probes
-from lorakit.text.messages import THOUGHT_FIELDS, Message, as_parts, thought_of
+from lorakit.text.messages import THOUGHT_FIELDS, Conversation, Message, as_parts, thought_of
 from lorakit.text.templates import ChatTemplate
 from lorakit.text.thoughts.detection import find_syntax
+from lorakit.text.thoughts.syntax import THINK_TAGS
 
 # gpt-oss and LFM have a name of their own, which clients do not use.
 _FIELDS = (*THOUGHT_FIELDS, "thinking")
@@ -19,9 +21,23 @@ _SAMPLE = "A sample thought."
 def fit_thoughts(template: ChatTemplate, messages: list[Message]) -> list[Message]:
     if not any(map(thought_of, messages)):
         return messages
-    # A probe could miss a name, since a template's variables may decide whether it shows a thought.
-    fields = [name for name in _FIELDS if re.search(rf"\b{name}\b", template.source)]
+    fields = _fields_named_by(template)
     return [_fit(template, message, fields) for message in messages]
+
+
+def fit_continued_thought(template: ChatTemplate, conversation: Conversation) -> Conversation:
+    """A template that has no field for a thought, such as DeepSeek R1's, goes on with one in the content."""
+    if conversation.ending != "continued thought" or _fields_named_by(template):
+        return conversation
+    *earlier, last = conversation.messages
+    syntax = find_syntax(template) or THINK_TAGS
+    opened = last | {"content": f"{syntax.opening}\n{thought_of(last)}"}
+    return replace(conversation, messages=[*earlier, opened], ending="continued")
+
+
+def _fields_named_by(template: ChatTemplate) -> list[str]:
+    """A probe could miss a name, since a template's variables may decide whether it shows a thought."""
+    return [name for name in _FIELDS if re.search(rf"\b{name}\b", template.source)]
 
 
 def _fit(template: ChatTemplate, message: Message, fields: list[str]) -> Message:
