@@ -262,6 +262,13 @@ class TestOnALocalRay:
         assert start["message"]["usage"]["input_tokens"] == counted["input_tokens"] == expected.prompt_tokens
         assert "".join(event.get("delta", {}).get("text", "") for event in later) == expected.text
 
+    def test_embeddings_are_those_of_one_engine(self, served, alone):
+        texts = ["Hello", tiny.TEXT]
+        reply = served.http.post("/v1/embeddings", json={"input": texts, "pooling": "mean"}).json()
+        assert [each["embedding"] for each in reply["data"]] == alone.embed(texts, pooling="mean").tolist()
+        refusal = served.http.post("/classify", json={"model": "plain", "input": texts})
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "wrong_task")
+
     def test_every_port_is_on_loopback(self, served):
         listening = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN]
         assert {each.pid for each in listening} >= {each.pid for each in processes("engines")} != set()
