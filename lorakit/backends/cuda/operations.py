@@ -17,9 +17,9 @@ from lorakit.backends.cuda.tiles import tiling_of
 from lorakit.backends.indexing import row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
 from lorakit.backends.torch.attention import cross_attention, rope_turns
+from lorakit.backends.torch.matrices import TorchMatrix
 from lorakit.backends.torch.operations import (
     TorchActivation,
-    TorchMatrix,
     TorchNorm,
     adapted_linear,
     adapted_norm,

@@ -11,7 +11,8 @@ from lorakit.backends.cuda.graphs import Graphs, Variant
 from lorakit.backends.cuda.operations import CudaPass, CudaRows
 from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
-from lorakit.backends.torch.operations import TorchMatrix, TorchRows
+from lorakit.backends.torch.matrices import TorchMatrix
+from lorakit.backends.torch.operations import TorchRows
 from lorakit.backends.torch.reference import ReferencePass
 from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, Terms
 

@@ -12,10 +12,12 @@ from torch.nn import functional
 
 from lorakit.backends import devices
 from lorakit.backends.devices import LOWER_THE_SIZES, DeviceProfile
+from lorakit.backends.narrow import NarrowWeights, Weights
 from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, PackedAdapter, Update
 from lorakit.backends.sampling import on_device, on_host
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
-from lorakit.backends.torch.operations import TorchActivation, TorchMatrix, TorchNorm, adapted_linear
+from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
+from lorakit.backends.torch.operations import TorchActivation, TorchNorm, adapted_linear
 from lorakit.base.batch import Terms
 from lorakit.base.errors import AdapterError, ModelError
 
@@ -40,8 +42,14 @@ class TorchBackend(ABC):
             weight = self._place(parts[0] if len(parts) == 1 else torch.cat(list(parts)))
             return TorchMatrix(weight, None if bias is None else self._place(bias))
 
-    def unpack_matrix(self, matrix: TorchMatrix, first: int, count: int) -> torch.Tensor:
-        return matrix.weight[first : first + count].to("cpu", torch.float32, copy=True)
+    def pack_narrow(self, parts: Sequence[Weights], bias: torch.Tensor | None = None) -> NarrowMatrix:
+        cure = "Close other engines and models on it, or use a smaller model or device='cpu'."
+        with self.allocating("the model's weights", cure, ModelError):
+            placed = tuple(self._place_part(part) for part in parts)
+            return NarrowMatrix(placed, None if bias is None else self._place(bias), self.dtype)
+
+    def unpack_matrix(self, matrix: AnyMatrix, first: int, count: int) -> torch.Tensor:
+        return matrix.rows(first, count).to("cpu", torch.float32, copy=True)
 
     def pack_norm(self, weight: torch.Tensor, epsilon: float) -> TorchNorm:
         return TorchNorm(weight.to(self.device, torch.float32), epsilon)
@@ -63,7 +71,7 @@ class TorchBackend(ABC):
         with self.allocating("the adapter", cure, AdapterError):
             return self._place_adapter(updates)
 
-    def project(self, inputs: torch.Tensor, matrix: TorchMatrix, terms: Terms, site: int) -> torch.Tensor:
+    def project(self, inputs: torch.Tensor, matrix: AnyMatrix, terms: Terms, site: int) -> torch.Tensor:
         return adapted_linear(inputs, matrix, [terms] * len(inputs), site)
 
     def vectors_at(self, adapter: Any, site: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -115,6 +123,11 @@ class TorchBackend(ABC):
 
     @abstractmethod
     def _place_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
+
+    def _place_part(self, part: Weights) -> Weights:
+        if isinstance(part, NarrowWeights):
+            return part.to(self.device)
+        return self._place(part)
 
     def _place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype)

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional
 
 from lorakit.backends.indexing import slots_of, span_rows
 from lorakit.backends.protocol import AttentionStyle, LoraPair
 from lorakit.backends.torch.attention import masked_attention, visible_tokens
-from lorakit.backends.torch.operations import TorchMatrix, TorchPass, TorchRows, adapted_linear
+from lorakit.backends.torch.matrices import AnyMatrix
+from lorakit.backends.torch.operations import TorchPass, TorchRows, adapted_linear
 from lorakit.backends.torch.updates import apply_gain_and_shift, updates_at
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch, BatchSpan
@@ -47,13 +47,13 @@ class BatchedPass(TorchPass):
         # Most sites have the same runs, so their rows and scales are sent once.
         self._sent_runs: dict[tuple[_Run, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def linear(self, rows: TorchRows, matrix: TorchMatrix, site: int) -> TorchRows:
+    def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows:
         updates = list(updates_at(rows.terms, site))
         # Replaced rows differ in shape, and are rare.
         if any(update.replacement for _, update, _ in updates):
             return rows.with_values(adapted_linear(rows.values, matrix, rows.terms, site))
-        inputs = rows.values.to(matrix.weight.dtype)
-        outputs = functional.linear(inputs, matrix.weight, matrix.bias).float()
+        inputs = rows.values.to(matrix.dtype)
+        outputs = matrix.multiply(inputs).float()
         alike: dict[object, list[tuple[_Run, LoraPair]]] = defaultdict(list)
         for own, update, weight in updates:
             for pair in update.pairs:

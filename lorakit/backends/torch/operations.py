@@ -13,6 +13,7 @@ from torch.nn import functional
 from lorakit.backends.indexing import rotary_positions, row_long_rope, row_positions, row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
 from lorakit.backends.torch.attention import cross_attention, rope_turns, rotate
+from lorakit.backends.torch.matrices import AnyMatrix, TorchMatrix
 from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch, Terms
@@ -26,12 +27,6 @@ class TorchNorm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TorchMatrix:
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-
-
-@dataclass(frozen=True)
 class TorchRows:
     values: torch.Tensor  # float32: only products and the cache use the weights' type
     terms: Sequence[Terms]  # for each row
@@ -42,13 +37,13 @@ class TorchRows:
 
 def adapted_linear(
     inputs: torch.Tensor,
-    matrix: TorchMatrix,
+    matrix: AnyMatrix,
     terms: Sequence[Terms],
     site: int,
 ) -> torch.Tensor:
     """A projection with each row's updates, one run of rows at a time. Gives float32."""
-    inputs = inputs.to(matrix.weight.dtype)
-    outputs = functional.linear(inputs, matrix.weight, matrix.bias)
+    inputs = inputs.to(matrix.dtype)
+    outputs = matrix.multiply(inputs)
     return adapt_linear(inputs, outputs, terms, site)
 
 
@@ -91,7 +86,7 @@ class TorchPass(ABC):
         self.terms = row_terms(batch.spans)
 
     @abstractmethod
-    def linear(self, rows: TorchRows, matrix: TorchMatrix, site: int) -> TorchRows: ...
+    def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows: ...
 
     @abstractmethod
     def attend(

@@ -13,7 +13,8 @@ from lorakit.backends.protocol import AttentionStyle, CacheShape, Floats, Networ
 from lorakit.backends.torch.attention import masked_attention, visible_tokens
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.backends.torch.batched import BatchedPass
-from lorakit.backends.torch.operations import TorchMatrix, TorchPass, TorchRows, adapted_linear
+from lorakit.backends.torch.matrices import AnyMatrix
+from lorakit.backends.torch.operations import TorchPass, TorchRows, adapted_linear
 from lorakit.backends.torch.updates import ReferenceAdapter
 from lorakit.backends.transfer import send
 from lorakit.base.batch import BLOCK_TOKENS, Batch
@@ -37,7 +38,7 @@ class ReferenceCache:
 class ReferencePass(TorchPass):
     """The plainest way: one adapter at a time, and one span at a time."""
 
-    def linear(self, rows: TorchRows, matrix: TorchMatrix, site: int) -> TorchRows:
+    def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows:
         return rows.with_values(adapted_linear(rows.values, matrix, rows.terms, site))
 
     def attend(
