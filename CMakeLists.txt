@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(lorakit LANGUAGES NONE)
 
 option(LORAKIT_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
-option(LORAKIT_EMULATE_AVX512 "Build the AVX-512 levels from plain instructions, for tests" OFF)
+option(LORAKIT_EMULATE_AVX512 "Also build the AVX-512 level from plain instructions, on any processor" OFF)
 
 install(DIRECTORY adapters/ DESTINATION lorakit/bundled_adapters)
 
@@ -35,9 +35,10 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(source lorakit/backends/cpu/csrc)
 nanobind_add_module(_core NOMINSIZE
-  ${source}/adapter.cpp ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp ${source}/pass_attention.cpp
-  ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/team.cpp ${source}/weights.cpp ${source}/workspace.cpp)
-target_compile_options(_core PRIVATE -Wall -Wextra)
+  ${source}/adapter.cpp ${source}/integer_weights.cpp ${source}/levels.cpp ${source}/memory.cpp ${source}/module.cpp
+  ${source}/pass.cpp ${source}/pass_attention.cpp ${source}/pass_linear.cpp ${source}/pass_products.cpp
+  ${source}/run_codes.cpp ${source}/team.cpp ${source}/weights.cpp ${source}/workspace.cpp)
+target_compile_options(_core PRIVATE -Wall -Wextra -fopenmp-simd)
 
 # On Linux this resolves to the libgomp that torch has loaded. With clang it would be a second runtime.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT APPLE)
@@ -50,25 +51,49 @@ else()
   target_link_libraries(_core PRIVATE Threads::Threads)
 endif()
 
-function(add_level name)
-  add_library(${name} OBJECT ${source}/level/level.cpp)
-  target_compile_definitions(${name} PRIVATE LORAKIT_LEVEL_${name} LORAKIT_KERNELS=${name}_kernels)
+# Compiles `file` into the table of kernels `name`, with the vectors and tiles of `shape` and the remaining flags.
+function(add_kernels name file shape)
+  add_library(${name} OBJECT ${source}/level/${file})
+  target_compile_definitions(${name} PRIVATE LORAKIT_LEVEL_${shape} LORAKIT_KERNELS=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(_core PRIVATE ${name})
 endfunction()
 
-add_level(portable)
+function(add_level name shape)
+  add_kernels(${name}_kernels level.cpp ${shape} ${ARGN})
+  add_kernels(${name}_integers integer_level.cpp ${shape} ${ARGN})
+endfunction()
+
+add_level(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_core PRIVATE LORAKIT_X86_LEVELS)
-  add_level(avx2 -mavx2 -mfma)
+  set(avx2_flags -mavx2 -mfma)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)
+  add_level(avx2 avx2 ${avx2_flags})
+  add_level(avx512 avx512 ${avx512_flags})
+  add_kernels(avx512vnni_integers integer_level.cpp avx512 ${avx512_flags} -mavx512vnni)
+
+  # It takes GCC 11 or clang 12, and an assembler as recent.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS -mavxvnni)
+  check_cxx_source_compiles("int main() { asm(\"%{vex%} vpdpwssd %%ymm0, %%ymm1, %%ymm2\" :); }" COMPILES_AVXVNNI)
+  unset(CMAKE_REQUIRED_FLAGS)
+  if(COMPILES_AVXVNNI)
+    target_compile_definitions(_core PRIVATE LORAKIT_HAS_AVXVNNI)
+    add_kernels(avxvnni_integers integer_level.cpp avx2 ${avx2_flags} -mavxvnni)
+  endif()
+
+  # An editable install is a contributor's, whose tests must cover the widest tiles on any processor.
+  if(SKBUILD_STATE STREQUAL "editable")
+    include(CheckCXXSourceRuns)
+    check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512bw\"); }" RUNS_AVX512)
+    if(NOT RUNS_AVX512)
+      set(LORAKIT_EMULATE_AVX512 ON)
+    endif()
+  endif()
   if(LORAKIT_EMULATE_AVX512)
     target_compile_definitions(_core PRIVATE LORAKIT_EMULATE_AVX512)
-    add_level(avx512)
-    add_level(avx512bf16)
-  else()
-    set(avx512_flags -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma)
-    add_level(avx512 ${avx512_flags})
-    add_level(avx512bf16 ${avx512_flags} -mavx512bf16)
+    add_level(emulated avx512 -O1)
   endif()
 endif()
 

@@ -183,13 +183,12 @@ class Executor(Protocol):
 
 @runtime_checkable
 class Quantizing(Protocol):
-    """A backend that can also hold a matrix in 8 bits."""
+    """A backend that can also hold a matrix as integers."""
 
-    def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
-        """As `pack_matrix`, with a scale for each 32 inputs of an output.
+    default_bits: int | None  # what a model's matrices are rounded to unasked, if anything
 
-        The result has `nbytes`.
-        """
+    def pack_rounded(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None, bits: int) -> Matrix:
+        """As `pack_matrix`, in 8 or 12 bits for each weight. The result has `nbytes`."""
 
 
 class Backend(Protocol):

@@ -23,7 +23,7 @@ _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF
 
 @dataclass(frozen=True)
 class _StoredTensor:
-    path: Path  # absolute, since int8 reads rows again when the working folder may be another
+    path: Path  # absolute, since rows are read again when the working folder may be another
     key: str
     dtype: str
 
@@ -34,9 +34,11 @@ class Checkpoint:
     def __init__(self, repository: Repository, rename: Callable[[str], str] = str) -> None:
         self._label = repository.label
         self._tensors: dict[str, _StoredTensor] = {}
+        self._stamps: dict[Path, tuple[int, int] | None] = {}
         elements: Counter[str] = Counter()
         for path in weight_files(repository):
             self.folder = path.parent
+            self._stamps[path.absolute()] = _stamp(path)
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     header = file.get_slice(key)
@@ -72,6 +74,11 @@ class Checkpoint:
             )
         return tensor
 
+    def is_unchanged(self, key: str) -> bool:
+        """Whether the tensor's file is still the one that was opened."""
+        path = self._tensors[key].path
+        return _stamp(path) == self._stamps[path]
+
     def read_rows(self, key: str, first: int, count: int) -> torch.Tensor:
         stored = self._tensors[key]
         with _open(stored.path) as file:
@@ -80,6 +87,14 @@ class Checkpoint:
 
     def _error(self, problem: str) -> ModelError:
         return ModelError(self._label, f" {problem}")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 @contextmanager

@@ -63,6 +63,9 @@ class Packer:
         self.kv_cache = CacheLayers()  # of a sequence's own tokens
         self.image_memory = CacheLayers()  # of its images, for cross-attention
         self._int8 = int8
+        self._bits = backend.default_bits if isinstance(backend, Quantizing) else None
+        if int8:
+            self._bits = 8
         self._sites = count(first_site)
         self._is_tied = False
         self._styles: dict[AttentionStyle, Attention] = {}
@@ -75,7 +78,6 @@ class Packer:
         self, input_tokens: int, output_tokens: int, hidden_size: int, tied: bool
     ) -> tuple[Packed, Packed]:
         table = self.checkpoint.read(f"{EMBEDDING}.weight", input_tokens, hidden_size)
-        embedding = Packed(self._pack_matrix([table]), next(self._sites))
         stored_head = table
         if f"{HEAD}.weight" in self.checkpoint or not tied:
             stored_head = self.checkpoint.read(f"{HEAD}.weight", output_tokens, hidden_size)
@@ -83,6 +85,9 @@ class Packer:
         # Like transformers, trust a stored head that differs over a config that says it is tied.
         shares_table = stored_head is table or torch.equal(stored_head, table)
         self._is_tied = tied and shares_table
+        # A table that is only looked up gains no speed from rounding.
+        pack_table = self._pack_matrix if shares_table or self._int8 else self._pack_exactly
+        embedding = Packed(pack_table([table]), next(self._sites))
         matrix = embedding.weights if shares_table else self._pack_matrix([stored_head])
         head = Packed(matrix, next(self._sites))
 
@@ -156,22 +161,29 @@ class Packer:
         first_row: int = 0,
     ) -> Callable[[int, int], torch.Tensor]:
         """Adapters were trained on the unrounded weights, so they are computed against those."""
-        if not self._int8:
-            return partial(self.backend.unpack_matrix, packed.weights)
+        unpack = partial(self.backend.unpack_matrix, packed.weights)
+        if self._bits is None:
+            return unpack
         checkpoint = self.checkpoint
         dtype = self.backend.dtype
+        key = f"{module}.weight"
 
         def read_rows(first: int, count: int) -> torch.Tensor:
-            rows = checkpoint.read_rows(f"{module}.weight", first - first_row, count)
-            return rows.to(dtype).float()
+            # Once the file is gone or holds another model, the rounded weights are the only true ones.
+            if not checkpoint.is_unchanged(key):
+                return unpack(first, count)
+            return checkpoint.read_rows(key, first - first_row, count).to(dtype).float()
 
         return read_rows
 
     def _pack_matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
-        if self._int8:
-            assert isinstance(self.backend, Quantizing)
-            matrix = self.backend.pack_int8(parts, bias)
-            self.weight_bytes += matrix.nbytes
-            return matrix
+        if self._bits is None:
+            return self._pack_exactly(parts, bias)
+        assert isinstance(self.backend, Quantizing)
+        matrix = self.backend.pack_rounded(parts, bias, self._bits)
+        self.weight_bytes += matrix.nbytes
+        return matrix
+
+    def _pack_exactly(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
         self.weight_bytes += sum(part.numel() for part in parts) * self.backend.dtype.itemsize
         return self.backend.pack_matrix(parts, bias)

@@ -4,11 +4,18 @@ import torch
 from lorakit.backends.torch.reference import ReferenceBackend
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", "avx512bf16"])
-def level(request, compiled):
-    if request.param not in compiled.available_levels():
-        pytest.skip(f"this processor has no {request.param}")
-    return request.param
+def pytest_generate_tests(metafunc):
+    """`level` is each that this processor runs, and each that is emulated because it does not."""
+    if "level" in metafunc.fixturenames:
+        metafunc.parametrize("level", levels())
+
+
+def levels():
+    try:
+        from lorakit.backends.cpu import _core
+    except ModuleNotFoundError:
+        return []
+    return _core.available_levels() + _core.emulated_levels()
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])

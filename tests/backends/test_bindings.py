@@ -41,8 +41,8 @@ class Setup:
         ops = self.begin((1, 0, [0], self.adapter(**update)))
         return ops, ops.embed(self.matrix(1, 16), [0], 9)
 
-    def matrix(self, outputs, inputs):
-        return self.core.Matrix(self.core.Arena(64), [ones(outputs, inputs)], [])
+    def matrix(self, outputs, inputs, bits=None):
+        return self.core.Matrix(self.core.Arena(64), [ones(outputs, inputs)], [], bits)
 
     def with_adapter(self, *pairs, **update):
         ops, rows = self.adapted(pairs=pairs, **update)
@@ -63,6 +63,7 @@ MISTAKES = {
     "must be float32": lambda s: s.core.Matrix(s.core.Arena(1), [np.ones((2, 2), np.int8)], []),
     "differ in inputs": lambda s: s.core.Matrix(s.core.Arena(1), [ones(2, 2), ones(2, 3)], []),
     "bias does not match": lambda s: s.core.Matrix(s.core.Arena(1), [ones(2, 2)], [1.0]),
+    "8 or 12 bits": lambda s: s.core.Matrix(s.core.Arena(1), [ones(2, 2)], [], 4),
     "at least one span": lambda s: s.begin(),
     "needs rows": lambda s: s.begin((1, -1, [0], None)),
     "past its blocks": lambda s: s.begin((2, 2**63 - 1, [0], None)),
@@ -144,10 +145,11 @@ def random_pass(setup, generator):
     replacement = generator.choice([None, ([0, size()], ones(2, size()), [])])
     adapter = setup.adapter(pairs, replacement, generator.choice([[], [1.0] * size()]), [1.0] * size())
     count = size()
+    bits = generator.choice([None, 8, 12])
     ops = setup.begin((count, size() - 1, [generator.randrange(2), generator.randrange(-1, 3)], adapter))
     known, computed = [setup.rows, ops.embed(setup.matrix(2, 16), [1] * count, 9)], 0
     calls = [
-        lambda rows: ops.linear(rows, setup.matrix(size(), size()), generator.randrange(2)),
+        lambda rows: ops.linear(rows, setup.matrix(size(), size(), bits), generator.randrange(2)),
         lambda rows: ops.add_norm(rows, generator.choice(known), 1.0, setup.core.Norm([1.0] * size(), 0.1), 0),
         lambda rows: ops.attention(rows, generator.randrange(-1, 2), setup.rope),
         lambda rows: ops.select(rows, [size() - 2 for _ in range(generator.randrange(3))]),

@@ -20,9 +20,15 @@ def test_the_best_level_is_the_default(compiled, monkeypatch):
     assert (choose().name, choose().level) == ("cpu", compiled.available_levels()[0])
 
 
-def test_a_variable_forces_each_level(level, dtype, monkeypatch):
-    monkeypatch.setenv(LEVEL_VARIABLE, level)
-    assert choose(dtype).level == level
+def test_a_variable_forces_each_level(compiled, dtype, monkeypatch):
+    for level in compiled.available_levels():
+        monkeypatch.setenv(LEVEL_VARIABLE, level)
+        assert choose(dtype).level == level
+
+
+def test_the_widest_tiles_are_tested_on_any_x86(compiled):
+    levels = compiled.available_levels() + compiled.emulated_levels()
+    assert any("avx512" in level for level in levels) == compiled.HAS_FAST_INTEGERS, "Run `make install`."
 
 
 def test_an_unknown_level_is_refused(compiled, monkeypatch):
@@ -36,6 +42,18 @@ def test_the_self_check_notices_wrong_weights(cpu, reference, monkeypatch):
     pack = cpu.pack_matrix
     monkeypatch.setattr(cpu, "pack_matrix", lambda parts: pack([part.roll(1, 1) for part in parts]))
     assert not self_check.agrees(cpu, reference)
+
+
+@pytest.mark.parametrize("wrong_bits", [8, 12])
+def test_the_self_check_notices_wrong_integers(compiled, monkeypatch, wrong_bits):
+    backend = choose()
+    pack = backend.pack_rounded
+
+    def pack_wrongly(parts, bias, bits):
+        return pack([part.roll(int(bits == wrong_bits), 1) for part in parts], bias, bits)
+
+    monkeypatch.setattr(backend, "pack_rounded", pack_wrongly)
+    assert not self_check.agrees(backend, choose())
 
 
 def test_a_level_that_fails_its_check_is_not_used(compiled, monkeypatch):

@@ -28,11 +28,6 @@ def assert_close(got, expected, tolerance=1e-5):
     assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
 
 
-def rounds_inputs(cpu):
-    """Whether the inputs of every product are rounded to bfloat16."""
-    return cpu.level == "avx512bf16" and cpu.dtype == torch.bfloat16
-
-
 def test_block_size_is_the_cores(compiled):
     assert compiled.BLOCK_TOKENS == BLOCK_TOKENS
 
@@ -59,11 +54,10 @@ def test_linear(cpu, reference, inputs, outputs, with_bias):
         assert_close(run(cpu, count), run(reference, count))
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_a_deep_product_has_the_same_bits_for_any_number_of_rows(cpu, quantized):
+def test_a_deep_product_has_the_same_bits_for_any_number_of_rows(cpu):
     """Deep enough for several slabs, and with rows enough for every way through them."""
     values, weights = random(277, 4097), random(117, 4097, seed=1)
-    matrix = (cpu.pack_int8 if quantized else cpu.pack_matrix)([weights])
+    matrix = cpu.pack_matrix([weights])
     whole = cpu.project(values, matrix, (), 0).numpy()
     assert_close(whole, (values.double() @ cpu.unpack_matrix(matrix, 0, 117).double().T).numpy())
     for count in (1, 2, 6, 7, 36, 37, 61):
@@ -88,8 +82,7 @@ def lora_product(backend, values, groups):
 def test_linear_gives_each_row_its_own_lora(cpu, reference):
     groups = [(1, 1), (3, 0), (14, 5), (2, 16), (1, 0), (7, 33)]
     got, expected = (lora_product(backend, random(28, 45), groups) for backend in (cpu, reference))
-    # The narrow activation between the two halves is not exact in bfloat16.
-    assert_close(got, expected, 2**-8 if rounds_inputs(cpu) else 1e-5)
+    assert_close(got, expected)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(cpu):
@@ -200,22 +193,6 @@ def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(cpu, he
     assert np.array_equal(feed(spans, torch.cat(parts)), np.concatenate(alone))
 
 
-@pytest.mark.parametrize("width", [1, 45, 64])
-def test_inexact_inputs_give_the_same_bits_in_a_large_batch_as_in_a_small_one(cpu, width):
-    """Where inputs are rounded, a large batch has that done ahead, and a small one within each task."""
-
-    def run(values):
-        pair = LoraPair(random(5, width, seed=1), random(70, 5, seed=2), 0, 0.5)
-        terms = ((cpu.pack_adapter({3: Update(pairs=[pair])}), 1.0),)
-        spans = [BatchSpan(len(values) - 3, 0, (0,) * 3), BatchSpan(3, 0, (0,), terms)]
-        ops, rows = start(cpu, values, spans)
-        ops.rescale(rows, 0.3, 0.0)
-        return ops.read(ops.linear(rows, cpu.pack_matrix([random(70, width, seed=3)]), 3))
-
-    values = random(45, width)
-    assert np.array_equal(run(values)[-7:], run(values[-7:]))
-
-
 def test_the_thread_count_changes_no_bit(cpu):
     single = type(cpu)(cpu.dtype, cpu.level, threads=1)
     values = random(200, 45)
@@ -271,28 +248,7 @@ def test_every_kind_of_update_stays_with_its_rows(cpu, reference):
         return ops.read(rows), logits[:, :30], logits[3:6]
 
     for got, expected in zip(run(cpu), run(reference), strict=True):
-        assert_close(got, expected, 2**-7 if rounds_inputs(cpu) else 1e-5)
-
-
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (31, 17), (64, 64), (101, 215), (700, 83)])
-def test_int8_rounds_each_weight_by_half_a_step_and_multiplies_by_just_that(cpu, inputs, outputs):
-    weights, bias = random(outputs, inputs, seed=1) * 2.0 ** (torch.arange(inputs) // 32 % 9), random(outputs, seed=2)
-    weights[outputs // 2 :: 7] = 0
-    matrix = cpu.pack_int8(weights.split(40), bias)
-    rounded = cpu.unpack_matrix(matrix, 0, outputs)
-    for exact, got in zip(weights.split(32, dim=1), rounded.split(32, dim=1), strict=True):
-        # A scale is bfloat16, and so up to 2^-7 more than it need be.
-        assert ((exact - got).abs() <= exact.abs().amax(1, keepdim=True) / 254 * (1 + 2**-6)).all()
-    values = random(53, inputs)
-    whole = cpu.project(values, matrix, (), 0).numpy()
-    assert_close(whole, (values @ rounded.T + bias).numpy())
-    for count in (1, 2, 3, 5, 7):
-        assert np.array_equal(cpu.project(values[:count], matrix, (), 0).numpy(), whole[:count])
-
-
-def test_int8_does_not_hide_a_weight_that_is_not_finite(cpu):
-    matrix = cpu.pack_int8([torch.tensor([[1.0, torch.inf], [torch.nan, 1.0], [1.0, 0.0]])])
-    assert cpu.project(torch.ones(1, 2), matrix, (), 0).isfinite().tolist() == [[False, False, True]]
+        assert_close(got, expected)
 
 
 def test_rows_are_overwritten_and_scaled(cpu):
@@ -314,19 +270,12 @@ def cross_attend(backend, image, views, scale=0.3):
 
 
 def test_cross_attention(cpu, reference):
-    # A power of two keeps the queries exact in bfloat16, so that only the weights are rounded.
-    scale = 0.25 if rounds_inputs(cpu) else 0.3
-
     def run(backend, image):
         views = [(19, (0, 70)), (2, None), (1, (37, 38)), (9, (18, 51))]
-        return np.delete(cross_attend(backend, image, views, scale), [19, 20], axis=0)
+        return np.delete(cross_attend(backend, image, views), [19, 20], axis=0)
 
     image = random(70, 48, seed=2)
-    got, expected = run(cpu, image), run(reference, image)
-    # Rounding moves each weight by at most 2^-8 of itself, and so an output by that share of its terms' sizes.
-    sizes = run(reference, torch.cat([image[:, :24], image[:, 24:].abs()], dim=1))
-    rounding = 2**-8 * sizes if rounds_inputs(cpu) else 0
-    assert (np.abs(got - expected) <= rounding + 1e-5 * np.abs(expected).max()).all()
+    assert_close(run(cpu, image), run(reference, image))
 
 
 @pytest.mark.parametrize(("first", "end"), [(37, 38), (18, 51), (17, 50), (0, 69)])

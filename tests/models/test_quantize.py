@@ -1,20 +1,23 @@
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 
 from lorakit import LorakitError, Request
+from lorakit.backends.choice import choose_backend
+from lorakit.base.options import EngineOptions
 
 pytestmark = pytest.mark.usefixtures("compiled")
 
 
 def rounded_oracle(model, adapter):
-    """PEFT in float32, on a base whose weights were rounded as the docs say."""
+    """PEFT in float32, on a base whose weights were rounded to int8."""
+    backend = choose_backend(EngineOptions.parse({"device": "cpu"}), torch.float32)
     tuned = tiny.oracle(model, adapter)
     for name, weight in tuned.named_parameters():
-        for group in weight.data.split(32, dim=1) if weight.ndim == 2 and "lora_" not in name else ():
-            bits = (group.abs().amax(1, keepdim=True) / 127).view(torch.int32)
-            scale = ((bits + 0xFFFF) & -0x10000).view(torch.float32)
-            group.copy_(((group / scale + 128.5).floor() - 128) * scale)
+        if weight.ndim == 2 and "lora_" not in name:
+            matrix = backend.pack_rounded([weight.data], None, bits=8)
+            weight.data.copy_(backend.unpack_matrix(matrix, 0, len(weight)))
     return tuned
 
 
@@ -43,6 +46,25 @@ def test_the_unrounded_base_is_found_from_another_working_folder(make_engine, mo
     monkeypatch.chdir(tmp_path)
     engine.load_adapter("it", adapter)
     assert tiny.distance(engine.generate(tiny.TEXT, adapter="it", **tiny.SCORED), tiny.oracle(model, adapter)) < 0.3
+
+
+@pytest.mark.parametrize("change", ["none", "deleted", "replaced"])
+def test_the_default_rounding_needs_no_file_to_stay_right(make_engine, tmp_path, change):
+    model = tiny.make_model(tmp_path / "model", dtype=torch.bfloat16)
+    dora = tiny.make_adapter(model, tmp_path / "dora", use_dora=True)
+    tables = tiny.make_adapter(model, tmp_path / "tables", target_modules=["embed_tokens", "lm_head"])
+    oracles = {adapter: tiny.oracle(model, adapter) for adapter in (dora, tables)}
+    engine = make_engine(model, dtype="bfloat16")
+    weights = model / "model.safetensors"
+    if change == "deleted":
+        weights.unlink()
+    if change == "replaced":
+        save_file({key: 3 * tensor for key, tensor in load_file(weights).items()}, weights)
+    for adapter, oracle in oracles.items():
+        engine.load_adapter(adapter.name, adapter)
+        assert tiny.distance(engine.generate(tiny.TEXT, adapter=adapter.name, **tiny.SCORED), oracle) < 0.05
+    if change == "none":
+        assert not any("changed base weights" in adapter.kinds for adapter in engine.adapters)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK_TOKENS: int
+HAS_FAST_INTEGERS: bool
 
 def available_levels() -> list[str]: ...
+def emulated_levels() -> list[str]: ...
 
 class Format(enum.Enum):
     float32 = 0
@@ -22,7 +24,7 @@ class Arena:
 
 class Matrix:
     def __init__(
-        self, arena: Arena, parts: Sequence[NDArray[Any]], bias: Sequence[float], quantize: bool = False
+        self, arena: Arena, parts: Sequence[NDArray[Any]], bias: Sequence[float], bits: int | None = None
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...

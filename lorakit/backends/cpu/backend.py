@@ -28,6 +28,7 @@ class CpuBackend:
         self.dtype = dtype
         self.level = level
         self.threads = threads
+        self.default_bits = 12 if dtype == torch.bfloat16 and _core.HAS_FAST_INTEGERS else None
         self._arena = _core.Arena(_ARENA_CHUNK_BYTES)
         self._workspace = _core.Workspace(level, threads)
 
@@ -51,9 +52,14 @@ class CpuBackend:
         arrays = [self._array(part) for part in parts]
         return _core.Matrix(self._arena, arrays, _floats(bias))
 
-    def pack_int8(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> _core.Matrix:
+    def pack_rounded(
+        self,
+        parts: Sequence[torch.Tensor],
+        bias: torch.Tensor | None,
+        bits: int,
+    ) -> _core.Matrix:
         arrays = [self._array(part) for part in parts]
-        return _core.Matrix(self._arena, arrays, _floats(bias), quantize=True)
+        return _core.Matrix(self._arena, arrays, _floats(bias), bits)
 
     def unpack_matrix(self, matrix: _core.Matrix, first: int, count: int) -> torch.Tensor:
         return torch.from_numpy(matrix.unpack(first, count))

@@ -10,11 +10,12 @@ from lorakit.backends.protocol import (
     Floats,
     LoraPair,
     Matrix,
+    Quantizing,
     Update,
 )
 from lorakit.base.batch import Batch, BatchSpan
 
-# Rows enough for a product to widen its weights ahead, and inputs enough for several such slabs.
+# Rows enough for a product to widen its weights ahead, and inputs enough for several runs.
 _ROWS = 40
 _WIDTH = 144
 _DEEP_WIDTH = 300
@@ -27,7 +28,7 @@ _PLAIN_SITE = 1
 def agrees(backend: Backend, trusted: Backend) -> bool:
     got = _exercise(backend)
     expected = _exercise(trusted)
-    # A level may round its inputs to bfloat16. A broken one is off by about the size of the values.
+    # Levels may round differently. A broken one is off by about the size of the values.
     tolerance = 1e-4 if backend.dtype == torch.float32 else 5e-2
     return bool(np.abs(got - expected).max() <= tolerance * np.abs(expected).max())
 
@@ -38,8 +39,11 @@ def _exercise(backend: Backend) -> Floats:
     def random(outputs: int, inputs: int) -> torch.Tensor:
         return torch.randn(outputs, inputs, generator=generator, device="cpu").div(inputs**0.5)
 
-    def matrix(outputs: int, inputs: int) -> Matrix:
-        return backend.pack_matrix([random(outputs, inputs)])
+    def matrix(outputs: int, inputs: int, bits: int | None = None) -> Matrix:
+        parts = [random(outputs, inputs)]
+        if bits and backend.dtype != torch.float32 and isinstance(backend, Quantizing):
+            return backend.pack_rounded(parts, None, bits)
+        return backend.pack_matrix(parts)
 
     pair = LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), first_output=3, scale=0.5)
     adapter = backend.pack_adapter({_ADAPTED_SITE: Update(pairs=[pair])})
@@ -54,11 +58,11 @@ def _exercise(backend: Backend) -> Floats:
     ops = backend.begin(batch, cache)
     hidden = ops.embed(matrix(_ROWS, _WIDTH), batch.token_ids, _PLAIN_SITE)
     rows = ops.add_norm(hidden, None, 1.0, norm, _PLAIN_SITE)
-    rows = ops.linear(rows, matrix(2 * _WIDTH, _WIDTH), _ADAPTED_SITE)
+    rows = ops.linear(rows, matrix(2 * _WIDTH, _WIDTH, bits=12), _ADAPTED_SITE)
     rows = ops.attention(rows, 0, backend.pack_attention(style))
     rows = ops.add_norm(hidden, rows, 1.0, norm, _PLAIN_SITE)
     rows = ops.select(rows, batch.logit_rows)
-    rows = ops.linear(rows, matrix(2 * _DEEP_WIDTH, _WIDTH), _PLAIN_SITE)
+    rows = ops.linear(rows, matrix(2 * _DEEP_WIDTH, _WIDTH, bits=8), _PLAIN_SITE)
     rows = ops.gated_activation(rows, backend.pack_activation("silu"))
-    rows = ops.linear(rows, matrix(_WIDTH, _DEEP_WIDTH), _PLAIN_SITE)
+    rows = ops.linear(rows, matrix(_WIDTH, _DEEP_WIDTH, bits=12), _PLAIN_SITE)
     return ops.read(rows)

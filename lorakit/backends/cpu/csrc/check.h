@@ -20,6 +20,7 @@ inline Index checked_product(Index a, Index b) {
 
 constexpr Index divide_up(Index count, Index unit) { return (count + unit - 1) / unit; }
 constexpr Index round_up(Index count, Index unit) { return divide_up(count, unit) * unit; }
+constexpr bool is_integer(Format format) { return format == Format::int12 || format == Format::int8; }
 constexpr Index element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
 
 }  // namespace lorakit

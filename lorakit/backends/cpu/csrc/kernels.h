@@ -14,20 +14,29 @@ using Index = std::ptrdiff_t;
 constexpr Index kPanelWidth = 16;
 constexpr Index kLineBytes = 64;
 
-// An int8 panel is a run of sections. Each has a line with two bfloat16 scales for each output, and then
-// two groups of inputs that share a scale. An input is 16 bytes, one for each output.
-constexpr Index kGroupInputs = 32;
-constexpr Index kGroupBytes = kGroupInputs * kPanelWidth;
-constexpr Index kSectionBytes = kLineBytes + 2 * kGroupBytes;
-
 // The keys of one block and head are exactly one panel, with the tokens as its outputs.
 constexpr Index kBlockTokens = kPanelWidth;
 
-enum class Format { float32, bfloat16, int8 };
+// integers.h has the layout of the last two.
+enum class Format { float32, bfloat16, int12, int8 };
 
 enum class Activation { silu, gelu_tanh };
 
-// output = input * weights (+ bias), or output += scale * input * weights.
+struct InputRun;
+struct Outlier;
+
+// What a product has more if its weights are integers.
+struct IntegerParts {
+  Index run_inputs = 0;
+  const float* input_factors = nullptr;  // what each input is multiplied by before it is rounded
+  const Outlier* outliers = nullptr;     // in the order of their outputs
+  const Outlier* outliers_end = nullptr;
+  Index first_output = 0;             // of this product, as the outliers count
+  const InputRun* rounded = nullptr;  // run r of a row is rounded[r * rounded_stride + row]
+  Index rounded_stride = 0;
+};
+
+// output = input * weights (+ bias), or, unless the weights are integers, output += scale * input * weights.
 struct Product {
   const float* input;
   Index input_stride;
@@ -36,13 +45,13 @@ struct Product {
   const char* panels;
   Index panel_bytes;
   Format format;
-  const float* bias;  // may be null
+  const float* bias;  // null, or padded to whole panels
   float* output;
   Index output_stride;
   Index columns;
   bool accumulate;
   float scale;
-  bool is_input_paired = false;  // by `round_to_pairs`
+  IntegerParts integers;
 };
 
 // One key/value head of one layer. Block b starts b * block_bytes into `keys` and `values`.
@@ -94,10 +103,8 @@ struct SharedPrefixGroup {
 };
 
 struct Kernels {
-  // For each row, `scratch` holds kWidestTile floats, and `depth` more, rounded up to a whole line.
+  // For each row, `scratch` holds kWidestTile floats.
   void (*multiply)(const Product& product, float* scratch);
-  // What `multiply` would do to its input for bfloat16 weights, or null if nothing. It writes whole half lines.
-  void (*round_to_pairs)(const float* row, float* target, Index width);
   void (*add)(float* row, const float* update, float scale, Index width);
   // row *= scale, and then row = cap * tanh(row / cap) unless cap is 0.
   void (*rescale)(float* row, float scale, float cap, Index width);
@@ -111,10 +118,5 @@ struct Kernels {
 
 constexpr Index kWidestTile = 4 * kPanelWidth;
 constexpr Index kAttentionSlack = 8 * kPanelWidth;
-
-extern const Kernels portable_kernels;
-extern const Kernels avx2_kernels;
-extern const Kernels avx512_kernels;
-extern const Kernels avx512bf16_kernels;
 
 }  // namespace lorakit

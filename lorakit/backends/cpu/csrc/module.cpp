@@ -37,10 +37,15 @@ MatrixSource to_source(const MatrixArray& array) {
 }
 
 void make_matrix(Matrix* self, Arena& arena, const std::vector<MatrixArray>& arrays, std::vector<float> bias,
-                 bool quantize) {
+                 std::optional<int> bits) {
   std::vector<MatrixSource> parts;
   for (const MatrixArray& array : arrays) parts.push_back(to_source(array));
-  new (self) Matrix(arena, parts, std::move(bias), quantize);
+  std::optional<Format> rounding;
+  if (bits) {
+    require(bits == 8 || bits == 12, "weights can be rounded only to 8 or 12 bits");
+    rounding = bits == 8 ? Format::int8 : Format::int12;
+  }
+  new (self) Matrix(arena, parts, std::move(bias), rounding);
 }
 
 // A new float32 [count, inputs] array.
@@ -114,12 +119,14 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.def("available_levels", &available_levels);
+  module.def("emulated_levels", &emulated_levels);
+  module.attr("HAS_FAST_INTEGERS") = kHasFastIntegers;
 
   nb::enum_<Format>(module, "Format").value("float32", Format::float32).value("bfloat16", Format::bfloat16);
   nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
   nb::class_<Arena>(module, "Arena").def(nb::init<Index>(), "chunk_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a, "quantize"_a = false)
+      .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a, "bits"_a = nb::none())
       .def_prop_ro("nbytes", &Matrix::bytes)
       .def("unpack", &unpack, "first"_a, "count"_a);
   nb::class_<Adapter>(module, "Adapter")

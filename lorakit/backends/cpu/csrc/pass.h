@@ -123,7 +123,7 @@ class Pass {
   void require_own(const Rows& rows) const;
   void queue_rows(Index rows, std::function<void(Index row)> run);
   void queue_products(const std::vector<Product>& products);
-  std::optional<Rows> round_ahead(const Rows& input, const Matrix& matrix);
+  std::shared_ptr<Memory> round_ahead(Product& product);
   void queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output);
   void queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output);
   void queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output);

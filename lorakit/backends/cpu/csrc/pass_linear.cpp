@@ -8,8 +8,6 @@ namespace lorakit {
 namespace {
 
 constexpr const char* kMismatch = "an adapter does not match the matrix at its site";
-// Fewer rows make so few tasks that each had better round for itself than wait for another phase.
-constexpr Index kRowsWorthRounding = 32;
 
 Index rank_of(const Lora& lora) { return lora.ups.back().first_rank + lora.ups.back().matrix.inputs(); }
 
@@ -27,14 +25,9 @@ void check_update(const Update& update, const Matrix& matrix, Index width) {
 }
 
 // Fills `output` from the rows that begin at `first_row`.
-Product product_of(const Matrix& weights, const Rows& input, const std::optional<Rows>& pairs, Index first_row,
-                   const Rows& output) {
-  const bool is_paired = pairs && weights.format() == Format::bfloat16;
-  const Rows& source = is_paired ? *pairs : input;
-  Product product = weights.product(source.data() + first_row * source.stride, source.stride, output.count,
-                                    output.data(), output.stride);
-  product.is_input_paired = is_paired;
-  return product;
+Product product_of(const Matrix& weights, const Rows& input, Index first_row, const Rows& output) {
+  return weights.product(input.data() + first_row * input.stride, input.stride, output.count, output.data(),
+                         output.stride);
 }
 
 // A row of a table: the base's, or an adapter's.
@@ -65,11 +58,11 @@ Rows Pass::linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index
     width = std::max(width, extent(*matrix, *use.update));
   }
   const Rows output = allocate(input.groups, input.count, width);
-  const std::optional<Rows> pairs = round_ahead(input, *matrix);
-  std::vector<Product> products{product_of(*matrix, input, pairs, 0, output)};
+  std::vector<Product> products{product_of(*matrix, input, 0, output)};
+  const std::shared_ptr<Memory> rounded = round_ahead(products[0]);
   const auto project = [&](const GroupUpdate& use, const Matrix& weights) {
     const Rows result = allocate(nullptr, use.rows, weights.outputs());
-    products.push_back(product_of(weights, input, pairs, use.first_row, result));
+    products.push_back(product_of(weights, input, use.first_row, result));
     return result;
   };
   std::vector<Rows> ranks, replaced;
@@ -118,17 +111,6 @@ Rows Pass::embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> 
   queue_ups(uses, ranks, output);
   queue_gains(uses, output);
   return output;
-}
-
-// Rounds a product's input once for all of its tasks, on a level that multiplies in pairs.
-std::optional<Rows> Pass::round_ahead(const Rows& input, const Matrix& matrix) {
-  const auto round = workspace_->kernels.round_to_pairs;
-  if (!round || matrix.format() != Format::bfloat16 || input.count < kRowsWorthRounding) return std::nullopt;
-  const Rows pairs = allocate(nullptr, input.count, round_up(input.width, kPanelWidth) / 2);
-  queue_rows(input.count,
-             [round, source = input.data(), source_stride = input.stride, width = input.width, target = pairs.data(),
-              stride = pairs.stride](Index row) { round(source + row * source_stride, target + row * stride, width); });
-  return pairs;
 }
 
 void Pass::queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output) {

@@ -16,6 +16,8 @@ constexpr Index kTaskColumnUnit = kWidestTile;
 // Costs count multiply-adds. A task aims at kTaskCost, so that the last one of a phase is a short wait.
 constexpr double kTaskCost = 8e6;
 constexpr double kLeastSharedCost = 1e5;
+// Fewer rows are rounded so quickly that each task had better do it for itself than wait for another phase.
+constexpr Index kRowsWorthRounding = 4;
 
 // Below four rows or so, fetching the weights takes longer than using them.
 double cost_of(const Product& product) {
@@ -35,6 +37,7 @@ void split_columns(const Product& whole, Index threads, std::vector<Product>& ta
     Product& task = tasks.emplace_back(whole);
     task.panels += first * whole.panel_bytes;
     task.output += first * kPanelWidth;
+    task.integers.first_output += first * kPanelWidth;
     if (task.bias) task.bias += first * kPanelWidth;
     task.columns = std::min(whole.columns, end * kPanelWidth) - first * kPanelWidth;
   }
@@ -48,24 +51,74 @@ void split(const Product& whole, Index threads, std::vector<Product>& tasks) {
   for (Index row = 0; row < whole.rows; row += height) {
     Product band = whole;
     band.input += row * whole.input_stride;
+    if (band.integers.rounded) band.integers.rounded += row;
     band.output += row * whole.output_stride;
     band.rows = std::min(height, whole.rows - row);
     split_columns(band, threads, tasks);
   }
 }
 
+Index rounded_floats(const Product& product) {
+  const Index runs = divide_up(product.depth, product.integers.run_inputs);
+  return checked_product(product.rows, runs * Index{sizeof(InputRun) / sizeof(float)});
+}
+
+Index scratch_floats_of(const Product& task) {
+  const bool rounds_itself = is_integer(task.format) && !task.integers.rounded;
+  return task.rows * kWidestTile + (rounds_itself ? rounded_floats(task) : 0);
+}
+
+void add_outliers(const Product& task) {
+  const IntegerParts& parts = task.integers;
+  const Outlier* outlier =
+      std::ranges::lower_bound(parts.outliers, parts.outliers_end, parts.first_output, {}, &Outlier::output);
+  for (; outlier < parts.outliers_end && outlier->output < parts.first_output + task.columns; ++outlier) {
+    const float* input = task.input + outlier->input;
+    float* output = task.output + (outlier->output - parts.first_output);
+    for (Index row = 0; row < task.rows; ++row)
+      output[row * task.output_stride] += outlier->weight * input[row * task.input_stride];
+  }
+}
+
+void multiply_integers(const IntegerKernels& kernels, Product task, float* scratch) {
+  if (!task.integers.rounded) {
+    auto* runs = reinterpret_cast<InputRun*>(scratch + task.rows * kWidestTile);
+    for (Index row = 0; row < task.rows; ++row) kernels.round(task, row, runs + row, task.rows);
+    task.integers.rounded = runs;
+    task.integers.rounded_stride = task.rows;
+  }
+  kernels.multiply(task, scratch);
+  add_outliers(task);
+}
+
 }  // namespace
+
+// Rounds an integer product's input once for all of its tasks. The result must be held until those are queued.
+std::shared_ptr<Memory> Pass::round_ahead(Product& product) {
+  if (!is_integer(product.format) || product.rows < kRowsWorthRounding) return nullptr;
+  const std::shared_ptr<Memory> buffer = workspace_->borrow(rounded_floats(product));
+  auto* runs = reinterpret_cast<InputRun*>(buffer->data());
+  queue_rows(product.rows, [round = workspace_->integers.round, product, runs](Index row) {
+    round(product, row, runs + row, product.rows);
+  });
+  product.integers.rounded = runs;
+  product.integers.rounded_stride = product.rows;
+  return buffer;
+}
 
 void Pass::queue_products(const std::vector<Product>& products) {
   std::vector<Product> tasks;
   for (const Product& product : products) split(product, workspace_->threads, tasks);
   if (tasks.empty()) return;
-  for (const Product& task : tasks)
-    scratch_floats_ = std::max(scratch_floats_, task.rows * (round_up(task.depth, kPanelWidth) + kWidestTile));
+  for (const Product& task : tasks) scratch_floats_ = std::max(scratch_floats_, scratch_floats_of(task));
   const Index count = std::ssize(tasks);
-  phases_.push_back({count, [&kernels = workspace_->kernels, tasks = std::move(tasks)](Index task, float* scratch) {
-                       kernels.multiply(tasks[task], scratch);
-                     }});
+  auto run = [&kernels = workspace_->kernels, &integers = workspace_->integers, tasks = std::move(tasks)](
+                 Index index, float* scratch) {
+    const Product& task = tasks[index];
+    if (is_integer(task.format)) return multiply_integers(integers, task, scratch);
+    kernels.multiply(task, scratch);
+  };
+  phases_.push_back({count, std::move(run)});
 }
 
 }  // namespace lorakit

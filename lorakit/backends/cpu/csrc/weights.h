@@ -1,8 +1,10 @@
 // Weights in the layout that the kernels read.
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "integer_weights.h"
 #include "memory.h"
 
 namespace lorakit {
@@ -21,12 +23,14 @@ struct MatrixSource {
 class Matrix {
  public:
   // Stacks `parts` along the outputs. `bias` is empty, or has a value for each output.
-  Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias = {}, bool quantize = false);
+  // With `rounding`, the weights are rounded to that integer format.
+  Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias = {},
+         std::optional<Format> rounding = {});
 
   Index outputs() const { return outputs_; }
   Format format() const { return format_; }
   Index inputs() const { return inputs_; }
-  Index bytes() const { return divide_up(outputs_, kPanelWidth) * panel_bytes_; }
+  Index bytes() const;
 
   // Widens one output's weights, so that a tied head doubles as the embedding table.
   void read_row(Index output, float* target) const;
@@ -36,7 +40,6 @@ class Matrix {
  private:
   char* first_word(Index output) const;
   void pack(const MatrixSource& part, Index first_output);
-  void quantize_row(const MatrixSource& part, Index row, Index output);
 
   Index outputs_ = 0;
   Index inputs_;
@@ -44,6 +47,7 @@ class Matrix {
   Format format_;
   std::shared_ptr<char> data_;
   std::vector<float> bias_;
+  std::optional<IntegerWeights> integers_;
 };
 
 struct Norm {

@@ -4,12 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "levels.h"
 #include "memory.h"
 
 namespace lorakit {
-
-// The levels that this processor can run, best first.
-std::vector<std::string> available_levels();
 
 class Workspace {
  public:
@@ -23,6 +21,7 @@ class Workspace {
   std::shared_ptr<Memory> scratch(Index floats);
 
   const Kernels& kernels;
+  const IntegerKernels& integers;
   const int threads;
 
  private:

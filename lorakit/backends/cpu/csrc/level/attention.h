@@ -134,7 +134,6 @@ void turn_queries(const Queries& queries, const AttentionRows& rows, Index size)
     const Rotation rotation{queries.rotation.values + token * 2 * queries.rotation.pairs, queries.rotation.pairs};
     rotate(queries.input + token * queries.input_stride + head * size, rotation, size,
            [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
-    if (kTakesPairs<format>) round_to_pairs(query, query, size);
   }
 }
 

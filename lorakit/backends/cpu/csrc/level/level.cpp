@@ -5,7 +5,6 @@
 
 namespace lorakit {
 
-const Kernels LORAKIT_KERNELS = {
-    multiply, kHasPairProduct ? round_to_pairs : nullptr, add, rescale, normalize, activate, store, attend};
+extern const Kernels LORAKIT_KERNELS = {multiply, add, rescale, normalize, activate, store, attend};
 
 }  // namespace lorakit

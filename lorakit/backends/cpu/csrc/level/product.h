@@ -1,4 +1,4 @@
-// Matrix products on packed weights.
+// Matrix products in float32, on weights in float32 or bfloat16.
 #pragma once
 
 #include "slabs.h"
@@ -14,7 +14,7 @@ constexpr Index kLookaheadBytes = 4096;
 
 // With 512-bit vectors, widening takes slots from the multiplier. From some number of tiles on, it pays to do it
 // once for all of them.
-constexpr bool kWidensAhead = kLanes == 16 && !kHasPairProduct;
+constexpr bool kWidensAhead = kLanes == 16;
 constexpr Index kTilesWorthWidening = 7;
 
 template <int Panels>
@@ -50,15 +50,10 @@ __attribute__((noinline)) void widened_tile(const Product& product, const Band& 
 template <int Rows, Format format, int Panels>
 __attribute__((noinline)) void packed_tile(const Product& product, const Band& band, const Slab<Panels>& slab,
                                            const IntoSecondCache& ahead) {
-  const Index stride = product.input_stride;
   Tile<Rows, Panels> tile;
-  if constexpr (format == Format::int8) {
-    tile.accumulate_groups(band.input, stride, slab.panels, slab.inputs, ahead, band.sums, slab.first_input);
-  } else {
-    if (slab.first_input) tile.load_from(band.sums, Panels * kPanelWidth);
-    tile.template accumulate<format>(band.input, stride, slab.panels, slab.inputs, ahead);
-    put_away(tile, product, band);
-  }
+  if (slab.first_input) tile.load_from(band.sums, Panels * kPanelWidth);
+  tile.template accumulate<format>(band.input, product.input_stride, slab.panels, slab.inputs, ahead);
+  put_away(tile, product, band);
 }
 
 // Short panels, such as a LoRA's, follow one another closely enough to be one run. Asking for it in the order of
@@ -75,7 +70,7 @@ void multiply_packed(const Product& product, const RowSplit& split, Index first,
   const Index pace = parts_of(kLineBytes, split.tiles), share = step.bytes * pace / kLineBytes;
   const IntoSecondCache alone = lone_lookahead<Panels>(product);
   for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
-    for_each_band<format>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
+    for_each_band(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
       // Several tiles each ask for their share of the next slab, so that memory stays busy for all of them.
       const IntoSecondCache in_turn{slab.next + tile * share, pace};
       packed_tile<Rows, format>(product, band, slab, split.tiles > 1 ? in_turn : alone);
@@ -89,7 +84,7 @@ void multiply_widened(const Product& product, const RowSplit& split, Index first
   const DepthSplit step(product, kSlabBytes / 2 / Panels);
   for_each_slab<Panels>(product, step, first, end, [&](const Slab<Panels>& slab) {
     widen(slab, widened);
-    for_each_band<Format::bfloat16>(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
+    for_each_band(product, split, slab, sums, [&]<int Rows>(Index tile, const Band& band) {
       widened_tile<Rows>(product, band, slab, widened, slab.panels[tile % Panels] + slab.next);
     });
   });
@@ -106,21 +101,9 @@ void multiply_as(const Product& product, float* sums) {
   });
 }
 
-// The same product, with its input rounded to bfloat16 in `buffer`.
-Product with_paired_input(Product product, float* buffer) {
-  const Index stride = parts_of(product.depth, kLanes) * kLanes / 2;
-  for (Index row = 0; row < product.rows; ++row)
-    round_to_pairs(product.input + row * product.input_stride, buffer + row * stride, product.depth);
-  product.input = buffer;
-  product.input_stride = stride;
-  return product;
-}
-
 void multiply(const Product& product, float* scratch) {
   if (product.format == Format::float32) return multiply_as<Format::float32>(product, scratch);
-  if (product.format == Format::int8) return multiply_as<Format::int8>(product, scratch);
-  if (!kHasPairProduct || product.is_input_paired) return multiply_as<Format::bfloat16>(product, scratch);
-  multiply_as<Format::bfloat16>(with_paired_input(product, scratch + product.rows * kWidestTile), scratch);
+  multiply_as<Format::bfloat16>(product, scratch);
 }
 
 }  // namespace

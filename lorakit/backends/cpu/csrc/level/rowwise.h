@@ -57,7 +57,6 @@ constexpr Index padded(Index length) {
 }
 
 // Turns the scores from `first` to `end` into unnormalised weights, zeroes the rest, and gives their sum.
-// For a format that takes pairs, each vector of weights is rounded into the first half of its place.
 template <Format format>
 float soften(float* scores, Index first, Index end, Index width) {
   const float lowest = -__builtin_inff();
@@ -80,7 +79,7 @@ float soften(float* scores, Index first, Index end, Index width) {
     exponentiate(weights);
     LORAKIT_UNROLL
     for (int vector = 0; vector < kSoftenedTogether; ++vector) {
-      (kTakesPairs<format> ? save_pairs : save)(scores + i + vector * kLanes, weights[vector]);
+      save(scores + i + vector * kLanes, weights[vector]);
       sum += weights[vector];
     }
   }

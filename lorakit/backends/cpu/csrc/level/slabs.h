@@ -33,14 +33,12 @@ struct DepthSplit {
   Index bytes;
 
   DepthSplit(const Product& product, Index most_bytes) {
-    // A panel can be cut only between its sections, or between pairs of inputs.
-    const bool is_int8 = product.format == Format::int8;
-    const Index unit_inputs = is_int8 ? 2 * kGroupInputs : 2;
-    const Index unit_bytes = is_int8 ? kSectionBytes : product.format == Format::float32 ? 2 * kLineBytes : kLineBytes;
-    const Index all = parts_of(product.depth, unit_inputs),
-                units = parts_of(all, parts_of(all, most_bytes / unit_bytes));
-    inputs = units * unit_inputs;
-    bytes = units * unit_bytes;
+    // A panel can be cut only between pairs of inputs.
+    const Index pair_bytes = product.format == Format::float32 ? 2 * kLineBytes : kLineBytes;
+    const Index all = parts_of(product.depth, 2);
+    const Index pairs = parts_of(all, parts_of(all, most_bytes / pair_bytes));
+    inputs = 2 * pairs;
+    bytes = pairs * pair_bytes;
   }
 };
 
@@ -76,13 +74,12 @@ LORAKIT_INLINE void for_each_slab(const Product& product, DepthSplit step, Index
 }
 
 // Calls body<Rows>(tile, band) for each tile, and writes the complete sums that it leaves waiting.
-template <Format format, int Panels>
+template <int Panels>
 LORAKIT_INLINE void for_each_band(const Product& product, const RowSplit& split, const Slab<Panels>& slab, float* sums,
                                   auto body) {
   constexpr Index kWidth = Panels * kPanelWidth;
-  const float* input = product.input + slab.first_input / (kTakesPairs<format> ? 2 : 1);
-  const bool is_direct =
-      slab.is_last && format != Format::int8 && !product.bias && slab.column + kWidth <= product.columns;
+  const float* input = product.input + slab.first_input;
+  const bool is_direct = slab.is_last && !product.bias && slab.column + kWidth <= product.columns;
   for_each_tile<Panels>(split, [&]<int Rows>(Index tile, Index row) {
     float* output = is_direct ? product.output + row * product.output_stride + slab.column : nullptr;
     body.template operator()<Rows>(tile, Band{input + row * product.input_stride, sums + row * kWidth, output});

@@ -1,4 +1,4 @@
-// The one inner loop behind every matrix product, attention included.
+// The inner loop of every product in float32, attention included.
 //
 // Each output is a single chain of multiply-adds in input order. A tile's shape decides only which
 // chains advance side by side, so an output has the same bits whatever else is in the batch.
@@ -59,17 +59,9 @@ struct Tile {
     }
   }
 
-  // Where the format takes pairs, the input must have been rounded to them.
   template <Format format>
   LORAKIT_INLINE void accumulate(const float* input, Index stride, const Lines& panels, Index depth, auto ahead) {
-    if constexpr (kTakesPairs<format>) {
-      for (Index line = 0; line < depth / 2; ++line) {
-        prefetch(panels, line, ahead);
-        add_pair(input + line, stride, panels, line * kLineBytes, ~0u);
-      }
-      // In the cache, the other half of the last pair may hold anything.
-      if (depth % 2) add_pair(input + depth / 2, stride, panels, depth / 2 * kLineBytes, 0xffffu);
-    } else if constexpr (format == Format::float32) {
+    if constexpr (format == Format::float32) {
       for (Index k = 0; k < depth; ++k) {
         prefetch(panels, k, ahead);
         add_input(input + k, stride, panels, k * kLineBytes, [](Words words) { return (Floats)words; });
@@ -86,32 +78,6 @@ struct Tile {
         add_input(input + 2 * line + 1, stride, panels, offset, second);
       }
       if (depth % 2) add_input(input + depth - 1, stride, panels, offset, first);
-    }
-  }
-
-  // Sums each group of int8 weights apart, and adds that times its scale to `totals`, which holds row after row.
-  static LORAKIT_INLINE void accumulate_groups(const float* input, Index stride, const Lines& panels, Index depth,
-                                               auto ahead, float* totals, bool resumes) {
-    constexpr Index kInputsInLine = kLineBytes / kPanelWidth;
-    for (Index first = 0; first < depth; first += kGroupInputs) {
-      const Index group = first / kGroupInputs, section = group / 2 * kSectionBytes;
-      const Index start = section + kLineBytes + group % 2 * kGroupBytes, count = smaller(kGroupInputs, depth - first);
-      Tile part;
-      Index k = 0;
-      if (group % 2 == 0) prefetch(panels, section / kLineBytes, ahead);
-      for (; k + kInputsInLine <= count; k += kInputsInLine) {
-        prefetch(panels, start / kLineBytes + k / kInputsInLine, ahead);
-        LORAKIT_UNROLL
-        for (Index i = 0; i < kInputsInLine; ++i)
-          part.add_bytes(input + first + k + i, stride, panels, start + (k + i) * kPanelWidth);
-      }
-      for (; k < count; ++k) part.add_bytes(input + first + k, stride, panels, start + k * kPanelWidth);
-      each([&](int row, int vector) {
-        const Words scales = weights(panels, section, vector);
-        const Floats scale = group % 2 ? second_of_pairs(scales) : first_of_pairs(scales);
-        float* total = totals + (row * kVectors + vector) * kLanes;
-        save(total, multiply_add(scale, part.sums[row][vector], group || resumes ? load(total) : Floats{}));
-      });
     }
   }
 
@@ -136,21 +102,6 @@ struct Tile {
     LORAKIT_UNROLL
     for (int panel = 0; panel < Panels; ++panel)
       __builtin_prefetch(panels[panel] + ahead.start + line * ahead.pace + panel * ahead.skew, 0, Locality);
-  }
-
-  LORAKIT_INLINE void add_bytes(const float* input, Index stride, const Lines& panels, Index offset) {
-    each([&](int row, int vector) {
-      const Floats weight = widen_bytes(panels[vector / kPanelVectors] + offset + vector % kPanelVectors * kLanes);
-      sums[row][vector] = add_product(sums[row][vector], splat(input[row * stride]), weight);
-    });
-  }
-
-  LORAKIT_INLINE void add_pair(const float* input, Index stride, const Lines& panels, Index offset,
-                               std::uint32_t mask) {
-    each([&](int row, int vector) {
-      const Words pair = Words{} + load<std::uint32_t>(input + row * stride);
-      sums[row][vector] = multiply_add_pairs(pair, weights(panels, offset, vector) & mask, sums[row][vector]);
-    });
   }
 
   template <class Widen>

@@ -9,19 +9,26 @@
 #include <arm_neon.h>
 #endif
 
-// The sanitized build compiles the widest levels without their instructions.
-#if defined(__AVX512F__) && (defined(LORAKIT_LEVEL_avx512) || defined(LORAKIT_LEVEL_avx512bf16))
+// For tests, the widest level is also compiled without its instructions.
+#if defined(__AVX512F__) && defined(LORAKIT_LEVEL_avx512)
 #define LORAKIT_AVX512
 #endif
 
-#define LORAKIT_INLINE inline __attribute__((always_inline))
+// Unrolled in plain instructions, the emulated level would take minutes to compile.
+#if defined(LORAKIT_LEVEL_avx512) && !defined(LORAKIT_AVX512)
+#define LORAKIT_INLINE_LAMBDA
+#define LORAKIT_UNROLL
+#else
+#define LORAKIT_INLINE_LAMBDA __attribute__((always_inline))
 #define LORAKIT_UNROLL _Pragma("GCC unroll 16")
+#endif
+#define LORAKIT_INLINE inline LORAKIT_INLINE_LAMBDA
 
 namespace lorakit {
 namespace {
 
 // kTilePanels[r] is how many panels a tile of r rows spans: as many as its sums fit in registers.
-#if defined(LORAKIT_LEVEL_avx512) || defined(LORAKIT_LEVEL_avx512bf16)
+#if defined(LORAKIT_LEVEL_avx512)
 constexpr int kLanes = 16;
 constexpr int kTilePanels[] = {0, 4, 4, 4, 4, 4, 4};
 #elif defined(LORAKIT_LEVEL_avx2)
@@ -100,65 +107,10 @@ LORAKIT_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 LORAKIT_INLINE Floats first_of_pairs(Words pairs) { return (Floats)(pairs << 16); }
 LORAKIT_INLINE Floats second_of_pairs(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 
-// GCC widens a plain vector of bytes one lane at a time.
-LORAKIT_INLINE Floats widen_bytes(const char* source) {
-#if defined(LORAKIT_AVX512)
-  return __builtin_convertvector((Integers)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(source)), Floats);
-#elif defined(LORAKIT_LEVEL_avx2)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
-#elif defined(__aarch64__)
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<std::uint32_t>(source))))));
-#elif defined(__SSE2__) && defined(LORAKIT_LEVEL_portable)
-  const __m128i bytes = _mm_cvtsi32_si128(load<int>(source)), doubled = _mm_unpacklo_epi8(bytes, bytes);
-  return _mm_cvtepi32_ps(_mm_srai_epi32(_mm_unpacklo_epi16(doubled, doubled), 24));
-#else
-  typedef std::int8_t Bytes __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(load<Bytes>(source), Floats);
-#endif
-}
-
 // Rounds to the nearest, and to even on a tie.
 LORAKIT_INLINE std::uint16_t to_bfloat16(float value) {
   const auto bits = load<std::uint32_t>(&value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-}
-
-#if defined(LORAKIT_LEVEL_avx512bf16)
-constexpr bool kHasPairProduct = true;
-#else
-constexpr bool kHasPairProduct = false;
-#endif
-
-// Whether weights of this format are multiplied two at a time, by inputs that were rounded to bfloat16.
-template <Format format>
-constexpr bool kTakesPairs = kHasPairProduct && format == Format::bfloat16;
-
-// Rounds to bfloat16, so that a pair of values lies in the place of one float.
-LORAKIT_INLINE void save_pairs(float* target, Floats value) {
-#if defined(LORAKIT_LEVEL_avx512bf16) && defined(__AVX512BF16__)
-  const __m256bh rounded = _mm512_cvtneps_pbh(value);
-#else
-  std::uint16_t rounded[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) rounded[lane] = to_bfloat16(value[lane]);
-#endif
-  __builtin_memcpy(target, &rounded, sizeof rounded);
-}
-
-// Writes whole vectors, padded with zeros. The target may be the row itself.
-LORAKIT_INLINE void round_to_pairs(const float* row, float* target, Index width) {
-  Index i = 0;
-  for (; i + kLanes <= width; i += kLanes) save_pairs(target + i / 2, load(row + i));
-  if (i < width) save_pairs(target + i / 2, load_part(row + i, width - i));
-}
-
-// The plain form lets the sanitized build run the AVX-512 level's logic on any processor.
-LORAKIT_INLINE Floats multiply_add_pairs(Words a, Words b, Floats sum) {
-#if defined(LORAKIT_LEVEL_avx512bf16) && defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#else
-  sum = multiply_add(second_of_pairs(a), second_of_pairs(b), sum);
-  return multiply_add(first_of_pairs(a), first_of_pairs(b), sum);
-#endif
 }
 
 // Combines the lanes by halves, in one fixed order.

@@ -1,0 +1,109 @@
+// The inner loops of integer products. A tile sums one run exactly, and adds that times its scales to the output.
+#pragma once
+
+#include "widening.h"
+
+namespace lorakit {
+namespace {
+
+// Where the totals of a tile's rows come from and go to. The first run starts from the bias, with a stride of zero.
+struct Totals {
+  const float* source;
+  Index source_stride;
+  float* target;
+  Index target_stride;
+
+  Totals from_row(Index row) const {
+    return {source + row * source_stride, source_stride, target + row * target_stride, target_stride};
+  }
+};
+
+// One run of some panels, widened once for many rows.
+template <int Panels>
+struct WideSlab {
+  static constexpr int kVectors = Panels * kPanelVectors;
+
+  alignas(kLineBytes) Shorts weights[kLongestRun / 2][kVectors];
+  float scales[Panels * kPanelWidth];
+  Index pairs;
+};
+
+// Asks for some panels' memory, a little at each call.
+template <int Panels>
+struct Fetcher {
+  const char* next;
+  Index panel_bytes;
+  Index pace;
+
+  LORAKIT_INLINE void advance() {
+    LORAKIT_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) __builtin_prefetch(next + panel * panel_bytes, 0, 2);
+    next += pace;
+  }
+};
+
+// A tile advances its fetcher once for so many pairs.
+constexpr Index kPairsForFetch = 2;
+
+template <int Rows, int Panels>
+struct IntegerTile {
+  static constexpr int kVectors = Panels * kPanelVectors;
+
+  Integers sums[Rows][kVectors];
+
+  LORAKIT_INLINE IntegerTile() {
+    each([&](int row, int vector) { sums[row][vector] = Integers{}; });
+  }
+
+  static LORAKIT_INLINE void each(auto body) {
+    LORAKIT_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      LORAKIT_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) body(row, vector);
+    }
+  }
+
+  LORAKIT_INLINE void add(const InputRun* inputs, int row, int vector, Index pair, Shorts weights) {
+    sums[row][vector] = add_pair_products(sums[row][vector], splat_pair(inputs[row].values + 2 * pair), weights);
+  }
+
+  LORAKIT_INLINE void accumulate(const InputRun* inputs, const WideSlab<Panels>& slab, Fetcher<Panels> fetcher) {
+    const Index pairs = slab.pairs;
+    Index first = 0;
+    do {
+      fetcher.advance();
+      LORAKIT_UNROLL
+      for (Index offset = 0; offset < kPairsForFetch; ++offset) {
+        const Index pair = first + offset;
+        each([&](int row, int vector) { add(inputs, row, vector, pair, slab.weights[pair][vector]); });
+      }
+      first += kPairsForFetch;
+    } while (first < pairs);
+  }
+
+  // Straight from the stored form, while asking for the memory `distance` bytes on.
+  template <Format format>
+  LORAKIT_INLINE void accumulate(const InputRun* inputs, StoredRun run, Index distance) {
+    const auto fetch = [distance](const char* step) LORAKIT_INLINE_LAMBDA {
+      LORAKIT_UNROLL
+      for (Index offset = 0; offset < kStepBytes<format>; offset += kLineBytes)
+        __builtin_prefetch(step + distance + offset, 0, 2);
+    };
+    widen_run<format>(run, fetch, [&](Index pair, int vector, Shorts weights) LORAKIT_INLINE_LAMBDA {
+      LORAKIT_UNROLL
+      for (int row = 0; row < Rows; ++row) add(inputs, row, vector, pair, weights);
+    });
+  }
+
+  LORAKIT_INLINE void add_to(Totals totals, const InputRun* inputs, const float* scales) const {
+    each([&](int row, int vector) {
+      const Floats sum = __builtin_convertvector(sums[row][vector], Floats) * load(scales + vector * kLanes);
+      const Floats before = load(totals.source + row * totals.source_stride + vector * kLanes);
+      const Floats after = multiply_add(sum, splat(inputs[row].scale), before);
+      save(totals.target + row * totals.target_stride + vector * kLanes, after);
+    });
+  }
+};
+
+}  // namespace
+}  // namespace lorakit
