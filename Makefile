@@ -10,7 +10,7 @@ WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types test-templates
 .PHONY: test-llama-cpp test-agents
 
 serve: $(INSTALLED)
@@ -97,6 +97,9 @@ test-flashinfer: $(INSTALLED)
 	done
 
 # What is written from the declarations of the settings and from the help text.
+test-templates: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m text.callers $(ARGS)
+
 generated: $(INSTALLED)
 	$(BIN)/python docs/scripts/make_settings.py
 	$(BIN)/python docs/scripts/make_cli_reference.py

@@ -39,7 +39,7 @@ KEYWORDS_HEADER = '''\
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike
 from re import Pattern
 from typing import TYPE_CHECKING, Any, TypedDict

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from os import PathLike
 from re import Pattern
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -98,8 +98,8 @@ class OneGenerateKeywords(TypedDict, total=False):
 
 class OneChatKeywords(OneGenerateKeywords, total=False):
     system: str | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None
+    tool_choice: str | Mapping[str, Any] | Callable[..., object] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | str | None
@@ -118,7 +118,7 @@ class ClassifyKeywords(TypedDict, total=False):
     adapter: str | Mapping[str, float] | None
     images: Any | None
     system: str | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None
     chat_template_kwargs: Mapping[str, Any] | None
     cache_salt: str | None
     truncate_prompt_tokens: int | None

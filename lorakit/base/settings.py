@@ -90,23 +90,23 @@ class ChatInputs(RequestSettings):
     )
     tools: object = setting(
         None,
-        checked_later("Sequence[Mapping[str, Any]]"),
-        "Functions that the model may call, in OpenAI's format.",
-        page="structured.md",
+        checked_later("Sequence[Mapping[str, Any] | Callable[..., object]]"),
+        "Functions that the model may call: Python's own, or described in OpenAI's format.",
+        page="tools.md",
     )
     tool_choice: object = setting(
         None,
-        checked_later("str | Mapping[str, Any]"),
-        "Whether the model must call a tool: auto, none, required, or one function in OpenAI's format.",
+        checked_later("str | Mapping[str, Any] | Callable[..., object]"),
+        "Whether the model must call a tool: auto, none, required, or one of the functions.",
         shown="auto",
-        page="structured.md",
+        page="tools.md",
     )
     parallel_tool_calls: object = setting(
         None,
         checked_later("bool"),
         "Whether one answer may hold several calls.",
         shown="on",
-        page="structured.md",
+        page="tools.md",
     )
     chat_template_kwargs: Mapping[str, Any] = setting(
         {},

@@ -1,9 +1,13 @@
 """Gathers the calls of one answer, and gives them in OpenAI's shapes: whole, or as streamed pieces."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from lorakit.text.parsers.protocol import MoreArguments, ToolCall
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 @dataclass
@@ -15,7 +19,8 @@ class _Call:
 
 
 class CallLog:
-    def __init__(self) -> None:
+    def __init__(self, has_short_ids: bool = False) -> None:
+        self._has_short_ids = has_short_ids
         self._calls: list[_Call] = []
 
         # Only the latest call can grow, so those before this one have been taken in full.
@@ -34,7 +39,7 @@ class CallLog:
             call = self._calls[index]
             if not call.is_announced:
                 call.is_announced = True
-                pieces.append({"index": index, **_shaped(answer_id, index, call.name, "")})
+                pieces.append({"index": index, **self._shaped(answer_id, index, "")})
             if arguments := "".join(call.arguments[call.pieces_taken :]):
                 pieces.append({"index": index, "function": {"arguments": arguments}})
             call.pieces_taken = len(call.arguments)
@@ -42,9 +47,18 @@ class CallLog:
         return pieces
 
     def whole(self, answer_id: str) -> list[dict[str, Any]]:
-        return [_shaped(answer_id, index, call.name, "".join(call.arguments)) for index, call in enumerate(self._calls)]
+        return [self._shaped(answer_id, index, "".join(call.arguments)) for index, call in enumerate(self._calls)]
+
+    def _shaped(self, answer_id: str, index: int, arguments: str) -> dict[str, Any]:
+        call_id = f"call_{answer_id}{index}"
+        if self._has_short_ids:
+            call_id = short_id(call_id)
+        function = {"name": self._calls[index].name, "arguments": arguments}
+        return {"id": call_id, "type": "function", "function": function}
 
 
-def _shaped(answer_id: str, index: int, name: str, arguments: str) -> dict[str, Any]:
-    function = {"name": name, "arguments": arguments}
-    return {"id": f"call_{answer_id}{index}", "type": "function", "function": function}
+def short_id(call_id: object) -> str:
+    """Nine letters or digits. The same id always gives the same, which keeps the prefix cache warm."""
+    if isinstance(call_id, str) and _SHORT_ID.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]

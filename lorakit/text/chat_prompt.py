@@ -8,6 +8,7 @@ from lorakit.text.content_forms import fit_contents
 from lorakit.text.encoding import check_length
 from lorakit.text.masking import NO_MASK, Mask
 from lorakit.text.messages import Conversation, Message
+from lorakit.text.parsers.tool_template import fit_for_tools
 from lorakit.text.template_variables import refuse_misspelled, refuse_reserved
 from lorakit.text.templates import ChatTemplate, Tools, choose_template
 from lorakit.text.thoughts.detection import find_start
@@ -46,6 +47,7 @@ def render_chat(
     messages = fit_contents(template, conversation.messages, bool(tools))
     messages = fit_thoughts(template, messages)
     template = replace(template, variables=conversation.variables, ending=conversation.ending)
+    template = fit_for_tools(template, messages, tools)
     text = template.apply(messages, tools)
     if most_tokens is not None:
         check_length(chat_tokenizer.tokenizer, text, most_tokens)

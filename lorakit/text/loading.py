@@ -49,7 +49,7 @@ def load_chat_tokenizer(repository: Repository, config: Any) -> ChatTokenizer:
     vocabulary_size = getattr(text_config, "vocab_size", len(tokenizer))
     end_tokens |= _own_end_token(tokenizer, vocabulary_size)
     if not is_vision_model:
-        return ChatTokenizer(tokenizer, None, end_tokens)
+        return ChatTokenizer(tokenizer, None, end_tokens, model_width=getattr(config, "hidden_size", 0))
     # The processor's template is the one that knows images. The tokenizer's may be another, or
     # missing.
     unused_template = normalize_templates(tokenizer.chat_template)

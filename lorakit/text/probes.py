@@ -3,6 +3,8 @@
 Its source and the model's name can both mislead.
 """
 
+from collections.abc import Mapping
+
 from lorakit.text.messages import Content, Message
 
 TEXT = "A probe."
@@ -25,8 +27,8 @@ def message(role: str, content: Content = TEXT) -> Message:
     return {"role": role, "content": content}
 
 
-def call() -> Message:
-    function = {"name": "probe", "arguments": {}}
+def call(arguments: Mapping[str, object] | None = None) -> Message:
+    function = {"name": "probe", "arguments": arguments or {}}
     calls = [{"id": _CALL_ID, "type": "function", "function": function}]
     return message("assistant", "") | {"tool_calls": calls}
 

@@ -69,6 +69,7 @@ class TextStream:
         context: list[int],
         decode_special: Decode | None = None,
         parser: OutputParser | None = None,
+        has_short_ids: bool = False,
     ) -> None:
         self._decode = decode
         self._decode_special = decode_special
@@ -76,7 +77,7 @@ class TextStream:
         self._detokenizer = Detokenizer(decode, context)
         self._parser = parser
         self._stop_matcher = StopMatcher(stops)
-        self.calls = CallLog()
+        self.calls = CallLog(has_short_ids)
         self.thought: ThoughtReader | None = None
         self.thought_tokens = 0
         self._pieces: list[str] = []

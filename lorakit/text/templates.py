@@ -108,9 +108,5 @@ def choose_template(chat_tokenizer: ChatTokenizer, tools: Tools) -> ChatTemplate
     return ChatTemplate(chat_tokenizer, templates[name])
 
 
-def apply_template(chat_tokenizer: ChatTokenizer, messages: list[Message], tools: Tools) -> str:
-    return choose_template(chat_tokenizer, tools).apply(messages, tools)
-
-
 def _refusal(error: Exception) -> RequestError:
     return RequestError(f"The chat template refused these messages: {first_line(error)}.")

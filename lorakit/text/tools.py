@@ -1,17 +1,19 @@
 """The tools that a chat offers, and the calls that its messages hold, both in OpenAI's shape."""
 
+import inspect
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from lorakit.base.checks import Checker
-from lorakit.base.errors import RequestError, suggestion
+from lorakit.base.errors import RequestError, first_line, suggestion
 from lorakit.base.json_text import json_object_text
 
 _MOST_TOOLS = 128
-_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+NAME_CHARACTERS = "[A-Za-z0-9_.:/-]"
+_NAME = re.compile(f"{NAME_CHARACTERS}{{1,128}}")
 # transformers' get_json_schema writes "return", which only the template reads.
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict", "return")
 _NO_ARGUMENTS = {"additionalProperties": False}
@@ -54,6 +56,8 @@ def parse_tool_set(tools: object, tool_choice: object, parallel_tool_calls: obje
     if len(by_name) < len(offered):
         raise RequestError("Two tools have the same name. Give each its own.")
 
+    if callable(tool_choice):
+        tool_choice = {"type": "function", "function": {"name": getattr(tool_choice, "__name__", None)}}
     match tool_choice:
         case None | "auto":
             return ToolSet(definitions, offered, "auto", parallel)
@@ -95,6 +99,8 @@ def _function_of(place: str, tool_or_call: Any) -> Mapping[str, Any]:
 
 def _parse_definition(place: str, tool: Any) -> dict[str, Any]:
     """A checked copy, with its keys in the user's order, since a template writes them into the prompt."""
+    if callable(tool):
+        tool = _describe(place, tool)
     function = _function_of(place, tool)
     given = {field: value for field, value in function.items() if value is not None}
     _check.names("tool field", map(str, given), _FUNCTION_FIELDS)
@@ -110,6 +116,21 @@ def _parse_definition(place: str, tool: Any) -> dict[str, Any]:
             raise _check.refuse(f"{place}.function.parameters.type", "'object'", parameters["type"])
         definition["function"]["parameters"] = parameters
     return definition
+
+
+def _describe(place: str, function: Callable[..., object]) -> dict[str, Any]:
+    """As `apply_chat_template` does it, so the prompt is the one that an adapter was trained on."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        raise _check.refuse(place, "a dict, a function or a method", function)
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # type hints are evaluated, and may raise anything
+        raise RequestError(
+            f"{place}, the function {function.__name__}, cannot be described: {first_line(error)}. It needs "
+            "a type hint for each argument, and a docstring that lists them all under 'Args:'."
+        ) from error
 
 
 def _tool(function: dict[str, Any]) -> Tool:

@@ -87,7 +87,9 @@ def say(engines, monkeypatch):
         settings = {"tools": TOOLS, "max_tokens": 300} | settings
         plain, deltas = engine.chat("Hello", **settings), list(engine.chat("Hello", stream=True, **settings))
         assert "".join(delta.text for delta in deltas) == plain.text == "".join(plain.token_texts)
-        assert calls_of(deltas[-1].completion) == calls_of(plain)
+        assert texts_of(deltas[-1].completion) == texts_of(plain)
+        streamed = [piece["function"]["arguments"] for delta in deltas for piece in delta.tool_calls]
+        assert "".join(streamed) == "".join(arguments for _, arguments in texts_of(plain))
         if unchanged:
             assert plain.token_ids == [*script, tiny.END]
         return plain
@@ -99,8 +101,12 @@ def strict(tool):
     return tool | {"function": tool["function"] | {"strict": True}}
 
 
+def texts_of(completion):
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in completion.tool_calls]
+
+
 def calls_of(completion):
-    return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in completion.tool_calls]
+    return [(name, json.loads(arguments)) for name, arguments in texts_of(completion)]
 
 
 def written(kind, name="weather", arguments='{"city": "Oslo"}'):
@@ -221,10 +227,17 @@ def test_json_that_only_starts_like_a_call_is_an_answer(say):
         assert (done.text, done.tool_calls) == (text, [])
 
 
-@pytest.mark.parametrize(("choice", "limit"), [("auto", 46), ("required", 46), ("required", 3)])
-def test_a_call_that_is_cut_off_is_left_out(say, kind, choice, limit):
-    done = say(kind, written(kind, arguments='{"city": "Llanfairpwllgwyngyll"}'), tool_choice=choice, max_tokens=limit)
-    assert (done.text, done.tool_calls, done.finish_reason) == ("", [], "length")
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_that_is_cut_off_is_kept_as_far_as_it_came(say, kind, choice):
+    call = written(kind, arguments='{"city": "Llanfairpwllgwyngyll"}')
+    done = say(kind, call, tool_choice=choice, max_tokens=58)
+    ((name, arguments),) = texts_of(done)
+    assert (done.text, name, done.finish_reason) == ("", "weather", "length")
+    assert arguments.startswith('{"city": "Ll')
+    assert not arguments.endswith("}")
+
+    early = say(kind, call, tool_choice=choice, max_tokens=5)
+    assert (early.text, early.tool_calls) == (call[: max(5, len(early.text))], [])
 
 
 def test_a_forced_call_is_valid_whatever_the_model_wants(engines, kind):
@@ -293,6 +306,13 @@ def test_tools_from_transformers_and_pydantic_work_as_they_come(engines, say, ch
         assert done.prompt_token_ids == theirs["input_ids"]
 
 
+def test_python_functions_are_tools(engines, say):
+    done = say("llama", written("llama", "forecast"), tools=[CLOCK, forecast], tool_choice=forecast)
+    assert calls_of(done) == [("forecast", {"city": "Oslo"})]
+    theirs = engines["llama"].tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], [CLOCK, forecast])
+    assert done.prompt_token_ids == theirs["input_ids"]
+
+
 def test_a_forced_call_keeps_to_what_can_be_enforced_of_its_schema(say):
     city = {"enum": ["Rome"], "format": "city"}
     tool = {"function": {"name": "weather", "parameters": CITY | {"properties": {"city": city}, "not": {}}}}
@@ -314,7 +334,7 @@ def test_a_call_and_its_result_go_back_into_the_conversation(engines, say, kind)
 
 
 def calling(function):
-    return [{"role": "assistant", "tool_calls": [{"function": function}]}]
+    return [{"role": "assistant", "tool_calls": [{"function": function}]}, {"role": "tool", "content": ""}]
 
 
 @pytest.mark.parametrize(
@@ -322,6 +342,8 @@ def calling(function):
     [
         ("Hello", {"tools": WEATHER}, "tools must be a list"),
         ("Hello", {"tools": [WEATHER["function"]]}, r"tools\[0\] must be a dict such as"),
+        ("Hello", {"tools": [strict]}, "the function strict, cannot be described.*no docstring"),
+        ("Hello", {"tools": [Trip]}, "a dict, a function or a method"),
         ("Hello", {"tools": [CLOCK, CLOCK]}, "same name"),
         ("Hello", {"tools": [CLOCK] * 129}, "at most 128"),
         ("Hello", {"tools": [{"function": {"name": 'a"b'}}]}, "letters, digits"),
@@ -348,7 +370,7 @@ def test_a_template_that_cannot_show_or_write_calls_is_refused(engine, scratch_a
     for call in ("<tool_call><function=NAME>ARGUMENTS", "{{ raise_exception('No calls') }}"):
         (scratch_adapter / "chat_template.jinja").write_text(make_template(call))
         engine.load_adapter("other", scratch_adapter)
-        with pytest.raises(LorakitError, match="neither the Hermes format"):
+        with pytest.raises(LorakitError, match="none of the syntaxes"):
             engine.chat("Hello", adapter="other", tools=TOOLS)
 
 

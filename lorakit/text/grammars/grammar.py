@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lorakit.base.errors import GenerationError, RequestError, first_line
+from lorakit.text.decoding import special_tokens
 from lorakit.text.grammars.compiler_checks import reason
 from lorakit.text.grammars.lark import LENIENT_PRELUDE, TIGHT_PRELUDE, UNTRACKED_OBJECT, Layers
 from lorakit.text.grammars.vocabulary import Vocabulary
@@ -184,7 +185,8 @@ class GrammarCompiler:
     slow to build, serves every adapter that shares the tokenizer.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: frozenset[str] = frozenset()) -> None:
+        """The special tokens in `markup` are taken for the text that they spell."""
         from llguidance import LLTokenizer
 
         if not tokenizer.is_fast:
@@ -195,7 +197,7 @@ class GrammarCompiler:
         end_token = self._excuse + 1
         stored["added_tokens"].append({"id": self._excuse, "content": _EXCUSE, **_SPECIAL_TOKEN})
         stored["added_tokens"].append({"id": end_token, "content": _END, **_SPECIAL_TOKEN})
-        _make_tags_plain_text(stored)
+        _make_tags_plain_text(stored, markup)
         stored["padding"] = stored["truncation"] = None
         if "merges" in stored["model"]:  # a mask needs only each token's bytes, and merges are most of the file
             stored["model"]["merges"] = []
@@ -237,7 +239,7 @@ class GrammarCompiler:
         return matcher
 
 
-def _make_tags_plain_text(stored: dict[str, Any]) -> None:
+def _make_tags_plain_text(stored: dict[str, Any], markup: frozenset[str]) -> None:
     """llguidance takes any added token such as <think> or <NAME> for a special one, and bars it from every string.
 
     So those that are not special move to the ordinary vocabulary. The others are listed there too, to keep their ids.
@@ -248,9 +250,13 @@ def _make_tags_plain_text(stored: dict[str, Any]) -> None:
     kept = []
     for added in stored["added_tokens"]:
         vocabulary[added["content"]] = added["id"]
-        if added["special"] or not _ASCII_TAG.fullmatch(added["content"]):
+        is_plain_tag = not added["special"] and _ASCII_TAG.fullmatch(added["content"])
+        if not is_plain_tag and added["content"] not in markup:
             kept.append(added)
     stored["added_tokens"] = kept
+
+
+_ByMarkup = dict[frozenset[str], GrammarCompiler]
 
 
 class GrammarCompilers:
@@ -258,11 +264,16 @@ class GrammarCompilers:
 
     def __init__(self) -> None:
         self.sandbox = Sandbox()
-        self._known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, GrammarCompiler] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[PreTrainedTokenizerBase, _ByMarkup] = weakref.WeakKeyDictionary()
         self._building = threading.Lock()
 
-    def of(self, tokenizer: PreTrainedTokenizerBase) -> GrammarCompiler:
+    def of(self, tokenizer: PreTrainedTokenizerBase, markup_tokens: tuple[str, ...] = ()) -> GrammarCompiler:
+        """Rules for calls see their markup as text, as its parser does. Only special tokens need telling."""
+        markup = frozenset(markup_tokens)
+        if markup:
+            markup &= set(special_tokens(tokenizer).values())
         with self._building:
-            if tokenizer not in self._known:
-                self._known[tokenizer] = GrammarCompiler(tokenizer)
-            return self._known[tokenizer]
+            known = self._known.setdefault(tokenizer, {})
+            if markup not in known:
+                known[markup] = GrammarCompiler(tokenizer, markup)
+            return known[markup]

@@ -4,7 +4,7 @@ Names in capitals are terminals, which the lexer matches whole. It takes the lon
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 ANY_TEXT = "/(?s:.*)/"
@@ -64,6 +64,11 @@ def quoted(text: str) -> str:
     return literal(json.dumps(text))
 
 
-def any_token_but(excluded: str, control_tokens: Mapping[str, int]) -> str | None:
-    tokens = [str(token) for text, token in control_tokens.items() if text != excluded]
-    return f"<[{','.join(tokens)}]>" if tokens else None
+def any_of(texts: Iterable[str]) -> str:
+    """Matches exactly one of these texts."""
+    return "(" + " | ".join(map(literal, texts)) + ")"
+
+
+def any_token(control_tokens: Mapping[str, int]) -> str | None:
+    tokens = ",".join(map(str, control_tokens.values()))
+    return f"<[{tokens}]>" if tokens else None

@@ -13,7 +13,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lorakit.text.grammars.lark import EMPTY_OBJECT, UNTRACKED_OBJECT
+from lorakit.text.grammars.lark import UNTRACKED_OBJECT
+from lorakit.text.grammars.notation import Notation
 from lorakit.text.grammars.scalars import has_one_spelling
 from lorakit.text.grammars.values import Object
 
@@ -58,9 +59,17 @@ class ObjectRules:
     """`members` has an expression for each listed key with its value, and `unlisted` one for any other member."""
 
     def __init__(
-        self, name: str, shape: Object, members: Mapping[str, str], unlisted: str | None, is_tight: bool
+        self,
+        name: str,
+        shape: Object,
+        members: Mapping[str, str],
+        unlisted: str | None,
+        notation: Notation,
+        is_tight: bool,
     ) -> None:
         self._name = name
+        self._punctuation = notation.punctuation
+        self._is_json = notation.is_json
         self._is_tight = is_tight
         self._members = members
         self._unlisted = unlisted
@@ -100,7 +109,8 @@ class ObjectRules:
             return [self._rules(self._by_bits(keys), repeatable)]
         if may_split and not self._has_maximum and (trackings := self._split()):
             return [self._rules(tracking, repeatable=[]) for tracking in trackings]
-        if not self._is_tight:
+        # The check for repeats reads JSON.
+        if not self._is_tight and self._is_json:
             return [self._rules({}, repeatable=[], attribute=f'[capture="{UNTRACKED_OBJECT}"]')]
         in_order = {}
         for place, key in enumerate(self._required):
@@ -133,14 +143,18 @@ class ObjectRules:
 
     def _rules(self, tracking: Mapping[str, _Tracking], repeatable: list[str], attribute: str = "") -> str:
         name = self._name
+        opening = self._punctuation.opening
+        comma = self._punctuation.comma
+        closing = self._punctuation.closing
+        empty = self._punctuation.empty
         if not self._required and self._most_extras == 0:
-            return f"{name}: {EMPTY_OBJECT}"
-        or_empty = "" if self._required or self._fewest_extras else f" | {EMPTY_OBJECT}"
+            return f"{name}: {empty}"
+        or_empty = "" if self._required or self._fewest_extras else f" | {empty}"
         # Every key may have an excuse, or one would rule out the other branches of an anyOf.
         excuse = "excuse? " if self._is_tight else ""
-        run = f"{excuse}({self._unlisted}) (COMMA {excuse}({self._unlisted}))*"
+        run = f"{excuse}({self._unlisted}) ({comma} {excuse}({self._unlisted}))*"
         if not self._members and not self._extra_count.limit:
-            return f"{name}: OPEN_OBJECT {run} CLOSE_OBJECT{or_empty}"
+            return f"{name}: {opening} {run} {closing}{or_empty}"
 
         single = "\n    | ".join(self._member_choices(tracking, repeatable))
         members = f"{excuse}{name}_single::_"
@@ -151,14 +165,14 @@ class ObjectRules:
             members += f" | {run} {name}_after_run::_{_when(self._may_start_run())}"
         return "\n".join(
             [
-                f"{name}{attribute}: OPEN_OBJECT {name}_member::0{or_empty}",
+                f"{name}{attribute}: {opening} {name}_member::0{or_empty}",
                 f"{name}_member::_ : {members}",
                 f"{name}_single::_ : {single}",
-                f"{name}_after_run::_ : COMMA {excuse}{name}_single::_ | CLOSE_OBJECT{_when(self._may_close())}",
+                f"{name}_after_run::_ : {comma} {excuse}{name}_single::_ | {closing}{_when(self._may_close())}",
                 f"{name}_after_required::_ : {name}_next::{self._required_count.increment()}{_ALWAYS}",
                 f"{name}_after_extra::_ : {name}_next::{self._extra_count.increment()}{_ALWAYS}",
-                f"{name}_next::_ : COMMA {name}_member::_{_when(self._may_go_on())}",
-                f"    | CLOSE_OBJECT{_when(self._may_close())}",
+                f"{name}_next::_ : {comma} {name}_member::_{_when(self._may_go_on())}",
+                f"    | {closing}{_when(self._may_close())}",
             ]
         )
 

@@ -75,7 +75,7 @@ class _Reducer:
         distinct = {id(schema): schema for schema in schemas if schema is not True}
         key = frozenset(distinct)
         if key not in self._values:
-            self._values[key] = Value()
+            self._values[key] = Value(is_anything=not distinct)
             self._pending.append((self._values[key], list(distinct.values())))
         return self._values[key]
 

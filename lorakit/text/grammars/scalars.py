@@ -73,6 +73,14 @@ def has_one_spelling(character: str) -> bool:
     return " " <= character <= "~" and character not in '"\\/'
 
 
+def repetitions(constraints: list[dict[str, Any]]) -> str:
+    """How many characters a string may have, as in {1,20}."""
+    shortest = max((keywords.get("minLength", 0) for keywords in constraints), default=0)
+    longest = upper_limit(constraints, "maxLength")
+    upper = "" if longest is None else longest
+    return f"{{{shortest},{upper}}}"
+
+
 def _spellings(value: Any, type_name: str) -> str:
     if isinstance(value, str):
         return usual_spellings(value)
@@ -89,7 +97,4 @@ def _spellings(value: Any, type_name: str) -> str:
 def _string_terminal(constraints: list[dict[str, Any]]) -> str | None:
     if any(keywords.keys() & {"pattern", "format"} for keywords in constraints):
         return None
-    shortest = max((keywords.get("minLength", 0) for keywords in constraints), default=0)
-    longest = upper_limit(constraints, "maxLength")
-    upper = "" if longest is None else longest
-    return rf'"\"" CHARACTER{{{shortest},{upper}}} "\""'
+    return rf'"\"" CHARACTER{repetitions(constraints)} "\""'

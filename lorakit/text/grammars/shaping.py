@@ -12,7 +12,7 @@ from lorakit.text.grammars.lark import Layers
 from lorakit.text.grammars.patterns import choice_rules, regex_rules
 from lorakit.text.grammars.translation import ANY_OBJECT, RequestSchema, translate
 from lorakit.text.parsers.detection import detect_syntax
-from lorakit.text.parsers.protocol import CallSyntax
+from lorakit.text.parsers.syntax import CallSyntax
 from lorakit.text.stream import TextStream
 from lorakit.text.tokenizer import ChatTokenizer
 from lorakit.text.tools import Tool, ToolSet
@@ -70,7 +70,7 @@ def shape_answer(
 
     def text_with_calls() -> TextStream:
         parser = syntax.new_parser(tool_set, text_is_json=sampling.json_schema is not None)
-        return TextStream(decode_markup, sampling.stop, [], decode_special, parser)
+        return TextStream(decode_markup, sampling.stop, [], decode_special, parser, has_short_ids=syntax.has_short_ids)
 
     grammar = _grammar_with_calls(compilers, chat_tokenizer, sampling, tool_set, syntax)
     return AnswerShape(grammar, text_with_calls)
@@ -92,14 +92,14 @@ def _grammar_of_text(
 def _grammar_without_calls(
     compilers: GrammarCompilers, chat_tokenizer: ChatTokenizer, sampling: Sampling, tool_set: ToolSet | None
 ) -> Grammar:
-    compiler = compilers.of(chat_tokenizer.tokenizer)
     end_tokens = sampling.end_tokens(chat_tokenizer.end_tokens)
     if sampling.json_schema is not None:
         rules = translate(compilers.sandbox, "json_schema", [_answer_schema(sampling.json_schema)])
         layers = rules.starting_with(f"lead {rules.names[0]} trail")
-        return compiler.compile("json_schema", layers, end_tokens)
+        return compilers.of(chat_tokenizer.tokenizer).compile("json_schema", layers, end_tokens)
     assert tool_set is not None
     syntax = detect_syntax(chat_tokenizer, tool_set)
+    compiler = compilers.of(chat_tokenizer.tokenizer, syntax.markup_tokens)
     text_grammar = syntax.text_grammar(tool_set, compiler.control_tokens)
     return compiler.compile("tools", Layers([text_grammar], tight=[]), end_tokens)
 
@@ -112,7 +112,7 @@ def _grammar_with_calls(
     syntax: CallSyntax,
 ) -> Grammar:
     setting = "tools"
-    schemas = [_arguments_schema(tool, tool_set) for tool in tool_set.tools]
+    schemas = [_arguments_schema(tool, tool_set, syntax) for tool in tool_set.tools]
     if sampling.json_schema is not None:
         if syntax.is_bare_json and tool_set.choice == "auto":
             raise RequestError(
@@ -123,7 +123,7 @@ def _grammar_with_calls(
         schemas.append(_answer_schema(sampling.json_schema))
     rules = translate(compilers.sandbox, setting, schemas)
 
-    compiler = compilers.of(chat_tokenizer.tokenizer)
+    compiler = compilers.of(chat_tokenizer.tokenizer, syntax.markup_tokens)
     arguments = dict(zip(tool_set.names, rules.names, strict=False))
     call_rules = syntax.call_rules(tool_set, arguments, compiler.control_tokens)
     if tool_set.choice == "required":
@@ -140,7 +140,7 @@ def _answer_schema(text: str) -> RequestSchema:
     return RequestSchema(text, strict=True, label="json_schema")
 
 
-def _arguments_schema(tool: Tool, tool_set: ToolSet) -> RequestSchema:
+def _arguments_schema(tool: Tool, tool_set: ToolSet, syntax: CallSyntax) -> RequestSchema:
     """A call that the model chose to make is left as it is, unless the tool is strict. A forced one needs help."""
     is_guided = tool.strict or tool_set.choice == "required"
     return RequestSchema(
@@ -148,4 +148,5 @@ def _arguments_schema(tool: Tool, tool_set: ToolSet) -> RequestSchema:
         strict=tool.strict,
         label=f"The schema of the tool {tool.name!r}",
         advice=' With "strict": false, it is accepted as it is.',
+        notation=syntax.notation,
     )

@@ -12,6 +12,7 @@ from lorakit.base.errors import RequestError
 from lorakit.text.grammars.compiler_checks import grammar_fault
 from lorakit.text.grammars.json_rules import JsonRules, write_rules
 from lorakit.text.grammars.lark import LENIENT_PRELUDE, Layers
+from lorakit.text.grammars.notation import JSON, Notation
 from lorakit.text.grammars.reduction import allowed_values
 from lorakit.text.grammars.schema import SchemaError, check_schema
 from lorakit.text.grammars.values import Value
@@ -26,12 +27,13 @@ class RequestSchema:
     strict: bool  # if not, what cannot be enforced is left out, down to any JSON object
     label: str  # how an error names it
     advice: str = ""  # added to such an error
+    notation: Notation = JSON
 
 
 def translate(sandbox: Sandbox, setting: str, schemas: list[RequestSchema]) -> JsonRules:
     """All in one job, so that they share one limit of time."""
     try:
-        reply = sandbox.run(f"{__name__}:translate_here", [asdict(schema) for schema in schemas])
+        reply = sandbox.run(f"{__name__}:translate_here", schemas)
     except RequestError as error:
         loosened = [schema if schema.strict else replace(schema, text=ANY_OBJECT) for schema in schemas]
         if loosened != schemas:
@@ -42,17 +44,19 @@ def translate(sandbox: Sandbox, setting: str, schemas: list[RequestSchema]) -> J
     return JsonRules(reply["names"], Layers(*reply["layers"]))
 
 
-def translate_here(schemas: list[dict[str, Any]]) -> dict[str, Any]:
+def translate_here(schemas: list[RequestSchema]) -> dict[str, Any]:
     """The sandbox's side of `translate`."""
     roots = []
-    for fields in schemas:
-        schema = RequestSchema(**fields)
+    for schema in schemas:
         try:
-            roots.append(_values_of(schema.text, schema.strict))
+            root = _values_of(schema.text, schema.strict)
+            if not schema.notation.is_json:  # another notation cannot spell all that JSON can
+                write_rules([(root, schema.notation)])
         except SchemaError as error:
             if schema.strict:
                 return {"refusal": f"{schema.label} {error}{schema.advice}"}
-            roots.append(_values_of(ANY_OBJECT, strict=True))
+            root = _values_of(ANY_OBJECT, strict=True)
+        roots.append((root, schema.notation))
     rules = write_rules(roots)
     # The layers differ only in their conditions, so one stands for all.
     if fault := grammar_fault(f"{LENIENT_PRELUDE}start: {' | '.join(rules.names)}\n{rules.layers.lenient[0]}"):

@@ -15,6 +15,7 @@ class Value:
 
     options: list[Option] = field(default_factory=list)
     is_possible: bool = False
+    is_anything: bool = False  # whether no schema applies to it
 
 
 @dataclass(eq=False)

@@ -1,1 +1,1 @@
-"""A file for each model's syntax of calls: how to recognise it, its grammar, and how to read it from an answer."""
+"""Reads calls of tools out of an answer. `syntaxes/` has a file for each way to write them."""

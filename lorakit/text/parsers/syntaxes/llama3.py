@@ -4,19 +4,19 @@ No tag need mark the call, so it is known by its head: its JSON up to and with t
 Other JSON is an ordinary answer. Llama's templates take one call to a message.
 """
 
-import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
 
-from lorakit.text.grammars.lark import ANY_TEXT, any_token_but, literal
+from lorakit.text.grammars.lark import ANY_TEXT, any_token, literal
 from lorakit.text.parsers.json_call import read_call_object
-from lorakit.text.parsers.protocol import CallRules, OutputParser, Part
+from lorakit.text.parsers.scanner import MalformedError, Reading, Scanner
+from lorakit.text.parsers.syntax import CallRules, CallSyntax
 from lorakit.text.tools import ToolSet
 
 _TAG = "<|python_tag|>"
 _TYPE = ('"type"', ":", '"function"')
-_STRING_OR_SPACE = re.compile(r'("[^"]*"?)|[ \t\r\n]+')
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,10 @@ def _binding_heads(tool_set: ToolSet) -> set[tuple[str, ...]]:
     return {layout.head for layout in layouts if binds_all or layout.names_tool_first}
 
 
-class Llama3:
-    signature = re.compile(r'\{"name": "f", "parameters": \{\s*"probe"')
-    markup_tokens: tuple[str, ...] = (_TAG,)
+class Llama3(CallSyntax):
+    name = "Llama 3"
+    markup_tokens = (_TAG,)
+    has_one_call_per_message = True
     is_bare_json = True
 
     def call_rules(
@@ -69,12 +70,9 @@ class Llama3:
                 calls.append(f"{head} COLON {rule} SPACE? {_spaced(layout.tail, 'SPACE?')}")
         heads = "\n".join(f"{terminal}: MARGIN? {_spaced(head, 'SPACE?')}" for head, terminal in terminals.items())
 
-        tag = "SPELT_TAG"
-        if _TAG in control_tokens:
-            tag += f" | MARGIN? <[{control_tokens[_TAG]}]>"
         definitions = f"""
-            call: ({tag})? ({" | ".join(calls)}) MARGIN?
-            SPELT_TAG: MARGIN? {literal(_TAG)}
+            call: TAG? ({" | ".join(calls)}) MARGIN?
+            TAG: MARGIN? {literal(_TAG)}
             {heads}
             {_text_rules(tool_set, control_tokens)}
         """
@@ -83,8 +81,17 @@ class Llama3:
     def text_grammar(self, tool_set: ToolSet, control_tokens: Mapping[str, int]) -> str:
         return "start: text" + _text_rules(tool_set, control_tokens)
 
-    def new_parser(self, tool_set: ToolSet, text_is_json: bool) -> OutputParser:
-        return Llama3Parser(tool_set)
+    def read_answer(self, scanner: Scanner, tool_set: ToolSet, text_is_json: bool) -> Reading[None]:
+        with suppress(MalformedError):
+            yield from scanner.skip_space()
+            yield from scanner.take(_TAG)
+            call = yield from read_call_object(scanner, tool_set, "parameters", {"type": "function"})
+            yield from scanner.skip_space()
+            if not (yield from scanner.peek()):
+                scanner.drop_held()
+                if call:  # the grammar may have left it free, so it is a call only if nothing follows
+                    scanner.give(call)
+        yield from scanner.rest_as_text()
 
 
 def _spaced(pieces: tuple[str, ...], space: str) -> str:
@@ -94,56 +101,10 @@ def _spaced(pieces: tuple[str, ...], space: str) -> str:
 def _text_rules(tool_set: ToolSet, control_tokens: Mapping[str, int]) -> str:
     starts = [(_TAG,), *sorted(_binding_heads(tool_set))]
     any_start = " | ".join(_spaced(start, "ANY_SPACE") for start in starts)
-    control = any_token_but(_TAG, control_tokens)
+    control = any_token(control_tokens)
     more_text = f"({control} TEXT)*" if control else ""
     return rf"""
         text: TEXT {more_text}
         TEXT: {ANY_TEXT} & ~(ANY_SPACE ({any_start}) {ANY_TEXT})
         ANY_SPACE: /[ \t\r\n]*/
     """
-
-
-class Llama3Parser:
-    """Holds an answer back for as long as it may be a call."""
-
-    def __init__(self, tool_set: ToolSet) -> None:
-        self._names = tool_set.names
-        self._is_required = tool_set.choice == "required"
-        self._binding_starts = (_TAG, *map("".join, _binding_heads(tool_set)))
-        heads = {layout.head for name in self._names for layout in _layouts(name)}
-        self._starts = (_TAG, *map("".join, heads))
-        self._held = ""
-        self._has_head = False
-        self._is_text = False
-
-    def push(self, text: str) -> list[Part]:
-        if self._is_text:
-            return [text]
-        self._held += text
-        if self._has_head:
-            return []
-        compact = self._held_without_space()
-        self._has_head = compact.startswith(self._starts)
-        if self._has_head or any(start.startswith(compact) for start in self._starts):
-            return []
-        self._is_text = True
-        return [self._held]
-
-    def flush(self) -> list[Part]:
-        if self._is_text:
-            return []
-        markup = self._held.strip().removeprefix(_TAG)
-        found = read_call_object(markup)
-        call = found.call("parameters")
-        if self._is_required or self._held_without_space().startswith(self._binding_starts):
-            return [call] if call else []
-
-        # The grammar left this answer free, so it is a call only if all of it is one.
-        has_other_keys = found.members.keys() - {"name", "parameters", "type"}
-        is_whole = found.end == len(markup) and not has_other_keys
-        if call and is_whole and call.name in self._names:
-            return [call]
-        return [self._held]
-
-    def _held_without_space(self) -> str:
-        return _STRING_OR_SPACE.sub(r"\1", self._held)

@@ -1,0 +1,62 @@
+"""<tool_call>[{"name": "f", "arguments": {}}]</tool_call>, as SmolLM2-1.7B-Instruct writes it.
+
+Its template knows nothing of tools. The model was trained on a system message that lists them.
+"""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from lorakit.text.messages import Message, as_parts
+from lorakit.text.parsers.history import with_system_message, with_text
+from lorakit.text.parsers.json_call import JsonBlocks
+
+_OWN_PROMPT = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM"
+# The smaller models have the same template, and were not trained to call.
+_WIDTH_OF_CALLER = 2048
+_INSTRUCTIONS = """You are an expert at choosing functions for a question. You have these tools:
+<tools>TOOLS</tools>
+
+If no function can be used for the question, say so in plain words. Otherwise output the calls, \
+and no other text, in this format:
+<tool_call>[
+{"name": "function_name", "arguments": {"first": "value", "second": "value"}},
+...
+]</tool_call>"""
+# It knows no role for results, and unless it is asked for words it makes the same call again.
+_AFTER_RESULTS = "If that answers my question, give me the answer in plain words."
+
+
+class SmolLM2(JsonBlocks):
+    name = "SmolLM2"
+    openings = ("<tool_call>",)
+    closing = "</tool_call>"
+    markup_tokens = (*openings, closing)
+
+    def __init__(self) -> None:
+        self.empty_block = self.around()  # it was trained to say so that no tool is needed
+
+    def is_meant_by(self, prompts: str, model_width: int) -> bool:
+        if "<tool_call>[" in prompts:
+            return True
+        return _OWN_PROMPT in prompts and model_width == _WIDTH_OF_CALLER
+
+    def show_tools(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        system, *rest = with_system_message(_with_results_from_user(messages))
+        instructions = _INSTRUCTIONS.replace("TOOLS", json.dumps(tools, ensure_ascii=False))
+        return [with_text(system, instructions, separator="\n\n"), *rest]
+
+
+def _with_results_from_user(messages: list[Message]) -> list[Message]:
+    fitted: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if not are_results:
+            fitted += run
+            continue
+        results = "".join(f"Result: {_text_of(result)}\n" for result in run)
+        fitted.append({"role": "user", "content": f"{results}\n{_AFTER_RESULTS}"})
+    return fitted
+
+
+def _text_of(message: Message) -> str:
+    return "".join(part.get("text", "") for part in as_parts(message["content"]))
