@@ -19,6 +19,11 @@ _RENAMINGS = (
 )
 
 
+def rows_of(tensor: torch.Tensor, first: int, count: int) -> torch.Tensor:
+    """A `Target`'s `unpack`, for a weight that is kept as it was stored."""
+    return tensor[first : first + count].to("cpu", torch.float32)
+
+
 def plain_name(name: str) -> str:
     """One name for a module or a tensor of a vision model, with its language model named as if it stood alone."""
     for pattern, replacement in _RENAMINGS:

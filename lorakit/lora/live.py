@@ -1,15 +1,20 @@
 """An adapter that is still in memory: a PeftModel, or the Trainer that holds one."""
 
 import json
-import tempfile
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from lorakit.base.errors import AdapterError, first_line
 from lorakit.base.hub import Repository
 from lorakit.lora.files import Tensors
+from lorakit.lora.live_base import BaseChanges, gathered
+from lorakit.lora.live_tokenizer import save_tokenizer
+
+_OF_AN_ADAPTER = re.compile(r"\.(?P<container>lora_\w+|modules_to_save|trainable_tokens_delta)\.(?P<adapter>[^.]+)")
 
 
 def is_live(source: object) -> bool:
@@ -41,13 +46,13 @@ class LiveAdapter:
         fields: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=_as_json))
         return fields
 
-    def copy_tensors(self) -> Tensors:
-        from peft import get_peft_model_state_dict
-
+    def copy_tensors(self, base_changes: BaseChanges | None = None) -> Tensors:
+        """The adapter's, and with `base_changes` those of its base that differ from the engine's."""
         name = self._active_adapter()
         try:
-            # With the tables, which may have been resized. Rows that equal the base's are dropped later.
-            tensors = get_peft_model_state_dict(self.model, adapter_name=name, save_embedding_layers=True)
+            tensors, base_weights = _split(self.model.state_dict(keep_vars=True), name)
+            if base_changes:
+                tensors |= self._without_merged(base_changes.find(base_weights))
             return {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
         except (RuntimeError, NotImplementedError, KeyError) as error:
             raise AdapterError(f"The live model's weights cannot be copied: {first_line(error)}.") from error
@@ -58,12 +63,16 @@ class LiveAdapter:
         if self.tokenizer is None:
             yield None
             return
-        with tempfile.TemporaryDirectory(prefix="lorakit-tokenizer-") as folder:
-            try:
-                self.tokenizer.save_pretrained(folder)
-            except Exception as error:  # the tokenizers library raises a bare Exception
-                raise AdapterError(f"The live tokenizer cannot be copied: {first_line(error)}.") from error
-            yield Repository(folder, AdapterError)
+        saved = save_tokenizer(self.tokenizer)  # held, since its folder goes with it
+        yield Repository(saved.folder, AdapterError)
+
+    def _without_merged(self, changed: Tensors) -> Tensors:
+        """After `merge_adapter`, a weight holds its LoRA until `unmerge_adapter`. The adapter must not act twice."""
+        if not changed:
+            return changed
+        layers = [module for module in self.model.modules() if vars(module).get("merged_adapters")]
+        merged = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        return {key: tensor for key, tensor in changed.items() if id(tensor) not in merged}
 
     def _active_adapter(self) -> str:
         # A property of a PeftModel, and a method of a transformers model that has had add_adapter.
@@ -72,6 +81,33 @@ class LiveAdapter:
         if len(names) != 1:
             raise AdapterError(f"The live model has {len(names)} active adapters. Choose one with set_adapter(name).")
         return str(names[0])
+
+
+def _split(state: Tensors, adapter: str) -> tuple[Tensors, Tensors]:
+    """One adapter's tensors, and those of the base that it does not replace.
+
+    PEFT's own function for this takes several times as long as all the rest of a load.
+    """
+    own = {}
+    base = {}
+    for key, tensor in state.items():
+        owner, plain_key = _owner_of(key)
+        if owner is None:
+            base[plain_key] = tensor
+        elif owner == adapter:
+            own[plain_key] = gathered(tensor)
+    return own, {key: tensor for key, tensor in base.items() if key not in own}
+
+
+@lru_cache(maxsize=16384)  # each load has the same keys
+def _owner_of(key: str) -> tuple[str | None, str]:
+    """The adapter that a tensor belongs to, if any. A saved module's copy and its original get the same key."""
+    match = _OF_AN_ADAPTER.search(key)
+    if match is None:
+        return None, key.replace(".original_module.", ".")
+    if match["container"] == "modules_to_save":
+        key = key[: match.start()] + key[match.end() :]
+    return match["adapter"], key
 
 
 def _is_trainer(source: object) -> bool:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -19,6 +19,7 @@ from lorakit.base.files import read_bytes
 from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, read_tensors
+from lorakit.lora.live_base import BaseChanges
 from lorakit.lora.memory import AdapterMemory, Weights
 from lorakit.lora.source import AdapterSource, errors_about, text_files
 from lorakit.lora.tasks.capabilities import Capabilities
@@ -61,7 +62,7 @@ class VersionReader:
     def read(self, name: str, source: AdapterSource, from_directory: bool, request_id: str | None) -> AdapterVersion:
         config = source.config(self.allow_unknown_fields)
         read_from_source = partial(source.tensors, self.base.tied_head)
-        tensors = read_from_source()
+        tensors = source.live.copy_tensors(self._base_changes) if source.live else read_from_source()
         with errors_about(source.weights_path or source.label):
             content = build_content(tensors, config, self.base)
         chat_tokenizer, capabilities, text_digest = self._read_other_files(source, content)
@@ -90,6 +91,10 @@ class VersionReader:
             kinds=content.kinds,
             capabilities=capabilities,
         )
+
+    @cached_property
+    def _base_changes(self) -> BaseChanges:
+        return BaseChanges(self.base)
 
     def _read_other_files(
         self, source: AdapterSource, content: AdapterContent

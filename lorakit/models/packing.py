@@ -17,7 +17,7 @@ from lorakit.backends.protocol import (
     Matrix,
     Quantizing,
 )
-from lorakit.lora.base import Modules, Target
+from lorakit.lora.base import Modules, Target, rows_of
 from lorakit.models.checkpoint import Checkpoint
 
 EMBEDDING = "model.embed_tokens"
@@ -131,9 +131,10 @@ class Packer:
 
     def norm(self, module: str, size: int, epsilon: float, offset: float = 0.0) -> Packed:
         """An RMS norm. `offset` is added to each stored weight."""
-        weight = self.checkpoint.read(f"{module}.weight", size).float() + offset
+        stored = self.checkpoint.read(f"{module}.weight", size)
+        weight = stored.float() + offset
         site = next(self._sites)
-        self.targets[module] = Target("norm", site, size, 0, None, norm_offset=offset)
+        self.targets[module] = Target("norm", site, size, 0, partial(rows_of, stored), norm_offset=offset)
         return Packed(self.backend.pack_norm(weight, epsilon), site)
 
     def attention(self, style: AttentionStyle) -> Attention:
@@ -151,7 +152,8 @@ class Packer:
         """A site for a module that stays in torch, such as a tower's norm or convolution."""
         site = next(self._sites)
         kind: Literal["norm", "fixed"] = "norm" if weight.ndim == 1 else "fixed"
-        self.targets[module] = Target(kind, site, len(weight), 0, None, bias)
+        unpack = partial(rows_of, weight) if kind == "norm" else None
+        self.targets[module] = Target(kind, site, len(weight), 0, unpack, bias)
         return site
 
     def _row_reader(

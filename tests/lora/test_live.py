@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from peft import LoraConfig
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
 from lorakit import LorakitError
@@ -75,3 +76,109 @@ def test_what_cannot_be_used_is_refused_by_name(engine, model, adapters, grown, 
         with pytest.raises(LorakitError, match=message):
             engine.load_adapter("live", source, tokenizer=given)
     assert "live" not in engine.adapters
+
+
+def one_value(name):
+    def change(model):
+        model.get_parameter(name).data.view(-1)[-3] += 3  # which leaves no mark on the tensor
+
+    return change
+
+
+def in_place(model):
+    with torch.no_grad():
+        model.get_parameter("model.layers.1.mlp.down_proj.base_layer.weight")[40] += 0.3
+
+
+def unfrozen(model):
+    weight = model.get_parameter("model.layers.0.mlp.up_proj.base_layer.weight").requires_grad_()
+    weight.data[50] += 0.3
+
+
+def merged_into(model):
+    weight = model.get_parameter("model.layers.0.self_attn.k_proj.base_layer.weight")
+    weight.data += 0.05 * torch.randn_like(weight)
+
+
+def untied(model):
+    model.model.embed_tokens.weight = torch.nn.Parameter(model.lm_head.weight * 1.2, requires_grad=False)
+
+
+CHANGES = [
+    one_value("model.embed_tokens.weight"),
+    one_value("lm_head.weight"),
+    one_value("model.norm.weight"),
+    one_value("model.layers.1.self_attn.o_proj.base_layer.bias"),
+    in_place,
+    unfrozen,
+    merged_into,
+    untied,
+]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_no_change_to_the_base_is_missed(make_engine, tmp_path, tied):
+    folder = tiny.make_model(tmp_path, tie_word_embeddings=tied, attention_bias=True)
+    engine = make_engine(folder)
+    prompt = [299, *tiny.tokens(20), 299]
+    for change in CHANGES:
+        live = tiny.make_tuned(folder)
+        engine.load_adapter("live", live)
+        before = engine.generate(prompt, adapter="live", **tiny.SCORED)
+        change(live.get_base_model())
+        engine.load_adapter("live", live)
+        after = engine.generate(prompt, adapter="live", **tiny.SCORED)
+        assert tiny.distance(after, live) < 1e-3 < tiny.distance(before, live), change
+        assert after.adapter_version != before.adapter_version
+
+
+@pytest.mark.parametrize("live_dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_unchanged_base_is_not_copied_in_any_type(make_engine, model, tmp_path, dtype, live_dtype):
+    live = tiny.make_tuned(tiny.oracle(model, dtype=live_dtype))
+    live.save_pretrained(tmp_path)
+    engine = make_engine(dtype=dtype, adapters={"saved": tmp_path})
+    engine.load_adapter("live", live)
+    versions = [engine.generate("Hi", adapter=name, max_tokens=1).adapter_version for name in ("live", "saved", None)]
+    assert versions[0] == versions[1] != versions[2] is None
+
+
+def test_an_adapter_that_is_merged_for_the_moment_acts_once(engine, model):
+    live = tiny.make_tuned(model)
+    live.merge_adapter()
+    engine.load_adapter("live", live)
+    assert reply(engine, "live") == reply(engine, "plain")
+
+
+def test_a_tokenizer_that_changes_between_loads_is_read_again(engine, model):
+    live = tiny.make_tuned(model)
+    tokenizer = tiny.make_tokenizer()
+    engine.load_adapter("live", live, tokenizer=tokenizer)
+    tokenizer.chat_template = "Now {{ messages[0].content }}"
+    engine.load_adapter("live", live, tokenizer=tokenizer)
+    assert engine.render("this", adapter="live") == "Now this"
+    tokenizer.eos_token = "<s>"
+    engine.load_adapter("live", live, tokenizer=tokenizer)
+    assert engine.chat("Hi", adapter="live", logit_bias={0: 100}, max_tokens=3).token_ids == [0]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"use_dora": True, "target_modules": ["embed_tokens", "lm_head", "v_proj"], "bias": "all"},
+        {"modules_to_save": ["mlp", "lm_head"], "target_modules": ["v_proj"], "lora_bias": True},
+        {"trainable_token_indices": [5, 7]},
+        {"velora_config": {}},
+        {"monteclora_config": {}},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:peft")
+def test_only_the_active_adapter_is_taken_whatever_its_kind(make_engine, tmp_path, config):
+    folder = tiny.make_model(tmp_path, tie_word_embeddings=True, attention_bias=True)
+    live = tiny.make_tuned(folder, **config)
+    live.add_adapter("other", LoraConfig(target_modules=["v_proj"], modules_to_save=["norm"], init_lora_weights=False))
+    live.set_adapter("default")
+    engine = make_engine(folder)
+    engine.load_adapter("live", live.eval())
+    assert tiny.distance(engine.generate([5, 7, *tiny.tokens(9)], adapter="live", **tiny.SCORED), live) < 1e-3

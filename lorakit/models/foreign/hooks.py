@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from lorakit.backends.torch.operations import TorchPass
 from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
 from lorakit.base.batch import Terms
-from lorakit.lora.base import Modules, Target
+from lorakit.lora.base import Modules, Target, rows_of
 
 
 @dataclass
@@ -87,7 +87,7 @@ def _hook(module: Any, site: int, state: PassState, is_head: bool) -> Target:
         bias = bias.detach().cpu()
     if is_norm(module):
         module.register_forward_hook(partial(_adapt_norm, state, site))
-        return Target("norm", site, len(module.weight), 0, None, bias)
+        return Target("norm", site, len(module.weight), 0, partial(rows_of, module.weight.detach()), bias)
 
     transposed = isinstance(module, Conv1D)
     weight = module.weight.detach().T if transposed else module.weight.detach()
