@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from lorakit.tracing.trace import Trace
 else:
 
-    def __getattr__(name: str) -> type:
+    def __getattr__(name: str) -> object:
         # On first use, since Engine brings torch, which takes seconds that `lorakit --help` should not.
         modules = {"Engine": "lorakit.api", "Report": "lorakit.evaluation.report", "Trace": "lorakit.tracing.trace"}
+        if name == "training":
+            return importlib.import_module("lorakit.training")
         if name not in modules:
             raise AttributeError(f"module 'lorakit' has no attribute {name!r}")
         return getattr(importlib.import_module(modules[name]), name)

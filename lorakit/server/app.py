@@ -23,10 +23,11 @@ from lorakit.server.protocols.openai.routes import OPENAI
 from lorakit.server.protocols.pooling.routes import POOLING
 from lorakit.server.protocols.responses.routes import RESPONSES
 from lorakit.server.protocols.tgi.routes import TGI
+from lorakit.server.protocols.training import PAUSE, SERVER_INFO
 from lorakit.server.service.protocol import Service
 
 # A path that none of them has, such as /metrics, takes its key header and its shape of error from the first.
-PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, MODELS, POOLING, TGI, ADMIN)
+PROTOCOLS = (OPENAI, RESPONSES, ANTHROPIC, MODELS, POOLING, TGI, ADMIN, SERVER_INFO, PAUSE)
 
 
 @contextmanager
@@ -55,6 +56,7 @@ def create_app(
     install_error_handlers(app)
 
     shared = SharedResources(options.max_concurrent_requests)
+    app.state.shared = shared
     http_metrics = HttpMetrics(shared.seats)
     table = ProtocolTable(default=protocols[0])
     for protocol in protocols:

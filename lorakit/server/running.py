@@ -40,6 +40,7 @@ class Server(uvicorn.Server):
             self._service = held.enter_context(service)
             on_loopback = is_loopback(listener.getsockname()[0])
             app = held.enter_context(open_app(self._service, options, on_loopback))
+            self._resumed: asyncio.Event = app.state.shared.resumed
             self._held = held.pop_all()
         config = uvicorn.Config(
             app,
@@ -69,6 +70,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.config.timeout_graceful_shutdown = int(self._drain_seconds + _GRACE_SECONDS) + 2
+        self._resumed.set()  # nobody can ask for that any more
         deadline = asyncio.create_task(self._give_up_in_time())
         try:
             await super().shutdown(sockets)

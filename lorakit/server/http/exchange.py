@@ -35,6 +35,8 @@ class SharedResources:
         # Parsing holds the GIL, so more threads would be no faster, and the loop would wait for each in turn.
         self.parser = Workers("parse", threads=1)
         self.writing_turn = asyncio.Lock()
+        self.resumed = asyncio.Event()  # cleared between /pause and /resume
+        self.resumed.set()
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Exchange:
         return replace(job, settings=job.settings | {"cache_salt": salt}, is_large=self.is_large)
 
     async def submit(self, service: Service, job: Job) -> Run:
+        await self.shared.resumed.wait()
         self.run = await service.submit(self.as_callers(job))
         self.held.callback(self.run.close)
         return self.run

@@ -8,6 +8,7 @@ from starlette.types import Scope
 
 from lorakit.server.http.exchange import Exchange, route_of
 from lorakit.server.limits import Capacity
+from lorakit.server.monitoring.vllm_metrics import as_vllm_metrics
 from lorakit.server.service.protocol import Service
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -60,7 +61,8 @@ def monitoring_routes(service: Service, http_metrics: HttpMetrics) -> APIRouter:
 
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        collected = _Collected([*await service.metrics(), *http_metrics.registry.collect()])
+        own = await service.metrics()
+        collected = _Collected([*own, *as_vllm_metrics(own), *http_metrics.registry.collect()])
         return Response(generate_latest(collected), media_type=_TEXT_FORMAT)
 
     return router

@@ -31,7 +31,7 @@ class UnloadBody(StrictModel):
     lora_name: Name
 
 
-class _AdminRoute(JsonRoute):
+class AdminRoute(JsonRoute):
     """Refuses other callers before it parses their body."""
 
     def get_route_handler(self) -> Handler:
@@ -46,7 +46,7 @@ class _AdminRoute(JsonRoute):
 
 
 def _routes(service: Service, options: ServerOptions) -> APIRouter:
-    router = APIRouter(route_class=_AdminRoute)
+    router = APIRouter(route_class=AdminRoute)
 
     @router.post("/v1/load_lora_adapter", response_class=PlainTextResponse)
     async def load_lora_adapter(body: LoadBody) -> Response:
