@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from lorakit.text.calls import CallLog
 from lorakit.text.parsers.protocol import OutputParser, Part
+from lorakit.text.pieces import Pieces
 from lorakit.text.stops import StopMatcher
 from lorakit.text.thoughts.reader import ThoughtReader
 from lorakit.text.thoughts.syntax import ThoughtStart
@@ -80,8 +81,7 @@ class TextStream:
         self.calls = CallLog(has_short_ids)
         self.thought: ThoughtReader | None = None
         self.thought_tokens = 0
-        self._pieces: list[str] = []
-        self._pieces_taken = 0
+        self._pieces = Pieces()
         self._token_ends = [0]  # the length of the text after each token, with what is held back
 
     @property
@@ -136,12 +136,10 @@ class TextStream:
 
     def take(self) -> str:
         """The text since this was last asked for."""
-        start = self._pieces_taken
-        self._pieces_taken = len(self._pieces)
-        return "".join(self._pieces[start:])
+        return self._pieces.take()
 
     def whole(self) -> str:
-        return "".join(self._pieces)
+        return self._pieces.whole()
 
     def shares(self, tokens: int) -> list[str]:
         """The whole text, shared out among that many tokens. Those of a thought, a stop or the end get none."""
@@ -168,7 +166,8 @@ class TextStream:
             self._token_ends.append(length)
             return
         self._start_answer(thought, length - len(answer))
-        self.thought_tokens += thought.has_opened and len(new_text) > len(answer)
+        if thought.has_opened and len(new_text) > len(answer):
+            self.thought_tokens += 1
 
         # The answer may start with text that earlier tokens wrote, and that was held as a marker.
         accepted = self._accept(self._parse(answer))

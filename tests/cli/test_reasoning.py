@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import tiny
 from rich.console import Console
+from scripting import script_answers
 
-from lorakit.backends.sampling import on_host
 from lorakit.cli.repl.chat_file import read_chat
 
 STORED = Path(__file__).parents[1] / "formats" / "version-2"
@@ -25,15 +25,7 @@ def thinker(model, tmp_path, monkeypatch):
     folder = shutil.copytree(model, tmp_path / "thinker")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     script = [*tiny.make_tokenizer().encode(f"{THOUGHT}\n</think>\n\nYes"), tiny.END]
-    sample_request = on_host.sample_request
-
-    def scripted(request, logits):
-        logits = logits.copy()
-        for position, row in zip(request.positions, logits, strict=True):
-            row[script[min(position - request.prompt_length, len(script) - 1)]] += 1000
-        return sample_request(request, logits)
-
-    monkeypatch.setattr(on_host, "sample_request", scripted)
+    script_answers(monkeypatch, script)
     return folder
 
 

@@ -10,9 +10,9 @@ import httpx2
 import openai
 import pytest
 import tiny
+from scripting import script_answers
 
 from lorakit import Engine
-from lorakit.backends.sampling import on_host
 
 # It shows all that a request can hold, so that a test can read in the prompt what arrived.
 AGENT_TEMPLATE = (
@@ -99,20 +99,11 @@ def agent(agent_model):
 @pytest.fixture
 def script(agent, monkeypatch):
     """Makes the agent's model give a text and then end."""
-    sample_request = on_host.sample_request
     tokenizer = agent.engine.tokenizer
 
     def script(text):
         tokens = tokenizer.encode(text)
-
-        def scripted(request, logits):
-            logits = logits.copy()
-            for position, row in zip(request.positions, logits, strict=True):
-                index = position - request.prompt_length
-                row[tokens[index] if index < len(tokens) else tiny.END] += 1000
-            return sample_request(request, logits)
-
-        monkeypatch.setattr(on_host, "sample_request", scripted)
+        script_answers(monkeypatch, [*tokens, tiny.END])
 
     return script
 

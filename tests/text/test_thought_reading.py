@@ -1,11 +1,10 @@
 """Thoughts with no model: how text is split, where real templates leave one, and how they get one back."""
 
-from importlib.util import find_spec
 from itertools import pairwise
-from pathlib import Path
 from random import Random
 
 import pytest
+from text.callers import TRL_TEMPLATES
 from text.chat_tokenizers import byte_level, prompt_of, say, tool
 from transformers import PreTrainedTokenizerFast
 
@@ -14,7 +13,6 @@ from lorakit.text.stream import TextStream
 from lorakit.text.thoughts import reader
 from lorakit.text.thoughts.syntax import SYNTAXES, THINK_TAGS, Phase, ThoughtStart
 
-REAL_TEMPLATES = Path(find_spec("trl").submodule_search_locations[0], "chat_templates")
 MISTRAL, GEMMA, GPT_OSS = SYNTAXES[1:4]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "clock", "arguments": {}}}
 
@@ -124,7 +122,7 @@ def test_stop_strings_count_after_the_thought_or_at_its_closing():
 def tokenizer_with(template, added=()):
     backend = byte_level()
     backend.add_tokens(list(added))
-    path = REAL_TEMPLATES / f"{template}.jinja"
+    path = TRL_TEMPLATES / f"{template}.jinja"
     source = template if "{" in template else path.read_text()
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=source)
 

@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 import tiny
+from scripting import script_answers
+from text.callers import TRL_TEMPLATES, Caller, tool
 from text.chat_tokenizers import byte_level
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lorakit import Engine, Request
-from lorakit.backends.sampling import on_host
 
 TEMPLATE = (
     "{% if tools %}<s>{{ tools | tojson }}</s>{% endif %}"
@@ -88,18 +89,10 @@ def kind(request):
 @pytest.fixture
 def wish(monkeypatch):
     """Makes every model want to write this text, and then to end."""
-    sample_request = on_host.sample_request
 
     def wish(tokenizer, text):
         script = [*tokenizer.encode(text), tokenizer.eos_token_id]
-
-        def scripted(request, logits):
-            logits = logits.copy()
-            for position, row in zip(request.positions, logits, strict=True):
-                row[script[min(position - request.prompt_length, len(script) - 1)]] += 1000
-            return sample_request(request, logits)
-
-        monkeypatch.setattr(on_host, "sample_request", scripted)
+        script_answers(monkeypatch, script)
         return script
 
     return wish
@@ -176,6 +169,49 @@ def test_a_call_may_follow_a_thought(say, kind, choice):
     done = say(kind, written, tools=[CLOCK], tool_choice=choice)
     assert (done.reasoning, done.text) == ("I need the time.", "")
     assert [call["function"]["name"] for call in done.tool_calls] == ["clock"]
+
+
+@pytest.fixture(scope="module")
+def any_template(tmp_path_factory):
+    """An engine whose tokenizer has the markup of every syntax of calls, as special tokens."""
+    folder = tiny.make_model(
+        tmp_path_factory.mktemp("real"), vocab_size=360, eos_token_id=None, max_position_embeddings=4096
+    )
+    Caller(TEMPLATE).tokenizer.save_pretrained(folder)
+    with Engine(folder, device="cpu") as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "closing", "header"),
+    [
+        ("gptoss", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
+        ("gemma4", "<|channel>thought\n", "\n<channel|>", ""),
+        ("mistral_medium_3_5", "[THINK]", "[/THINK]", ""),
+        ("qwen3_5_think", "", "\n</think>\n\n", ""),
+    ],
+)
+def test_a_family_thinks_and_calls_in_its_own_syntaxes(any_template, wish, name, opening, closing, header):
+    engine = any_template
+    template = (TRL_TEMPLATES / f"{name}.jinja").read_text()
+    engine.tokenizer.chat_template = template
+    tools = [
+        tool("look", {"n": {"const": 7, "type": "integer"}}, strict=True, required=["n"], additionalProperties=False)
+    ]
+    call = Caller(template).written([("look", {"n": 7})], tools)
+    thought = f"I could write {call} here."
+
+    def chat(answer, **settings):
+        wish(engine.tokenizer, opening + thought + closing + answer)
+        done = engine.chat("Hello", tools=tools, parallel_tool_calls=False, max_tokens=400, **settings)
+        assert (done.reasoning, done.finish_reason) == (thought, "stop")
+        return done.text, [json.loads(made["function"]["arguments"]) for made in done.tool_calls]
+
+    assert chat(call) == ("", [{"n": 7}])
+    assert chat(call, tool_choice="required") == ("", [{"n": 7}])
+    assert chat(f"{header}Hi") == ("Hi", [])
+    assert chat(f"{header}Hi", tool_choice="required") == ("", [{"n": 7}])
+    assert chat(f"{header}7", json_schema={"const": 7}) == ("7", [])
 
 
 def test_a_draft_model_guesses_freely_inside_a_thought(folders, wish):

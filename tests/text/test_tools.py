@@ -11,10 +11,10 @@ import jsonschema
 import pydantic
 import pytest
 import tiny
+from scripting import script_answers
 from transformers.utils import get_json_schema
 
 from lorakit import Engine, LorakitError, Request
-from lorakit.backends.sampling import on_host
 
 CITY = {
     "type": "object",
@@ -70,20 +70,11 @@ def kind(request):
 @pytest.fixture
 def say(engines, monkeypatch):
     """Chat with a model that wants to give these pieces of text and then end. Checks that a stream agrees."""
-    sample_request = on_host.sample_request
 
     def say(kind, *pieces, unchanged=False, **settings):
         engine = engines[kind]
         script = [token for piece in pieces for token in engine.tokenizer.encode(piece)]
-
-        def scripted(request, logits):
-            logits = logits.copy()
-            for position, row in zip(request.positions, logits, strict=True):
-                index = position - request.prompt_length
-                row[script[index] if index < len(script) else tiny.END] += 1000
-            return sample_request(request, logits)
-
-        monkeypatch.setattr(on_host, "sample_request", scripted)
+        script_answers(monkeypatch, [*script, tiny.END])
         settings = {"tools": TOOLS, "max_tokens": 300} | settings
         plain, deltas = engine.chat("Hello", **settings), list(engine.chat("Hello", stream=True, **settings))
         assert "".join(delta.text for delta in deltas) == plain.text == "".join(plain.token_texts)

@@ -1,5 +1,6 @@
 """Takes the thought off the start of an answer as its text arrives."""
 
+from lorakit.text.pieces import Pieces
 from lorakit.text.thoughts.syntax import SPACE, Phase, Place, ThoughtStart, read
 
 _BETWEEN_THOUGHTS = "\n\n"
@@ -15,8 +16,7 @@ class ThoughtReader:
         self._place = Place(start.phase)
         self._is_at_start = not start.is_resumed
         self._held_space: list[str] = []
-        self._pieces: list[str] = []
-        self._pieces_taken = 0
+        self._pieces = Pieces()
 
     @property
     def is_done(self) -> bool:
@@ -44,12 +44,10 @@ class ThoughtReader:
 
     def take(self) -> str:
         """The thought since this was last asked for."""
-        start = self._pieces_taken
-        self._pieces_taken = len(self._pieces)
-        return "".join(self._pieces[start:])
+        return self._pieces.take()
 
     def whole(self) -> str:
-        return "".join(self._pieces)
+        return self._pieces.whole()
 
     def _think(self, text: str) -> None:
         self.has_opened = True
