@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Triton reads this when it is imported, which peft does. Without a GPU, its interpreter runs our kernels.
 os.environ.setdefault("TRITON_INTERPRET", "0" if shutil.which("nvidia-smi") else "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # which TRL sends when a trainer is made
 
 import pytest
 import tiny
