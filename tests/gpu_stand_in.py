@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lorakit.backends.cuda import launching, lora_kernels, row_kernels
+from lorakit.backends.cuda import launching, lora_kernels, narrow_kernels, row_kernels
 
 TABLE = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 
@@ -146,6 +146,7 @@ class StandInGpu:
             with (
                 mock.patch.object(row_kernels, "launch", launch),
                 mock.patch.object(lora_kernels, "launch", launch),
+                mock.patch.object(narrow_kernels, "launch", launch),
                 mode(steps),
             ):
                 run()

@@ -1,5 +1,8 @@
 """Compiles the Triton kernels for real GPUs, with the arguments that Llama-3-8B gives them, and prints what came out.
 
+An argument is a GPU and a type, as in `80:float16`. With a layout, a group size and a number of rows after them, as in
+`80:float16:codebook:64:1`, it stands for the kernels of a quantised matrix instead.
+
 It is a program of its own, because a process whose Triton interprets cannot also compile.
 """
 
@@ -9,10 +12,12 @@ import sys
 
 import torch
 import triton
+from narrow_weights import random_weights
 from triton.backends.compiler import GPUTarget
 
-from lorakit.backends.cuda import lora_kernels, row_kernels
+from lorakit.backends.cuda import lora_kernels, narrow_kernels, row_kernels
 from lorakit.backends.cuda.tiles import RowTile, TileTerm
+from lorakit.backends.torch.matrices import NarrowMatrix
 
 
 class AbsentGpu:
@@ -58,9 +63,18 @@ def call_each_kernel(dtype):
     row_kernels.rotate_and_store(narrow(8, 48, 128), turns, turns, slots, narrow(2, 4, 16, 8, 128))
 
 
+def call_narrow_kernels(dtype, kind, group_size, rows):
+    weights = random_weights(kind, 64, 4096, int(group_size))
+    matrix = NarrowMatrix((weights,), torch.empty(64, dtype=dtype), dtype)
+    narrow_kernels.multiply(torch.empty(int(rows), 4096, dtype=dtype), matrix)
+
+
 if __name__ == "__main__":
-    lora_kernels.launch = row_kernels.launch = compile_instead
+    lora_kernels.launch = narrow_kernels.launch = row_kernels.launch = compile_instead
     for variant in sys.argv[1:]:
-        architecture, dtype = variant.split(":")
+        architecture, dtype, *product = variant.split(":")
         triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
-        call_each_kernel(getattr(torch, dtype))
+        if product:
+            call_narrow_kernels(getattr(torch, dtype), *product)
+        else:
+            call_each_kernel(getattr(torch, dtype))

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from narrow_weights import random_weights
 
 from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.protocol import AttentionStyle, CacheShape, LoraPair, Replacement, Update
@@ -118,6 +120,14 @@ def test_rare_kinds_run_beside_plain_ones(compare):
     compare(40, [(3, [(rare, 1.0)]), (2, alone(pairs=[pair(4, 40, 0, 30)])), (1, [])], operate)
 
 
+@pytest.mark.parametrize("has_saved_rows", [False, True])
+def test_adapters_on_a_quantised_matrix_read_the_inputs_in_the_models_order(compare, has_saved_rows):
+    parts = [random_weights("ordered4", 20, 40, 16), random_weights("codebook", 10, 40, 8)]
+    saved = Replacement(torch.tensor([2, 29]), random(2, 40, seed=4), None) if has_saved_rows else None
+    groups = [(2, alone(replacement=saved, pairs=[pair(4, 40, 3, 25, scale=5.0)])), (1, [])]
+    compare(40, groups, lambda backend, ops, rows: ops.linear(rows, backend.pack_narrow(parts), SITE))
+
+
 def test_selected_rows_keep_their_adapters(compare):
     groups = [(5, alone(pairs=[pair(4, 40, 0, 30)])), (2, []), (3, alone(pairs=[pair(7, 40, 0, 30, seed=2)]))]
     compare(40, groups, lambda backend, ops, rows: project(30)(backend, ops, ops.select(rows, [4, 6, 7, 9])))
@@ -163,10 +173,36 @@ def test_rope_and_the_write_to_the_cache(compare, head_size, pairs, sections):
     compare(16, [(18, []), (3, [], True), (5, [], False, rotary)], operate, CacheShape(2, 2, head_size))
 
 
-def test_the_kernels_compile_for_ampere_and_hopper(tmp_path):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80:float16", "90:bfloat16"]
-    reports = [json.loads(line) for line in subprocess.check_output(command, env=variables).splitlines()]
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Each layout is compiled for both GPUs. Groups of 7 have a scale for each column, and need the most memory."""
+    variants = [
+        *("80:float16", "90:bfloat16"),
+        *("80:float16:codebook:64:1", "80:float16:affine8:7:1", "80:float16:float8:128:300"),
+        *("90:bfloat16:codebook:64:300", "90:bfloat16:affine4:32:64", "90:bfloat16:float8:4096:1"),
+    ]
+    variables = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *variants]
+    return [json.loads(line) for line in subprocess.check_output(command, env=variables).splitlines()]
+
+
+def test_the_kernels_for_quantised_matrices_compile_for_ampere_and_hopper(compiled):
+    reports = compiled[12:]
+    names = ("_narrow_product", "_sum_splits", "_widen")
+    assert {(report["target"], report["kernel"]) for report in reports} == set(product(("sm_80", "sm_90"), names))
+    for report in reports:
+        assert report["binary_bytes"] > 0
+        assert report["shared_bytes"] <= 99 * 1024  # the least that a GPU since Ampere gives a program
+        assert report["narrow_loads"] == 0
+        assert report["tensor_cores"] == (report["kernel"] == "_narrow_product")
+
+
+def test_the_kernels_compile_for_ampere_and_hopper(compiled):
+    reports = compiled[:12]
     assert [report["target"] for report in reports] == ["sm_80"] * 6 + ["sm_90"] * 6
     for report in reports:
         assert report["binary_bytes"] > 0

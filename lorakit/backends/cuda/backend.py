@@ -3,7 +3,7 @@
 Its weights are plain tensors, so the reference pass can check it on the same ones.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,13 +13,16 @@ from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.gpu import Gpu
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.inputs import InputBuffers
+from lorakit.backends.cuda.narrow_parts import join_alike
 from lorakit.backends.cuda.operations import CudaPass
 from lorakit.backends.cuda.pages import padded_head_size
 from lorakit.backends.cuda.start_up import failure_of
 from lorakit.backends.cuda.warm_up import warm_up
 from lorakit.backends.devices import GPU, LOWER_THE_SIZES
+from lorakit.backends.narrow import Weights
 from lorakit.backends.protocol import CacheShape, Floats, Network, Update
 from lorakit.backends.torch.backend import TorchBackend
+from lorakit.backends.torch.matrices import NarrowMatrix
 from lorakit.base.batch import Batch
 from lorakit.base.errors import OptionError
 
@@ -30,6 +33,9 @@ class CudaBackend(TorchBackend):
     def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
         super().__init__(gpu.device, dtype, GPU)
         self._gpu = gpu
+
+    def pack_narrow(self, parts: Sequence[Weights], bias: torch.Tensor | None = None) -> NarrowMatrix:
+        return super().pack_narrow(join_alike(parts), bias)
 
     def token_bytes(self, shape: CacheShape) -> int:
         padded = replace(shape, head_size=padded_head_size(shape.head_size))

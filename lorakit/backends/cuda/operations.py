@@ -10,23 +10,22 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lorakit.backends.cuda import lora_kernels, row_kernels
+from lorakit.backends.cuda import lora_kernels, narrow_kernels, row_kernels
 from lorakit.backends.cuda.inputs import StepInputs
 from lorakit.backends.cuda.lora_kernels import LoraTables
 from lorakit.backends.cuda.tiles import tiling_of
 from lorakit.backends.indexing import row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
 from lorakit.backends.torch.attention import cross_attention, rope_turns
-from lorakit.backends.torch.matrices import TorchMatrix
+from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import (
     TorchActivation,
     TorchNorm,
-    adapted_linear,
     adapted_norm,
     head_columns,
     scale_rows,
 )
-from lorakit.backends.torch.updates import embed
+from lorakit.backends.torch.updates import adapt_linear, embed
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Terms
 
@@ -63,14 +62,16 @@ class CudaPass:
     def overwrite(self, rows: CudaRows, first_row: int, values: torch.Tensor) -> None:
         rows.values[first_row : first_row + len(values)] = values
 
-    def linear(self, rows: CudaRows, matrix: TorchMatrix, site: int) -> CudaRows:
+    def linear(self, rows: CudaRows, matrix: AnyMatrix, site: int) -> CudaRows:
         self.sites.add(site)
-        if site in self._torch_sites:
-            outputs = adapted_linear(rows.values, matrix, rows.terms, site)
-            return rows.with_values(outputs.to(self._dtype))
         values = rows.values.to(self._dtype)
-        outputs = functional.linear(values, matrix.weight, matrix.bias)
-        if rows.tables and len(values) and self._may_adapt(site):
+        if isinstance(matrix, NarrowMatrix):
+            outputs = narrow_kernels.multiply(values, matrix)
+        else:
+            outputs = matrix.multiply(values)
+        if site in self._torch_sites:
+            outputs = adapt_linear(values, outputs, rows.terms, site).to(self._dtype)
+        elif rows.tables and len(values) and self._may_adapt(site):
             lora_kernels.add_lora(values, outputs, rows.tables, site)
         return rows.with_values(outputs)
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from lorakit.backends.cuda import narrow_kernels
 from lorakit.backends.cuda.cache import LEAST_BLOCKS, CudaCache
 from lorakit.backends.cuda.graphs import Graphs, Variant
+from lorakit.backends.cuda.narrow_parts import layout_of
 from lorakit.backends.cuda.operations import CudaPass, CudaRows
 from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
-from lorakit.backends.torch.matrices import TorchMatrix
+from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import TorchRows
 from lorakit.backends.torch.reference import ReferencePass
 from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, Terms
@@ -56,6 +58,9 @@ class SelfCheck:
 
         # A first step on the base model shows the kinds of layer and the shapes of matrix.
         seen = self._step(Variant(), [2])
+        for matrix in seen.matrices.values():
+            if isinstance(matrix, NarrowMatrix):
+                self._check_narrow(matrix, backend.device)
         self._make_up_pasts(graphs.cache, max(style.window for style in seen.styles))
         for rows in _TALL_SPANS:
             self._step(Variant(), [rows])
@@ -73,6 +78,15 @@ class SelfCheck:
         if count > _BLEND:
             rows[_BLEND] = min(rows[_BLEND], _MOST_BLEND_ROWS)
         self._step(variant, rows, keeps_all=False)
+
+    def _check_narrow(self, matrix: NarrowMatrix, device: torch.device) -> None:
+        """The number of rows picks the kernel. None is left to compile, unchecked, in the middle of serving."""
+        counts = narrow_kernels.ROWS_OF_EACH_KERNEL
+        inputs = self._random(max(counts), matrix.shape[1]).to(device, matrix.dtype)
+        expected = matrix.multiply(inputs)
+        for rows in counts:
+            got = narrow_kernels.multiply(inputs[:rows], matrix)
+            _compare(f"a quantised matrix of {list(matrix.shape)} on {rows} rows", got, expected[:rows])
 
     def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> "_Lockstep":
         graphs = self._graphs
@@ -125,9 +139,9 @@ class SelfCheck:
         self._pasts = [_PAST_TOKENS] * (_SEQUENCES - 1) + [longest]
         self._computed = [0] * _SEQUENCES
 
-    def _make_up_adapters(self, backend: TorchBackend, matrices: dict[int, torch.Tensor]) -> None:
+    def _make_up_adapters(self, backend: TorchBackend, matrices: dict[int, AnyMatrix]) -> None:
         def adapter(*ranks: int, has_gain: bool = False) -> Any:
-            updates = {site: self._update(weight, ranks, has_gain) for site, weight in matrices.items()}
+            updates = {site: self._update(matrix, ranks, has_gain) for site, matrix in matrices.items()}
             return backend.pack_adapter(updates)
 
         plain = adapter(16)
@@ -136,10 +150,10 @@ class SelfCheck:
         self._terms = [((plain, 1.0),), ((plain, 1.0),), ((ragged, 1.0),), ()] * 2
         self._terms[_BLEND] = (plain, 0.5), (other, -0.75)
 
-    def _update(self, weight: torch.Tensor, ranks: Sequence[int], has_gain: bool) -> Update:
+    def _update(self, matrix: AnyMatrix, ranks: Sequence[int], has_gain: bool) -> Update:
         """Pairs side by side, about as strong as the weights, so that a fault cannot pass for rounding."""
-        outputs, inputs = weight.shape
-        magnitude = float(weight[:1024].float().square().mean().sqrt())
+        outputs, inputs = matrix.shape
+        magnitude = float(matrix.rows(0, 1024).float().square().mean().sqrt())
         share = outputs // len(ranks)
         update = Update()
         for index, rank in enumerate(ranks):
@@ -161,7 +175,7 @@ class _Lockstep:
     """
 
     def __init__(self, ops: CudaPass, reference: ReferencePass) -> None:
-        self.matrices: dict[int, torch.Tensor] = {}  # by site, one of each shape
+        self.matrices: dict[int, AnyMatrix] = {}  # by site, one of each shape and layout
         self.styles: list[AttentionStyle] = []
         self._ops = ops
         self._reference = reference
@@ -180,7 +194,7 @@ class _Lockstep:
         self._checked.add(signature)
         if name == "linear":
             _, matrix, site = arguments
-            self.matrices[site] = matrix.weight
+            self.matrices[site] = matrix
         self.styles += [each for each in arguments if isinstance(each, AttentionStyle)]
 
         copies = [_for_reference(each) for each in arguments]
@@ -206,7 +220,9 @@ def _outline(argument: object) -> object:
         case CudaRows():
             return argument.values.shape
         case TorchMatrix():
-            return argument.weight.shape
+            return argument.shape
+        case NarrowMatrix():
+            return tuple((part.shape, layout_of(part)) for part in argument.parts)
         case AttentionStyle():
             return id(argument)
         case int() | tuple():  # sites, layers, token ids and norms

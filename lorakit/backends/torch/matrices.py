@@ -19,6 +19,10 @@ class TorchMatrix:
     def dtype(self) -> torch.dtype:
         return self.weight.dtype
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
+
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
         return functional.linear(inputs, self.weight, self.bias)
 
@@ -33,6 +37,10 @@ class NarrowMatrix:
     parts: tuple[Weights, ...]  # on the device. A whole part has `dtype`
     bias: torch.Tensor | None
     dtype: torch.dtype  # of the inputs and the outputs
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
 
     @property
     def nbytes(self) -> int:
