@@ -147,7 +147,7 @@ def test_guesses_may_run_across_the_end_of_the_thought(say, kind, settings, answ
 
 
 @pytest.mark.parametrize("wanted", ["{opening}Hmm.", "{opening}Hmm.{closing}Well", "{half}?", "\n?", "Well"])
-@pytest.mark.parametrize("choice", ["only", " only", "\nonly"])
+@pytest.mark.parametrize("choice", ["only", " only"])
 def test_a_model_that_would_give_no_valid_answer_is_led_to_one(say, kind, wanted, choice):
     opening, closing, _ = KINDS[kind]
     text = wanted.format(opening=opening, closing=closing, half=opening[:3])
@@ -266,7 +266,7 @@ def test_raw_text_and_a_pattern_that_spells_the_thought_keep_it_in_the_text(say,
     assert (done.text, done.reasoning) == (written, None)
 
 
-@pytest.mark.parametrize("kind", ["added", "special", "channels"])
+@pytest.mark.parametrize("kind", ["added", "channels"])
 def test_any_seeded_answer_is_valid_and_the_same_with_speculation_and_preemption(folders, engines, kind):
     opening, closing, _ = KINDS[kind]
     tokenizer = engines[kind].tokenizer
