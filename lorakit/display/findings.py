@@ -103,7 +103,7 @@ def standing(line: dict[str, Any]) -> str:
     """Whether chance could explain how far it is behind the best."""
     if line["p_value"] is None:
         return ""
-    return "behind" if _is_behind(line) else "within noise"
+    return "behind" if _is_behind(line) else "in noise"
 
 
 def row_figures(findings: Findings, side: dict[str, Any]) -> str:

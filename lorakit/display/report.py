@@ -99,10 +99,12 @@ class ReportView:
 
     def _ranking_rich(self) -> Table:
         headings, rows = self._ranking()
-        table = Table(box=box.SIMPLE_HEAD)
+        table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
         for index, heading in enumerate(headings):
             is_number = 0 < index < len(headings) - 1
-            table.add_column(plain(heading), justify="right" if is_number else "left", overflow="fold")
+            # A word to a line, so that a narrow terminal has room for the names.
+            stacked = plain(heading.replace(" ", "\n"))
+            table.add_column(stacked, justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
         for cells in rows:
             table.add_row(*(plain(text, "bold" if is_bold else "") for text, is_bold in cells))
         return table

@@ -46,7 +46,8 @@ class Plan:
             elif self.first.rejected is not None:
                 fits = len(head.labels) == 1
             else:
-                fits = self.first.label is not None
+                is_score = isinstance(self.first.label, float)
+                fits = self.first.label is not None and (len(head.labels) > 1 or is_score)
             if fits:
                 fitting.append(name)
         return fitting

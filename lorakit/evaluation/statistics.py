@@ -14,6 +14,7 @@ Floats: TypeAlias = NDArray[np.float64]
 
 _DRAWS = 4096
 _MOST_ROWS_TO_ENUMERATE = 12  # whose signs can be flipped in as many ways as there are draws
+_ROWS_AT_A_TIME = 64
 _PER_TOKEN = ("loss", "drift")
 
 
@@ -54,14 +55,15 @@ class Table:
         lead = abs(differences.sum()) * (1 - 1e-9)  # so that rounding breaks no tie
         count = len(differences)
         if count <= _MOST_ROWS_TO_ENUMERATE:
-            flips = np.arange(2**count)[:, None] >> np.arange(count) & 1
-            return float(np.mean(np.abs((1 - 2 * flips) @ differences) >= lead))
+            signs = 1 - 2 * (np.arange(2**count)[:, None] >> np.arange(count) & 1)
+            return float(np.mean(np.abs(signs @ differences) >= lead))
         generator = np.random.default_rng(0)
-        as_far = 0
-        for _ in range(_DRAWS):
-            signs = np.where(generator.integers(2, size=count, dtype=np.bool_), 1.0, -1.0)
-            as_far += bool(abs((signs * differences).sum()) >= lead)
-        return (as_far + 1) / (_DRAWS + 1)
+        totals = np.zeros(_DRAWS)
+        for start in range(0, count, _ROWS_AT_A_TIME):
+            some = differences[start : start + _ROWS_AT_A_TIME]
+            flips = generator.integers(2, size=(_DRAWS, len(some)), dtype=np.bool_)
+            totals += np.where(flips, -some, some).sum(1)
+        return float(np.sum(np.abs(totals) >= lead) + 1) / (_DRAWS + 1)
 
     def _shares(self, adapter: str, figure: str) -> Floats:
         """Each row's part of the mean."""

@@ -54,10 +54,10 @@ def tokenizer(model):
     ],
 )
 def test_the_loss_is_the_trainers(engine, model, adapters, tokenizer, tmp_path, rows, theirs, ours):
-    trainer = trainer_for(rows, tiny.oracle(model, adapters["plain"]), tokenizer, tmp_path, **theirs)
+    trainer = trainer_for(rows, tiny.oracle(model, adapters["wide"]), tokenizer, tmp_path, **theirs)
     expected = trainer.evaluate()["eval_loss"]
-    report = engine.evaluate(rows, "plain", **ours)
-    assert figures(report, "plain")["loss"] == pytest.approx(expected, abs=1e-4)
+    report = engine.evaluate(rows, "wide", **ours)
+    assert figures(report, "wide")["loss"] == pytest.approx(expected, abs=1e-4)
     assert abs(figures(report, "base")["loss"] - expected) > 0.01
     tokenized = engine.evaluate(trainer.eval_dataset, trainer, eval_batch_size=ours.get("eval_batch_size"))
     assert figures(tokenized, "live")["loss"] == pytest.approx(expected, abs=1e-4)
@@ -97,6 +97,7 @@ def test_a_training_folder_gives_the_losses_in_its_log(engine, model, tokenizer,
 
 def test_pairs_count_as_in_dpo(engine, model, adapters, tokenizer, tmp_path):
     trainer = trainer_for(PAIRS, tiny.oracle(model, adapters["plain"]), tokenizer, tmp_path, "DPO", beta=1.0)
+    trainer.model.delete_adapter("ref")  # a copy of the adapter, which would stand in for the base
     expected = trainer.evaluate()
     report = engine.evaluate(PAIRS, "plain")
     assert figures(report, "plain")["reward_accuracy"] == pytest.approx(expected["eval_rewards/accuracies"])

@@ -180,6 +180,16 @@ def write_thoughts(out):
     lorakit("generate", *flags, "--input", "-", "--output", out / "answers-reasoning.jsonl", stdin='"3 + 4?"')
 
 
+def write_evaluation(out):
+    shutil.copytree(FIRST / "base", "scored")
+    for step in (20, 40):
+        tiny.make_adapter("scored", Path(f"tuned/checkpoint-{step}"), seed=step)
+    rows = [{"id": word, "prompt": "The", "chosen": f" {word}", "rejected": " sun"} for word in ("fox", "dog", "Zoë")]
+    Path("pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [*rows, {"prompt": "The"}]))
+    flags = "--device", "cpu", "--metric", "contains", "--max-tokens", 3, "--skip-bad-rows"
+    lorakit("eval", "tuned", "--data", "pairs.jsonl", *flags, "--output", out / "evaluation.json")
+
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).absolute()).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -193,6 +203,7 @@ if __name__ == "__main__":
             write_task_trace,
             write_chat,
             write_thoughts,
+            write_evaluation,
         ):
             if not sys.argv[2:] or write.__name__.removeprefix("write_") in sys.argv[2:]:
                 write(folder)

@@ -1,6 +1,7 @@
 """Reads CSV and TSV files, as spreadsheets and pandas save them."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from lorakit.evaluation.data.columns import ColumnNames
 from lorakit.evaluation.options import EvaluationError
 
 _DELIMITERS = ",;\t|"
+_EXCEL_DELIMITER = re.compile(r"sep=([^\w\n\"])")
 _MOST_LINES_ABOVE_HEADER = 20
 
 
@@ -62,9 +64,12 @@ def _find_header(lines: list[str], names: ColumnNames) -> _Header | None:
     If there is none, the first line that has several cells, so that the error can list them.
     """
     headers = []
+    delimiters = _DELIMITERS
     for number, line in enumerate(lines):
-        if line.strip() and "\0" not in line and not line.lower().startswith("sep="):
-            readings = [_as_header(number, line, delimiter) for delimiter in _DELIMITERS]
+        if stated := _EXCEL_DELIMITER.match(line):
+            delimiters = stated[1]
+        elif line.strip() and "\0" not in line:
+            readings = [_as_header(number, line, delimiter) for delimiter in delimiters]
             headers.append(max(readings, key=lambda header: (_fits(header, names), len(header.columns))))
     fitting = (header for header in headers if _fits(header, names))
     several = (header for header in headers if len(list(filter(None, header.columns))) > 1)
