@@ -66,6 +66,7 @@ def python_names(engine, server):
         "stream": stream,
         "async stream": engine.achat("Hi", stream=True),
         "comparison": engine.compare("Hi", [None], max_tokens=1),
+        "Report": engine.evaluate([{"text": "Hi"}]),
         "server": server,
     }
     for label, value in values.items():

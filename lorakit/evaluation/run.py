@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -98,6 +99,8 @@ class _Run:
             base.capabilities.require("generate", None)
             if any(candidate.template for candidate in candidates) and plan.leaves_text_plain():
                 self.notes.append("Plain prompts were read without the chat template, as in TRL. To use it, set chat.")
+            if plan.first.prompt is None and plan.first.tokenized is None:
+                self.notes.append("Texts without a prompt were scored whole. If a column has answers, name it.")
             return LanguageScorer(self.requests, candidates, plan.metrics, plan.options)
         if not base.capabilities.head:
             self.notes.append("The base has no head. It picks the label or the answer that it is likeliest to write.")
@@ -119,6 +122,7 @@ class _Run:
         most_tokens = steps * self.requests.core.driver.stepper.scheduler.max_batch_tokens // candidates
         results: Spool[RowResults] = Spool()
         with self._progress("Scoring", len(rows)) as progress:
+            self.requests.on_delta = partial(progress.update, 0)  # which shows that a long chunk is under way
             for chunk in _chunks(rows, most_tokens):
                 for each in scorer.score(chunk):
                     results.append(each)
@@ -166,6 +170,8 @@ class _Run:
             leave=False,
             delay=_SECONDS_BEFORE_PROGRESS,
             mininterval=1,
+            miniters=0,
+            smoothing=0,
             disable=not self.plan.options.progress,
         )
 

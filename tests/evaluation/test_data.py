@@ -98,10 +98,10 @@ def test_a_datasets_names_for_its_classes():
 def test_every_bad_row_is_named(engine, tmp_path):
     bad = {
         '{"prompt": "Hi"': "not JSON",
-        '{"prompt": "Hi", "completion": null}': "completion is empty",
+        '{"prompt": "Hi", "completion": null, "text": "Hi"}': "completion is empty",
         '{"prompt": "Hi", "completion": {"a": 1}}': "must be text or a list of messages",
         '{"prompt": "Hi", "completion": "No", "label": false}': "an answer to avoid",
-        '{"text": "Hi", "label": null}': "label is empty",
+        '{"text": "Hi", "labels": null}': "label is empty",
         '{"chosen": "Yes", "rejected": "No"}': "no prompt",
         '{"question": "Hi"}': "columns are 'question'",
         '"Hi"': "must be an object",

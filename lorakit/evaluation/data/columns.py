@@ -32,6 +32,8 @@ class ColumnNames:
         for name, meaning in [*_ALIASES.items(), *((name, name) for name in (*COLUMNS, *_TOKEN_COLUMNS))]:
             if name in by_name and name not in taken and meaning not in self.given:
                 picked[meaning] = row.get(name, by_name[name])
+        if "labels" in picked and "input_ids" not in picked:  # transformers' name for a classifier's
+            picked.setdefault("label", picked.pop("labels"))
         for meaning, column in self.given.items():
             if _folded(column) in by_name:
                 picked[meaning] = row.get(column, by_name[_folded(column)])

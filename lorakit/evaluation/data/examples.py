@@ -87,14 +87,15 @@ def _choose_form(names: ColumnNames, columns: Mapping[Any, Any], cells: Fields, 
         raise ColumnsError(
             f"Its columns are {found}, and a row needs prompt and completion, messages, chosen and rejected, or text."
         )
-    # A table that mixes forms has gaps. But a text whose label is missing is no text to be scored whole.
-    if ("text", "label") in forms:
-        forms.remove(("text",))
-    for form in forms:
-        if all(meaning in filled for meaning in form):
-            return form
-    empty = next(meaning for meaning in forms[0] if meaning not in filled)
-    raise EvaluationError(f"Its {names.given.get(empty, empty)} is empty.")
+    # A table that mixes forms has gaps. But a row that is half in one form must not pass for another.
+    begun = set(filled)
+    if "messages" in filled:  # many datasets have the question in a column of its own too
+        begun.discard("prompt")
+    form = next((form for form in forms if begun.intersection(form)), forms[0])
+    for meaning in form:
+        if meaning not in filled:
+            raise EvaluationError(f"Its {names.given.get(meaning, meaning)} is empty.")
+    return form
 
 
 def _in_form(form: tuple[str, ...], cells: Fields, label_names: list[str]) -> Example:

@@ -48,7 +48,9 @@ class ClassifierScorer:
         self._heads = {each: each.capabilities.head for each in candidates if each.capabilities.head}
         self._first = next(iter(self._heads))
         self._writers = [each for each in candidates if "generate" in each.capabilities.tasks]
-        self._readers = make_readers(requests.core.intake, self._writers, replace(options, loss_on="last"))
+        self._readers = make_readers(
+            requests.core.intake, self._writers, replace(options, loss_on="last", max_length=None)
+        )
 
     def tokenize(self, row: Row) -> ClassifiedRow:
         example = row.example

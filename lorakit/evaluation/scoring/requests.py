@@ -20,6 +20,7 @@ class Requests:
 
     def __init__(self, core: EngineCore) -> None:
         self.core = core
+        self.on_delta: Callable[[], object] = lambda: None
         # With a salt of its own, no block that it forgets is anyone else's.
         self._salt = secrets.token_hex(16)
         self._never_cancelled = threading.Event()
@@ -53,6 +54,7 @@ class Requests:
             while not inbox.exhausted:
                 inbox.wait()
                 delta = inbox.pop()
+                self.on_delta()
                 sequence = sequences[delta.index]
                 if sequence.error:
                     subject = sequence.adapter_name or "The base"
