@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from text.chat_tokenizers import byte_level, say
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lorakit import LorakitError
@@ -71,10 +72,20 @@ TOOLS = [tool("look", _PROPERTIES, required=["text"]), tool("look.up-2", {})]
 CALLS = [("look", ARGUMENTS), ("look.up-2", {})]
 
 
+def _sentence_pieces():
+    """As Mistral's and Gemma's: a mark for a space, which may also lead a text, and bytes for the rest."""
+    pieces = ["▁", *map(chr, range(33, 127)), *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    return backend
+
+
 @cache
-def tokenizer_of(special):
+def tokenizer_of(special, in_pieces):
     """The markup of every syntax is in tokens of its own, or is spelt out."""
-    backend = byte_level()
+    backend = _sentence_pieces() if in_pieces else byte_level()
     backend.add_special_tokens(["</s>", "<s>", "<|im_start|>", "<|im_end|>"])
     if special:
         backend.add_special_tokens(sorted({token for syntax in SYNTAXES for token in syntax.markup_tokens}))
@@ -91,8 +102,8 @@ def history(calls):
 
 
 class Caller:
-    def __init__(self, template, special=True, model_width=2048):
-        self.tokenizer = tokenizer_of(special)
+    def __init__(self, template, special=True, in_pieces=False, model_width=2048):
+        self.tokenizer = tokenizer_of(special, in_pieces)
         self.end = self.tokenizer.eos_token_id
         self.chat_tokenizer = ChatTokenizer(self.tokenizer, template, frozenset([self.end]), model_width=model_width)
 

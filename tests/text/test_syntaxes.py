@@ -69,8 +69,8 @@ def source_of(name):
 
 
 @cache
-def caller_of(name, special=True):
-    return Caller(source_of(name), special)
+def caller_of(name):
+    return Caller(source_of(name))
 
 
 def calls_for(caller):
@@ -99,7 +99,12 @@ def test_what_a_template_writes_for_calls_is_allowed_and_read_back(name, syntax)
 
 @each_syntax
 def test_markup_may_be_spelt_out(name):
-    caller_of(name, special=False).check_round_trip()
+    Caller(source_of(name), special=False).check_round_trip()
+
+
+@pytest.mark.parametrize("name", ["mistral_list", "mistral_ids", "gemma4"])
+def test_a_tokenizer_of_sentence_pieces_will_do(name):
+    Caller(source_of(name), in_pieces=True).check_round_trip()
 
 
 @pytest.mark.parametrize(
@@ -322,6 +327,12 @@ def test_what_a_syntax_cannot_spell_is_refused_only_if_strict(properties, messag
     with pytest.raises(LorakitError, match=f"tool 'f' has {message}"):
         caller.shape([tool("f", properties, strict=True)])
     assert caller.allows(caller.shape([tool("f", properties)], "required"), "<|tool_call>call:f{}<tool_call|>")
+
+
+def test_bare_values_are_not_promised_to_fit_a_choice_of_objects():
+    branches = [{"properties": {"a": {"type": "string"}}}, {"properties": {"a": {"const": 1}}}]
+    with pytest.raises(LorakitError, match="at its top"):
+        caller_of("glm4moe").shape([tool("f", {}, strict=True, anyOf=branches)])
 
 
 @each_syntax

@@ -12,9 +12,11 @@ import pydantic
 import pytest
 import tiny
 from scripting import script_answers
+from text.callers import TRL_TEMPLATES
 from transformers.utils import get_json_schema
 
 from lorakit import Engine, LorakitError, Request
+from lorakit.text.parsers.detection import SYNTAXES
 
 CITY = {
     "type": "object",
@@ -47,6 +49,15 @@ def make_template(call):
     )
 
 
+def _engine_with_all_markup(folder):
+    model = tiny.make_model(folder, vocab_size=352, max_position_embeddings=4096)
+    tokenizer = tiny.make_tokenizer()
+    markup = {token for syntax in SYNTAXES for token in syntax.markup_tokens}
+    tokenizer.add_tokens(sorted(markup | {"<|channel>", "<channel|>", "[THINK]", "[/THINK]"}), special_tokens=True)
+    tokenizer.save_pretrained(model)
+    return Engine(model, device="cpu", speculative="ngram", speculative_tokens=3, prefix_caching=True)
+
+
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     model, made = tiny.make_model(tmp_path_factory.mktemp("tools"), vocab_size=304), {}
@@ -57,6 +68,7 @@ def engines(tmp_path_factory):
         tokenizer.chat_template = make_template(call)
         tokenizer.save_pretrained(folder)
         made[kind] = Engine(folder, device="cpu", speculative="ngram", speculative_tokens=3)
+    made["any"] = _engine_with_all_markup(tmp_path_factory.mktemp("syntaxes"))
     yield made
     for engine in made.values():
         engine.close()
@@ -229,6 +241,39 @@ def test_a_call_that_is_cut_off_is_kept_as_far_as_it_came(say, kind, choice):
 
     early = say(kind, call, tool_choice=choice, max_tokens=5)
     assert (early.text, early.tool_calls) == (call[: max(5, len(early.text))], [])
+
+
+_THINKING = {
+    "qwen3_5_think": "Hm.\n</think>\n\nSo.<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+    "</function>\n</tool_call>",
+    "gemma4": '<|channel>thought\nHm.\n<channel|>So.<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>',
+    "mistral_medium_3_5": '[THINK]Hm.[/THINK]So.[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}',
+    "gptoss": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>So.<|end|>"
+    '<|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city":"Oslo"}<|call|>',
+}
+
+
+@pytest.mark.parametrize("template", _THINKING)
+def test_a_thought_text_and_a_call_go_round_a_real_template(engines, say, template):
+    engine = engines["any"]
+    engine.tokenizer.chat_template = (TRL_TEMPLATES / f"{template}.jinja").read_text()
+    tools = [strict(WEATHER)]
+    done = say("any", _THINKING[template], tools=tools, unchanged=True)
+    assert (done.reasoning, done.text, calls_of(done)) == ("Hm.", "So.", [OSLO])
+    messages = [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": done.text, "reasoning": done.reasoning, "tool_calls": done.tool_calls},
+        {"role": "tool", "tool_call_id": done.tool_calls[0]["id"], "content": "Snow"},
+    ]
+    prompt = engine.render(messages, tools=tools)
+    assert all(part in prompt for part in ("Hm.", "So.", "Oslo", "Snow"))
+
+
+@pytest.mark.parametrize("template", ["gemma4", "mistral_medium_3_5", "gptoss"])
+def test_a_model_that_would_rather_talk_is_led_into_its_own_syntax(engines, say, template):
+    engines["any"].tokenizer.chat_template = (TRL_TEMPLATES / f"{template}.jinja").read_text()
+    done = say("any", "I would rather talk.", tools=[CLOCK], tool_choice=CLOCK)
+    assert (done.text, calls_of(done)) == ("", [("clock", {})])
 
 
 def test_a_forced_call_is_valid_whatever_the_model_wants(engines, kind):

@@ -70,7 +70,9 @@ def shape_answer(
 
     def text_with_calls() -> TextStream:
         parser = syntax.new_parser(tool_set, text_is_json=sampling.json_schema is not None)
-        return TextStream(decode_markup, sampling.stop, [], decode_special, parser, has_short_ids=syntax.has_short_ids)
+        return TextStream(
+            decode_markup, sampling.stop, context, decode_special, parser, has_short_ids=syntax.has_short_ids
+        )
 
     grammar = _grammar_with_calls(compilers, chat_tokenizer, sampling, tool_set, syntax)
     return AnswerShape(grammar, text_with_calls)

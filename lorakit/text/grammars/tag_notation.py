@@ -6,6 +6,7 @@ from lorakit.text.grammars.lark import ANY_TEXT, any_of, literal
 from lorakit.text.grammars.notation import Notation, Punctuation, with_python_words
 from lorakit.text.grammars.python_notation import PYTHON, PythonNotation
 from lorakit.text.grammars.raw_strings import ended_by, raw_string
+from lorakit.text.grammars.schema import SchemaError
 from lorakit.text.grammars.values import Array, Object, Option, Scalar, Value
 
 _NUMBER = r"/-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
@@ -39,6 +40,15 @@ class TagNotation(Notation):
     @property
     def inner(self) -> Notation:
         return self._values
+
+    def options(self, value: Value) -> list[Option]:
+        """The parser goes by the key alone to tell a value's type, and runs no patterns."""
+        shapes = [option for option in value.options if isinstance(option, Object)]
+        if len(shapes) > 1 or any(shape.patterns for shape in shapes):
+            raise SchemaError(
+                "has anyOf, oneOf or patternProperties at its top, which this model's calls cannot keep to."
+            )
+        return value.options
 
 
 class _TaggedValues(PythonNotation):

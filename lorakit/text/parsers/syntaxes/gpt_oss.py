@@ -8,7 +8,7 @@ of a final message that follows it, have been read before this parser starts.
 
 from collections.abc import Mapping
 
-from lorakit.text.grammars.lark import ANY_TEXT, any_of, literal
+from lorakit.text.grammars.lark import ANY_TEXT, any_of, any_token, literal
 from lorakit.text.parsers.json_call import read_json_call
 from lorakit.text.parsers.scanner import MalformedError, Reading, Scanner
 from lorakit.text.parsers.syntax import CallRules, CallSyntax, read_name
@@ -20,12 +20,6 @@ _RECIPIENT = "to=functions."
 _MESSAGE = "<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _NEXT = "<|start|>assistant"
-
-_TEXT_RULES = f"""
-    text: TEXT | {literal(f"{_CHANNEL}final{_MESSAGE}")} TEXT
-    TEXT: WORDS & ~(/[ \\t\\r\\n]*/ {literal(_RECIPIENT)} {ANY_TEXT})
-    WORDS: {ANY_TEXT} & ~({ANY_TEXT} {any_of((_CHANNEL, *_ENDS))} {ANY_TEXT})
-"""
 
 
 class GptOss(CallSyntax):
@@ -40,9 +34,10 @@ class GptOss(CallSyntax):
         for name, rule in arguments.items():
             recipient = f"RECIPIENT {literal(name)}"
             calls.append(f"({recipient} CHANNEL | CHANNEL {recipient}) BODY MARGIN? {rule}")
-        more = f"({any_of(_ENDS[:2])} {literal(_NEXT)} call)*" if tool_set.parallel_calls else ""
+        more = f'("<|end|>" {literal(_NEXT)} call)*' if tool_set.parallel_calls else ""
+        # Some checkpoints do not list <|call|> as an end token. The answer must end after it all the same.
         definitions = f"""
-            calls: call {more}
+            calls: call {more} ("<|end|>" | "<|call|>")?
             call: {" | ".join(calls)}
             RECIPIENT: " "? {literal(_RECIPIENT)}
             CHANNEL: {literal(_CHANNEL)} {any_of(_CHANNELS[:2])}
@@ -50,12 +45,12 @@ class GptOss(CallSyntax):
             preamble: CHANNEL BODY words_then_end {literal(_NEXT)}
             words_then_end[lazy]: {ANY_TEXT} "<|end|>"
             last_words: CHANNEL BODY TEXT
-            {_TEXT_RULES}
+            {_text_rules(control_tokens)}
         """
         return CallRules("calls", "preamble* (text | last_words | calls)", definitions)
 
     def text_grammar(self, tool_set: ToolSet, control_tokens: Mapping[str, int]) -> str:
-        return "start: text" + _TEXT_RULES
+        return "start: text" + _text_rules(control_tokens)
 
     def read_answer(self, scanner: Scanner, tool_set: ToolSet, text_is_json: bool) -> Reading[None]:
         try:
@@ -64,6 +59,16 @@ class GptOss(CallSyntax):
                 yield from scanner.close(_NEXT)
         except MalformedError:  # as is an answer that has no header, or that has ended
             yield from scanner.rest_as_text()
+
+
+def _text_rules(control_tokens: Mapping[str, int]) -> str:
+    control = any_token(control_tokens)
+    more_text = f"({control} WORDS)*" if control else ""
+    return rf"""
+        text: (TEXT | {literal(f"{_CHANNEL}final{_MESSAGE}")} WORDS) {more_text}
+        TEXT: WORDS & ~(/[ \t\r\n]*/ {literal(_RECIPIENT)} {ANY_TEXT})
+        WORDS: {ANY_TEXT} & ~({ANY_TEXT} {any_of((_CHANNEL, *_ENDS))} {ANY_TEXT})
+    """
 
 
 def _read_message(scanner: Scanner, tool_set: ToolSet) -> Reading[None]:
