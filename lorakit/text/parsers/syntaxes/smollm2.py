@@ -14,11 +14,15 @@ from lorakit.text.parsers.json_call import JsonBlocks
 _OWN_PROMPT = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM"
 # The smaller models have the same template, and were not trained to call.
 _WIDTH_OF_CALLER = 2048
-_INSTRUCTIONS = """You are an expert at choosing functions for a question. You have these tools:
+# With less than this, the model calls a tool whatever it is asked.
+_INSTRUCTIONS = """You are an expert at calling functions. You get a question and some functions.
+If none of the functions is of use for the question, point that out and do not call any.
+If the question lacks an argument that a function needs, point that out too.
+
+These are your tools:
 <tools>TOOLS</tools>
 
-If no function can be used for the question, say so in plain words. Otherwise output the calls, \
-and no other text, in this format:
+Your output MUST be in the format below, with NO other text. If no call is needed, leave the list empty: '[]'.
 <tool_call>[
 {"name": "function_name", "arguments": {"first": "value", "second": "value"}},
 ...
