@@ -27,7 +27,7 @@ def open_llama(files: Files):
 
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), usable_cores())
     return Llama(
-        str(llama.rounded_base(files)),
+        str(llama.converted_base(files, "Q8_0")),
         lora_path=str(llama.adapter(files, ADAPTER)),
         logits_all=True,
         verbose=False,

@@ -1,8 +1,9 @@
 """Time the same workloads on lorakit and its peers, one contender after another.
 
 All run 16 seeded rank-16 adapters on all seven projections, greedy and without speculation. Keep the machine idle.
-llama1 and llama16 need benchmarks/install-llama and `pip install gguf`. The variables LORAKIT and VLLM name
-other executables, and LORAKIT_FLAGS and VLLM_FLAGS add flags.
+llama1, llama16 and openvino need benchmarks/install-llama. openvino runs no adapter, and also needs openvino-genai.
+int8 is lorakit with --quantize int8, and baseline is the lorakit command that LORAKIT_BASELINE names.
+The variables LORAKIT and VLLM name other executables, and LORAKIT_FLAGS and VLLM_FLAGS add flags.
 """
 
 import argparse
@@ -12,37 +13,51 @@ from contextlib import ExitStack
 
 from harness import contenders, workloads
 from harness.files import Files, prepare
-from harness.measuring import report
+from harness.measuring import ratios, report
 from harness.workloads import time_workload
 
 from lorakit.base.options import DEFAULT_MODEL
 
 _FEWEST_DIFFERENT_ANSWERS = 4
 
+# For each contender and workload, the seconds of each round.
+Times = dict[str, dict[str, list[float]]]
 
-def warm_up(run: workloads.Run) -> None:
+
+def warm_up(who: str, run: workloads.Run) -> None:
     """Touch every adapter, and refuse to time a contender on which they make no difference."""
     prompt = workloads.build("solo", seed=-1).calls[0].prompt
     calls = [workloads.Call(name, prompt, 8) for name in workloads.ADAPTER_NAMES]
     different = len(set(run(calls, len(calls))))
-    if different < _FEWEST_DIFFERENT_ANSWERS:
-        raise SystemExit(f"{len(calls)} adapters gave only {different} different answers")
-    print(f"# {len(calls)} adapters gave {different} different answers", flush=True)
+    summary = f"{who}: {len(calls)} adapters gave {different} different answers"
+    if different < _FEWEST_DIFFERENT_ANSWERS and who not in contenders.WITHOUT_ADAPTERS:
+        raise SystemExit(summary)
+    print(f"# {summary}", flush=True)
 
 
-def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: range) -> dict[str, dict[str, float]]:
+def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: range) -> Times:
     """All are started, and then take turns, so that the machine's drift falls on each alike."""
-    medians: dict[str, dict[str, float]] = {who: {} for who in everyone}
+    times: Times = {who: {} for who in everyone}
     with ExitStack() as stack:
         runs = {who: stack.enter_context(contenders.ALL[who](files)) for who in everyone}
-        for run in runs.values():
-            warm_up(run)
+        for who, run in runs.items():
+            warm_up(who, run)
         for name in names:
             rounds = [{who: time_workload(run, name, seed) for who, run in runs.items()} for seed in seeds]
             for who in everyone:
-                report(f"{who:8} {name}", times := [each[who] for each in rounds], "s")
-                medians[who][name] = statistics.median(times)
-    return medians
+                times[who][name] = [each[who] for each in rounds]
+                report(f"{who:8} {name}", times[who][name], "s")
+    return times
+
+
+def compare(times: Times) -> None:
+    """Each round's time over lorakit's in the same round. Of the peers, only the fastest counts."""
+    peers = [who for who in times if who in contenders.PEERS]
+    others = [who for who in times if who not in peers and who != "lorakit"]
+    for name, ours in times.get("lorakit", {}).items():
+        fastest = sorted(peers, key=lambda who: statistics.median(times[who][name]))[:1]
+        for who in fastest + others:
+            report(f"{name}: {who} over lorakit", ratios(times[who][name], ours), "x")
 
 
 def main() -> None:
@@ -55,14 +70,13 @@ def main() -> None:
     parser.add_argument("--interleave", action="store_true", help="take turns in each round, for a narrow margin")
     arguments = parser.parse_args()
 
-    files, seeds = prepare(arguments.model), range(arguments.seed, arguments.seed + arguments.rounds)
-    medians = {}
+    files = prepare(arguments.model)
+    seeds = range(arguments.seed, arguments.seed + arguments.rounds)
+    times: Times = {}
     for together in [arguments.who] if arguments.interleave else [[who] for who in arguments.who]:
-        medians |= time_contenders(together, files, arguments.workloads, seeds)
-    if peers := [times for who, times in medians.items() if who != "lorakit"]:
-        for name, ours in medians.get("lorakit", {}).items():
-            print(f"{name:9} {min(times[name] for times in peers) / ours:5.2f}x the best peer in this run")
-    print(json.dumps(medians))
+        times |= time_contenders(together, files, arguments.workloads, seeds)
+    compare(times)
+    print(json.dumps(times))
 
 
 if __name__ == "__main__":

@@ -8,26 +8,41 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from harness import llama
 from harness.files import Files
 from harness.servers import Server, serving
 from harness.workloads import ADAPTER_NAMES, Call, Run
+from lorakit.base.machine import usable_cores
 
 LORAKIT = os.environ.get("LORAKIT", str(Path(sys.executable).with_name("lorakit")))
 # The longest workload's prompt and answer fit in this many tokens.
 _SLOT_TOKENS = 2304
+_OPENVINO_CACHE_GIGABYTES = 2
 
 
-def lorakit_with(files: Files, flags: list[str]) -> AbstractContextManager[Server]:
-    command = [LORAKIT, "serve", "--model", str(files.model), "--prefix-caching", *flags]
+def lorakit_with(files: Files, flags: list[str], program: str = LORAKIT) -> AbstractContextManager[Server]:
+    command = [program, "serve", "--model", str(files.model), "--prefix-caching", *flags]
     command += shlex.split(os.environ.get("LORAKIT_FLAGS", ""))
     return serving(command, files.work, {"LORAKIT_SPECULATIVE": "off"})
 
 
-def lorakit(files: Files) -> AbstractContextManager[Server]:
-    return lorakit_with(files, [f"--adapter={name}={folder}" for name, folder in files.adapters.items()])
+def lorakit(files: Files, *flags: str, program: str = LORAKIT) -> AbstractContextManager[Server]:
+    adapters = [f"--adapter={name}={folder}" for name, folder in files.adapters.items()]
+    return lorakit_with(files, [*adapters, *flags], program)
+
+
+def int8(files: Files) -> AbstractContextManager[Server]:
+    return lorakit(files, "--quantize=int8")
+
+
+def baseline(files: Files) -> AbstractContextManager[Server]:
+    """Another version of lorakit."""
+    if "LORAKIT_BASELINE" not in os.environ:
+        raise SystemExit("Set LORAKIT_BASELINE to the lorakit command of the version to compare with.")
+    return lorakit(files, program=os.environ["LORAKIT_BASELINE"])
 
 
 def llama_server(files: Files, slots: int) -> AbstractContextManager[Server]:
@@ -77,8 +92,37 @@ def peft_runner(model: Path, adapters: dict[str, Path], dtype: torch.dtype, devi
     return run
 
 
+@contextmanager
+def openvino(files: Files) -> Iterator[Run]:
+    """OpenVINO GenAI in this process, with float16 weights. It runs the base alone, as after merging one adapter."""
+    sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would report its use
+    from openvino import Tensor
+    from openvino_genai import ContinuousBatchingPipeline, GenerationConfig, SchedulerConfig
+
+    scheduling = SchedulerConfig()
+    scheduling.cache_size = _OPENVINO_CACHE_GIGABYTES
+    threads = {"INFERENCE_NUM_THREADS": usable_cores()}
+    pipeline = ContinuousBatchingPipeline(llama.converted_base(files, "F16"), scheduling, "CPU", threads)
+
+    def run(calls: list[Call], clients: int) -> list[str]:
+        prompts = [Tensor(np.array([call.prompt])) for call in calls]
+        limits = [GenerationConfig(max_new_tokens=call.new_tokens, ignore_eos=True) for call in calls]
+        answers = [result.m_generation_ids[0] for result in pipeline.generate(prompts, limits)]
+        if [len(answer) for answer in answers] != [call.new_tokens for call in calls]:
+            raise RuntimeError("OpenVINO did not make as many tokens as were asked for")
+        return [str(answer) for answer in answers]
+
+    yield run
+
+
+# Other engines that do the whole job. The rest are compared one by one.
+PEERS = ("llama1", "llama16", "vllm", "peft")
+WITHOUT_ADAPTERS = ("openvino",)
 ALL = {
     "lorakit": lorakit,
+    "int8": int8,
+    "baseline": baseline,
+    "openvino": openvino,
     "llama1": partial(llama_server, slots=1),
     "llama16": partial(llama_server, slots=16),
     "vllm": vllm,

@@ -28,12 +28,14 @@ def adapter(files: Files, name: str) -> Path:
     return _written(files, name, lambda path: _writer().write_adapter(files.model, files.adapters[name], path))
 
 
-def rounded_base(files: Files) -> Path:
+def converted_base(files: Files, kind: str) -> Path:
+    """`kind` is one of llama-quantize's, such as Q8_0."""
+
     def write(path: Path) -> None:
-        command = [_program("llama-quantize"), base(files), path, "Q8_0"]
+        command = [_program("llama-quantize"), base(files), path, kind]
         subprocess.run(command, env=os.environ | _VARIABLES, check=True, capture_output=True)
 
-    return _written(files, "base-q8", write)
+    return _written(files, f"base-{kind}", write)
 
 
 def _written(files: Files, name: str, write: Callable[[Path], None]) -> Path:

@@ -21,6 +21,7 @@ Norm: TypeAlias = Any
 Attention: TypeAlias = Any
 Activation: TypeAlias = Any
 ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
+EncoderActivationName: TypeAlias = Literal["gelu_tanh", "quick_gelu"]
 ImageMemory: TypeAlias = Any
 Rows: TypeAlias = Any  # an activation, [rows, width]
 Logits: TypeAlias = Any  # [logit rows, vocabulary], wherever the backend samples. A list of rows can index it
@@ -189,6 +190,29 @@ class Quantizing(Protocol):
 
     def pack_rounded(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None, bits: int) -> Matrix:
         """As `pack_matrix`, in 8 or 12 bits for each weight. The result has `nbytes`."""
+
+
+class EncoderPass(Pass, Protocol):
+    """A pass over the patches of one tile."""
+
+    def bidirectional_attention(self, rows: Rows, scale: float) -> Rows:
+        """As `attention`, without RoPE, and each row sees all the others."""
+
+    def activate(self, rows: Rows, activation: Activation) -> None:
+        """In place."""
+
+
+@runtime_checkable
+class Encoding(Protocol):
+    """A backend that can run whole layers of a vision tower. On any other, it only projects for torch."""
+
+    def pack_layer_norm(self, weight: torch.Tensor, bias: torch.Tensor, epsilon: float) -> Norm:
+        """For `add_norm`, in the place of an RMS norm."""
+
+    def pack_activation(self, name: ActivationName | EncoderActivationName) -> Activation: ...
+
+    def begin_encoder(self, inputs: torch.Tensor, terms: Terms, shape: CacheShape) -> tuple[EncoderPass, Rows]:
+        """A pass whose attention has this shape, and `inputs` as its rows."""
 
 
 class Backend(Protocol):

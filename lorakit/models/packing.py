@@ -148,8 +148,8 @@ class Packer:
             self._activations[name] = self.backend.pack_activation(name)
         return self._activations[name]
 
-    def unpacked_site(self, module: str, weight: torch.Tensor, bias: torch.Tensor | None) -> int:
-        """A site for a module that stays in torch, such as a tower's norm or convolution."""
+    def vector_site(self, module: str, weight: torch.Tensor, bias: torch.Tensor | None) -> int:
+        """A site for a tower's norm or convolution, where an adapter can change only vectors."""
         site = next(self._sites)
         kind: Literal["norm", "fixed"] = "norm" if weight.ndim == 1 else "fixed"
         unpack = partial(rows_of, weight) if kind == "norm" else None

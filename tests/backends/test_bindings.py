@@ -18,7 +18,7 @@ class Setup:
     def __init__(self, core, level="portable"):
         self.core = core
         self.workspace = core.Workspace(level, 2)
-        self.cache = core.Cache(1, 1, 4, 2, core.Format.float32)
+        self.cache = core.Cache(1, 1, 4, 2, core.CacheFormat.float32)
         self.silu = core.Activation.silu
         self.rope = self.style([1.0, 0.1])
         self.ops = self.begin((3, 0, [1], None))
@@ -56,8 +56,8 @@ class Setup:
 MISTAKES = {
     "cannot run the level": lambda s: s.core.Workspace("mmx", 1),
     "thread count": lambda s: s.core.Workspace("portable", 0),
-    "must be positive": lambda s: s.core.Cache(1, -1, 4, 2, s.core.Format.float32),
-    "too large": lambda s: s.core.Cache(2**30, 2**30, 2**30, 2**30, s.core.Format.float32),
+    "must be positive": lambda s: s.core.Cache(1, -1, 4, 2, s.core.CacheFormat.float32),
+    "too large": lambda s: s.core.Cache(2**30, 2**30, 2**30, 2**30, s.core.CacheFormat.float32),
     "at least one part": lambda s: s.core.Matrix(s.core.Arena(1), [], []),
     "cannot be empty": lambda s: s.matrix(0, 4),
     "must be float32": lambda s: s.core.Matrix(s.core.Arena(1), [np.ones((2, 2), np.int8)], []),

@@ -118,6 +118,11 @@ def test_gated_activation(cpu, reference, width, scale, name, slack):
     np.testing.assert_allclose(run(cpu), run(reference), rtol=2e-6, atol=slack * scale)
 
 
+def attention_error(cpu):
+    """In int16, queries, keys, values and weights are each rounded to about 2^-15 of their length."""
+    return 1e-5 if cpu.dtype == torch.float32 else 2**-11
+
+
 def pack_style(backend, size, style):
     turned, window, cap = style
     frequencies = 1 / 100 ** torch.linspace(0, 1, int(size * turned) // 2)
@@ -149,12 +154,11 @@ HEADS = [(1, 1, 2), (6, 2, 12), (9, 3, 64), (7, 1, 80), (2, 2, 256), (29, 1, 18)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), HEADS)
 def test_attention(cpu, reference, heads, kv_heads, size, style):
-    values = random(83, (heads + 2 * kv_heads) * size)
+    values = random(183, (heads + 2 * kv_heads) * size)
     got, expected = (
-        attend(each, values, [33, 1, 14, 1, 34], heads, kv_heads, size, style) for each in (cpu, reference)
+        attend(each, values, [33, 1, 14, 1, 134], heads, kv_heads, size, style) for each in (cpu, reference)
     )
-    # Rotated keys are no longer exact in bfloat16.
-    assert_close(got, expected, 1e-5 if cpu.dtype == torch.float32 else 2**-7)
+    assert_close(got, expected, attention_error(cpu))
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -162,9 +166,9 @@ def test_attention(cpu, reference, heads, kv_heads, size, style):
 def test_attention_has_the_same_bits_however_it_is_chunked_and_whatever_the_blocks_held(
     cpu, heads, kv_heads, size, style
 ):
-    values = random(70, (heads + 2 * kv_heads) * size)
-    whole = attend(cpu, values, [70], heads, kv_heads, size, style)
-    for chunks in ([1] * 70, [15, 2, 31, 22]):
+    values = random(150, (heads + 2 * kv_heads) * size)
+    whole = attend(cpu, values, [150], heads, kv_heads, size, style)
+    for chunks in ([55] + [1] * 40 + [55], [15, 2, 31, 22, 80]):
         assert np.array_equal(attend(cpu, values, chunks, heads, kv_heads, size, style, poisoned=True), whole)
 
 
@@ -207,6 +211,24 @@ def test_a_result_is_not_overwritten_by_later_passes(cpu):
         ops, rows = start(cpu, random(5, 9, seed=seed))
         ops.read(rows)
     assert np.array_equal(first, random(5, 9).numpy())
+
+
+def test_work_that_starts_while_more_is_queued_gives_the_same_bits(cpu):
+    matrix = cpu.pack_matrix([random(70, 70, seed=1, scale=0.1)])
+
+    def chain(ops, rows):
+        for _ in range(50):
+            rows = ops.linear(rows, matrix, 0)
+        return rows
+
+    ops, rows = start(cpu, random(9, 70))
+    expected = ops.read(chain(ops, rows))
+    ops, rows = start(cpu, random(9, 70))
+    with pytest.raises(ZeroDivisionError):
+        ops.compute(lambda: (chain(ops, rows), 1 / 0))
+    with pytest.raises(ValueError, match="cannot be read while"):
+        ops.compute(lambda: ops.read(chain(ops, rows)))
+    assert np.array_equal(ops.read(ops.compute(lambda: chain(ops, rows))), expected)
 
 
 def test_unpacking_gives_the_rows_back(cpu):
@@ -275,7 +297,7 @@ def test_cross_attention(cpu, reference):
         return np.delete(cross_attend(backend, image, views), [19, 20], axis=0)
 
     image = random(70, 48, seed=2)
-    assert_close(run(cpu, image), run(reference, image))
+    assert_close(run(cpu, image), run(reference, image), attention_error(cpu))
 
 
 @pytest.mark.parametrize(("first", "end"), [(37, 38), (18, 51), (17, 50), (0, 69)])
@@ -295,5 +317,5 @@ def test_each_section_turns_by_its_own_position(cpu, reference):
         return ops.read(ops.attention(rows, 0, style))
 
     rotary = (0, 0, 0, 1, 1, 1, 1, 1, 2, 1, 2, 1, 9, 9, 9)
-    assert_close(run(cpu, rotary), run(reference, rotary), 1e-5 if cpu.dtype == torch.float32 else 1e-2)
+    assert_close(run(cpu, rotary), run(reference, rotary), attention_error(cpu))
     assert np.abs(run(cpu, rotary) - run(cpu, ())).max() > 0.1

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,15 @@ from numpy.typing import NDArray
 
 from lorakit.backends import devices
 from lorakit.backends.cpu import _core
-from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, Floats, Network, Update
+from lorakit.backends.protocol import (
+    ActivationName,
+    AttentionStyle,
+    CacheShape,
+    EncoderActivationName,
+    Floats,
+    Network,
+    Update,
+)
 from lorakit.backends.sampling import on_host
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.base.batch import Batch, BatchSpan, Terms, blocks_for
@@ -17,6 +26,8 @@ from lorakit.base.batch import Batch, BatchSpan, Terms, blocks_for
 # Address space, not memory: only what weights fill becomes resident.
 _ARENA_CHUNK_BYTES = 256 * 2**20
 _MOST_ROWS_KEPT = 2048
+# Of a token in an int16 cache, for each layer and head.
+_SCALE_BYTES = 4
 
 
 class CpuBackend:
@@ -31,12 +42,16 @@ class CpuBackend:
         self.default_bits = 12 if dtype == torch.bfloat16 and _core.HAS_FAST_INTEGERS else None
         self._arena = _core.Arena(_ARENA_CHUNK_BYTES)
         self._workspace = _core.Workspace(level, threads)
+        self._cache_format = _core.CacheFormat.float32 if dtype == torch.float32 else _core.CacheFormat.int16
+        # A tower's tiles all have one size, so this holds one cache.
+        self._encoder_caches: dict[tuple[CacheShape, int], _core.Cache] = {}
 
     def free_memory(self) -> int:
         return devices.free_memory(self.device, self.profile)
 
     def token_bytes(self, shape: CacheShape) -> int:
-        return shape.token_bytes(self.dtype)
+        has_scales = self._cache_format == _core.CacheFormat.int16
+        return shape.token_bytes(self.dtype) + has_scales * shape.layers * shape.heads * _SCALE_BYTES
 
     def start(self, network: Network, blocks: int, max_rows: int) -> "CpuExecutor":
         return CpuExecutor(self, network, self.allocate_cache(network.cache_shape, blocks))
@@ -67,6 +82,9 @@ class CpuBackend:
     def pack_norm(self, weight: torch.Tensor, epsilon: float) -> _core.Norm:
         return _core.Norm(weight.tolist(), epsilon)
 
+    def pack_layer_norm(self, weight: torch.Tensor, bias: torch.Tensor, epsilon: float) -> _core.Norm:
+        return _core.Norm(weight.tolist(), epsilon, bias.tolist())
+
     def pack_attention(self, style: AttentionStyle) -> _core.AttentionStyle:
         return _core.AttentionStyle(
             style.frequencies.tolist(),
@@ -78,18 +96,25 @@ class CpuBackend:
             style.cap,
         )
 
-    def pack_activation(self, name: ActivationName) -> _core.Activation:
+    def pack_activation(self, name: ActivationName | EncoderActivationName) -> _core.Activation:
         return _core.Activation[name]
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
         return _core.Adapter([self._core_update(site, update) for site, update in updates.items()])
 
     def allocate_cache(self, shape: CacheShape, blocks: int) -> _core.Cache:
-        layout = _core.Format.float32 if self.dtype == torch.float32 else _core.Format.bfloat16
-        return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, layout)
+        return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, self._cache_format)
 
     def begin(self, batch: Batch, cache: _core.Cache) -> _core.Pass:
         return _core.Pass(self._workspace, cache, [_core_span(span) for span in batch.spans])
+
+    def begin_encoder(self, inputs: torch.Tensor, terms: Terms, shape: CacheShape) -> tuple[_core.Pass, _core.Rows]:
+        blocks = blocks_for(len(inputs))
+        if (shape, blocks) not in self._encoder_caches:
+            self._encoder_caches[shape, blocks] = self.allocate_cache(shape, blocks)
+        span = _core_span(BatchSpan(len(inputs), 0, tuple(range(blocks)), terms))
+        ops = _core.Pass(self._workspace_for(len(inputs)), self._encoder_caches[shape, blocks], [span])
+        return ops, _rows(ops, inputs)
 
     def project(
         self,
@@ -164,11 +189,11 @@ class CpuExecutor:
 
     def forward(self, batch: Batch) -> Floats:
         ops = self.backend.begin(batch, self.cache)
-        return ops.read(self.network.logits(ops, batch))
+        return ops.read(ops.compute(partial(self.network.logits, ops, batch)))
 
     def forward_with_hidden(self, batch: Batch) -> tuple[Floats, Floats]:
         ops = self.backend.begin(batch, self.cache)
-        logits, hidden = self.network.logits_and_hidden(ops, batch)
+        logits, hidden = ops.compute(partial(self.network.logits_and_hidden, ops, batch))
         return ops.read(logits), ops.read(hidden)
 
 

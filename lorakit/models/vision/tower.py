@@ -1,4 +1,4 @@
-"""transformers' vision modules, with their projections on our backend and adapters on them."""
+"""transformers' vision modules, with their layers or their projections on our backend, and adapters on them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from transformers import AutoModel
 
-from lorakit.backends.protocol import Backend
+from lorakit.backends.protocol import Backend, Encoding
 from lorakit.backends.torch.attention import without_cudnn_attention
 from lorakit.base.batch import Terms
 from lorakit.lora.base import plain_name
 from lorakit.models.packing import Packed, Packer
+from lorakit.models.vision.encoder_layer import EncoderLayer, is_encoder_layer
 
 _LANGUAGE_MODELS = ("language_model", "text_model")
 
@@ -51,6 +52,8 @@ class Tower:
 
         with torch.device("meta"):
             self._model = AutoModel.from_config(config, dtype=self.dtype, trust_remote_code=False)
+        if isinstance(self._backend, Encoding):
+            self._pack_encoder_layers(packer)
         modules = {
             path: module
             for path, module in self._model.named_modules()
@@ -85,6 +88,15 @@ class Tower:
             self._active.terms = ()
             torch.set_num_threads(threads)
 
+    def _pack_encoder_layers(self, packer: Packer) -> None:
+        """Each keeps its module, because transformers collects hidden states by the module's class."""
+        for path, module in list(self._model.named_modules()):
+            if is_encoder_layer(module):
+                layer = EncoderLayer(module, plain_name(f"model.{path}"), packer)
+                module.forward = partial(_run_encoder_layer, layer, self._active)
+                for part in dict(module.named_children()):
+                    delattr(module, part)
+
     def _pack_linear(self, module: nn.Linear, name: str, packer: Packer) -> _Projection:
         has_bias = module.bias is not None
         packed = packer.linear({name: module.out_features}, module.in_features, has_bias)
@@ -101,9 +113,16 @@ class Tower:
         for leaf, buffer in module.named_buffers(recurse=False):
             setattr(module, leaf, buffer.to(device))
         if "weight" in stored:
-            site = packer.unpacked_site(name, stored["weight"], stored.get("bias"))
+            site = packer.vector_site(name, stored["weight"], stored.get("bias"))
             adapted = partial(_adapted_forward, self._backend, self._active, site)
             module.forward = partial(adapted, module.forward, module)
+
+
+def _run_encoder_layer(
+    layer: EncoderLayer, active: _ActiveAdapters, tiles: torch.Tensor, *mask: Any, **options: Any
+) -> torch.Tensor:
+    (tile,) = tiles
+    return layer.forward(tile, active.terms)[None]
 
 
 def _adapted_forward(

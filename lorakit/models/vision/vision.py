@@ -77,7 +77,7 @@ class Vision:
         """The size of cross-attention's keys and values for one image."""
         if self._memory_shape is None:
             return 0
-        return self.family.memory_tokens * self._memory_shape.token_bytes(self._backend.dtype)
+        return self.family.memory_tokens * self._backend.token_bytes(self._memory_shape)
 
     def claim_pixels(
         self,

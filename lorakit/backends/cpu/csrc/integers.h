@@ -67,6 +67,7 @@ struct IntegerKernels {
   void (*round)(const Product& product, Index row, InputRun* runs, Index stride);
   // Takes the rounded input, and leaves the outliers out. For each row, `scratch` holds kWidestTile floats.
   void (*multiply)(const Product& product, float* scratch);
+  AttentionKernels attention;
 };
 
 }  // namespace lorakit

@@ -20,7 +20,7 @@ constexpr Index kBlockTokens = kPanelWidth;
 // integers.h has the layout of the last two.
 enum class Format { float32, bfloat16, int12, int8 };
 
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, quick_gelu };
 
 struct InputRun;
 struct Outlier;
@@ -54,13 +54,18 @@ struct Product {
   IntegerParts integers;
 };
 
-// One key/value head of one layer. Block b starts b * block_bytes into `keys` and `values`.
+// In int16, a block's keys are followed by a line with two bfloat16 scales for each token: its key's and its value's.
+enum class CacheFormat { float32, int16 };
+constexpr Index kLargestHead = 4096;
+
+// One key/value head of one layer. Its blocks lie in order from `keys` and from `values`.
 struct HeadCache {
   char* keys;
   char* values;
-  Index block_bytes;
+  Index key_block_bytes;
+  Index value_block_bytes;
   Index head_size;
-  Format format;
+  CacheFormat format;
 };
 
 // RoPE turns the first 2 * pairs elements of a head. A token has `pairs` cosines, then as many sines.
@@ -102,6 +107,14 @@ struct SharedPrefixGroup {
   Index shared_blocks;
 };
 
+// For one format of cache.
+struct AttentionKernels {
+  void (*store)(const HeadCache& cache, const CacheEntry& entry);
+  // For each token and query head, `scratch` holds head_size + kAttentionSlack floats, and one for each
+  // position of the longest member.
+  void (*attend)(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch);
+};
+
 struct Kernels {
   // For each row, `scratch` holds kWidestTile floats.
   void (*multiply)(const Product& product, float* scratch);
@@ -109,11 +122,11 @@ struct Kernels {
   // row *= scale, and then row = cap * tanh(row / cap) unless cap is 0.
   void (*rescale)(float* row, float scale, float cap, Index width);
   void (*normalize)(const float* row, const float* weight, float epsilon, float* output, Index width);
+  void (*layer_norm)(const float* row, const float* weight, const float* bias, float epsilon, float* output,
+                     Index width);
+  // Without `up`, it gives the activation of `gate` alone.
   void (*activate)(Activation activation, const float* gate, const float* up, float* output, Index width);
-  void (*store)(const HeadCache& cache, const CacheEntry& entry);
-  // For each token and query head, `scratch` holds head_size + kAttentionSlack floats, and one for each
-  // position of the longest member.
-  void (*attend)(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch);
+  AttentionKernels attention;
 };
 
 constexpr Index kWidestTile = 4 * kPanelWidth;

@@ -98,12 +98,23 @@ std::pair<Floats, Floats> vectors_at(const Adapter& adapter, Index site) {
   return update ? std::pair(update->norm, update->shift) : std::pair<Floats, Floats>();
 }
 
+// Gives what `queue` returns, once all that it has queued is computed.
+nb::object compute(Pass& pass, const nb::callable& queue) {
+  nb::object result;
+  std::unique_ptr<nb::gil_scoped_release> released;
+  pass.compute([&] {
+    result = queue();
+    released = std::make_unique<nb::gil_scoped_release>();
+  });
+  released.reset();
+  return result;
+}
+
 // A view and not a copy. Its buffer is not lent again while the view lives.
 nb::ndarray<nb::numpy, float> read_rows(Pass& pass, const Rows& rows) {
-  const auto work = pass.take_work();
-  {
-    nb::gil_scoped_release released;
-    work();
+  if (pass.has_work()) {
+    const nb::gil_scoped_release released;
+    pass.compute([] {});
   }
   const nb::capsule owner(new std::shared_ptr<Memory>(rows.buffer),
                           [](void* held) noexcept { delete static_cast<std::shared_ptr<Memory>*>(held); });
@@ -122,8 +133,13 @@ NB_MODULE(_core, module) {
   module.def("emulated_levels", &emulated_levels);
   module.attr("HAS_FAST_INTEGERS") = kHasFastIntegers;
 
-  nb::enum_<Format>(module, "Format").value("float32", Format::float32).value("bfloat16", Format::bfloat16);
-  nb::enum_<Activation>(module, "Activation").value("silu", Activation::silu).value("gelu_tanh", Activation::gelu_tanh);
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("float32", CacheFormat::float32)
+      .value("int16", CacheFormat::int16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu);
   nb::class_<Arena>(module, "Arena").def(nb::init<Index>(), "chunk_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a, "bits"_a = nb::none())
@@ -133,12 +149,12 @@ NB_MODULE(_core, module) {
       .def("__init__", &make_adapter, "sites"_a)
       .def("vectors_at", &vectors_at, "site"_a)
       .def_prop_ro("nbytes", &Adapter::bytes);
-  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>(), "weight"_a, "epsilon"_a);
+  nb::class_<Norm>(module, "Norm").def(nb::init<Floats, float, Floats>(), "weight"_a, "epsilon"_a, "bias"_a = Floats());
   nb::class_<AttentionStyle>(module, "AttentionStyle")
       .def(nb::init<Floats, Floats, Indices, float, float, Index, float>(), "frequencies"_a, "long_frequencies"_a,
            "axes"_a, "amplitude"_a, "scale"_a, "window"_a, "cap"_a);
   nb::class_<Cache>(module, "Cache")
-      .def(nb::init<int, int, int, int, Format>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
+      .def(nb::init<int, int, int, int, CacheFormat>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
       .def("discard", &Cache::discard);
   nb::class_<Workspace>(module, "Workspace").def(nb::init<const std::string&, int>(), "level"_a, "threads"_a);
   nb::class_<Rows>(module, "Rows");
@@ -156,6 +172,9 @@ NB_MODULE(_core, module) {
       .def("rescale", &Pass::rescale, "rows"_a, "scale"_a, "cap"_a)
       .def("attention", &Pass::attention, "rows"_a, "layer"_a, "style"_a)
       .def("gated_activation", &Pass::gated_activation, "rows"_a, "activation"_a)
+      .def("bidirectional_attention", &Pass::bidirectional_attention, "rows"_a, "scale"_a)
+      .def("activate", &Pass::activate, "rows"_a, "activation"_a)
       .def("select", &Pass::select, "rows"_a, "indices"_a)
+      .def("compute", &compute, "queue"_a)
       .def("read", &read_rows, "rows"_a);
 }

@@ -40,6 +40,7 @@ void check_span(const Span& span) {
 std::vector<const float*> norm_weights(const Rows& rows, const Norm& norm, Index site) {
   std::vector<const float*> weights(rows.count, norm.weight.data());
   for (const GroupUpdate& use : updates_at(rows, site)) {
+    if (use.update->norm.empty() && !use.update->shift.empty()) continue;  // it has saved only the bias
     require(use.update->norm.size() == norm.weight.size(), "an adapter does not match the norm at its site");
     std::fill_n(weights.begin() + use.first_row, use.rows, use.update->norm.data());
   }
@@ -84,18 +85,34 @@ void Pass::require_own(const Rows& rows) const {
   require(rows.workspace == workspace_, "these rows belong to another workspace");
 }
 
+// Earlier phases may be running already, so they keep their scratch when a later one needs more.
+void Pass::queue_phase(Index tasks, Index scratch_floats, std::function<void(Index, float*)> run) {
+  if (scratch_floats > scratch_floats_) {
+    const Index threads = workspace_->threads;
+    const auto memory = workspace_->scratch(checked_product(round_up(scratch_floats, kPanelWidth), threads));
+    kept_.push_back(memory);
+    scratch_ = reinterpret_cast<float*>(memory->data());
+    scratch_floats_ = memory->bytes() / threads / kLineBytes * kPanelWidth;
+  }
+  phases_.push({tasks, std::move(run), scratch_, scratch_floats_});
+}
+
 void Pass::queue_rows(Index rows, std::function<void(Index)> run) {
   const Index share = std::clamp(divide_up(rows, workspace_->threads), kLeastTaskRows, kMostTaskRows);
-  phases_.push_back({divide_up(rows, share), [rows, share, run = std::move(run)](Index task, float*) {
-                       const Index end = std::min(rows, (task + 1) * share);
-                       for (Index row = task * share; row < end; ++row) run(row);
-                     }});
+  queue_phase(divide_up(rows, share), 0, [rows, share, run = std::move(run)](Index task, float*) {
+    const Index end = std::min(rows, (task + 1) * share);
+    for (Index row = task * share; row < end; ++row) run(row);
+  });
 }
 
 Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, float scale,
                     std::shared_ptr<const Norm> norm, Index site) {
   require_own(hidden);
   require(std::ssize(norm->weight) == hidden.width, "the norm does not match the rows");
+  require(norm->bias.empty() || norm->bias.size() == norm->weight.size(), "the norm does not match its bias");
+  const std::vector<GroupUpdate> uses = updates_at(hidden, site);
+  for (const GroupUpdate& use : uses)
+    require(std::ssize(use.update->gain) <= hidden.width, "an adapter does not match the norm at its site");
   if (update) {
     require_own(*update);
     require(update->count == hidden.count && update->width == hidden.width, "the update does not match the rows");
@@ -106,8 +123,13 @@ Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, float
                             width = hidden.width, stride = hidden.stride](Index row) {
     const Index start = row * stride;
     if (added) kernels.add(sums + start, added + start, scale, width);
-    kernels.normalize(sums + start, weights[row], norm->epsilon, target + start, width);
+    if (norm->bias.empty()) {
+      kernels.normalize(sums + start, weights[row], norm->epsilon, target + start, width);
+    } else {
+      kernels.layer_norm(sums + start, weights[row], norm->bias.data(), norm->epsilon, target + start, width);
+    }
   });
+  queue_gains(uses, output);
   return output;
 }
 
@@ -165,6 +187,14 @@ Rows Pass::gated_activation(const Rows& input, Activation activation) {
   return output;
 }
 
+void Pass::activate(const Rows& rows, Activation activation) {
+  require_own(rows);
+  queue_rows(rows.count, [&kernels = workspace_->kernels, activation, data = rows.data(), stride = rows.stride,
+                          width = rows.width](Index row) {
+    kernels.activate(activation, data + row * stride, nullptr, data + row * stride, width);
+  });
+}
+
 Rows Pass::select(const Rows& input, std::vector<std::int32_t> rows) {
   require_own(input);
   auto groups = std::make_shared<std::vector<Group>>();
@@ -182,13 +212,9 @@ Rows Pass::select(const Rows& input, std::vector<std::int32_t> rows) {
   return output;
 }
 
-std::function<void()> Pass::take_work() {
-  const int threads = workspace_->threads;
-  const Index floats = round_up(scratch_floats_, kPanelWidth);
-  auto scratch = workspace_->scratch(checked_product(floats, threads));
-  return [phases = std::exchange(phases_, {}), scratch, threads, floats] {
-    run_phases(phases, threads, reinterpret_cast<float*>(scratch->data()), floats);
-  };
+void Pass::compute(const std::function<void()>& queue_more) {
+  require(!phases_.is_running(), "a pass cannot be read while it is computed");
+  phases_.run(workspace_->threads, queue_more);
 }
 
 }  // namespace lorakit

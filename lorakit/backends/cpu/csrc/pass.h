@@ -1,5 +1,5 @@
-// One forward pass. Like a GPU stream, it checks and queues each operation at once, and computes only
-// when a result is read. So the GIL is released once a step, and the threads wake once.
+// One forward pass. Like a GPU stream, it checks and queues each operation at once, and computes
+// later. So the GIL is released once a step, and the threads wake once.
 #pragma once
 
 #include <optional>
@@ -103,15 +103,20 @@ class Pass {
   void scale_rows(const Rows& rows, std::vector<float> factors);
   // Takes fused queries, keys and values, and writes the last two to the cache.
   Rows attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style);
+  // The same for an encoder: without RoPE, and each row sees all of its span. It uses the cache's first layer.
+  Rows bidirectional_attention(const Rows& input, float scale);
   // Only writes fused keys and values to the cache, without RoPE.
   void store(const Rows& input, Index layer);
   // Takes queries, for their span's image. The rows of a span without one are left undefined.
   Rows cross_attention(const Rows& input, Index layer, float scale);
   Rows gated_activation(const Rows& input, Activation activation);
+  void activate(const Rows& rows, Activation activation);
   Rows select(const Rows& input, std::vector<std::int32_t> rows);
 
-  // Empties the queue into a function that touches nothing else, and so is safe without the GIL.
-  std::function<void()> take_work();
+  // Computes all that is queued, and all that `queue_more` adds while the other threads already work.
+  // The work touches nothing of Python's, so `queue_more` may end by releasing the GIL.
+  void compute(const std::function<void()>& queue_more);
+  bool has_work() const { return !phases_.is_empty(); }
 
  private:
   struct Token {
@@ -121,6 +126,7 @@ class Pass {
 
   Rows allocate(std::shared_ptr<const std::vector<Group>> groups, Index count, Index width);
   void require_own(const Rows& rows) const;
+  void queue_phase(Index tasks, Index scratch_floats, std::function<void(Index task, float* scratch)> run);
   void queue_rows(Index rows, std::function<void(Index row)> run);
   void queue_products(const std::vector<Product>& products);
   std::shared_ptr<Memory> round_ahead(Product& product);
@@ -130,6 +136,7 @@ class Pass {
   const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
   const std::vector<Reader>& readers();
   void require_cache(const Rows& input, Index layer) const;
+  Index query_width(const Rows& input) const;
   void queue_store(const Rows& input, Index layer, Rotation rotation);
   void queue_attention(AttentionPlan plan);
 
@@ -141,8 +148,9 @@ class Pass {
   std::shared_ptr<const std::vector<Group>> groups_;
   std::vector<std::pair<std::shared_ptr<const AttentionStyle>, std::shared_ptr<Memory>>> rotations_;
   std::vector<std::shared_ptr<const void>> kept_;  // what queued operations point into
-  std::vector<Phase> phases_;
-  Index scratch_floats_ = 0;
+  PhaseQueue phases_;
+  float* scratch_ = nullptr;
+  Index scratch_floats_ = 0;  // for each thread
 };
 
 }  // namespace lorakit

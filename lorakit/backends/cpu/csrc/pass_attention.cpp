@@ -112,7 +112,8 @@ void Pass::queue_store(const Rows& input, Index layer, Rotation rotation) {
       const float* key = keys + row * stride + head * size;
       const CacheEntry entry{key, key + key_width, of_row(rotation, row), span->blocks[position / kBlockTokens],
                              position % kBlockTokens};
-      workspace_->kernels.store(cache_->head(layer, head), entry);
+      const HeadCache cache = cache_->head(layer, head);
+      workspace_->attention(cache.format).store(cache, entry);
     }
   });
 }
@@ -123,27 +124,37 @@ void Pass::require_cache(const Rows& input, Index layer) const {
   require(input.groups == groups_, "attention needs every row of the pass");
 }
 
+// Of rows that hold fused queries, keys and values.
+Index Pass::query_width(const Rows& input) const {
+  const Index key_width = cache_->heads * cache_->head_size;
+  const Index width = input.width - 2 * key_width;
+  require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
+  return width;
+}
+
 void Pass::queue_attention(AttentionPlan plan) {
+  Index scratch_floats = 0;
   for (const auto& task : plan.tasks) {
     Index rows = 0, longest = 0;
     for (const Queries& queries : std::span(plan.queries).subspan(task.first, task.count)) {
       rows += queries.tokens * queries.group;
       longest = std::max(longest, queries.first_position + queries.tokens);
     }
-    scratch_floats_ = std::max(scratch_floats_, rows * (longest + task.cache.head_size + kAttentionSlack));
+    scratch_floats = std::max(scratch_floats, rows * (longest + task.cache.head_size + kAttentionSlack));
   }
   const Index count = std::ssize(plan.tasks);
-  phases_.push_back({count, [&kernels = workspace_->kernels, plan = std::move(plan)](Index index, float* scratch) {
-                       const auto& task = plan.tasks[index];
-                       kernels.attend(task.cache, {&plan.queries[task.first], task.count, task.shared_blocks}, scratch);
-                     }});
+  queue_phase(count, scratch_floats, [&workspace = *workspace_, plan = std::move(plan)](Index index, float* scratch) {
+    const auto& task = plan.tasks[index];
+    const SharedPrefixGroup group{&plan.queries[task.first], task.count, task.shared_blocks};
+    workspace.attention(task.cache.format).attend(task.cache, group, scratch);
+  });
 }
 
 Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style) {
   require_cache(input, layer);
-  const Index size = cache_->head_size, key_width = cache_->heads * size, width = input.width - 2 * key_width;
-  require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
-  check_style(*style, size);
+  const Index width = query_width(input);
+  const Index group = width / (cache_->heads * cache_->head_size);
+  check_style(*style, cache_->head_size);
   const Rotation rotation{rotations(style), std::ssize(style->frequencies)};
   const Rows output = allocate(groups_, input.count, width);
 
@@ -160,7 +171,7 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Atten
   };
   // Sharing must leave tasks for every thread. Windows begin at different blocks, and so share nothing.
   const Index for_threads = input.count * cache_->heads / (kTasksForThread * workspace_->threads);
-  const Index most_tokens = style->window ? 0 : std::min(kQueryRowsPerTask / (width / key_width), for_threads);
+  const Index most_tokens = style->window ? 0 : std::min(kQueryRowsPerTask / group, for_threads);
   AttentionPlan plan;
   for (Index head = 0; head < cache_->heads; ++head) {
     for (std::span rest(readers()); !rest.empty();) {
@@ -175,6 +186,26 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Atten
     }
   }
   queue_store(input, layer, rotation);
+  queue_attention(std::move(plan));
+  return output;
+}
+
+Rows Pass::bidirectional_attention(const Rows& input, float scale) {
+  require_cache(input, 0);
+  const Rows output = allocate(groups_, input.count, query_width(input));
+  AttentionPlan plan;
+  for (const Reader& reader : readers()) {
+    const Span& span = *reader.span;
+    for (Index head = 0; head < cache_->heads; ++head) {
+      // Every row is a query at the span's last position.
+      Queries queries = queries_at(input, output, reader.first_row, span.rows, head, *cache_);
+      queries.first_position = span.first_position + span.rows - 1;
+      queries.blocks = span.blocks.data();
+      queries.scale = scale;
+      add_tasks(cache_->head(0, head), queries, plan);
+    }
+  }
+  queue_store(input, 0, {});
   queue_attention(std::move(plan));
   return output;
 }

@@ -110,7 +110,8 @@ void Pass::queue_products(const std::vector<Product>& products) {
   std::vector<Product> tasks;
   for (const Product& product : products) split(product, workspace_->threads, tasks);
   if (tasks.empty()) return;
-  for (const Product& task : tasks) scratch_floats_ = std::max(scratch_floats_, scratch_floats_of(task));
+  Index scratch_floats = 0;
+  for (const Product& task : tasks) scratch_floats = std::max(scratch_floats, scratch_floats_of(task));
   const Index count = std::ssize(tasks);
   auto run = [&kernels = workspace_->kernels, &integers = workspace_->integers, tasks = std::move(tasks)](
                  Index index, float* scratch) {
@@ -118,7 +119,7 @@ void Pass::queue_products(const std::vector<Product>& products) {
     if (is_integer(task.format)) return multiply_integers(integers, task, scratch);
     kernels.multiply(task, scratch);
   };
-  phases_.push_back({count, std::move(run)});
+  queue_phase(count, scratch_floats, std::move(run));
 }
 
 }  // namespace lorakit

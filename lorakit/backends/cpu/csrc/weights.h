@@ -50,9 +50,11 @@ class Matrix {
   std::optional<IntegerWeights> integers_;
 };
 
+// An RMS norm, or with a bias a layer norm.
 struct Norm {
   std::vector<float> weight;
   float epsilon;
+  std::vector<float> bias;
 };
 
 // What a kind of layer does in attention.

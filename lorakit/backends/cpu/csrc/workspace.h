@@ -20,6 +20,10 @@ class Workspace {
   // For use inside tasks. It cannot be borrowed: a buffer that is free now may have operations queued.
   std::shared_ptr<Memory> scratch(Index floats);
 
+  const AttentionKernels& attention(CacheFormat format) const {
+    return format == CacheFormat::int16 ? integers.attention : kernels.attention;
+  }
+
   const Kernels& kernels;
   const IntegerKernels& integers;
   const int threads;

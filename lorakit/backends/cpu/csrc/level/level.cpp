@@ -1,10 +1,12 @@
 // Compiled once for each instruction level. Everything but the table has internal linkage.
 #include "attention.h"
+#include "float_attention.h"
 #include "product.h"
 #include "rowwise.h"
 
 namespace lorakit {
 
-extern const Kernels LORAKIT_KERNELS = {multiply, add, rescale, normalize, activate, store, attend};
+extern const Kernels LORAKIT_KERNELS = {
+    multiply, add, rescale, normalize, layer_norm, activate, {store_floats, attend<FloatAttention>}};
 
 }  // namespace lorakit

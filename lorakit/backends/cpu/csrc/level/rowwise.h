@@ -6,7 +6,7 @@
 namespace lorakit {
 namespace {
 
-void add(float* row, const float* update, float scale, Index width) {
+inline void add(float* row, const float* update, float scale, Index width) {
   for (Index i = 0; i < width; ++i) row[i] += scale * update[i];
 }
 
@@ -17,7 +17,7 @@ LORAKIT_INLINE Floats exponential_of_minus_size(Floats x) {
   return values[0];
 }
 
-void rescale(float* row, float scale, float cap, Index width) {
+inline void rescale(float* row, float scale, float cap, Index width) {
   for (Index i = 0; i < width; i += kLanes) {
     Floats x = load_part(row + i, width - i) * scale;
     if (cap != 0) {
@@ -28,7 +28,7 @@ void rescale(float* row, float scale, float cap, Index width) {
   }
 }
 
-void normalize(const float* row, const float* weight, float epsilon, float* output, Index width) {
+inline void normalize(const float* row, const float* weight, float epsilon, float* output, Index width) {
   Floats squares{};
   for (Index i = 0; i < width; i += kLanes) {
     const Floats value = load_part(row + i, width - i);
@@ -38,52 +38,30 @@ void normalize(const float* row, const float* weight, float epsilon, float* outp
   for (Index i = 0; i < width; ++i) output[i] = row[i] * factor * weight[i];
 }
 
-// Both activations are x times a sigmoid: GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
-void activate(Activation activation, const float* gate, const float* up, float* output, Index width) {
+// Takes the mean off before it squares, since the two would cancel in one sum.
+inline void layer_norm(const float* row, const float* weight, const float* bias, float epsilon, float* output,
+                       Index width) {
+  Floats sum{};
+  for (Index i = 0; i < width; i += kLanes) sum += load_part(row + i, width - i);
+  const float mean = lane_sum(sum) / width;
+  for (Index i = 0; i < width; ++i) output[i] = row[i] - mean;
+  normalize(output, weight, epsilon, output, width);
+  add(output, bias, 1, width);
+}
+
+// Each activation is x times the sigmoid of this. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
+LORAKIT_INLINE Floats sigmoid_argument(Activation activation, Floats x) {
+  if (activation == Activation::gelu_tanh) return 1.59576912f * (x + 0.044715f * x * x * x);
+  return activation == Activation::quick_gelu ? 1.702f * x : x;
+}
+
+inline void activate(Activation activation, const float* gate, const float* up, float* output, Index width) {
   for (Index i = 0; i < width; i += kLanes) {
     const Floats x = load_part(gate + i, width - i);
-    const Floats argument = activation == Activation::silu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-    const Floats decay = exponential_of_minus_size(argument);
-    const Floats sigmoid = (x < Floats{} ? decay : splat(1)) / (decay + 1);
-    save_part(output + i, x * sigmoid * load_part(up + i, width - i), width - i);
+    const Floats decay = exponential_of_minus_size(sigmoid_argument(activation, x));
+    const Floats activated = x * ((x < Floats{} ? decay : splat(1)) / (decay + 1));
+    save_part(output + i, up ? activated * load_part(up + i, width - i) : activated, width - i);
   }
-}
-
-// How many vectors of scores go side by side. A row is padded to a multiple of them.
-constexpr int kSoftenedTogether = 4;
-
-constexpr Index padded(Index length) {
-  return parts_of(length, kSoftenedTogether * kLanes) * kSoftenedTogether * kLanes;
-}
-
-// Turns the scores from `first` to `end` into unnormalised weights, zeroes the rest, and gives their sum.
-template <Format format>
-float soften(float* scores, Index first, Index end, Index width) {
-  const float lowest = -__builtin_inff();
-  const auto higher = [](auto a, auto b) { return a > b ? a : b; };
-  for (Index i = 0; i < first; ++i) scores[i] = lowest;
-  for (Index i = end; i < width; ++i) scores[i] = lowest;
-  Floats high = splat(lowest), sum{};
-  for (Index i = 0; i < width; i += kSoftenedTogether * kLanes) {
-    Floats own = load(scores + i);
-    LORAKIT_UNROLL
-    for (int vector = 1; vector < kSoftenedTogether; ++vector) own = higher(own, load(scores + i + vector * kLanes));
-    high = higher(high, own);
-  }
-  const float highest = fold(high, higher);
-  for (Index i = 0; i < width; i += kSoftenedTogether * kLanes) {
-    Floats weights[kSoftenedTogether];
-    LORAKIT_UNROLL
-    for (int vector = 0; vector < kSoftenedTogether; ++vector)
-      weights[vector] = load(scores + i + vector * kLanes) - highest;
-    exponentiate(weights);
-    LORAKIT_UNROLL
-    for (int vector = 0; vector < kSoftenedTogether; ++vector) {
-      save(scores + i + vector * kLanes, weights[vector]);
-      sum += weights[vector];
-    }
-  }
-  return lane_sum(sum);
 }
 
 }  // namespace
