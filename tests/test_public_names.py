@@ -50,6 +50,8 @@ def python_names(engine, server):
     yield f"python lorakit: {' '.join(name for name in dir(lorakit) if not name.startswith('_'))}"
     for made_by_users in (lorakit.Engine, lorakit.Request):
         yield f"python {made_by_users.__name__}{signature(made_by_users)}"
+    for name in lorakit.training.__all__:
+        yield f"python training.{name}{signature(getattr(lorakit.training, name))}"
     with (
         engine.trace() as trace,
         engine.on("finish", id) as hook,
@@ -105,7 +107,7 @@ def fetch(server, route):
 def routes(server):
     for path, methods in json.loads(fetch(server, "/openapi.json"))["paths"].items():
         yield from (f"route {method.upper()} {path}" for method in methods)
-    metrics = re.findall(r"^# TYPE (lorakit_\w+)(?<!_created) ", fetch(server, "/metrics"), re.MULTILINE)
+    metrics = re.findall(r"^# TYPE ((?:lorakit_|vllm:)\w+)(?<!_created) ", fetch(server, "/metrics"), re.MULTILINE)
     yield f"metrics: {' '.join(sorted(metrics))}"
 
 

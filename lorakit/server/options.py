@@ -93,7 +93,7 @@ class ServerOptions(Settings):
     admin_key: tuple[str, ...] = setting(
         (),
         _one_or_more(_parse_key),
-        "A key for loading and unloading adapters, and for /trace.",
+        "A key for loading and unloading adapters, and for /pause and /trace.",
         secret=True,
     )
     allow_host: tuple[str, ...] = setting(

@@ -38,7 +38,7 @@ SPECIAL = {
     "mixtral": EXPERTS | {"num_local_experts": 4},
     "olmo3": {"num_hidden_layers": 4},
     "olmoe": EXPERTS | {"num_experts": 4, "num_key_value_heads": 6},
-    "phi": {"num_key_value_heads": 6},
+    "phi": {"num_key_value_heads": 6, "intermediate_size": 384},
     "qwen2": {"vocab_size": 304},  # its tokenizer class adds a token
     "qwen2_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32, "norm_topk_prob": True},
