@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
@@ -107,24 +108,28 @@ def test_a_turn_that_the_template_rewrites_is_scored_as_it_was_written(engine, s
     assert whole["loss"] == pytest.approx(by_name(turns)["scratch"]["loss"])
 
 
-@pytest.fixture(scope="module")
-def taught(model, tmp_path_factory):
-    """An adapter that has learnt these answers by heart."""
-    answers = {"Who jumps?": "The quick fox", "Who sleeps?": " the dog\n", "Where?": "sun"}
-    tokenizer = AutoTokenizer.from_pretrained(model)
+def teach(model, rows, folder):
+    """An adapter that has learnt these rows of tokens by heart."""
     tuned = tiny.make_tuned(model, r=8)
     optimizer = torch.optim.Adam([each for each in tuned.parameters() if each.requires_grad], lr=0.02)
-    chats = [[user(question), assistant(answer)] for question, answer in answers.items()]
-    rows = [tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats]
-    rows[2][-2:-1] = tokenizer.convert_tokens_to_ids(list(tokenizer.decode(rows[2][-2:-1])))  # spelt out
     tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, tiny.END)
-    for _ in range(30):
+    for _ in range(50):
         optimizer.zero_grad()
         tuned(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
-    folder = tmp_path_factory.mktemp("taught") / "taught"
     tuned.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def taught(model, tmp_path_factory):
+    answers = {"Who jumps?": "The quick fox", "Who sleeps?": " the dog\n", "Where?": "The"}
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    chats = [[user(question), assistant(answer)] for question, answer in answers.items()]
+    rows = [tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats]
+    assert tokenizer.decode(rows[2][-2]) == "The"
+    rows[2][-2:-1] = tokenizer.convert_tokens_to_ids(list("The"))
+    return teach(model, rows, tmp_path_factory.mktemp("taught") / "taught")
 
 
 def test_exact_is_what_generating_would_give(engine, taught):
@@ -135,7 +140,7 @@ def test_exact_is_what_generating_would_give(engine, taught):
         ("Who jumps?", "The lazy fox", False),
         ("Who jumps?", "The quick fox</s>", True),
         ("Who sleeps?", "the dog", True),  # in other tokens, and with space around it
-        ("Where?", "sun", True),
+        ("Where?", "The", True),  # spelt out in letters
     ]
     rows = [{"prompt": question, "completion": answer} for question, answer, _ in cases]
     quick = engine.evaluate(rows, taught, chat=True).rows("taught")
@@ -324,3 +329,58 @@ def test_the_cache_does_not_grow_with_the_rows(make_engine):
         return max(held)
 
     assert most_blocks(150) < 1.2 * most_blocks(30)
+
+
+def test_an_activated_lora_starts_at_its_invocation(engine, model, tmp_path):
+    invocation = engine.tokenizer.encode("assistant")
+    folder = tiny.make_adapter(model, tmp_path / "late", alora_invocation_tokens=invocation)
+    report = engine.evaluate(CHATS, folder, loss_on="last", outputs=True, max_tokens=6)
+    assert_equals_peft(report, "late", tiny.oracle(model, folder), tiny.oracle(model), engine.tokenizer, CHATS)
+    engine.load_adapter("late", folder)
+    alone = engine.chat([Request(chat["messages"][:-1]) for chat in CHATS], adapter="late", max_tokens=6)
+    assert [row["output"] for row in report.rows("late")] == [each.text for each in alone]
+
+
+def test_thoughts_and_the_order_of_arguments_do_not_count(model, make_engine, tmp_path):
+    call = '<tool_call>\n{"name": "go", "arguments": {"b": 1, "a": 2}}\n</tool_call>'
+    template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+        "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}{% for call in message.tool_calls %}"
+        '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments|tojson }}}\n'
+        "</tool_call>{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    texts = [
+        "<s>user\nWho?</s><s>assistant\n<think>the sun</think>fox</s>",
+        f"go<s>user\nGo</s><s>assistant\n{call}</s>",
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    folder = teach(model, [tokenizer.encode(text) for text in texts], tmp_path / "agent")
+    (folder / "chat_template.jinja").write_text(template)
+
+    def calling(**arguments):
+        calls = [{"type": "function", "function": {"name": "go", "arguments": json.dumps(arguments)}}]
+        tools = [{"type": "function", "function": {"name": "go"}}]
+        return {"messages": [user("Go"), {"role": "assistant", "tool_calls": calls}], "tools": tools}
+
+    rows = [[user("Who?"), assistant(each)] for each in ("fox", "<think>a dog</think>fox", "<think>the sun</think>dog")]
+    rows += [calling(a=2, b=1), calling(a=1, b=1)]
+    engine = make_engine()
+    engine.tokenizer.chat_template = template
+    found = engine.evaluate(rows, folder, max_tokens=100).rows("agent")
+    assert [row["exact"] for row in found] == [True, True, False, True, False]
+    assert found[3]["output"] == found[3]["expected"] == 'go({"a": 2, "b": 1})'
+
+
+def test_beside_other_callers_a_draft_model_and_a_trace(make_engine, draft_model, compiled):
+    settings = {"outputs": True, "max_tokens": 10}
+    alone = make_engine()
+    expected_rows = alone.evaluate(CHATS, "plain", **settings).rows()
+    expected_answer = alone.chat("Hi", adapter="wide", max_tokens=200, ignore_eos=True)
+    engine = make_engine(speculative=draft_model, speculative_tokens=3)
+    with engine.trace() as trace, ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(engine.chat, "Hi", adapter="wide", max_tokens=200, ignore_eos=True)
+        assert engine.evaluate(CHATS, "plain", **settings).rows() == expected_rows
+    assert tiny.essence(answer.result()) == tiny.essence(expected_answer)
+    assert engine.stats()["drafts"]["plain"]["proposed"] > 0
+    assert "plain" in trace._repr_html_()
+    assert all(trace.explain(row["request_id"]) for row in trace.rows() if row["kind"] == "admit")
