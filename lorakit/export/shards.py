@@ -3,15 +3,14 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from lorakit.base.errors import ModelError, describe_damage
+from lorakit.base.errors import ModelError
+from lorakit.models.checkpoint import open_weights
 
 _ELEMENTS_AT_ONCE = 2**20
 # By safetensors' names. Some checkpoints hold masks and positions beside their weights.
@@ -37,7 +36,8 @@ class StoredTensor:
     shape: tuple[int, ...]
 
     def read(self, index: Any = ...) -> torch.Tensor:
-        with _open(self.path) as file:
+        # Mapped, since the other backend reads a whole tensor to give a part of it.
+        with open_weights(self.path, backend="mmap") as file:
             # A copy, so that the file's pages leave this process when it is closed.
             part: torch.Tensor = file.get_tensor(self.key)[index].clone()
         return part
@@ -71,7 +71,7 @@ def row_slices(shape: tuple[int, ...]) -> Iterator[slice]:
 
 def list_tensors(path: Path) -> list[StoredTensor]:
     tensors = []
-    with _open(path) as file:
+    with open_weights(path) as file:
         for key in file.offset_keys():
             header = file.get_slice(key)
             dtype = header.get_dtype()
@@ -133,13 +133,3 @@ def _bytes_of(part: torch.Tensor, tensor: PlannedTensor) -> memoryview:
     if may_overflow and (converted.isinf() & part.isfinite()).any():
         raise ModelError(f"{tensor.key} has values that are too large for float16. Give --dtype bfloat16 or float32.")
     return converted.contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        # Mapped, since the other backend reads a whole tensor to give a part of it.
-        with safe_open(path, "pt", backend="mmap") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ModelError(describe_damage(path, error)) from None

@@ -39,7 +39,7 @@ class Checkpoint:
         for path in weight_files(repository):
             self.folder = path.parent
             self._stamps[path.absolute()] = _stamp(path)
-            with _open(path) as file:
+            with open_weights(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     header = file.get_slice(key)
                     stored = _StoredTensor(path.absolute(), key, header.get_dtype())
@@ -53,7 +53,7 @@ class Checkpoint:
 
     def shape_of(self, key: str) -> list[int]:
         stored = self._tensors[key]
-        with _open(stored.path) as file:
+        with open_weights(stored.path) as file:
             return list(file.get_slice(stored.key).get_shape())
 
     def is_renamed(self, key: str) -> bool:
@@ -65,7 +65,7 @@ class Checkpoint:
         stored = self._tensors[key]
         if stored.dtype not in _DTYPES:
             raise self._error(f"stores {key} as {stored.dtype}, which is not supported.")
-        with _open(stored.path) as file:
+        with open_weights(stored.path) as file:
             tensor: torch.Tensor = file.get_tensor(stored.key)
         if tensor.shape != shape:
             found = list(tensor.shape)
@@ -81,8 +81,9 @@ class Checkpoint:
 
     def read_rows(self, key: str, first: int, count: int) -> torch.Tensor:
         stored = self._tensors[key]
-        with _open(stored.path) as file:
-            rows: torch.Tensor = file.get_slice(stored.key)[first : first + count]
+        # Mapped only for this copy. "pread" would read the whole tensor for each run of its rows.
+        with open_weights(stored.path, backend="mmap") as file:
+            rows: torch.Tensor = file.get_tensor(stored.key)[first : first + count].clone()
         return rows
 
     def _error(self, problem: str) -> ModelError:
@@ -98,10 +99,10 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def open_weights(path: Path, backend: str = "pread") -> Iterator[Any]:
+    """Not mapped by default, which would double the resident weights."""
     try:
-        # Mapping the file would double the resident weights.
-        with safe_open(path, "pt", backend="pread") as file:
+        with safe_open(path, "pt", backend=backend) as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise ModelError(describe_damage(path, error)) from None
