@@ -6,7 +6,6 @@ import pkgutil
 import runpy
 import sys
 from contextlib import closing, redirect_stdout
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -37,7 +36,10 @@ def evaluate(
         ),
     ] = None,
     *,
-    data: Annotated[Path, typer.Option(metavar="FILE", help="The examples: JSON Lines, JSON, CSV or Parquet.")],
+    data: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="The examples: JSON Lines, JSON, CSV or Parquet."),
+    ],
     column: Annotated[
         list[str] | None,
         typer.Option(
@@ -69,31 +71,34 @@ def evaluate(
     from lorakit.evaluation.report import check_destination
 
     outputs = [writable(check_destination(path)) for path in output or []]
-    refuse_same_file({"--data": data, "--trace": trace, **{f"--output {path}": path for path in outputs}})
+    refuse_same_file(
+        {"--data": data, "--trace": trace, **{f"--output {path}": path for path in outputs}},
+    )
     given = [*(sources or []), *options.pop("adapter", [])]
     model, arguments = engine_arguments(options)
     if not given and model is None:
-        raise LorakitError("Name a training folder or some adapters. To score only a base, give --model.")
+        raise LorakitError(
+            "Name a training folder or some adapters. To score only a base, give --model.",
+        )
     with redirect_stdout(sys.stderr):  # a metric may print
         metrics = dict(map(_metric, metric or []))
     plan = make_plan(data, metrics, scoring | {"columns": _columns(column or [])})
 
     # Only now, so that a mistake does not wait for torch.
     from lorakit.engine.assembly import assemble
-    from lorakit.engine.model_choice import choose_model
+    from lorakit.evaluation.base_model import choose_base
     from lorakit.evaluation.run import evaluate as run
     from lorakit.evaluation.sources import Named
 
     engine_options = EngineOptions.parse(arguments)
     adapters = [Named(*parse_adapter(argument, arguments["adapter_dir"])) for argument in given]
-    # The adapters say which base to load, and are then read by the evaluation, each checkpoint apart.
-    implying = replace(engine_options, adapters={f"{index}=": each.source for index, each in enumerate(adapters)})
-    base, implying, given_as_model = choose_model(model, implying)
-    if given_as_model and model:
-        adapters.insert(0, Named(given_as_model, implying.adapters[given_as_model]))
-    engine_options = replace(engine_options, revision=implying.revision, adapter_dir=None)
+    base, engine_options, adapters = choose_base(model, engine_options, adapters)
 
-    with closing(assemble(base, engine_options)) as core, recording(core, trace), redirect_stdout(sys.stderr):
+    with (
+        closing(assemble(base, engine_options)) as core,
+        recording(core, trace),
+        redirect_stdout(sys.stderr),
+    ):
         report = run(core, plan, adapters)
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
@@ -109,7 +114,9 @@ def _columns(given: list[str]) -> dict[str, str]:
     for each in given:
         meaning, equals, name = each.partition("=")
         if not equals:
-            raise LorakitError(f"--column takes MEANING=NAME, such as prompt=question, not {each!r}.")
+            raise LorakitError(
+                f"--column takes MEANING=NAME, such as prompt=question, not {each!r}.",
+            )
         columns[meaning.strip()] = name
     return columns
 
@@ -125,4 +132,6 @@ def _metric(given: str) -> tuple[str, object]:
         sys.path.append(str(Path.cwd()))  # which a command, unlike `python`, does not search
         return name, pkgutil.resolve_name(given)
     except Exception as error:  # the user's own code
-        raise LorakitError(f"Cannot load --metric {given}: {type(error).__name__}: {first_line(error)}.") from None
+        raise LorakitError(
+            f"Cannot load --metric {given}: {type(error).__name__}: {first_line(error)}.",
+        ) from None

@@ -72,7 +72,9 @@ def curves_of(findings: Findings, figure: str) -> Curves | None:
     runs: dict[str, list[Point]] = {}
     checkpoints = [line for line in findings.adapters if line["step"] is not None and line[figure] is not None]
     for line in sorted(checkpoints, key=lambda line: line["step"]):
-        runs.setdefault(line["run"] or "", []).append(Point(line["name"], line["step"], line[figure]))
+        runs.setdefault(line["run"] or "", []).append(
+            Point(line["name"], line["step"], line[figure]),
+        )
     if len({line["step"] for line in checkpoints}) < 2:
         return None
     return Curves(figure, runs, findings.line(BASE)[figure], findings.best)
@@ -85,7 +87,11 @@ def curves_html(everything: list[Curves]) -> Html:
     # Numbered, since a run may be named as the base is.
     palette = adapter_colors(f"{index:04}" for index in range(len(runs)))
     colors = {run: palette[f"{index:04}"] for index, run in enumerate(runs)}
-    plots = tag("div", *(_plot(curves, colors) for curves in everything), style="display:flex;flex-wrap:wrap;gap:8px")
+    plots = tag(
+        "div",
+        *(_plot(curves, colors) for curves in everything),
+        style="display:flex;flex-wrap:wrap;gap:8px",
+    )
     legend = [chip(run, color) for run, color in colors.items()] if len(runs) > 1 else []
     return join([plots, *legend])
 
@@ -106,10 +112,19 @@ def _plot(curves: Curves, colors: dict[str, str]) -> Html:
     for run, points in curves.runs.items():
         color = colors.get(run, "currentColor")
         corners = [pixels(point.step, point.value) for point in points]
-        shapes.append(tag("polyline", points=" ".join(f"{x},{y}" for x, y in corners), fill="none", stroke=color))
+        shapes.append(
+            tag(
+                "polyline",
+                points=" ".join(f"{x},{y}" for x, y in corners),
+                fill="none",
+                stroke=color,
+            ),
+        )
         for point, (x, y) in zip(points, corners, strict=True):
             if point.name == curves.best:
-                shapes.append(tag("circle", cx=x, cy=y, r=6.5, fill="none", stroke=HIT, stroke_width=2))
+                shapes.append(
+                    tag("circle", cx=x, cy=y, r=6.5, fill="none", stroke=HIT, stroke_width=2),
+                )
             tooltip = tag("title", f"{point.name}: {number(curves.figure, point.value)}")
             shapes.append(tag("circle", tooltip, cx=x, cy=y, r=3, fill=color))
     return tag(

@@ -14,7 +14,18 @@ RESERVED_NAMES = (
     *LOWER_IS_BETTER,
     *SHARES,
     *("name", "step", "run", "source", "worse_rows", "p_value"),
-    *("adapter", "row", "place", "id", "prompt", "expected", "output", "finish_reason", "tokens", "margin"),
+    *(
+        "adapter",
+        "row",
+        "place",
+        "id",
+        "prompt",
+        "expected",
+        "output",
+        "finish_reason",
+        "tokens",
+        "margin",
+    ),
 )
 
 
@@ -74,7 +85,10 @@ def verdict(findings: Findings) -> list[str]:
     gap = abs(best[figure] - second[figure])
     lead = f"{gap * 100:.1f} points" if figure in SHARES else f"{gap:.2g}"
     judgement = "more than noise" if findings.is_significant else "within the noise of these rows"
-    sentences = [first, f"Its lead of {lead} over {second['name']} is {judgement} ({_p(second['p_value'])})."]
+    sentences = [
+        first,
+        f"Its lead of {lead} over {second['name']} is {judgement} ({_p(second['p_value'])}).",
+    ]
     close = [line["name"] for line in others[1:] if line["p_value"] is not None and not _is_behind(line)]
     if close:
         sentences.append(f"It cannot be told from {clipped(', '.join(close), 200)}.")

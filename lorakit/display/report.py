@@ -62,7 +62,9 @@ class ReportView:
 
     def text(self) -> str:
         file = io.StringIO()
-        Console(file=file, width=_TEXT_WIDTH, color_system=None, force_jupyter=False).print(self.rich())
+        Console(file=file, width=_TEXT_WIDTH, color_system=None, force_jupyter=False).print(
+            self.rich(),
+        )
         return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
     def _ranking(self) -> tuple[list[str], list[list[tuple[str, bool]]]]:
@@ -104,7 +106,12 @@ class ReportView:
             is_number = 0 < index < len(headings) - 1
             # A word to a line, so that a narrow terminal has room for the names.
             stacked = plain(heading.replace(" ", "\n"))
-            table.add_column(stacked, justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
+            table.add_column(
+                stacked,
+                justify="right" if is_number else "left",
+                overflow="fold",
+                no_wrap=is_number,
+            )
         for cells in rows:
             table.add_row(*(plain(text, "bold" if is_bold else "") for text, is_bold in cells))
         return table
@@ -130,14 +137,20 @@ class ReportView:
         findings = self._findings
         if findings.subject == BASE:
             return Html("")
-        heading = tag("div", self._worse_heading(words.SHOWN_ROWS), style="font-weight:600;margin-top:12px")
+        heading = tag(
+            "div",
+            self._worse_heading(words.SHOWN_ROWS),
+            style="font-weight:600;margin-top:12px",
+        )
         if not findings.worse:
             return heading
         style = f"{_CELL};text-align:left"
         lines = [[tag("th", name, style=style) for name in self._worse_columns()]]
         for row in findings.worse:
             cells = self._worse_cells(row, _CHARACTERS_ON_A_PAGE)
-            lines.append([tag("td", verbatim(text), aside(footer), style=style) for text, footer in cells])
+            lines.append(
+                [tag("td", verbatim(text), aside(footer), style=style) for text, footer in cells],
+            )
         rows = [tag("tr", *cells, style="background:none") for cells in lines]
         return join([heading, tag("table", *rows, style=f"{_TABLE};width:100%;table-layout:fixed")])
 

@@ -36,7 +36,9 @@ def _parse_columns(check: Checker, name: str, value: object) -> dict[str, str]:
         raise check.refuse(name, "a dict such as {'prompt': 'question'}", value)
     for meaning, column in value.items():
         if meaning not in COLUMNS and column in COLUMNS:
-            raise check.error(f"{name} has the meaning first, and then your column: {column}={meaning}.")
+            raise check.error(
+                f"{name} has the meaning first, and then your column: {column}={meaning}.",
+            )
     check.names("column", map(str, value), COLUMNS)
     return {meaning: check.text(f"The column for {meaning}", column) for meaning, column in value.items()}
 

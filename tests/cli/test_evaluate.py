@@ -3,6 +3,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tiny
+import torch
 from examples_to_score import PLAIN
 
 from lorakit import Report
@@ -60,3 +62,17 @@ def test_a_mistake_is_named_before_the_model_loads(run, training_folder, monkeyp
     result = run("eval", training_folder, "--data", "rows.jsonl", *flags)
     assert (result.code, result.out) == (1, "")
     assert cause in result.err
+
+
+def test_a_small_model_is_computed_in_float32(run, training_folder, tmp_path, monkeypatch):
+    narrow = tiny.make_model(tmp_path / "narrow", dtype=torch.bfloat16)
+
+    def base_line(*flags):
+        printed = json.loads(run("eval", "--model", narrow, "--data", "rows.jsonl", "--json", *flags).out)
+        return printed["adapters"][0]["loss"], "bfloat16" in str(printed["notes"])
+
+    precise = base_line()
+    assert precise == base_line("--dtype", "float32")
+    assert not precise[1]
+    monkeypatch.setattr("lorakit.evaluation.base_model.available_memory", lambda: 1000)
+    assert base_line()[1]

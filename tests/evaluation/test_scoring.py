@@ -241,7 +241,9 @@ def test_other_kinds_of_head(engine, model, task_adapters, tmp_path, problem, la
     assert report.best == "head"
 
 
-def test_images(seeing, open_seeing):
+@pytest.mark.parametrize("family", ["idefics3", "mllama"])
+def test_images(vision_models, open_seeing, family):
+    seeing = vision_models(family)
     engine = open_seeing(seeing)
     pictures = [tiny_vision.picture(seed) for seed in (1, 2)]
     rows = [{"prompt": "What is it?", "completion": "The fox", "image": each} for each in pictures]
@@ -319,7 +321,7 @@ def test_a_swap_during_the_run_changes_nothing(make_engine, adapters):
 
 def test_the_cache_does_not_grow_with_the_rows(make_engine):
     def most_blocks(count):
-        engine = make_engine(max_batch_tokens=64)
+        engine = make_engine(max_batch_tokens=32)
         question, answer = QUESTIONS[1]
         rows = [[SYSTEM, user(f"{index:03} {question}"), assistant(answer)] for index in range(count)]
         held = []
@@ -328,7 +330,7 @@ def test_the_cache_does_not_grow_with_the_rows(make_engine):
         assert engine.stats()["cached_tokens"] >= (count - 1) * 32
         return max(held)
 
-    assert most_blocks(150) < 1.2 * most_blocks(30)
+    assert most_blocks(60) < 1.2 * most_blocks(15)
 
 
 def test_an_activated_lora_starts_at_its_invocation(engine, model, tmp_path):

@@ -33,12 +33,19 @@ _check = Checker(RequestError)
 class TaskIntake:
     """Lasts for one call, so that a swap of an adapter cannot fall between two of its texts."""
 
-    def __init__(self, intake: Intake, task: TaskName, hidden_size: int, cancelled: threading.Event) -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        task: TaskName,
+        hidden_size: int,
+        cancelled: threading.Event,
+        selector: AdapterSelector | None = None,
+    ) -> None:
         self._intake = intake
         self._task = task
         self._hidden_size = hidden_size
         self._cancelled = cancelled
-        self._selector = AdapterSelector(intake.registry, intake.base)
+        self._selector = selector or AdapterSelector(intake.registry, intake.base)
 
     def prepare(self, texts: object, settings: Mapping[str, Any]) -> list[Sequence]:
         """One bad item refuses them all."""

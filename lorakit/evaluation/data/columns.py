@@ -29,7 +29,10 @@ class ColumnNames:
         by_name = {_folded(column): cell for column, cell in row.items()}
         taken = set(map(_folded, self.given.values()))
         picked = {}
-        for name, meaning in [*_ALIASES.items(), *((name, name) for name in (*COLUMNS, *_TOKEN_COLUMNS))]:
+        for name, meaning in [
+            *_ALIASES.items(),
+            *((name, name) for name in (*COLUMNS, *_TOKEN_COLUMNS)),
+        ]:
             if name in by_name and name not in taken and meaning not in self.given:
                 picked[meaning] = row.get(name, by_name[name])
         if "labels" in picked and "input_ids" not in picked:  # transformers' name for a classifier's

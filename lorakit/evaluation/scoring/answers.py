@@ -69,7 +69,10 @@ class Answerer:
         if _replay(sequence, tokens[sequence.prompt_length :]) is None:  # cut off by max_length
             return (expected.strip(),)
         completion = sequence.finish("stop")
-        return expected.strip(), _with_calls(completion.text, completion.tool_calls).strip() or expected.strip()
+        return expected.strip(), _with_calls(
+            completion.text,
+            completion.tool_calls,
+        ).strip() or expected.strip()
 
     def start(
         self,
@@ -106,7 +109,12 @@ class Answerer:
         for answer, completion in zip(unfinished, completions, strict=True):
             answer.completion = completion
 
-    def _sequence(self, candidate: Candidate, reading: Reading, default_limit: int | None = None) -> Sequence:
+    def _sequence(
+        self,
+        candidate: Candidate,
+        reading: Reading,
+        default_limit: int | None = None,
+    ) -> Sequence:
         is_chat = isinstance(reading.prompt, list)
         default_limit = default_limit or max(DEFAULT_MAX_TOKENS, 2 * answer_length(reading))
         settings = {
@@ -150,7 +158,9 @@ def _with_calls(text: str, calls: list[dict[str, Any]]) -> str:
             except ValueError:  # a call that the limit cut short
                 lines.append(f"{call['function']['name']}({arguments}")
                 continue
-        lines.append(f"{call['function']['name']}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})")
+        lines.append(
+            f"{call['function']['name']}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})",
+        )
     return "\n".join(lines)
 
 

@@ -31,7 +31,11 @@ class TokenizedRow:
 
 class LanguageScorer:
     def __init__(
-        self, requests: Requests, candidates: list[Candidate], metrics: list[Metric], options: EvaluationOptions
+        self,
+        requests: Requests,
+        candidates: list[Candidate],
+        metrics: list[Metric],
+        options: EvaluationOptions,
     ) -> None:
         self._requests = requests
         self._candidates = candidates
@@ -42,7 +46,11 @@ class LanguageScorer:
         self.writes_in_full = options.outputs or bool(metrics)
 
     def tokenize(self, row: Row) -> TokenizedRow:
-        return TokenizedRow(row, read_for_each(self._readers, row.example), expected_output(row.example.answer))
+        return TokenizedRow(
+            row,
+            read_for_each(self._readers, row.example),
+            expected_output(row.example.answer),
+        )
 
     def score(self, rows: list[TokenizedRow]) -> list[RowResults]:
         jobs = [job for row in rows for job in self._jobs(row)]
@@ -60,7 +68,9 @@ class LanguageScorer:
         for row, name in wanted:
             reading = row.readings[name]
             limit = 2 * answer_length(reading) + _TOKENS_TO_SHOW
-            answers.append(self._answerer.start(by_name[name], reading, row.row.place, (), None, limit))
+            answers.append(
+                self._answerer.start(by_name[name], reading, row.row.place, (), None, limit),
+            )
         self._answerer.finish(answers, in_full=True)
         return answers
 
@@ -73,7 +83,11 @@ class LanguageScorer:
                 jobs.append(Job(reading.rejected, candidate, row.row.place))
         return jobs
 
-    def _start_answers(self, row: TokenizedRow, found: dict[tuple[str, Passage], Scores]) -> dict[str, Answer]:
+    def _start_answers(
+        self,
+        row: TokenizedRow,
+        found: dict[tuple[str, Passage], Scores],
+    ) -> dict[str, Answer]:
         answers = {}
         accepted: dict[int, tuple[str, ...]] = {}  # by reading
         for candidate in self._candidates:
@@ -83,12 +97,21 @@ class LanguageScorer:
             if id(reading) not in accepted:
                 accepted[id(reading)] = self._answerer.accepted(candidate, reading, row.expected)
             scores = found[candidate.name, reading.passages[-1]]
-            answer = self._answerer.start(candidate, reading, row.row.place, accepted[id(reading)], scores)
+            answer = self._answerer.start(
+                candidate,
+                reading,
+                row.row.place,
+                accepted[id(reading)],
+                scores,
+            )
             answers[candidate.name] = answer
         return answers
 
     def _results(
-        self, row: TokenizedRow, found: dict[tuple[str, Passage], Scores], answers: dict[str, Answer]
+        self,
+        row: TokenizedRow,
+        found: dict[tuple[str, Passage], Scores],
+        answers: dict[str, Answer],
     ) -> RowResults:
         results = RowResults.of(row.row, row.expected)
         for name, reading in row.readings.items():
@@ -99,7 +122,11 @@ class LanguageScorer:
                 if name != self._base.name:  # as DPO counts it: whether training moved it the right way
                     figures["reward_accuracy"] = margin > results.by_adapter[self._base.name]["margin"]
             if answer := answers.get(name):
-                figures |= {"exact": answer.is_exact, "output": answer.output, "finish_reason": answer.finish_reason}
+                figures |= {
+                    "exact": answer.is_exact,
+                    "output": answer.output,
+                    "finish_reason": answer.finish_reason,
+                }
                 for metric in self._metrics:
                     figures[metric.name] = metric.score(answer.output, row.expected, row.row)
             results.by_adapter[name] = figures

@@ -24,19 +24,39 @@ class Requests:
         # With a salt of its own, no block that it forgets is anyone else's.
         self._salt = secrets.token_hex(16)
         self._never_cancelled = threading.Event()
-        self._recent_keys: set[bytes] = set()
-        self._older_keys: set[bytes] = set()
+        self._users: dict[
+            bytes,
+            set[str],
+        ] = {}  # by a block's key, the rows that have used it lately
+        self._kept: set[bytes] = set()
 
-    def sequence(self, candidate: Candidate, prompt: object, settings: Mapping[str, Any], chat: bool) -> Sequence:
+    def sequence(
+        self,
+        candidate: Candidate,
+        prompt: object,
+        settings: Mapping[str, Any],
+        chat: bool,
+    ) -> Sequence:
         intake = self.core.intake
         item = intake.parse(prompt, self._settings(candidate, settings), chat)
         (sequence,) = intake.sequences(item, candidate.selector, 1, self._never_cancelled)
         return sequence
 
-    def classification(self, candidate: Candidate, text: object, settings: Mapping[str, Any]) -> Sequence:
+    def classification(
+        self,
+        candidate: Candidate,
+        text: object,
+        settings: Mapping[str, Any],
+    ) -> Sequence:
         hidden_size = self.core.model.modules.hidden_size
-        intake = TaskIntake(self.core.intake, "classify", hidden_size, self._never_cancelled)
-        return intake.sequence(text, self._settings(candidate, settings), candidate.selector)
+        intake = TaskIntake(
+            self.core.intake,
+            "classify",
+            hidden_size,
+            self._never_cancelled,
+            candidate.selector,
+        )
+        return intake.sequence(text, self._settings(candidate, settings))
 
     def run(
         self,
@@ -58,7 +78,10 @@ class Requests:
                 sequence = sequences[delta.index]
                 if sequence.error:
                     subject = sequence.adapter_name or "The base"
-                    raise GenerationError(f"{subject} failed in {places[delta.index]}. ", sequence.error)
+                    raise GenerationError(
+                        f"{subject} failed in {places[delta.index]}. ",
+                        sequence.error,
+                    )
                 if delta.completion and delta.completion.finish_reason == "cancelled" and delta.index not in cancelled:
                     raise ClosedError("The engine was closed before the evaluation had ended.")
                 if goes_on and not goes_on(delta):
@@ -67,11 +90,11 @@ class Requests:
             return [inbox.completions[index] for index in range(len(sequences))]
         finally:
             inbox.close()
-            driver.post(partial(self._note_keys, sequences))
+            driver.post(partial(self._note_users, sequences, places))
 
-    def forget_older(self) -> None:
-        """Keep only the blocks that were used since the last call, such as those of a shared system prompt."""
-        self.core.driver.post(self._forget_older)
+    def forget_unshared(self, last_place: str) -> None:
+        """Keep only what the next rows may need: the blocks that several rows used, and the last row's."""
+        self.core.driver.post(partial(self._forget_unshared, last_place))
 
     def close(self) -> None:
         self.core.driver.post(self._forget_all)
@@ -81,14 +104,19 @@ class Requests:
 
     # These run between two steps, since another thread may be stepping.
 
-    def _note_keys(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._recent_keys.update(sequence.block_keys)
+    def _note_users(self, sequences: list[Sequence], places: list[str]) -> None:
+        for sequence, place in zip(sequences, places, strict=True):
+            for key in sequence.block_keys:
+                self._users.setdefault(key, set()).add(place)
 
-    def _forget_older(self) -> None:
-        self.core.driver.stepper.forget_blocks(self._older_keys - self._recent_keys)
-        self._older_keys = self._recent_keys
-        self._recent_keys = set()
+    def _forget_unshared(self, last_place: str) -> None:
+        shared = set()
+        for key, places in self._users.items():
+            if len(places) > 1 or key in self._kept or last_place in places:
+                shared.add(key)
+        self.core.driver.stepper.forget_blocks((self._kept | self._users.keys()) - shared)
+        self._kept = shared
+        self._users = {}
 
     def _forget_all(self) -> None:
-        self.core.driver.stepper.forget_blocks(self._older_keys | self._recent_keys)
+        self.core.driver.stepper.forget_blocks(self._kept | self._users.keys())
