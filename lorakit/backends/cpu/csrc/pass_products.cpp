@@ -14,7 +14,7 @@ constexpr Index kTasksForThread = 8;
 constexpr Index kTaskRowUnit = 12;
 constexpr Index kTaskColumnUnit = kWidestTile;
 // Costs count multiply-adds. A task aims at kTaskCost, so that the last one of a phase is a short wait.
-constexpr double kTaskCost = 8e6;
+constexpr double kTaskCost = 16e6;
 constexpr double kLeastSharedCost = 1e5;
 // Fewer rows are rounded so quickly that each task had better do it for itself than wait for another phase.
 constexpr Index kRowsWorthRounding = 4;

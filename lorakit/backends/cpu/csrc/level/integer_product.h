@@ -8,11 +8,13 @@
 namespace lorakit {
 namespace {
 
-// As many rows as have their sums for one panel in registers, beside what widening needs.
-constexpr int kMostStreamedRows = kLanes == 16 ? 6 : kLanes / 2;
-constexpr Index kStreamAheadBytes = 4096;
+// Up to here, widening in registers keeps pace with memory.
+constexpr int kMostStreamedRows = kLanes == 4 ? 2 : 4;
+constexpr Index kStreamAheadBytes = 768;
+// A core keeps more lines on their way from memory if it reads at several places side by side.
+constexpr Index kMostStreams = 8;
 // Panels that go through the runs together, so that a run's inputs serve them all while they are in the cache.
-constexpr Index kStripPanels = 4;
+constexpr Index kStripPanels = kWidestTile / kPanelWidth;
 
 constexpr float kNoBias[kWidestTile] = {};
 
@@ -55,58 +57,87 @@ struct RunMap {
   }
 };
 
+// One run of the panels first, first + spacing, and so on. They take turns, a group at a time.
 template <int Rows, Format format>
-__attribute__((noinline)) void multiply_streamed(const RunMap<format>& map) {
-  const Index panels = panels_for(map.product.columns);
-  for (Index panel = 0; panel < panels; ++panel) {
-    for (Index run = 0; run < map.runs; ++run) {
-      const StoredRun stored = map.stored(panel, run);
+__attribute__((noinline)) void stream_run(const RunMap<format>& map, Index first, Index spacing, Index run) {
+  const Index streams = parts_of(panels_for(map.product.columns) - first, spacing);
+  const Index apart = spacing * map.product.panel_bytes;
+  const StoredRun stored = map.stored(first, run);
+  const InputRun* inputs = map.inputs(run);
+  IntegerTile<Rows, 1> waiting[kMostStreams];
+  for (Index group = 0; group < stored.groups; ++group) {
+    for (Index stream = 0; stream < streams; ++stream) {
+      // Hides that the inputs are the same for each stream, or GCC would copy them all to the stack.
+      asm volatile("" : "+r"(inputs));
       IntegerTile<Rows, 1> tile;
-      tile.template accumulate<format>(map.inputs(run), stored, kStreamAheadBytes);
-      tile.add_to(map.totals(panel, 1, run), map.inputs(run), reinterpret_cast<const float*>(stored.header));
+      tile.copy_from(waiting[stream]);
+      tile.template accumulate<format>(inputs, stored.header + stream * apart, group, kStreamAheadBytes);
+      waiting[stream].copy_from(tile);
     }
+  }
+  for (Index stream = 0; stream < streams; ++stream) {
+    const auto* scales = reinterpret_cast<const float*>(stored.header + stream * apart);
+    waiting[stream].add_to(map.totals(first + stream * spacing, 1, run), inputs, scales);
+  }
+}
+
+// Each stream goes through neighbouring panels, and so through one stretch of memory.
+template <int Rows, Format format>
+void multiply_streamed(const RunMap<format>& map) {
+  const Index panels = panels_for(map.product.columns);
+  const Index spacing = parts_of(panels, kMostStreams);
+  for (Index first = 0; first < spacing; ++first) {
+    for (Index run = 0; run < map.runs; ++run) stream_run<Rows>(map, first, spacing, run);
   }
   if (map.overhangs(panels)) map.write_overhang(panels - 1);
 }
 
-template <Format format, int Rows = kMostStreamedRows>
-void stream(const RunMap<format>& map) {
-  if (map.product.rows == Rows) return multiply_streamed<Rows>(map);
-  if constexpr (Rows > 1) stream<format, Rows - 1>(map);
-}
-
 template <Format format, int Panels>
-LORAKIT_INLINE void widen_slab(const RunMap<format>& map, Index first_panel, Index run, WideSlab<Panels>& slab) {
+LORAKIT_INLINE void widen_slab(const RunMap<format>& map, Index first_panel, Index run, WideSlab<Panels>& slab,
+                               Fetcher<Panels>& fetcher) {
   for (Index panel = 0; panel < Panels; ++panel) {
     const StoredRun stored = map.stored(first_panel + panel, run);
     slab.pairs = stored.groups * kGroupPairs;
     __builtin_memcpy(slab.scales + panel * kPanelWidth, stored.header, kLineBytes);
-    widen_run<format>(
-        stored, [](const char*) {},
-        [&](Index pair, int vector, Shorts weights) { slab.weights[pair][panel * kPanelVectors + vector] = weights; });
+    const auto fetch = [&](const char*) { fetcher.advance(); };
+    const auto keep = [&](Index pair, int vector, Shorts weights) {
+      slab.weights[pair][panel * kPanelVectors + vector] = weights;
+    };
+    for (Index group = 0; group < stored.groups; ++group) widen_group<format>(stored.header, group, fetch, keep);
   }
 }
 
 template <int Rows, int Panels>
 __attribute__((noinline)) void slab_tile(const InputRun* inputs, const WideSlab<Panels>& slab, const Totals& totals,
-                                         Index row, const Fetcher<Panels>& fetcher, Index turn) {
+                                         Index row, Fetcher<Panels>& fetcher) {
+  const Totals own = totals.from_row(row);
+  own.fetch<Rows, Panels>();
   IntegerTile<Rows, Panels> tile;
-  tile.accumulate(inputs + row, slab, {fetcher.next + turn, fetcher.panel_bytes, fetcher.pace});
-  tile.add_to(totals.from_row(row), inputs + row, slab.scales);
+  fetcher.next = tile.accumulate(inputs + row, slab, fetcher).next;
+  tile.add_to(own, inputs + row, slab.scales);
 }
 
-// Each tile asks for its share of the slab at `next`, so that memory stays busy for all of them.
+// Calls body<Rows>() for the count, which is from Least to Most.
+template <int Least, int Most>
+LORAKIT_INLINE void with_rows(Index count, auto body) {
+  if (count == Most) return body.template operator()<Most>();
+  if constexpr (Most > Least) with_rows<Least, Most - 1>(count, body);
+}
+
+// The widening and each tile ask for their share of the slab at `next`, so that memory stays busy throughout.
 template <Format format, int Panels>
 void multiply_slab(const RunMap<format>& map, const RowSplit& split, Index panel, Index run, const char* next) {
+  const Index groups = map.stored(panel, run).groups;
+  const Index fetches = groups * (Panels * kGroupSteps + split.tiles * kGroupPairs / kPairsForFetch);
+  Fetcher<Panels> fetcher{next, map.product.panel_bytes, smaller(kLineBytes, parts_of(map.run_bytes, fetches))};
   WideSlab<Panels> slab;
-  widen_slab(map, panel, run, slab);
+  widen_slab(map, panel, run, slab, fetcher);
   const Totals totals = map.totals(panel, Panels, run);
-  const Index fetches = slab.pairs / kPairsForFetch;
-  const Index pace = smaller(kLineBytes, parts_of(map.run_bytes, split.tiles * fetches));
-  const Fetcher<Panels> fetcher{next, map.product.panel_bytes, pace};
-  for_each_tile<Panels>(split, [&]<int Rows>(Index tile, Index row) {
-    slab_tile<Rows>(map.inputs(run), slab, totals, row, fetcher, tile * fetches * pace);
-  });
+  constexpr int kLeastRows = smaller(kMostStreamedRows + 1, (kTileRows + 1) / 2);
+  for (Index tile = 0, row = 0; tile < split.tiles; row += split.rows_of(tile++)) {
+    with_rows<kLeastRows, kTileRows>(split.rows_of(tile),
+                                     [&]<int Rows>() { slab_tile<Rows>(map.inputs(run), slab, totals, row, fetcher); });
+  }
 }
 
 template <Format format, int Panels>
@@ -121,15 +152,22 @@ void multiply_strip(const RunMap<format>& map, const RowSplit& split, Index firs
   if (map.overhangs(end)) map.write_overhang(end - Panels);
 }
 
+// With the widest slabs, and then with narrower ones for the panels that are left.
+template <Format format, int Panels = kTilePanels[kTileRows]>
+void multiply_strips(const RunMap<format>& map, const RowSplit& split, Index first) {
+  const Index panels = panels_for(map.product.columns);
+  const Index end = panels - (panels - first) % Panels;
+  for (; first < end; first += kStripPanels)
+    multiply_strip<format, Panels>(map, split, first, smaller(end, first + kStripPanels));
+  if constexpr (Panels > 1) multiply_strips<format, Panels / 2>(map, split, end);
+}
+
 template <Format format>
 void multiply_integers_as(const Product& product, float* scratch) {
   const RunMap<format> map{product, scratch};
-  if (product.rows <= kMostStreamedRows) return stream(map);
-  const RowSplit split(product.rows);
-  for_each_width(split, panels_for(product.columns), [&]<int Panels>(Index first, Index end) {
-    for (; first < end; first += kStripPanels)
-      multiply_strip<format, Panels>(map, split, first, smaller(end, first + kStripPanels));
-  });
+  if (product.rows <= kMostStreamedRows)
+    return with_rows<1, kMostStreamedRows>(product.rows, [&]<int Rows>() { multiply_streamed<Rows>(map); });
+  multiply_strips<format>(map, RowSplit(product.rows), 0);
 }
 
 void multiply_integers(const Product& product, float* scratch) {

@@ -16,6 +16,14 @@ struct Totals {
   Totals from_row(Index row) const {
     return {source + row * source_stride, source_stride, target + row * target_stride, target_stride};
   }
+
+  template <int Rows, int Panels>
+  LORAKIT_INLINE void fetch() const {
+    for (int row = 0; row < Rows; ++row) {
+      for (int panel = 0; panel < Panels; ++panel)
+        __builtin_prefetch(target + row * target_stride + panel * kPanelWidth, 1);
+    }
+  }
 };
 
 // One run of some panels, widened once for many rows.
@@ -63,15 +71,25 @@ struct IntegerTile {
     }
   }
 
+  // One vector at a time, or the sums would live in memory.
+  LORAKIT_INLINE void copy_from(const IntegerTile& other) {
+    each([&](int row, int vector) { sums[row][vector] = other.sums[row][vector]; });
+  }
+
   LORAKIT_INLINE void add(const InputRun* inputs, int row, int vector, Index pair, Shorts weights) {
     sums[row][vector] = add_pair_products(sums[row][vector], splat_pair(inputs[row].values + 2 * pair), weights);
   }
 
-  LORAKIT_INLINE void accumulate(const InputRun* inputs, const WideSlab<Panels>& slab, Fetcher<Panels> fetcher) {
+  LORAKIT_INLINE Fetcher<Panels> accumulate(const InputRun* inputs, const WideSlab<Panels>& slab,
+                                            Fetcher<Panels> fetcher) {
     const Index pairs = slab.pairs;
+    // The next tile's inputs follow these, and take a line for each turn of the loop at most.
+    const char* next_inputs = reinterpret_cast<const char*>(inputs + Rows);
     Index first = 0;
     do {
       fetcher.advance();
+      __builtin_prefetch(next_inputs);
+      next_inputs += kLineBytes;
       LORAKIT_UNROLL
       for (Index offset = 0; offset < kPairsForFetch; ++offset) {
         const Index pair = first + offset;
@@ -79,17 +97,18 @@ struct IntegerTile {
       }
       first += kPairsForFetch;
     } while (first < pairs);
+    return fetcher;
   }
 
   // Straight from the stored form, while asking for the memory `distance` bytes on.
   template <Format format>
-  LORAKIT_INLINE void accumulate(const InputRun* inputs, StoredRun run, Index distance) {
+  LORAKIT_INLINE void accumulate(const InputRun* inputs, const char* header, Index group, Index distance) {
     const auto fetch = [distance](const char* step) LORAKIT_INLINE_LAMBDA {
       LORAKIT_UNROLL
       for (Index offset = 0; offset < kStepBytes<format>; offset += kLineBytes)
         __builtin_prefetch(step + distance + offset, 0, 2);
     };
-    widen_run<format>(run, fetch, [&](Index pair, int vector, Shorts weights) LORAKIT_INLINE_LAMBDA {
+    widen_group<format>(header, group, fetch, [&](Index pair, int vector, Shorts weights) LORAKIT_INLINE_LAMBDA {
       LORAKIT_UNROLL
       for (int row = 0; row < Rows; ++row) add(inputs, row, vector, pair, weights);
     });

@@ -56,25 +56,22 @@ struct StoredRun {
   Index groups;
 };
 
-// Calls use(pair, vector, weights) for the whole run, and before_step(address) once for each of its steps.
+// Calls use(pair, vector, weights) for a whole group, and before_step(address) once for each of its steps.
 template <Format format>
-LORAKIT_INLINE void widen_run(StoredRun run, auto before_step, auto use) {
-  const char* step = run.header + kHeaderBytes<format>;
-  for (Index group = 0; group < run.groups; ++group) {
-    Widener<format> wideners[kPanelVectors];
-    LORAKIT_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector)
-      wideners[vector] = {run.header + vector * sizeof(Shorts), group};
-    const Index first = group * kGroupPairs;
+LORAKIT_INLINE void widen_group(const char* header, Index group, auto before_step, auto use) {
+  Widener<format> wideners[kPanelVectors];
+  LORAKIT_UNROLL
+  for (int vector = 0; vector < kPanelVectors; ++vector) wideners[vector] = {header + vector * sizeof(Shorts), group};
+  const char* start = header + kHeaderBytes<format> + group * kGroupBytes<format>;
 #pragma GCC unroll 1
-    for (Index pair = first; pair < first + kGroupSteps; ++pair, step += kStepBytes<format>) {
-      before_step(step);
-      LORAKIT_UNROLL
-      for (int vector = 0; vector < kPanelVectors; ++vector) {
-        wideners[vector].widen(step + vector * sizeof(Shorts), [&](int index, Shorts weights) LORAKIT_INLINE_LAMBDA {
-          use(pair + index * kGroupSteps, vector, weights);
-        });
-      }
+  for (Index step = 0; step < kGroupSteps; ++step) {
+    const char* lines = start + step * kStepBytes<format>;
+    before_step(lines);
+    LORAKIT_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      wideners[vector].widen(lines + vector * sizeof(Shorts), [&](int index, Shorts weights) LORAKIT_INLINE_LAMBDA {
+        use(group * kGroupPairs + index * kGroupSteps + step, vector, weights);
+      });
     }
   }
 }
