@@ -22,7 +22,7 @@ chat: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
 
-# The kernel tests under AddressSanitizer, with the AVX-512 levels built so that any x86-64 can run them.
+# The kernel tests under AddressSanitizer, with the AVX-512 level also built so that any x86-64 can run it.
 test-sanitized: $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \
 		-Cbuild-dir=build/sanitized-objects -Ccmake.build-type=None -Cinstall.strip=false \

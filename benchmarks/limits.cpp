@@ -7,11 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#if defined(__AVX512BF16__)
-#include <immintrin.h>
-#endif
-
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16;
 #elif defined(__AVX__)
 constexpr int kLanes = 8;
@@ -21,17 +17,26 @@ constexpr int kLanes = 4;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 
 // Enough chains of sums to hide the instruction's latency, and few enough to stay in registers.
-#if defined(__AVX512BF16__)
-constexpr long kChains = 24, kProductsInLane = 2;
+#if defined(__AVX2__)
+constexpr long kChains = 12, kProductsInLane = 2;
+// Pairs of int16, in assembly so that the compiler cannot multiply just once.
 inline Floats multiply_add(Floats sum, Floats factor) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)factor, (__m512bh)factor);
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpwssd %1, %1, %0" : "+v"(sum) : "v"(factor));
+#elif defined(__AVXVNNI__)
+  asm volatile("%{vex%} vpdpwssd %1, %1, %0" : "+x"(sum) : "x"(factor));
+#else
+  Floats products;
+  asm volatile("vpmaddwd %2, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(factor));
+#endif
+  return sum;
 }
 #else
 constexpr long kChains = 12, kProductsInLane = 1;
 inline Floats multiply_add(Floats sum, Floats factor) { return sum * factor + factor; }
 #endif
 
-constexpr long kBytes = 1L << 30, kStreams = 4, kRounds = 20'000'000;
+constexpr long kBytes = 1L << 30, kStreams = 8, kRounds = 20'000'000;
 volatile float sink;
 
 // Several streams for each thread, with or without prefetching: whichever this processor likes best counts.
@@ -41,7 +46,7 @@ void read_share(const char* memory) {
   const char* start = memory + omp_get_thread_num() * kStreams * share;
   Floats sums[kStreams] = {};
   for (long offset = 0; offset < share; offset += 64) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (long stream = 0; stream < kStreams; ++stream) {
       if (prefetch) __builtin_prefetch(start + stream * share + offset + 1024);
       sums[stream] += *reinterpret_cast<const Floats*>(start + stream * share + offset);

@@ -1,7 +1,7 @@
 """Each workload of the race as a share of this machine's limits, split into kernels, Python and HTTP.
 
 A step's limit is the longer of two times: reading its weights and KV cache once, and its multiplications at the
-peak, which is that of bfloat16 pairs with AVX-512 BF16, and else of float32. Needs a C++ compiler with OpenMP.
+peak, which is that of int16 with AVX2 or AVX-512, and else of float32. Needs a C++ compiler with OpenMP.
 """
 
 import argparse

@@ -48,6 +48,40 @@ def test_the_unrounded_base_is_found_from_another_working_folder(make_engine, mo
     assert tiny.distance(engine.generate(tiny.TEXT, adapter="it", **tiny.SCORED), tiny.oracle(model, adapter)) < 0.3
 
 
+def plant_outliers(tensors):
+    """Makes some activations huge and their weights tiny, which in float32 changes nothing. And one weight huge."""
+    for key, tensor in tensors.items():
+        if key.endswith("post_attention_layernorm.weight"):
+            tensor[[3, 40]] *= 2.0**14
+        if key.endswith(("gate_proj.weight", "up_proj.weight")):
+            tensor[:, [3, 40]] /= 2.0**14
+        if key.endswith("up_proj.weight"):
+            tensor[7] *= 2.0**12
+        if key.endswith("down_proj.weight"):
+            tensor[:, 7] /= 2.0**12
+    tensors["model.layers.0.mlp.down_proj.weight"][5, 9] = 100
+    return tensors
+
+
+def test_outliers_cost_the_default_rounding_no_accuracy(make_engine, tmp_path):
+    model = tiny.make_model(tmp_path, dtype=torch.bfloat16)
+    tiny.edit_tensors(model / "model.safetensors", plant_outliers)
+    completion = make_engine(model, dtype="bfloat16").generate(tiny.TEXT, **tiny.SCORED)
+    assert tiny.distance(completion, tiny.oracle(model)) < 0.02
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_rounding_lets_a_request_that_overflows_fail_alone(make_engine, model, tmp_path, quantize):
+    adapter = tiny.make_adapter(model, tmp_path)
+    path = adapter / "adapter_model.safetensors"
+    tiny.edit_tensors(path, lambda tensors: {key: tensor * 1e30 for key, tensor in tensors.items()})
+    engine = make_engine(dtype="bfloat16", quantize=quantize, adapters={"huge": adapter})
+    alone = engine.generate("Hello", **tiny.SCORED)
+    good, bad = engine.generate([Request("Hello"), Request(tiny.TEXT, adapter="huge")], **tiny.SCORED)
+    assert tiny.essence(good) == tiny.essence(alone)
+    assert "NaN" in bad.error
+
+
 @pytest.mark.parametrize("change", ["none", "deleted", "replaced"])
 def test_the_default_rounding_needs_no_file_to_stay_right(make_engine, tmp_path, change):
     model = tiny.make_model(tmp_path / "model", dtype=torch.bfloat16)
@@ -63,8 +97,9 @@ def test_the_default_rounding_needs_no_file_to_stay_right(make_engine, tmp_path,
     for adapter, oracle in oracles.items():
         engine.load_adapter(adapter.name, adapter)
         assert tiny.distance(engine.generate(tiny.TEXT, adapter=adapter.name, **tiny.SCORED), oracle) < 0.05
-    if change == "none":
-        assert not any("changed base weights" in adapter.kinds for adapter in engine.adapters)
+    engine.unload_adapter("dora")
+    table_bytes = oracles[tables].get_output_embeddings().weight.numel() * torch.bfloat16.itemsize
+    assert (engine.stats()["adapter_bytes"] < table_bytes) == (change == "none")
 
 
 @pytest.mark.parametrize(
