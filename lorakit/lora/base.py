@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from lorakit.base.hub import ModelIdentity
+from lorakit.lora.fingerprint import Fingerprint
 from lorakit.lora.tasks.capabilities import Capabilities
 
 # transformers has moved the parts of vision models about. These undo every layout that it has had.
@@ -47,6 +48,8 @@ class Target:
     first_row: int = 0  # within a fused projection
     transposed: bool = False  # in files, as GPT-2 has it
     norm_offset: float = 0.0
+    # Of a table as it is stored, or of a projection's first row. It spares a live load from unpacking them.
+    fingerprint: Fingerprint | None = None
 
     def weight(self, first: int, stop: int) -> torch.Tensor:
         assert self.unpack is not None

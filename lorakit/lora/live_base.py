@@ -1,23 +1,20 @@
 """Finds the weights of a live model's base that are no longer the engine's.
 
 A write through `.data` leaves no mark on a tensor, so only its content can tell. Comparing that with the engine's
-packed copy is slow, so a weight that was found equal is remembered by a hash, which takes one pass over its memory.
+packed copy is slow, so it is done only when a hash matches neither the base's file nor what was last found equal.
 """
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
-import numpy as np
 import torch
-import xxhash
 
 from lorakit.lora.base import Base, Target
+from lorakit.lora.fingerprint import Fingerprint, in_parts, is_rounded_from
 from lorakit.lora.keys import PEFT_PREFIX
 from lorakit.lora.targeting import without_wrappers
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# Few enough to stay in the processor's cache between unpacking and comparing.
-_ELEMENTS_AT_ONCE = 2**18
 _ROUNDING = {"rtol": 2**-7, "atol": 2**-23}
 
 
@@ -26,7 +23,7 @@ class BaseChanges:
 
     def __init__(self, base: Base) -> None:
         self._base = base
-        self._equal: dict[tuple[str, str], bytes] = {}  # by module and role, the hash of what was last found equal
+        self._equal: dict[tuple[str, str], Fingerprint] = {}  # by module and role, of what was last found equal
 
     def find(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Which of the base's entries in a live model's state dict have changed.
@@ -37,7 +34,7 @@ class BaseChanges:
         modules = self._base.modules
         changed = {}
         tables = {}
-        hashes: dict[int, bytes] = {}  # tied tables are read once
+        equal_tables: dict[int, Fingerprint] = {}  # tied tables are read once
         for key, name, role in self._base_weights(state):
             tensor = state[key]
             is_table = role == "weight" and name in (modules.embedding, modules.head)
@@ -45,7 +42,7 @@ class BaseChanges:
                 tensor = tables[key] = gathered(tensor)
             elif not _is_plain(tensor):
                 continue  # quantised, sharded or offloaded
-            if self._has_changed(name, role, tensor, is_table, hashes):
+            if self._has_changed(name, role, tensor, is_table, equal_tables):
                 changed[key] = tensor
         # One table alone would be taken for both, if the engine's base ties them.
         return changed | tables if changed.keys() & tables.keys() else changed
@@ -58,7 +55,7 @@ class BaseChanges:
                 yield key, name, role
 
     def _has_changed(
-        self, name: str, role: str, tensor: torch.Tensor, is_table: bool, hashes: dict[int, bytes]
+        self, name: str, role: str, tensor: torch.Tensor, is_table: bool, equal_tables: dict[int, Fingerprint]
     ) -> bool:
         target = self._base.modules.targets[name]
         if target.kind == "fixed" and role == "weight":
@@ -72,36 +69,38 @@ class BaseChanges:
             values = values.T
         if values.ndim == 2 and not (is_table or tensor.requires_grad or tensor._version):
             values = values[:1]
-        fingerprint = hashes.get(id(tensor)) or _hash(values)
+        fingerprint = equal_tables.get(id(tensor)) or Fingerprint.of(values)
         is_known = self._equal.get((name, role)) == fingerprint
-        is_twin_of_equal = self._base.modules.tied and id(tensor) in hashes
+        is_twin_of_equal = self._base.modules.tied and id(tensor) in equal_tables
         if not (is_known or is_twin_of_equal or self._equals_base(values, target, role)):
             return True
         self._equal[name, role] = fingerprint
         if is_table:
-            hashes[id(tensor)] = fingerprint
+            equal_tables[id(tensor)] = fingerprint
         return False
 
     def _equals_base(self, values: torch.Tensor, target: Target, role: str) -> bool:
         if role == "bias":
-            return target.bias is not None and _is_rounded_from(values.cpu(), target.bias)
+            return target.bias is not None and is_rounded_from(values, target.bias)
         if target.kind == "norm":
-            return _is_rounded_from(values.cpu(), target.weight(0, target.rows))
-        step = max(1, _ELEMENTS_AT_ONCE // target.columns)
-        for first in range(0, len(values), step):
-            rows = values[first : first + step].cpu()
-            if not self._equals_rows(rows, target.weight(first, first + len(rows))):
+            return is_rounded_from(values, target.weight(0, target.rows))
+        if target.fingerprint and target.fingerprint.matches(values):
+            return True
+        first = 0
+        for rows in in_parts(values):
+            if not self._equals_rows(rows.cpu(), target.weight(first, first + len(rows))):
                 return False
+            first += len(rows)
         return True
 
     def _equals_rows(self, rows: torch.Tensor, base_rows: torch.Tensor) -> bool:
         """The trainer and the engine may each have rounded the same file to a type of their own."""
         dtype = self._base.dtype
-        if _is_rounded_from(rows, base_rows):
+        if is_rounded_from(rows, base_rows):
             return True
         if rows.dtype != dtype and rows.dtype.itemsize == dtype.itemsize:
             return torch.allclose(rows.float(), base_rows, **_ROUNDING)
-        return _is_rounded_from(base_rows.to(dtype), rows)
+        return is_rounded_from(base_rows.to(dtype), rows)
 
 
 @lru_cache(maxsize=8192)  # each load has the same keys
@@ -124,18 +123,3 @@ def gathered(tensor: torch.Tensor) -> torch.Tensor:
     """FSDP2 leaves each rank a part."""
     gather = getattr(tensor, "full_tensor", None)
     return gather() if gather else tensor
-
-
-def _is_rounded_from(values: torch.Tensor, original: torch.Tensor) -> bool:
-    # numpy compares several times as fast as torch.equal.
-    return bool((_bytes_of(values) == _bytes_of(original.to(values.dtype))).all())
-
-
-def _bytes_of(values: torch.Tensor) -> np.ndarray:
-    return values.contiguous().view(-1).view(torch.uint8).numpy()
-
-
-def _hash(values: torch.Tensor) -> bytes:
-    digest = xxhash.xxh3_128(repr((values.dtype, values.shape)).encode())
-    digest.update(_bytes_of(values.cpu()).data)
-    return digest.digest()

@@ -18,6 +18,7 @@ from lorakit.backends.protocol import (
     Quantizing,
 )
 from lorakit.lora.base import Modules, Target, rows_of
+from lorakit.lora.fingerprint import Fingerprint
 from lorakit.models.checkpoint import Checkpoint
 
 EMBEDDING = "model.embed_tokens"
@@ -93,14 +94,17 @@ class Packer:
 
         read_table = self._row_reader(embedding, EMBEDDING)
         read_head = read_table if shares_table else self._row_reader(head, HEAD)
+        table_print = Fingerprint.of(table)
+        head_print = table_print if shares_table else Fingerprint.of(stored_head)
         self.targets[EMBEDDING] = Target(
             "embedding",
             embedding.site,
             input_tokens,
             hidden_size,
             read_table,
+            fingerprint=table_print,
         )
-        self.targets[HEAD] = Target("linear", head.site, output_tokens, hidden_size, read_head)
+        self.targets[HEAD] = Target("linear", head.site, output_tokens, hidden_size, read_head, fingerprint=head_print)
         return embedding, head
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Packed:
@@ -115,7 +119,7 @@ class Packer:
         packed = Packed(self._pack_matrix(weights, bias), next(self._sites))
 
         first_row = 0
-        for module, size in outputs.items():
+        for (module, size), weight in zip(outputs.items(), weights, strict=True):
             read_rows = self._row_reader(packed, module, first_row)
             self.targets[module] = Target(
                 "linear",
@@ -125,6 +129,7 @@ class Packer:
                 read_rows,
                 biases.get(module),
                 first_row,
+                fingerprint=Fingerprint.of(weight[:1]),
             )
             first_row += size
         return packed
