@@ -53,19 +53,24 @@ class Meter:
         self._layers, self._head = self._layers - last, hidden * config["vocab_size"] + last
         self.batches: list[Batch] = []
         self.kernel_seconds = 0.0
-        logits, read = Decoder.logits, _core.Pass.read
+        self._queued = 0.0
+        logits = Decoder.logits
+        compute = _core.Pass.compute
 
         def counted(decoder, ops, batch):
             self.batches.append(batch)
-            return logits(decoder, ops, batch)
+            rows = logits(decoder, ops, batch)
+            self._queued = time.perf_counter()
+            return rows
 
-        def timed(ops, rows):
-            started = time.perf_counter()
-            values = read(ops, rows)
-            self.kernel_seconds += time.perf_counter() - started
-            return values
+        def timed(ops, queue):
+            """Queueing counts as Python's time, although the other threads compute meanwhile."""
+            rows = compute(ops, queue)
+            self.kernel_seconds += time.perf_counter() - self._queued
+            return rows
 
-        Decoder.logits, _core.Pass.read = counted, timed
+        Decoder.logits = counted
+        _core.Pass.compute = timed
 
     def work(self, batch: Batch) -> tuple[float, float]:
         """The bytes that it must read, and its operations."""
@@ -121,7 +126,7 @@ def main() -> None:
         server = Server(engine.serve(port=0).url, os.getpid(), 0.0, lambda name: {"model": name})
         server(workloads.build("solo", -1).calls, 1)  # warms up
         bandwidth, rate = machine.measure()
-        print(f"# {engine.stats()['cpu_level']}: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
+        print(f"# {engine.stats()['cpu_level']}: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} G operations/s")
         print(f"{'':9}{'seconds':>9}", *(f"{share:>9}" for share in shares))
         for name in arguments.workloads:
             rounds = [one_round(engine, server, meter, machine, name, seed) for seed in range(arguments.rounds)]

@@ -128,7 +128,7 @@ def _draw(scores: Floats, settings: Sampling, seed: int, position: int) -> int:
 
 
 def _tempered(scores: Floats, settings: Sampling) -> Floats:
-    tempered = scores - scores.max()
+    tempered: Floats = scores - scores.max()
     tempered /= max(settings.temperature, LEAST_TEMPERATURE)
     return tempered
 

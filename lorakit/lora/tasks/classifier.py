@@ -68,7 +68,7 @@ class ClassifierHead:
     def logits(self, hidden: np.ndarray) -> np.ndarray:
         # Unlike a matrix product, this has no threads that could change the order of its sums.
         products: np.ndarray = np.einsum("lh,h->l", self.weight, hidden, dtype=np.float64)
-        return (products + self.bias).astype(np.float32)
+        return np.asarray(products + self.bias, np.float32)
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """As transformers' text-classification pipeline computes them."""

@@ -93,7 +93,7 @@ def _try_out(template: ChatTemplate) -> ToolUse:
     with_call = template.try_apply([_QUESTION, probes.call(_ARGUMENTS), probes.message("tool")], _TOOLS)
     if with_call is None:
         return ToolUse(None, True, reads_tools, needs_whole_tools)
-    writes_calls = _ARGUMENTS["probe_text"] in with_call
+    writes_calls = str(_ARGUMENTS["probe_text"]) in with_call
     if writes_calls:
         syntax = _syntax_that_reads(template, with_call)
     else:
