@@ -82,13 +82,14 @@ def _load(core: EngineCore, named: NamedSource, tokenizer: object) -> Candidate:
         source = os.fspath(named.source) if isinstance(named.source, str | os.PathLike) else None
 
     selector = AdapterSelector(registry, core.intake.base, {named.name: version})
+    step = step_of(named.name, folder)
     return replace(
         _candidate(named.name, named.name, selector),
         digest=version.digest,
         source=source,
         folder=folder,
-        run=named.run or (folder.parent.name if folder else ""),
-        step=step_of(named.name, folder),
+        run=named.run or (folder.parent.name if folder and step is not None else ""),
+        step=step,
     )
 
 

@@ -35,6 +35,10 @@ _STEPS_IN_A_CHUNK = 8
 # Writing answers out adds one token to each in a step, so it needs more of them to fill one.
 _STEPS_IN_A_WRITTEN_CHUNK = 32
 _SECONDS_BEFORE_PROGRESS = 2
+_WHOLE_CONVERSATIONS = (
+    "The loss covers the assistant's turns. Without assistant_only_loss, TRL's eval_loss covers "
+    "whole conversations, as loss_on=all does."
+)
 
 
 def evaluate(core: EngineCore, plan: Plan, adapters: object, tokenizer: object = None) -> Report:
@@ -155,6 +159,8 @@ class _Run:
         size = self.plan.options.eval_batch_size
         if size is None:
             logged = {logged_batch_size(candidate.folder) for candidate in candidates} - {None}
+            if logged and self.plan.first.is_conversation and self.plan.options.loss_on != "all":
+                self.notes.append(_WHOLE_CONVERSATIONS)
             size = logged.pop() if len(logged) == 1 else 0
         if size and size < row_count:
             self.notes.append(

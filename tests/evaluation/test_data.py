@@ -160,3 +160,11 @@ def test_bad_objects_and_options():
     ]:
         with pytest.raises(LorakitError, match=cause):
             examples(data, **options)
+
+
+def test_rows_that_outgrow_memory_come_back_whole():
+    rows = [{"prompt": f"{index}" * 100_000, "completion": "Yes"} for index in range(30)]
+    spool = make_plan(rows, None, {}).dataset.rows
+    pairs = list(zip(spool, spool, strict=True))  # two readers at once
+    assert [first.example.prompt for first, _ in pairs] == [row["prompt"] for row in rows]
+    assert all(first == second for first, second in pairs)
