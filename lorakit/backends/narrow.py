@@ -33,6 +33,9 @@ class NarrowWeights(ABC):
     scales: torch.Tensor  # float32 [outputs, groups]
     # From 1 to `inputs`. Published models have 32, 64, 128 or a whole row, but any may come.
     group_size: int
+    # A 16-bit type that each weight is then rounded to, as its library does. Only a backend that
+    # computes in float32 is asked for this: in the others it is lost in their own rounding.
+    rounded_to: torch.dtype | None = None
 
     @property
     def outputs(self) -> int:
@@ -53,7 +56,8 @@ class NarrowWeights(ABC):
     def rows(self, first: int, count: int) -> torch.Tensor:
         """Float32 [count, inputs], with the inputs in the model's own order."""
         chosen = slice(first, first + count)
-        return self._levels(chosen) * self._by_column(self.scales[chosen])
+        weights = self._levels(chosen) * self._by_column(self.scales[chosen])
+        return weights.to(self.rounded_to).float() if self.rounded_to else weights
 
     def slabs(self) -> Iterator[torch.Tensor]:
         """All of its `rows`, a few megabytes at a time."""

@@ -55,6 +55,7 @@ class ModelIdentity:
     hub_id: str | None
     revision: str | None
     folder: Path | None  # where its files are on this machine, if they are
+    quantize: str | None = None  # the option that it is loaded with
 
     @classmethod
     def of(cls, name: str, revision: str | None = None) -> Self:

@@ -108,10 +108,11 @@ class EngineOptions(Settings):
     )
     quantize: str | None = setting(
         None,
-        choice("int8"),
-        "int8 holds the base model in 8 bits, on a CPU. It changes answers slightly.",
+        choice("int8", "nf4"),
+        "Round the base model as it loads. nf4 gives the 4-bit base that QLoRA trains on. "
+        "int8 holds it in 8 bits, on a CPU, and changes answers slightly.",
         shown="off",
-        page="models.md",
+        page="quantization.md",
     )
     prefix_caching: bool = setting(
         True,

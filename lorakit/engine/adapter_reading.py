@@ -1,5 +1,7 @@
 """Builds the reader of a model's adapters."""
 
+from dataclasses import replace
+
 from lorakit.base.hooks import Hooks
 from lorakit.base.hub import ModelIdentity
 from lorakit.base.options import EngineOptions
@@ -14,7 +16,7 @@ from lorakit.text.loading import TokenizerReader
 def make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionReader:
     backend = model.decoder.backend
     limit = options.adapter_memory or sizes.default_adapter_bytes(model.decoder)
-    identity = ModelIdentity.of(model.name, options.revision)
+    identity = replace(ModelIdentity.of(model.name, options.revision), quantize=options.quantize)
     return VersionReader(
         backend=backend,
         base=Base(identity, model.config.model_type, model.modules, backend.dtype, model.capabilities),

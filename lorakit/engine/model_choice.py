@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from lorakit.base.errors import ModelError, OptionError, warn
-from lorakit.base.hub import Repository, is_path
+from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.base.names import default_name
 from lorakit.base.options import DEFAULT_MODEL, EngineOptions, Source
+from lorakit.lora import quantization
 from lorakit.lora.checkpoints import holds_adapter
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig
 from lorakit.lora.source import is_run_without_checkpoint, open_source
@@ -30,7 +31,17 @@ def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source,
     model = _implied_model(configs)
     if options.revision is None and not is_path(model):
         options = replace(options, revision=_implied_revision(configs))
+    if options.quantize is None:
+        options = replace(options, quantize=implied_quantize(configs, model, options.revision))
     return model, options, default_adapter
+
+
+def implied_quantize(configs: list[AdapterConfig], model: str, revision: str | None) -> str | None:
+    """Where every adapter is known to have been trained on this model after bitsandbytes quantised it."""
+    is_qlora = all(config.base_quantization == quantization.NF4 for config in configs)
+    if is_qlora and not quantization.name_of_files(ModelIdentity.of(model, revision)):
+        return quantization.NF4
+    return None
 
 
 def _is_adapter(source: Source, options: EngineOptions) -> bool:

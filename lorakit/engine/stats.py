@@ -31,6 +31,7 @@ def gather_stats(
         "threads": getattr(backend, "threads", None),
         "device": str(backend.device),
         "dtype": str(backend.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
         "max_model_len": limits.lengths.context,
         "requests_running": len(scheduler.running),
         "requests_waiting": len(scheduler.waiting),

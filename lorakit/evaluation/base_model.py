@@ -27,7 +27,7 @@ def choose_base(
     base, implied, given_as_model = choose_model(model, replace(options, adapters=sources))
     if given_as_model:
         adapters = [Named(given_as_model, implied.adapters[given_as_model]), *adapters]
-    options = replace(options, revision=implied.revision, adapter_dir=None)
+    options = replace(options, revision=implied.revision, quantize=implied.quantize, adapter_dir=None)
     if _can_afford_float32(base, options):
         options = replace(options, dtype="float32")
     return base, options, adapters

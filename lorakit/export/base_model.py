@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from lorakit.base.errors import AdapterError, Detail, ModelError, first_line, warn
 from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.export.shards import StoredTensor, list_tensors, row_slices
+from lorakit.lora import quantization
 from lorakit.lora.base import Base, Modules, Target, plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.tasks.capabilities import Capabilities
@@ -22,6 +23,7 @@ from lorakit.models.capabilities import read_model_capabilities, with_decoder_pr
 from lorakit.models.checkpoint import Checkpoint, weight_files
 from lorakit.models.config import read_config
 from lorakit.models.foreign.hooks import is_embedding, is_linear, is_norm
+from lorakit.models.formats import name_full_model
 from lorakit.text.loading import TokenizerReader, load_chat_tokenizer
 from lorakit.text.tokenizer import ChatTokenizer
 
@@ -61,6 +63,7 @@ class BaseModel:
     @cached_property
     def shards(self) -> list[dict[str, StoredTensor]]:
         """Each file's tensors, by the name of the parameter that transformers would load them into."""
+        self._refuse_quantized()
         transforms = get_model_conversion_mapping(self.skeleton)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         parameters = self.skeleton.state_dict()
@@ -108,6 +111,7 @@ class BaseModel:
 
     def with_weights(self) -> Base:
         """The outline, with what only the weights show."""
+        self._refuse_quantized()
         base = self.outline()
         checkpoint = Checkpoint(self.repository, plain_name if self.has_vision else with_decoder_prefix)
         capabilities = read_model_capabilities(self.repository, self.config, checkpoint)
@@ -140,6 +144,16 @@ class BaseModel:
         """A tied head is usually left out of the files."""
         modules = self.outline().modules
         return {f"{modules.head}.weight": f"{modules.embedding}.weight"} if modules.tied else {}
+
+    def _refuse_quantized(self) -> None:
+        kind = quantization.name_in(self.config.to_dict())
+        if kind:
+            raise ModelError(
+                self.repository.label,
+                f" is quantised ({kind}), and this needs a base's full weights. Give ",
+                *name_full_model(self.repository),
+                " with --model, where the adapter will answer somewhat otherwise. Or serve it as it is.",
+            )
 
     def _has_own_head(self, modules: Modules) -> bool:
         """Like transformers, trust a stored head that differs over a config that says it is tied."""

@@ -50,6 +50,7 @@ class Target:
     norm_offset: float = 0.0
     # Of a table as it is stored, or of a projection's first row. It spares a live load from unpacking them.
     fingerprint: Fingerprint | None = None
+    is_quantized: bool = False  # in its checkpoint, or as QLoRA does it
 
     def weight(self, first: int, stop: int) -> torch.Tensor:
         assert self.unpack is not None

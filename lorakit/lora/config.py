@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError
 from lorakit.base.events import TaskName
+from lorakit.lora.quantization import NF4
 from lorakit.lora.targeting import Pattern, Targeting, without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
@@ -90,6 +91,8 @@ class AdapterConfig:
     task: TaskName | None  # None if the config has no task_type
     base_name: str | None
     base_revision: str | None
+    # How the base was quantised in training, by the names of `quantization.py`. None if nothing says.
+    base_quantization: str | None
     rank: int
     alpha: float
     rank_stabilised: bool
@@ -141,6 +144,7 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
         task=_TASKS.get(fields.get("task_type") or ""),
         base_name=_optional_text(fields, "base_model_name_or_path"),
         base_revision=None if revision == _NOTE_AS_REVISION else revision,
+        base_quantization=NF4 if _is_noted_as_qlora(fields) else None,
         rank=_rank("r", fields.get("r")),
         alpha=_alpha("lora_alpha", fields.get("lora_alpha")),
         rank_stabilised=_flag(fields, "use_rslora"),
@@ -156,6 +160,10 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
         invocation=_token_ids("alora_invocation_tokens", fields.get("alora_invocation_tokens")),
         training_extras=tuple(word for word in _TRAINING_ONLY_VARIANTS if fields.get(f"{word}_config") is not None),
     )
+
+
+def _is_noted_as_qlora(fields: Mapping[str, Any]) -> bool:
+    return fields.get("unsloth_training_method") == "qlora" or fields.get("unsloth_load_in_4bit") is True
 
 
 def _refuse_unsupported_variants(fields: Mapping[str, Any]) -> None:

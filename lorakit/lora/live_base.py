@@ -60,6 +60,8 @@ class BaseChanges:
         target = self._base.modules.targets[name]
         if target.kind == "fixed" and role == "weight":
             return tensor.requires_grad  # the engine keeps no copy to compare with
+        if target.is_quantized and role == "weight" and not tensor.requires_grad:
+            return False  # a full model differs in every row, and gets a warning for that
         if tensor.shape != _shape_of(target, role):
             # Only the tables can be resized. Any other matrix is packed, as bitsandbytes may do in any type.
             return is_table or role == "bias"

@@ -18,6 +18,7 @@ from lorakit.lora.files import Shapes, Tensors
 from lorakit.lora.folder_state import FolderState, text_files_in
 from lorakit.lora.links import check_links
 from lorakit.lora.live import LiveAdapter, is_live
+from lorakit.lora.quantization import name_of_live
 from lorakit.text.loading import TEXT_FILES
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -41,6 +42,8 @@ class AdapterSource:
     def config(self, allow_unknown_fields: bool = False) -> AdapterConfig:
         with errors_about(self.config_path or self.label):
             config = parse_config(self.fields, allow_unknown_fields)
+        if self.live:
+            config = replace(config, base_quantization=name_of_live(self.live.model))
         return replace(config, targeting=None) if self.live or self.from_mlx else config
 
     def tensors(self, tied_head: str | None = None) -> Tensors:

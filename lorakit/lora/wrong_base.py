@@ -8,11 +8,12 @@ import torch
 
 from lorakit.base.errors import AdapterError, LorakitWarning
 from lorakit.base.hub import ModelIdentity, hub_id_of
+from lorakit.lora import quantization
 from lorakit.lora.base import plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import FileStamp, Tensors, read_corners, stamp
+from lorakit.lora.quantization import FULL, NF4, UNKNOWN
 
-_QUANTISED_SUFFIX = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8)\b.*$")
 _PRECISION_SUFFIX = re.compile(r"-(fp16|bf16)\b.*$")
 # A copy that was saved in bfloat16 or float16 is still the same model.
 _ROUNDING = {"rtol": 2**-7, "atol": 2**-23}
@@ -27,20 +28,54 @@ def describe_wrong_base(config: AdapterConfig, served: ModelIdentity) -> str | N
 
     Weights decide where both models are on this machine, and names otherwise. Nothing is downloaded.
     """
-    if not config.base_name:
+    trained = ModelIdentity.of(config.base_name, config.base_revision) if config.base_name else None
+    other_model = _describe_other_model(config, trained, served) if trained else None
+    other_rounding = _describe_other_rounding(config, trained, served)
+    return " ".join(filter(None, [other_model, other_rounding])) or None
+
+
+def _describe_other_rounding(config: AdapterConfig, trained: ModelIdentity | None, served: ModelIdentity) -> str | None:
+    """PEFT does not record a base that was quantised as it loaded, so a full base's name proves nothing."""
+    in_named_files = quantization.name_of_files(trained) if trained else None
+    in_served_files = quantization.name_of_files(served)
+    wanted = in_named_files or config.base_quantization
+    given = in_served_files or (NF4 if served.quantize == NF4 else FULL)
+    if wanted is None:
+        if trained is None or in_served_files is None or not (trained.folder or _has_owner(trained.hub_id)):
+            return None
+        return (
+            f"It names the full model {trained.name} as its base, and {served.name} is quantised. "
+            "That is right only if it was trained on the same quantised weights."
+        )
+    if wanted == given or (UNKNOWN in (wanted, given) and in_served_files and wanted != FULL):
         return None
-    trained = ModelIdentity.of(config.base_name, config.base_revision)
+    if wanted == FULL:
+        return f"It was trained on the full weights, and the engine's base is quantised ({given})."
+    if trained and in_named_files:
+        cure = "Open the engine on that base"
+        if wanted == NF4:
+            cure += ", or on its full model with quantize='nf4' (--quantize nf4)"
+        return f"It was trained on {trained.name}, which is quantised, not on {served.name}. {cure}."
+    difference = f"It was trained on a quantised base ({wanted}), and the engine's is {given}."
+    if wanted == NF4:
+        return f"{difference} Open the engine on the full model with quantize='nf4' (--quantize nf4)."
+    return (
+        f"{difference} Save that base with save_pretrained before it has an adapter, and open the engine on "
+        "the folder. Or train on NF4 with bnb_4bit_use_double_quant=True, and give quantize='nf4'."
+    )
+
+
+def _describe_other_model(config: AdapterConfig, trained: ModelIdentity, served: ModelIdentity) -> str | None:
     is_same_id = trained.hub_id is not None and trained.hub_id == served.hub_id
     if is_same_id and not config.base_revision:
         return None
 
-    same_weights = _have_same_weights(trained.folder, served.folder)
+    is_rounded_alike = quantization.name_of_files(trained) == quantization.name_of_files(served)
+    same_weights = _have_same_weights(trained.folder, served.folder, is_rounded_alike)
     if same_weights:
         return None
     if is_same_id:
         return _describe_revision(trained, served)
-    if _is_quantised(trained) and not _is_quantised(served):
-        return f"It was trained on {trained.name}, which is quantised, not on {served.name}."
     if same_weights is False:
         return f"It was trained on {trained.name}, not on {served.name}, whose weights differ."
     if _has_owner(trained.hub_id) and _spellings(trained).isdisjoint(_spellings(served)):
@@ -72,13 +107,9 @@ def _has_owner(hub_id: str | None) -> bool:
     return hub_id is not None and "/" in hub_id
 
 
-def _is_quantised(model: ModelIdentity) -> bool:
-    return _QUANTISED_SUFFIX.search(Path(model.hub_id or model.name).name.lower()) is not None
-
-
 def _model_name(source: str) -> str:
     name = Path(source).name.lower()
-    return _PRECISION_SUFFIX.sub("", _QUANTISED_SUFFIX.sub("", name))
+    return _PRECISION_SUFFIX.sub("", quantization.SUFFIX.sub("", name))
 
 
 def _spellings(model: ModelIdentity) -> set[str]:
@@ -92,13 +123,13 @@ def _spellings(model: ModelIdentity) -> set[str]:
     return spellings
 
 
-def _have_same_weights(first: Path | None, second: Path | None) -> bool | None:
+def _have_same_weights(first: Path | None, second: Path | None, is_rounded_alike: bool) -> bool | None:
     """Judged by a corner of each tensor, which merging or further training would change. None if it cannot be told."""
     if first is None or second is None:
         return None
     if first == second:
         return True
-    return _have_same_corners(_weight_files(first), _weight_files(second))
+    return _have_same_corners(_weight_files(first), _weight_files(second), is_rounded_alike)
 
 
 # With their stamps, so that a model which is saved again is compared again.
@@ -114,7 +145,7 @@ def _weight_files(folder: Path) -> _WeightFiles:
 
 
 @lru_cache(maxsize=64)  # the adapters of a folder mostly name one base
-def _have_same_corners(first: _WeightFiles, second: _WeightFiles) -> bool | None:
+def _have_same_corners(first: _WeightFiles, second: _WeightFiles, is_rounded_alike: bool) -> bool | None:
     if not first or not second:
         return None
     try:
@@ -123,9 +154,16 @@ def _have_same_corners(first: _WeightFiles, second: _WeightFiles) -> bool | None
     except AdapterError:
         return None
     shared = ours.keys() & theirs.keys()
+    if not is_rounded_alike:
+        shared = {key for key in shared if _is_never_quantised(key)}
     if not shared:
         return None
     return all(_are_close(ours[key], theirs[key]) for key in shared)
+
+
+def _is_never_quantised(key: str) -> bool:
+    """Nor rescaled, as AWQ does with norms."""
+    return key.endswith(("embed_tokens.weight", "wte.weight", "embed_in.weight"))
 
 
 def _corners(files: _WeightFiles) -> Tensors:

@@ -55,7 +55,7 @@ def _read(repository: Repository, config: Any, checkpoint: Checkpoint, architect
 
 def _is_headless(checkpoint: Checkpoint, architecture: str, is_text_model: bool) -> bool:
     """Some embedding models, such as Qwen3's, keep a language model's name in their config."""
-    if f"{HEAD}.weight" in checkpoint:
+    if checkpoint.has_matrix(HEAD):
         return False
     if architecture.endswith("Model") and not architecture.endswith("HeadModel"):
         return True

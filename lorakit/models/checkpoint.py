@@ -2,8 +2,9 @@
 
 import json
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from lorakit.backends.narrow import NarrowWeights
 from lorakit.base.errors import Detail, ModelError, describe_damage, first_line
 from lorakit.base.hub import Repository
 
@@ -19,6 +21,24 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 # By safetensors' names.
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# Where a module's matrix may be: a quantised one has another name in some formats.
+_MATRIX_LEAVES = ("weight", "qweight", "weight_packed")
+
+
+class UnfitCheckpointError(ModelError):
+    """A tensor is missing or wrong. The message names the model and the tensor."""
+
+
+class WeightFormat(ABC):
+    """How a checkpoint's matrices are quantised. The formats are in `formats/`."""
+
+    @abstractmethod
+    def read(self, module: "StoredModule") -> NarrowWeights | None:
+        """None for a module that is left whole."""
+
+    def dtype_in_peft(self, module: "StoredModule") -> torch.dtype:
+        """What the format's library rounds a quantised module's weights to when DoRA asks for them."""
+        return torch.float32
 
 
 @dataclass(frozen=True)
@@ -26,12 +46,19 @@ class _StoredTensor:
     path: Path  # absolute, since rows are read again when the working folder may be another
     key: str
     dtype: str
+    shape: list[int]
 
 
 class Checkpoint:
     """`rename` gives, for a key in the files, the one that the tensor is asked for by."""
 
-    def __init__(self, repository: Repository, rename: Callable[[str], str] = str) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        rename: Callable[[str], str] = str,
+        weight_format: WeightFormat | None = None,
+    ) -> None:
+        self.format = weight_format
         self._label = repository.label
         self._tensors: dict[str, _StoredTensor] = {}
         self._stamps: dict[Path, tuple[int, int] | None] = {}
@@ -42,36 +69,56 @@ class Checkpoint:
             with open_weights(path) as file:
                 for key in file.keys():  # noqa: SIM118
                     header = file.get_slice(key)
-                    stored = _StoredTensor(path.absolute(), key, header.get_dtype())
+                    stored = _StoredTensor(path.absolute(), key, header.get_dtype(), header.get_shape())
                     self._tensors[rename(key)] = stored
-                    elements[stored.dtype] += math.prod(header.get_shape())
+                    if weight_format is None or _is_whole_matrix(stored):
+                        elements[stored.dtype] += math.prod(stored.shape)
         commonest = elements.most_common(1)[0][0] if elements else "F32"
         self.main_dtype = _DTYPES.get(commonest, torch.float32)
 
     def __contains__(self, key: str) -> bool:
         return key in self._tensors
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def has_matrix(self, module: str) -> bool:
+        return any(f"{module}.{leaf}" in self for leaf in _MATRIX_LEAVES)
+
     def shape_of(self, key: str) -> list[int]:
-        stored = self._tensors[key]
-        with open_weights(stored.path) as file:
-            return list(file.get_slice(stored.key).get_shape())
+        return self._find(key).shape
+
+    def dtype_of(self, key: str) -> str:
+        """By safetensors' name."""
+        return self._find(key).dtype
+
+    def name_in_file(self, key: str) -> str:
+        return self._tensors[key].key if key in self else key
 
     def is_renamed(self, key: str) -> bool:
         return key in self and self._tensors[key].key != key
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
+        """A tensor that is not quantised."""
         if key not in self:
-            raise self._error(f"lacks the tensor {key}. Is it a causal language model?")
+            module, _, leaf = key.rpartition(".")
+            if leaf == "weight" and self.has_matrix(module):
+                raise self.error(f"has {module} quantised, {self._why_not_quantised()}.")
+            raise self.error(f"lacks the tensor {key}. Is it a causal language model?")
         stored = self._tensors[key]
         if stored.dtype not in _DTYPES:
-            raise self._error(f"stores {key} as {stored.dtype}, which is not supported.")
+            raise self.error(f"stores {key} as {stored.dtype}, {self._why_not_quantised()}.")
+        if stored.shape != list(shape):
+            raise self.error(
+                f"has {key} of shape {stored.shape}, but its config.json says {list(shape)}.",
+            )
+        return self.read_any(key)
+
+    def read_any(self, key: str) -> torch.Tensor:
+        """Whatever its type and shape."""
+        stored = self._find(key)
         with open_weights(stored.path) as file:
             tensor: torch.Tensor = file.get_tensor(stored.key)
-        if tensor.shape != shape:
-            found = list(tensor.shape)
-            raise self._error(
-                f"has {key} of shape {found}, but its config.json says {list(shape)}.",
-            )
         return tensor
 
     def is_unchanged(self, key: str) -> bool:
@@ -86,8 +133,76 @@ class Checkpoint:
             rows: torch.Tensor = file.get_tensor(stored.key)[first : first + count].clone()
         return rows
 
-    def _error(self, problem: str) -> ModelError:
-        return ModelError(self._label, f" {problem}")
+    def error(self, problem: str) -> ModelError:
+        return UnfitCheckpointError(self._label, f" {problem}")
+
+    def _find(self, key: str) -> _StoredTensor:
+        if key not in self:
+            raise self.error(f"lacks the tensor {key}. Save or download it again.")
+        return self._tensors[key]
+
+    def _why_not_quantised(self) -> str:
+        if self.format is None:
+            return "which is not supported without a quantization_config in its config.json"
+        return "which is not supported for that module, or not by the format that its config.json names"
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    """The tensors of one linear module, by their *leaves*: what follows the module's name."""
+
+    checkpoint: Checkpoint
+    name: str
+    outputs: int
+    inputs: int
+    dtype: torch.dtype  # that the model runs in
+    is_transposed: bool = False  # when it is whole, as GPT-2 has it
+
+    def has_any(self, *leaves: str) -> bool:
+        return any(self._key(leaf) in self.checkpoint for leaf in leaves)
+
+    def is_whole(self) -> bool:
+        """Whether its weight, if it has one, is a matrix of floats."""
+        return not self.has_any("weight") or _is_float_matrix(self.dtype_of("weight"), self.shape_of("weight"))
+
+    def whole(self) -> torch.Tensor:
+        if self.is_transposed:
+            return self.checkpoint.read(self._key("weight"), self.inputs, self.outputs).T
+        return self.checkpoint.read(self._key("weight"), self.outputs, self.inputs)
+
+    def shape_of(self, leaf: str) -> list[int]:
+        return self.checkpoint.shape_of(self._key(leaf))
+
+    def dtype_of(self, leaf: str) -> str:
+        return self.checkpoint.dtype_of(self._key(leaf))
+
+    def read(self, leaf: str, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None) -> torch.Tensor:
+        """A single number may be stored in any shape."""
+        tensor = self.checkpoint.read_any(self._key(leaf))
+        if tensor.dtype not in dtypes:
+            expected = str(dtypes[0]).removeprefix("torch.")
+            raise self.damaged(leaf, f"is {str(tensor.dtype).removeprefix('torch.')}, not {expected}")
+        if shape is None or list(tensor.shape) == list(shape):
+            return tensor
+        if tensor.numel() == math.prod(shape) == 1:
+            return tensor.reshape(tuple(shape))
+        raise self.damaged(leaf, f"has the shape {list(tensor.shape)}, where {list(shape)} is needed")
+
+    def damaged(self, leaf: str, problem: str) -> ModelError:
+        key = self.checkpoint.name_in_file(self._key(leaf))
+        return self.checkpoint.error(f"is damaged, or does not match its config.json: {key} {problem}.")
+
+    def _key(self, leaf: str) -> str:
+        return f"{self.name}.{leaf}"
+
+
+def _is_whole_matrix(stored: _StoredTensor) -> bool:
+    return stored.key.endswith(".weight") and _is_float_matrix(stored.dtype, stored.shape)
+
+
+def _is_float_matrix(dtype: str, shape: list[int]) -> bool:
+    """bitsandbytes may store its codes as one column of floats."""
+    return dtype in _DTYPES and len(shape) == 2 and shape[1] > 1
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -29,8 +29,6 @@ def read_config(repository: Repository) -> Any:
 
 
 def _reason_to_refuse(config: Any) -> str | None:
-    if getattr(config, "quantization_config", None):
-        return "it is quantised (quantization_config). Use the full model, with quantize='int8' if need be"
     is_bidirectional = getattr(config, "use_bidirectional_attention", False)
     if config.is_encoder_decoder or is_bidirectional or getattr(config, "is_causal", True) is False:
         return "it is not a causal language model"

@@ -7,18 +7,21 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lorakit.backends.choice import choose_backend, reference_backend
-from lorakit.backends.protocol import Backend, CacheShape, Quantizing, Rows
+from lorakit.backends.narrow import NarrowPacking
+from lorakit.backends.protocol import Backend, BackendUnavailableError, CacheShape, Quantizing, Rows
 from lorakit.base.batch import Batch
 from lorakit.base.errors import Detail, ModelError, OptionError, first_line, warn
 from lorakit.base.hub import Repository
 from lorakit.base.options import EngineOptions, Source
+from lorakit.lora import quantization
 from lorakit.lora.base import Modules, plain_name
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.models import families, rope
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
-from lorakit.models.checkpoint import Checkpoint
+from lorakit.models.checkpoint import Checkpoint, UnfitCheckpointError, WeightFormat
 from lorakit.models.config import read_config
 from lorakit.models.decoder import Decoder
+from lorakit.models.formats import choose_format
 from lorakit.models.packing import Packer
 from lorakit.text.loading import load_chat_tokenizer
 from lorakit.text.tokenizer import ChatTokenizer
@@ -50,6 +53,7 @@ class Model:
     chat_tokenizer: ChatTokenizer
     lengths: rope.Lengths
     capabilities: Capabilities
+    quantization: str | None  # the option `quantize`, or how the checkpoint is quantised
     vision: "Vision | None" = None
 
     @property
@@ -57,38 +61,43 @@ class Model:
         return self.vision.modules if self.vision else self.decoder.modules
 
 
-def load_model(source: Source, options: EngineOptions) -> Model:
+def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -> Model:
     """The cheap checks come first, so that what cannot run is refused before its download."""
     repository = Repository(source, ModelError, options.revision)
     config = read_config(repository)
+    stored_as = quantization.name_in(config.to_dict())
+    if is_draft and stored_as:
+        options = replace(options, quantize=None)  # which was meant for the model that it drafts for
+    weight_format = choose_format(repository, config, options.quantize)
     text_config = config.get_text_config()
     obstacle = families.obstacle_to_decoder(text_config)
     if obstacle and options.backend in ("cpu", "cuda"):
         raise OptionError(f"backend={options.backend!r} cannot be used: {obstacle}.")
-    if obstacle and options.quantize:
-        raise OptionError(f"quantize cannot be used: {obstacle}.")
+    if obstacle and options.quantize == "int8":
+        raise OptionError(f"quantize='int8' cannot be used: {obstacle}.")
     lengths = _lengths(text_config, options.max_model_len, is_foreign=obstacle is not None)
     chat_tokenizer = load_chat_tokenizer(repository, config)
+    quantized_as = stored_as or options.quantize
 
     decoder: AnyDecoder
     if text_config is not config:
-        decoder, vision, capabilities = _load_with_vision(repository, config, chat_tokenizer, options)
-        return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities, vision)
+        decoder, vision, capabilities = _load_with_vision(repository, config, weight_format, chat_tokenizer, options)
+        return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities, quantized_as, vision)
 
-    checkpoint, capabilities = _open_checkpoint(repository, config, with_decoder_prefix)
+    checkpoint, capabilities = _open_checkpoint(repository, config, with_decoder_prefix, weight_format)
     if obstacle:
         decoder = _load_foreign(repository, config, checkpoint, options)
         warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
     else:
         packer = _make_packer(checkpoint, options)
         decoder = Decoder(families.family_of(config).build(packer), packer)
-    return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities)
+    return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities, quantized_as)
 
 
 def _open_checkpoint(
-    repository: Repository, config: Any, rename: Callable[[str], str]
+    repository: Repository, config: Any, rename: Callable[[str], str], weight_format: WeightFormat | None
 ) -> tuple[Checkpoint, Capabilities]:
-    checkpoint = Checkpoint(repository, rename)
+    checkpoint = Checkpoint(repository, rename, weight_format)
     capabilities = read_model_capabilities(repository, config, checkpoint)
     if "generate" not in capabilities.tasks:
         # No row will reach the language model's head. The embedding stands in for it, at no cost.
@@ -116,17 +125,21 @@ def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
 
 def _make_packer(checkpoint: Checkpoint, options: EngineOptions) -> Packer:
     backend = choose_backend(options, checkpoint.main_dtype)
-    if options.quantize and not isinstance(backend, Quantizing):
+    if checkpoint.format and not isinstance(backend, NarrowPacking):
+        raise BackendUnavailableError(f"the {backend.name} backend has no kernels for quantised weights")
+    int8 = options.quantize == "int8"
+    if int8 and not isinstance(backend, Quantizing):
         raise OptionError(
-            f"quantize needs the compiled CPU backend, and this is the {backend.name} one. Leave it out.",
+            f"quantize='int8' needs the compiled CPU backend, and this is the {backend.name} one. Leave it out.",
             field="quantize",
         )
-    return Packer(checkpoint, backend, int8=bool(options.quantize))
+    return Packer(checkpoint, backend, int8=int8)
 
 
 def _load_with_vision(
     repository: Repository,
     config: Any,
+    weight_format: WeightFormat | None,
     chat_tokenizer: ChatTokenizer,
     options: EngineOptions,
 ) -> tuple[Decoder, "Vision", Capabilities]:
@@ -134,7 +147,7 @@ def _load_with_vision(
     from lorakit.models.vision.vision import Vision, read_family
 
     family = read_family(repository, config, chat_tokenizer.tokenizer, options.max_image_tiles)
-    checkpoint, capabilities = _open_checkpoint(repository, config, plain_name)
+    checkpoint, capabilities = _open_checkpoint(repository, config, plain_name, weight_format)
     text_config = config.get_text_config()
     ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
     text_config.tie_word_embeddings = any(ties)
@@ -146,29 +159,34 @@ def _load_with_vision(
 
 
 def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:
-    # These take seconds to import, which a model on our own decoder should not pay.
-    from transformers import AutoModelForCausalLM
-
+    # It takes seconds to import, which a model on our own decoder should not pay.
     from lorakit.models.foreign.decoder import ForeignDecoder
 
     backend = reference_backend(options, checkpoint.main_dtype)
     try:
         with without_load_report():
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder,
-                config=config,
-                dtype=backend.dtype,
-                attn_implementation="eager",
-                output_loading_info=True,
-            )
-        model, report = loaded
+            model, report = _load_in_transformers(repository, config, checkpoint, backend)
         if report["missing_keys"]:
             missing = min(report["missing_keys"])
             raise ModelError(f"it lacks the tensor {missing}. Is it a causal language model?")
         return ForeignDecoder(model, backend)
+    except UnfitCheckpointError:
+        raise
     except Exception as error:
         cause = Detail(first_line(error))
         raise ModelError(repository.label, " cannot run: ", cause, ".") from error
+
+
+def _load_in_transformers(repository: Repository, config: Any, checkpoint: Checkpoint, backend: Backend) -> Any:
+    """The model, and a report on its keys."""
+    from transformers import AutoModelForCausalLM
+
+    from lorakit.models.formats.in_transformers import load_quantized
+
+    options: dict[str, Any] = {"dtype": backend.dtype, "attn_implementation": "eager"}
+    if checkpoint.format:
+        return load_quantized(AutoModelForCausalLM, repository, config, checkpoint.format, backend.device, **options)
+    return AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, output_loading_info=True, **options)
 
 
 @contextmanager

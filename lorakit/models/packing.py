@@ -1,12 +1,14 @@
 """What layers pack themselves with. It records the adapter sites and caches that they declare."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from lorakit.backends.narrow import NarrowPacking, NarrowWeights, Weights
 from lorakit.backends.protocol import (
     Activation,
     ActivationName,
@@ -19,7 +21,7 @@ from lorakit.backends.protocol import (
 )
 from lorakit.lora.base import Modules, Target, rows_of
 from lorakit.lora.fingerprint import Fingerprint
-from lorakit.models.checkpoint import Checkpoint
+from lorakit.models.checkpoint import Checkpoint, StoredModule
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -79,23 +81,23 @@ class Packer:
         self, input_tokens: int, output_tokens: int, hidden_size: int, tied: bool
     ) -> tuple[Packed, Packed]:
         table = self.checkpoint.read(f"{EMBEDDING}.weight", input_tokens, hidden_size)
-        stored_head = table
-        if f"{HEAD}.weight" in self.checkpoint or not tied:
-            stored_head = self.checkpoint.read(f"{HEAD}.weight", output_tokens, hidden_size)
+        head_module = self._stored_module(HEAD, output_tokens, hidden_size)
+        stored_head: Weights = table
+        if self.checkpoint.has_matrix(HEAD) or not tied:
+            stored_head = self._read_matrix(head_module)
 
         # Like transformers, trust a stored head that differs over a config that says it is tied.
-        shares_table = stored_head is table or torch.equal(stored_head, table)
+        shares_table = stored_head is table or _are_equal(stored_head, table)
         self._is_tied = tied and shares_table
         # A table that is only looked up gains no speed from rounding.
         pack_table = self._pack_matrix if shares_table or self._int8 else self._pack_exactly
         embedding = Packed(pack_table([table]), next(self._sites))
-        matrix = embedding.weights if shares_table else self._pack_matrix([stored_head])
+        table_print = Fingerprint.of(table)
+        del table  # which makes room for the head's packed copy
+        matrix = embedding.weights if shares_table else self._pack_stack([stored_head])
         head = Packed(matrix, next(self._sites))
 
         read_table = self._row_reader(embedding, EMBEDDING)
-        read_head = read_table if shares_table else self._row_reader(head, HEAD)
-        table_print = Fingerprint.of(table)
-        head_print = table_print if shares_table else Fingerprint.of(stored_head)
         self.targets[EMBEDDING] = Target(
             "embedding",
             embedding.site,
@@ -104,34 +106,27 @@ class Packer:
             read_table,
             fingerprint=table_print,
         )
-        self.targets[HEAD] = Target("linear", head.site, output_tokens, hidden_size, read_head, fingerprint=head_print)
+        if shares_table:
+            self.targets[HEAD] = replace(self.targets[EMBEDDING], kind="linear", site=head.site, rows=output_tokens)
+        else:
+            self.targets[HEAD] = self._linear_target(head, head_module, stored_head)
         return embedding, head
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Packed:
         """Modules that read the same input, each with its number of outputs, as one product."""
-        weights = []
+        modules = [self._stored_module(name, size, inputs) for name, size in outputs.items()]
+        parts = [self._read_matrix(module) for module in modules]
         biases = {}
-        for module, size in outputs.items():
-            weights.append(self.checkpoint.read(f"{module}.weight", size, inputs))
-            if has_bias:
-                biases[module] = self.checkpoint.read(f"{module}.bias", size)
+        if has_bias:
+            biases = {name: self.checkpoint.read(f"{name}.bias", size) for name, size in outputs.items()}
         bias = torch.cat(list(biases.values())) if has_bias else None
-        packed = Packed(self._pack_matrix(weights, bias), next(self._sites))
+        packed = Packed(self._pack_stack(parts, bias), next(self._sites))
 
         first_row = 0
-        for (module, size), weight in zip(outputs.items(), weights, strict=True):
-            read_rows = self._row_reader(packed, module, first_row)
-            self.targets[module] = Target(
-                "linear",
-                packed.site,
-                size,
-                inputs,
-                read_rows,
-                biases.get(module),
-                first_row,
-                fingerprint=Fingerprint.of(weight[:1]),
-            )
-            first_row += size
+        for module, part in zip(modules, parts, strict=True):
+            target = self._linear_target(packed, module, part, biases.get(module.name), first_row)
+            self.targets[module.name] = target
+            first_row += module.outputs
         return packed
 
     def norm(self, module: str, size: int, epsilon: float, offset: float = 0.0) -> Packed:
@@ -161,6 +156,47 @@ class Packer:
         self.targets[module] = Target(kind, site, len(weight), 0, unpack, bias)
         return site
 
+    def _stored_module(self, name: str, outputs: int, inputs: int) -> StoredModule:
+        return StoredModule(self.checkpoint, name, outputs, inputs, self.backend.dtype)
+
+    def _read_matrix(self, module: StoredModule) -> Weights:
+        weight_format = self.checkpoint.format
+        narrow = weight_format.read(module) if weight_format else None
+        return module.whole() if narrow is None else narrow
+
+    def _linear_target(
+        self,
+        packed: Packed,
+        module: StoredModule,
+        part: Weights,
+        bias: torch.Tensor | None = None,
+        first_row: int = 0,
+    ) -> Target:
+        fingerprint = None
+        if isinstance(part, NarrowWeights):
+            read_rows = self._narrow_row_reader(packed, module)
+        else:
+            read_rows = self._row_reader(packed, module.name, first_row)
+            fingerprint = Fingerprint.of(part if module.name == HEAD else part[:1])
+        return Target(
+            "linear",
+            packed.site,
+            module.outputs,
+            module.inputs,
+            read_rows,
+            bias,
+            first_row,
+            fingerprint=fingerprint,
+            is_quantized=isinstance(part, NarrowWeights),
+        )
+
+    def _narrow_row_reader(self, packed: Packed, module: StoredModule) -> Callable[[int, int], torch.Tensor]:
+        """Adapters were trained on the quantised weights, as PEFT saw them."""
+        assert self.checkpoint.format is not None
+        dtype = self.checkpoint.format.dtype_in_peft(module)
+        unpack = partial(self.backend.unpack_matrix, packed.weights)
+        return lambda first, count: unpack(first, count).to(dtype).float()
+
     def _row_reader(
         self,
         packed: Packed,
@@ -183,6 +219,15 @@ class Packer:
 
         return read_rows
 
+    def _pack_stack(self, parts: list[Weights], bias: torch.Tensor | None = None) -> Matrix:
+        whole = [part for part in parts if isinstance(part, torch.Tensor)]
+        if len(whole) == len(parts):
+            return self._pack_matrix(whole, bias)
+        assert isinstance(self.backend, NarrowPacking)
+        matrix = self.backend.pack_narrow(parts, bias)
+        self.weight_bytes += matrix.nbytes
+        return matrix
+
     def _pack_matrix(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
         if self._bits is None:
             return self._pack_exactly(parts, bias)
@@ -194,3 +239,7 @@ class Packer:
     def _pack_exactly(self, parts: list[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
         self.weight_bytes += sum(part.numel() for part in parts) * self.backend.dtype.itemsize
         return self.backend.pack_matrix(parts, bias)
+
+
+def _are_equal(head: Weights, table: torch.Tensor) -> bool:
+    return isinstance(head, torch.Tensor) and torch.equal(head, table)

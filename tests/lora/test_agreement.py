@@ -47,7 +47,7 @@ def test_a_disagreement_is_refused_by_name(engine, scratch_adapter, changes, mes
 
 def test_what_peft_passes_over_gives_its_answer(engine, model, scratch_adapter):
     drop_tensors(scratch_adapter, "layers.1.mlp")
-    notes = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True}
+    notes = {"unsloth_training_method": "lora", "unsloth_load_in_4bit": False}
     tiny.edit_json(scratch_adapter / CONFIG, target_modules="all-linear", modules_to_save=["score"], **notes)
     engine.load_adapter("a", scratch_adapter)
     tiny.assert_equals_peft(engine.generate(tiny.TEXT, adapter="a", **tiny.SCORED), model, scratch_adapter)

@@ -59,7 +59,7 @@ def scratch_model(model, tmp_path):
         ({"model_type": "paligemma"}, "The vision models that run are"),
         ({"model_type": "nonsense"}, "nonsense"),
         ({"is_encoder_decoder": True}, "not a causal"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq", "bits": 4}}, "quantised with hqq"),
         ({"rope_parameters": {"rope_type": "linear", "factor": "4"}}, "factor.*positive number"),
         ({"intermediate_size": 100}, r"gate_proj.weight of shape \[101, 72\]"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),

@@ -93,7 +93,12 @@ def verify(
         list[str] | None, typer.Option(help="Use this text, not the built-in ones. Can be repeated.")
     ] = None,
     tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that passes.")] = 1e-3,
-    quantize: Annotated[str | None, typer.Option(help="int8: also report what a quantised base changes.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="nf4: check on QLoRA's 4-bit base. int8: also report what an int8 base changes.")
+    ] = None,
+    full_model: Annotated[
+        str | None, typer.Option(help="The model that a quantised base was made from, to say how far apart they are.")
+    ] = None,
     as_json: AsJson = False,
     allow_unknown_fields: Lenient = False,
 ) -> None:
@@ -101,7 +106,7 @@ def verify(
     from lorakit.cli.adapters.verification import compare_with_peft
 
     try:
-        report = compare_with_peft(_open(source), model, prompt, tolerance, allow_unknown_fields, quantize)
+        report = compare_with_peft(_open(source), model, prompt, tolerance, allow_unknown_fields, quantize, full_model)
     except LorakitError as error:
         if as_json:
             print(json.dumps({"ok": False, "error": str(error)}, indent=2))

@@ -17,6 +17,9 @@ from lorakit.cli.adapters.probe_image import ProbeImage
 from lorakit.lora.conversion import convert
 from lorakit.lora.keys import sort_keys
 from lorakit.lora.source import PICKLE_FILE, WEIGHTS_FILE, AdapterSource
+from lorakit.models.config import read_config
+from lorakit.models.formats import choose_format
+from lorakit.models.formats.in_transformers import load_quantized, widen_for_peft
 from lorakit.models.loading import without_load_report
 from lorakit.results import Completion
 
@@ -52,10 +55,26 @@ def in_peft(
             convert(source, folder, allow_unknown_fields, base.name)
         try:
             with without_load_report():
-                model = repository.open_as(model_class, dtype=torch.float32, attn_implementation="eager", **options)
+                model = _open_base(repository, base, model_class, options)
             yield model, folder
         except Exception as error:
             raise AdapterError(f"lorakit runs this adapter, but PEFT does not: {first_line(error)}.") from error
+
+
+def _open_base(repository: Repository, base: ModelIdentity, model_class: Any, options: dict[str, Any]) -> Any:
+    """A quantised one gets its weights from our importers. The formats' own libraries may be absent, and
+    where they are not, some round activations or compute in 16 bits.
+    """
+    options = options | {"dtype": torch.float32, "attn_implementation": "eager"}
+    config = read_config(repository)
+    weight_format = choose_format(repository, config, base.quantize)
+    if weight_format is None:
+        return repository.open_as(model_class, **options)
+    if "num_labels" in options:
+        config.num_labels = options.pop("num_labels")
+    model, _ = load_quantized(model_class, repository, config, weight_format, torch.device("cpu"), **options)
+    widen_for_peft(model)
+    return model
 
 
 def _peft_reads_it(source: AdapterSource) -> bool:

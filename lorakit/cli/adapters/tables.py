@@ -39,12 +39,15 @@ def print_description(description: Record) -> None:
 def print_verification(report: Record) -> None:
     quantity = _COMPARED[report["task"]]
     say(f"Compared {report['compared']} {quantity} on {report['model']} ({report['backend']} backend, float32).")
+    if report["quantization"]:
+        say(f"The base is quantised ({report['quantization']}). PEFT ran on its weights as lorakit unpacks them.")
     say(f"Largest difference from PEFT:     {report['largest_difference']:.2e} (tolerance {report['tolerance']:g})")
     say(f"Largest distance from the base:   {report['distance_from_base']:.2e}")
     rounded = report.get("quantized")
     if rounded:
+        other = f"the full base, {rounded['full_model']}" if report["quantization"] else "an int8 base"
         sentences = (
-            f"On an {rounded['kind']} base, {quantity} move by {rounded['mean_difference']:.2g} on average and "
+            f"On {other}, {quantity} move by {rounded['mean_difference']:.2g} on average and "
             f"{rounded['largest_difference']:.2g} at most. The adapter itself moves them by "
             f"{rounded['mean_distance_from_base']:.2g} on average."
         )

@@ -1,14 +1,16 @@
 """Runs an adapter in lorakit and in PEFT on the same tokens, and compares what they give."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from lorakit.base.errors import AdapterError
-from lorakit.base.hub import ModelIdentity, is_path
+from lorakit.base.errors import AdapterError, LorakitError, ModelError, OptionError
+from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.base.options import EngineOptions
 from lorakit.base.settings import DefaultLimit, Request
 from lorakit.cli.adapters.peft_oracle import peft_scores
@@ -17,9 +19,13 @@ from lorakit.cli.adapters.task_verification import TaskProbe
 from lorakit.engine.assembly import assemble
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.streams import complete
+from lorakit.engine.model_choice import implied_quantize
+from lorakit.lora import quantization
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.source import AdapterSource
 from lorakit.lora.wrong_base import WrongBaseWarning, describe_wrong_base
+from lorakit.models.config import read_config
+from lorakit.models.formats import choose_format, full_model_of
 from lorakit.results import Completion
 
 # A tuned model is so sure of its own answers that a wrong scale hides there. It shows on unfamiliar text.
@@ -43,22 +49,29 @@ def compare_with_peft(
     tolerance: float,
     allow_unknown_fields: bool,
     quantize: str | None,
+    full_model: str | None = None,
 ) -> dict[str, Any]:
     config = source.config(allow_unknown_fields)
-    model, revision = _choose_base(source, config, model)
     EngineOptions.parse({"quantize": quantize})  # so that a slip is refused before the long part
+    is_implied = model is None
+    model, revision = _choose_base(source, config, model)
+    if is_implied and quantize is None:
+        quantize = implied_quantize([config], model, revision)
+    repository = Repository(model, ModelError, revision)
+    is_quantized = choose_format(repository, read_config(repository), quantize) is not None
+    if full_model and not is_quantized:
+        raise OptionError("--full-model is for a quantised base, and this one is full.")
     open_core = partial(
         _open_core,
-        model,
-        revision=revision,
         adapters={_ADAPTER: source.weights_path},
         dtype="float32",
         max_image_tiles=TILES,
         allow_unknown_fields=allow_unknown_fields,
     )
-    served = ModelIdentity.of(model, revision)
+    served = replace(ModelIdentity.of(model, revision), quantize=quantize if is_quantized else None)
     # Each engine is closed before the next model loads, so that only one float32 copy is in memory.
-    with open_core() as core:
+    with open_core(model, revision=revision, quantize=served.quantize) as core:
+        quantized_as = core.model.quantization
         about = {"model": model, "backend": core.stats()["backend"], "task": core.capabilities(_ADAPTER).main_task}
         if about["task"] == "generate":
             image = ProbeImage(core.model.vision) if core.model.vision else None
@@ -86,24 +99,62 @@ def compare_with_peft(
         "distance_from_base": float(distances.max()),
         "tolerance": tolerance,
         "compared": len(distances),
+        "quantization": quantized_as,
         **about,
     }
-    if quantize:
-        with open_core(quantize=quantize) as core:
-            if about["task"] == "generate":
-                rounded, agreement = _run_again(core, completions, image)
-            else:
-                rounded = probe.in_lorakit(core)
-                agreement = {}
-        changes = (ours - rounded).abs()
-        report["quantized"] = {
-            "kind": quantize,
-            "largest_difference": float(changes.nan_to_num(0.0).max()),
-            "mean_difference": float(changes.nanmean()),
-            "mean_distance_from_base": float(distances.mean()),
-            **agreement,
-        }
+
+    # The other side of the rounding: int8 beside a full base, or the full base beside a quantised one.
+    other: closing[EngineCore] | None
+    if quantize == "int8":
+        other = open_core(model, revision=revision, quantize=quantize)
+    elif quantized_as:
+        full_model = full_model or _find_full_model(config, served)
+        other = _open_full_model(open_core, full_model, served, report)
+    else:
+        other = None
+    if other is None:
+        return report
+    with other as core:
+        if about["task"] == "generate":
+            rounded, agreement = _run_again(core, completions, image)
+        else:
+            rounded = probe.in_lorakit(core)
+            agreement = {}
+    changes = (ours - rounded).abs()
+    report["quantized"] = {
+        "kind": quantized_as or quantize,
+        "full_model": full_model if quantized_as else model,
+        "largest_difference": float(changes.nan_to_num(0.0).max()),
+        "mean_difference": float(changes.nanmean()),
+        "mean_distance_from_base": float(distances.mean()),
+        **agreement,
+    }
     return report
+
+
+def _find_full_model(config: AdapterConfig, served: ModelIdentity) -> str | None:
+    if not quantization.name_of_files(served):
+        return served.name  # which was quantised as it loaded
+    if config.base_name and not quantization.name_of_files(ModelIdentity.of(config.base_name)):
+        return config.base_name
+    return full_model_of(Repository(served.name, ModelError, served.revision))
+
+
+def _open_full_model(
+    open_core: Callable[..., closing[EngineCore]],
+    name: str | None,
+    served: ModelIdentity,
+    report: dict[str, Any],
+) -> closing[EngineCore] | None:
+    """The verdict does not depend on it, so a failure is only one of the report's warnings."""
+    problem = "nothing says which model that is."
+    if name is not None:
+        try:
+            return open_core(name, revision=served.revision if name == served.name else None)
+        except LorakitError as error:
+            problem = str(error)
+    report["warnings"].append(f"The full base was not compared: {problem} Give it with --full-model.")
+    return None
 
 
 def _choose_base(source: AdapterSource, config: AdapterConfig, model: str | None) -> tuple[str, str | None]:

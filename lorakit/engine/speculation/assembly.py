@@ -22,7 +22,7 @@ def load_draft_model(model: Model, options: EngineOptions) -> Model | None:
         return None
     draft_options = replace(options, revision=None, max_model_len=None)
     try:
-        draft_model = load_model(options.speculative, draft_options)
+        draft_model = load_model(options.speculative, draft_options, is_draft=True)
     except ModelError as error:
         raise ModelError('speculative takes "off", "ngram" or a draft model. ', error) from None
     if "generate" not in draft_model.capabilities.tasks:

@@ -15,6 +15,7 @@ from lorakit.base.errors import Detail, ModelError, first_line
 from lorakit.models.families import layer_types
 from lorakit.models.families.base import SLIDING_ATTENTION
 from lorakit.models.foreign.hooks import PassState, attach_hooks
+from lorakit.models.formats.in_transformers import weight_bytes_of
 from lorakit.models.rope import FULL_ATTENTION, NO_ROPE
 
 _ATTENTION_NAME = "lorakit_paged"
@@ -27,7 +28,7 @@ class ForeignDecoder:
 
     def __init__(self, model: Any, backend: ReferenceBackend) -> None:
         self.backend = backend
-        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.weight_bytes = weight_bytes_of(model)
         self._model = model.requires_grad_(False).eval().to(backend.device)
         self._state = PassState(_windows(model.config))
         try:

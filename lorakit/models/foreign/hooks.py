@@ -99,6 +99,8 @@ def _hook(module: Any, site: int, state: PassState, is_head: bool) -> Target:
 
     if is_linear(module):
         module.register_forward_hook(partial(_adapt_linear, state, site, is_head))
+        if hasattr(module, "quantized"):
+            return Target("linear", site, rows, columns, module.quantized.rows_in_peft, bias, is_quantized=True)
         return Target("linear", site, rows, columns, read_rows, bias, transposed=transposed)
     module.register_forward_pre_hook(partial(_hide_added_tokens, state))
     module.register_forward_hook(partial(_adapt_embedding, state, site))

@@ -1,0 +1,88 @@
+"""Names how a base model is quantised, so that two can be compared. Only QLoRA's usual kind is `NF4`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lorakit.base.errors import LorakitError
+from lorakit.base.files import read_json
+from lorakit.base.hub import ModelIdentity
+
+NF4 = "nf4"
+SUFFIX = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|nf4|w[48]a(8|16))\b.*$")
+# Of a model that is not on this machine, whose name does not tell the kind.
+UNKNOWN = "unknown"
+FULL = "full"  # of a live model that is known not to be quantised
+# Unsloth lists the projectors of vision models in every config, even a text model's.
+_USUALLY_WHOLE = ("lm_head", "score", "multi_modal_projector", "merger", "modality_projection")
+
+
+def settings_of(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The quantization_config among the fields of a config.json, wherever it is."""
+    for fields in (config, config.get("text_config")):
+        if not isinstance(fields, Mapping):
+            continue
+        settings = fields.get("quantization_config") or fields.get("compression_config")
+        if isinstance(settings, Mapping) and "quant_method" in settings:
+            return settings
+        if isinstance(fields.get("quantization"), Mapping):
+            return {"quant_method": "mlx"}
+        if settings:
+            return settings if isinstance(settings, Mapping) else {}
+    return None
+
+
+def method_of(settings: Mapping[str, Any]) -> str:
+    method = settings.get("quant_method")
+    if method is None and ("load_in_4bit" in settings or "load_in_8bit" in settings):
+        return "bitsandbytes"
+    # A live model's is an enum.
+    return str(getattr(method, "value", method) or "a method that its config does not name").lower()
+
+
+def name_in(config: Mapping[str, Any]) -> str | None:
+    """From the fields of a config.json. None for a full model."""
+    settings = settings_of(config)
+    if settings is None:
+        return None
+    method = method_of(settings)
+    if method != "bitsandbytes":
+        return method
+    if not (settings.get("load_in_4bit") or settings.get("_load_in_4bit")):
+        return "bitsandbytes int8"
+    kind = str(settings.get("bnb_4bit_quant_type", "fp4"))
+    if not settings.get("bnb_4bit_use_double_quant"):
+        return f"{kind} without double quantisation"
+    skipped = settings.get("llm_int8_skip_modules")
+    if isinstance(skipped, list) and any(name not in _USUALLY_WHOLE for name in skipped):
+        return f"{kind} with modules left whole"
+    return kind
+
+
+def name_of_live(model: Any) -> str:
+    config = getattr(model, "config", None)
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        return FULL
+    fields = settings if isinstance(settings, Mapping) else settings.to_dict()
+    return name_in({"quantization_config": fields}) or FULL
+
+
+def name_from_suffix(model_name: str) -> str | None:
+    found = SUFFIX.search(Path(model_name).name.lower())
+    if found is None:
+        return None
+    if found[0] == "-bnb-4bit":
+        return NF4
+    return next((method for method in ("awq", "gptq") if method in found[0]), UNKNOWN)
+
+
+def name_of_files(model: ModelIdentity) -> str | None:
+    """By its config if that is on this machine, and otherwise by its name."""
+    if model.folder:
+        try:
+            return name_in(read_json(model.folder / "config.json"))
+        except LorakitError:
+            pass
+    return name_from_suffix(model.hub_id or model.name)
