@@ -68,8 +68,8 @@ def test_another_rounding_of_the_base_is_noticed(sample, trained, served, quanti
 def test_a_live_model_is_told_from_the_engines_base(make_engine, sample):
     """Its config stands for the layers of bitsandbytes, which `make test-quantizers` has."""
     live = tiny.make_tuned(sample("full"))
-    full = make_engine(sample("full"))
-    narrow = make_engine(sample("full"), quantize="nf4")
+    full = make_engine(sample("full"), backend="reference")
+    narrow = make_engine(sample("full"), backend="reference", quantize="nf4")
     with pytest.warns(LorakitWarning, match="trained on the full weights"):
         narrow.load_adapter("a", live)
     full.load_adapter("a", live)

@@ -58,6 +58,7 @@ def test_compressed_tensors_with_act_order_equals_the_same_gptq(make_engine, scr
     def convert(tensors):
         for module in [key.removesuffix("g_idx") for key in tensors if key.endswith("g_idx")]:
             tensors |= {module + new: tensors.pop(module + old).T.contiguous() for old, new in leaves.items()}
+            tensors[f"{module}weight_scale"] = tensors[f"{module}weight_scale"].float()
             tensors[f"{module}weight_g_idx"] = groups = tensors.pop(f"{module}g_idx")
             tensors[f"{module}weight_shape"] = torch.tensor([len(tensors[f"{module}weight_scale"]), len(groups)])
         return tensors
