@@ -182,3 +182,24 @@ def test_only_the_active_adapter_is_taken_whatever_its_kind(make_engine, tmp_pat
     engine = make_engine(folder)
     engine.load_adapter("live", live.eval())
     assert tiny.distance(engine.generate([5, 7, *tiny.tokens(9)], adapter="live", **tiny.SCORED), live) < 1e-3
+
+
+def assert_live_is_saved(engine, live, folder):
+    live.save_pretrained(folder)
+    engine.load_adapter("live", live)
+    engine.load_adapter("saved", folder)
+    first, second = (engine.generate("Hi", adapter=name, max_tokens=1) for name in ("live", "saved"))
+    assert first.adapter_version == second.adapter_version
+
+
+def test_an_unchanged_tower_is_not_copied(make_engine, seeing, tmp_path):
+    live = tiny.make_tuned(seeing.oracle(), target_modules="all-linear")
+    assert_live_is_saved(make_engine(seeing.folder), live, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*transformers' own layers")
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_other_layouts_of_weights_are_not_taken_for_changes(make_engine, tmp_path, family):
+    folder = tiny.make_model(tmp_path / "model", family)
+    live = tiny.make_tuned(folder, target_modules="all-linear")
+    assert_live_is_saved(make_engine(folder), live, tmp_path / "adapter")
