@@ -107,8 +107,8 @@ def _plot(curves: Curves, colors: dict[str, str]) -> Html:
         _, y = pixels(first, value)
         shapes.append(tag("path", d=f"M0 {y}H{_WIDTH}", stroke=FAINT))
         shapes.append(tag("text", number(curves.figure, value), x=-10, y=y + 4, text_anchor="end"))
-    for step, x in ((first, 0), (last, _WIDTH)):
-        shapes.append(tag("text", f"{step:,}", x=x, y=_HEIGHT + 20, text_anchor="middle"))
+    for step, edge in ((first, 0), (last, _WIDTH)):
+        shapes.append(tag("text", f"{step:,}", x=edge, y=_HEIGHT + 20, text_anchor="middle"))
     for run, points in curves.runs.items():
         color = colors.get(run, "currentColor")
         corners = [pixels(point.step, point.value) for point in points]

@@ -89,7 +89,7 @@ class ReportView:
 
     def _ranking_html(self) -> Html:
         headings, rows = self._ranking()
-        lines = []
+        lines: list[Html] = []
         for cells in [[(heading, True) for heading in headings], *rows]:
             tags = []
             for index, (text, is_bold) in enumerate(cells):

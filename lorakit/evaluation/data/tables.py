@@ -85,7 +85,7 @@ def _unpack(table: Mapping[str, Any]) -> Iterable[object]:
         case {"columns": list(columns), "data": list(rows)}:  # pandas' "split"
             return [dict(zip(columns, row, strict=False)) if isinstance(row, list) else row for row in rows]
         case {"data": [dict(), *_] as rows}:  # pandas' "table", and many APIs
-            return rows
+            return list(rows)
     values = list(table.values())
     if values and all(isinstance(value, Mapping) for value in values):
         if all(str(key).isdecimal() for key in table):  # pandas' "index"

@@ -40,7 +40,7 @@ def target_of(example: Example, head: ClassifierHead, name: str) -> Target:
         )
 
     given = structure("label", label) if str(label).lstrip().startswith("[") else label
-    listed = given if isinstance(given, list) else [given]
+    listed: list[Any] = given if isinstance(given, list) else [given]
     values = []
     if head.problem_type == _MULTI_LABEL and all(each in head.labels for each in listed):
         values = [float(each in listed) for each in head.labels]
