@@ -52,7 +52,7 @@ class BaseModel:
 
     def build_skeleton(self, config: Any) -> Any:
         """transformers' model, with shapes and no values."""
-        model_class = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
+        model_class: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
         try:
             with torch.device("meta"):
                 return model_class.from_config(config, trust_remote_code=False)

@@ -146,7 +146,7 @@ def _own_end_tokens(source: AdapterSource, model: BaseModel, vocabulary_size: in
             "The adapter has a chat template of its own, and a GGUF adapter holds none. Give it to llama.cpp "
             "with --chat-template-file. For Ollama, add a TEMPLATE to the Modelfile."
         )
-    stops: list[str] = [own.tokenizer.decode([token]) for token in sorted(own.end_tokens - base.end_tokens)]
+    stops = [str(own.tokenizer.decode([token])) for token in sorted(own.end_tokens - base.end_tokens)]
     if stops:
         warn(f"The adapter has end tokens of its own. The Modelfile has them: give llama.cpp the stop strings {stops}.")
     return stops

@@ -106,5 +106,5 @@ class GgufFamily:
         }
         if tensor.kind not in heads:
             return rows
-        halves = rows.unflatten(0, (heads[tensor.kind], 2, -1))
+        halves: torch.Tensor = rows.unflatten(0, (heads[tensor.kind], 2, -1))
         return halves.transpose(1, 2).flatten(0, 2)

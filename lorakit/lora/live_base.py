@@ -15,7 +15,9 @@ from lorakit.lora.keys import PEFT_PREFIX
 from lorakit.lora.targeting import without_wrappers
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_ROUNDING = {"rtol": 2**-7, "atol": 2**-23}
+# How far apart bfloat16 and float16 can put one number.
+_RELATIVE_ROUNDING = 2**-7
+_LEAST_ROUNDING = 2**-23
 
 
 class BaseChanges:
@@ -101,7 +103,7 @@ class BaseChanges:
         if is_rounded_from(rows, base_rows):
             return True
         if rows.dtype != dtype and rows.dtype.itemsize == dtype.itemsize:
-            return torch.allclose(rows.float(), base_rows, **_ROUNDING)
+            return torch.allclose(rows.float(), base_rows, rtol=_RELATIVE_ROUNDING, atol=_LEAST_ROUNDING)
         return is_rounded_from(base_rows.to(dtype), rows)
 
 

@@ -79,7 +79,8 @@ class EvaluateCallback(TrainerCallback):
         if self._is_training and step == self._scored_step:
             return
         # The batches over which the trainer averages its own eval_loss.
-        options = {"eval_batch_size": args.per_device_eval_batch_size, "progress": False} | self._options
+        options: dict[str, Any] = {"eval_batch_size": args.per_device_eval_batch_size, "progress": False}
+        options |= self._options
         adapters = {f"step-{step}": parts["model"]}
         tokenizer = parts.get("processing_class")
         self.reports[step] = self._engine.evaluate(self._data, adapters, self._metric, tokenizer=tokenizer, **options)
