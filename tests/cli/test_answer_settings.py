@@ -90,12 +90,12 @@ def test_the_chat_shows_its_prompt(chat):
 def test_the_chat_gives_several_answers_and_goes_on_with_the_last(chat, make_engine, templated):
     engine = make_engine(templated)
     first, second = (answer.text for answer in engine.chat("Spam?", n=2, **DRAWN))
-    more = [
-        start + engine.chat([ASK, BEGUN | {"content": start}], continue_final_message=True, **DRAWN).text
-        for start in (second, "It is")
-    ]
+    free = DRAWN | {"regex": None}
+    longer = second + engine.chat([ASK, BEGUN | {"content": second}], continue_final_message=True, **free).text
+    begun = "It is" + engine.chat([ASK, BEGUN], continue_final_message=True, **DRAWN).text
     script = [*(f"/set {name} {value}" for name, value in DRAWN.items()), "Spam?", "/set n default"]
-    assert chat(*script, "/continue", "/continue It is", flags=["--n", 2]).splitlines() == [first, second, *more]
+    script += ["/set regex default", "/continue", f"/set regex {DRAWN['regex']}", "/continue It is"]
+    assert chat(*script, flags=["--n", 2]) == f"{first}\n{second}\n{longer}\n{begun}\n"
 
 
 def test_the_chat_starts_on_a_folder_a_name_or_the_base(run, model, adapters):
@@ -143,3 +143,19 @@ def test_compare_says_when_a_word_looks_like_an_adapter(capsys, argument, hint):
 def test_compare_refuses_a_folder_that_is_not_loaded(run, model, adapters):
     result = run("chat", model, stdin=f"/compare {adapters['wide']} Hi")
     assert f"not loaded. Load it first: /load {adapters['wide']}" in result.err
+
+
+def test_the_chat_refuses_what_would_mislead(run, model, scratch_adapter):
+    script = [
+        '/set choice ["yes", "no"]',
+        "Spam?",
+        "/continue",
+        "/reload base",
+        f"/compare {scratch_adapter}",
+        f"/load base={scratch_adapter}",
+        "/adapter",
+    ]
+    result = run("chat", scratch_adapter, "--model", model, stdin="\n".join(script))
+    assert result.out in ("yes\n", "no\n")
+    for words in ("choice would start afresh", "'base' is the base model", "Did you mean 'scratch'", "  none\n* base"):
+        assert words in result.err

@@ -12,7 +12,7 @@ from typing import Literal
 
 from lorakit.base.checks import Checker, as_path
 from lorakit.base.errors import LorakitError, suggestion
-from lorakit.cli.naming import adapter_named
+from lorakit.cli.naming import BASE_NAMES, adapter_named
 from lorakit.cli.repl import settings
 from lorakit.cli.repl.attachments import read_attachment
 from lorakit.cli.repl.chat_file import OwnFiles, read_chat, save_chat
@@ -64,9 +64,10 @@ def _adapter(session: Session, name: str) -> None:
         session.switch(adapter_named(name, known))
         note(f"Using {session.conversation.adapter or 'the base model'}.")
         return
+    base_name = next((each for each in BASE_NAMES if each not in known), "(the base model)")
     for each in (None, *known):
         marker = "*" if each == session.conversation.adapter else " "
-        note(f"{marker} {adapter_label(each)}", style=None)
+        note(f"{marker} {each or base_name}", style=None)
 
 
 def _load(session: Session, argument: str) -> None:
@@ -165,6 +166,12 @@ def _retry(session: Session, _: str) -> None:
 
 def _continue(session: Session, start: str) -> None:
     turn = _last_turn(session, "go on with")
+    constraints = settings.sampling_of(session.conversation.settings).constraints
+    if constraints and turn.answer and not start:
+        raise LorakitError(
+            f"{constraints[0]} would start afresh in the middle of this answer. "
+            "If it was cut off, /set max_tokens higher and /retry."
+        )
     prefill = Prefill(start) if start else Prefill(turn.answer, turn.reasoning)
     session.ask(turn.question, session.conversation.before_last_answer(), prefill)
 
@@ -249,6 +256,8 @@ def _without_flag(argument: str, flag: str) -> tuple[str, bool]:
 
 
 def _named_or_current(session: Session, name: str, command: str) -> str:
+    if name and adapter_named(name, session.responder.adapters()) is None:
+        raise LorakitError(f"{name!r} is the base model, and {command} is for adapters.")
     if chosen := name or session.conversation.adapter:
         return chosen
     raise LorakitError(f"No adapter is in use, so name one: {command} NAME")

@@ -5,6 +5,7 @@ import re
 
 from lorakit.base.checks import as_path
 from lorakit.base.errors import LorakitError, suggestion
+from lorakit.base.names import default_name
 from lorakit.cli.naming import BASE_NAMES, adapter_named, is_adapter_folder
 from lorakit.cli.terminal import note
 from lorakit.display.wording import BASE
@@ -35,6 +36,9 @@ def split_names(argument: str, known: list[str]) -> tuple[list[str | None], str]
 def _say_if_meant_as_adapter(word: str, rest: str, names: list[str]) -> None:
     """An error where the word can hardly start a question, and a warning where it may."""
     if ("/" in word or word.islower()) and is_adapter_folder(as_path(word)):
+        name = default_name(word)
+        if name in names and name != BASE:
+            raise LorakitError(f"/compare takes names, and {word!r} is a folder. Did you mean {name!r}?")
         raise LorakitError(f"{word!r} is an adapter that is not loaded. Load it first: /load {word}")
     hint = suggestion(word, names)
     if hint and not rest:

@@ -27,12 +27,16 @@ def checked(settings: Settings) -> Settings:
     """The same settings, less those that are None."""
     check_setting_names(settings, DEFAULTS)
     chosen = {name: value for name, value in settings.items() if value is not None}
-    Sampling.pick({"max_tokens": DEFAULT_MAX_TOKENS} | chosen)
+    sampling_of(chosen)
     Inputs.pick(chosen)
     variables = ChatInputs.pick(chosen).chat_template_kwargs
     if "chat_template_kwargs" in chosen:  # which a flag gives as text
         chosen["chat_template_kwargs"] = variables
     return chosen
+
+
+def sampling_of(settings: Settings) -> Sampling:
+    return Sampling.pick({"max_tokens": DEFAULT_MAX_TOKENS} | settings)
 
 
 def assign(settings: Settings, assignment: str) -> tuple[Settings, str]:
