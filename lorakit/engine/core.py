@@ -67,12 +67,13 @@ class EngineCore:
         texts: object,
         settings: Mapping[str, Any],
         *,
+        most_tokens: int | None = None,
         cancelled: threading.Event | None = None,
         owner: object = None,
     ) -> Call:
-        """`prepare`, for texts to classify or to embed."""
+        """`prepare`, for texts to classify or to embed. Several texts may have `most_tokens` together."""
         intake = TaskIntake(self.intake, task, self.model.modules.hidden_size, cancelled or threading.Event())
-        return Call(owner, self.driver, intake.prepare(texts, settings), is_batch=True)
+        return Call(owner, self.driver, intake.prepare(texts, settings, most_tokens), is_batch=True)
 
     def classify(self, texts: object, settings: Mapping[str, Any]) -> list[Classification]:
         call = self.prepare_task("classify", texts, settings)
@@ -84,7 +85,7 @@ class EngineCore:
 
     def capabilities(self, adapter: str | None) -> Capabilities:
         """What an adapter is for, or with None the base. Reads the adapter if need be."""
-        if adapter is None:
+        if adapter is None or self.registry.means_base(adapter):
             return self.model.capabilities
         return self.registry.resolve(Checker(RequestError).text("adapter", adapter)).capabilities
 

@@ -11,6 +11,8 @@ MOST_VALUES = 500_000
 MOST_COPIES = 128  # answers to one prompt
 MOST_ANSWERS = 256  # prompts times copies
 MOST_TEXTS = 2048  # to classify or to embed, as at OpenAI
+MOST_TOKENS_IN_TEXTS = 1_000_000  # of one request. All wait in memory, at about 40 bytes each
+MOST_PROMPT_CHARACTERS = 2**16  # of the prompt that goes before each text to embed
 MOST_ALTERNATIVES = 20
 # Each takes about 90 bytes until its reply has been sent.
 MOST_LOGPROBS = 4_000_000  # for the prompts of a request, and again for its answers

@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 import tiny
-from tiny_tasks import LABELS, TEXTS
+from tiny_tasks import LABELS, TEXTS, classifier_base, embedding_oracle
 
 from lorakit.replicas.follower import Follower
 from lorakit.server.options import ServerOptions
@@ -65,6 +65,7 @@ def test_the_list_of_models_says_what_each_is_for(served):
     assert tasks == {served.engine.model: "generate", **expected}
     assert served.engine.stats()["adapters_resident"] == 1
     assert {name: served.engine.task_of(name) for name in expected} == expected
+    assert served.engine.task_of("base") == "generate"
 
 
 def test_bad_requests_are_refused(served):
@@ -80,6 +81,7 @@ def test_bad_requests_are_refused(served):
         ("/v1/embeddings", {"input": ["x", ""]}, 400, "Item 1"),
         ("/v1/embeddings", {"input": ["x"] * 2049}, 400, "limit is 2048"),
         ("/v1/embeddings", {"input": "x" * 2000}, 400, "context_length_exceeded"),
+        ("/v1/embeddings", {"input": "x", "prompt": "x" * 70_000, "truncate_prompt_tokens": 2}, 400, "at most 65536"),
         ("/v1/embeddings", {"input": "x", "dimensions": 0}, 400, "dimensions must be at least 1"),
         ("/v1/embeddings", {"input": "x", "encoding_format": "hex"}, 400, "encoding_format"),
         ("/v1/chat/completions", {"model": "mood", "messages": CHAT[:1]}, 400, "/classify"),
@@ -90,6 +92,28 @@ def test_bad_requests_are_refused(served):
     ]:
         reply = served.post(path, body)
         assert (reply.status_code, cause in reply.text) == (status, True), reply.text
+
+
+def test_the_tokens_of_a_request_are_limited_with_their_prompts(served, monkeypatch):
+    monkeypatch.setattr("lorakit.server.limits.MOST_TOKENS_IN_TEXTS", 30)
+    for body in ({"input": ["x"] * 30}, {"input": "x" * 40}):
+        assert served.post("/v1/embeddings", body).status_code == 200
+    refusal = served.post("/v1/embeddings", {"input": ["x"] * 30, "prompt": "x" * 9})
+    assert (refusal.status_code, "The first 4 texts have 40 tokens" in refusal.text) == (400, True)
+    tiny.assert_nothing_held(served.engine)
+
+
+@pytest.mark.parametrize("path", ["/classify", "/v1/embeddings"])
+def test_health_probes_a_model_that_cannot_generate(serve, make_engine, model, tmp_path, monkeypatch, path):
+    whole = classifier_base(model) if path == "/classify" else embedding_oracle(model)
+    whole.save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    served = serve(make_engine(tmp_path, adapters=None))
+    with monkeypatch.context() as broken:
+        broken.setattr("lorakit.models.decoder.Decoder.logits_and_hidden", lambda *arguments: 1 / 0)
+        assert served.post(path, {"input": "x"}).status_code == 500
+        assert served.http.get("/health").status_code == 503
+    assert served.http.get("/health").status_code == 200
 
 
 def test_a_replicas_results_can_be_sent_to_the_gateway(make_task_engine):

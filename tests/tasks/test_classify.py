@@ -169,7 +169,7 @@ def test_texts_come_in_many_forms(engine):
         ([["a premise", "a hypothesis"]], {}, "A text must be a string"),
         ({"text": "x"}, {}, "texts must be a string, or a list"),
         ([[5, tiny.VOCABULARY]], {}, "vocabulary"),
-        ("fox " * 2000, {}, "the context holds 1024"),
+        ("fox " * 2000, {}, r"has \d+ tokens, but the context holds 1024.*set truncate_prompt_tokens to -1"),
         ("x", {"temperature": 1.0}, "'temperature' is not supported"),
         ("x", {"pooling": "mean"}, "'pooling' is not supported"),
         ("x", {"truncate_prompt_tokens": 0}, "at least 1"),

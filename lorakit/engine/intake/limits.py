@@ -52,6 +52,12 @@ class LengthLimits:
         needed = prompt_length + (1 if chosen is None else chosen)
         if needed <= self.most_tokens:
             return
+        if chosen == 0:  # it is only scored, classified or embedded
+            raise ContextOverflowError(
+                f"The prompt has {prompt_length} tokens, but {self._describe_limit()}. Shorten it.",
+                prompt_tokens=prompt_length,
+                limit=self.most_tokens,
+            )
         answer = "one token of answer" if chosen is None else f"{setting}={chosen}"
         left = self.most_tokens - prompt_length
         cure = "Shorten the prompt."

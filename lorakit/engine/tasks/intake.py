@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorakit.base.checks import Checker
-from lorakit.base.errors import LorakitError, RequestError
+from lorakit.base.errors import ContextOverflowError, LorakitError, RequestError
 from lorakit.base.events import TaskName
 from lorakit.base.settings import Request
 from lorakit.base.task_settings import (
@@ -21,7 +21,7 @@ from lorakit.base.task_settings import (
 )
 from lorakit.engine.intake.adapter_selection import AdapterSelection, AdapterSelector
 from lorakit.engine.intake.intake import Intake
-from lorakit.engine.intake.parsing import as_list, overrides_of
+from lorakit.engine.intake.parsing import Item, as_list, overrides_of
 from lorakit.engine.sequence import Sequence
 from lorakit.engine.tasks.embedding import EmbeddingPlan, plan_embedding
 from lorakit.engine.tasks.task import ClassifyTask, EmbedTask
@@ -47,17 +47,24 @@ class TaskIntake:
         self._cancelled = cancelled
         self._selector = selector or AdapterSelector(intake.registry, intake.base)
 
-    def prepare(self, texts: object, settings: Mapping[str, Any]) -> list[Sequence]:
+    def prepare(self, texts: object, settings: Mapping[str, Any], most_tokens: int | None = None) -> list[Sequence]:
         """One bad item refuses them all."""
         batch = _split_texts(texts)
         settings = {"adapter": self._intake.default_adapter, **settings}
         sequences = []
+        total_tokens = 0
         for index, text in enumerate(batch):
             try:
                 sequences.append(self.sequence(text, settings))
             except LorakitError as error:
                 error.item = index if len(batch) > 1 else None
                 raise
+            total_tokens += sequences[-1].prompt_length
+            if most_tokens and index > 0 and total_tokens > most_tokens:
+                raise RequestError(
+                    f"The first {index + 1} texts have {total_tokens:,} tokens, and the limit for a request is "
+                    f"{most_tokens:,}. Send them in parts."
+                )
         _check_same_dimensions(sequences)
         return sequences
 
@@ -125,14 +132,23 @@ class TaskIntake:
             tokens = first_tokens(selection.chat_tokenizer.tokenizer, item.prompt, count)
             item = replace(item, prompt=tokens)
 
-        item = replace(item, task=self._task, sampling=replace(item.sampling, max_tokens=0))
-        (sequence,) = self._intake.sequences(item, self._selector, 1, self._cancelled)
+        sequence = self._without_answer(item)
         if count and sequence.prompt_length > count:
             raise RequestError(
                 f"It has {sequence.prompt_length} tokens, over the limit of {count}, and only plain text can be "
                 "truncated. Shorten it.",
                 field="truncate_prompt_tokens",
             )
+        return sequence
+
+    def _without_answer(self, item: Item) -> Sequence:
+        item = replace(item, task=self._task, sampling=replace(item.sampling, max_tokens=0))
+        try:
+            (sequence,) = self._intake.sequences(item, self._selector, 1, self._cancelled)
+        except ContextOverflowError as overflow:
+            if isinstance(item.prompt, str | list) and not item.images:
+                overflow.args += (" To cut it to what fits, set truncate_prompt_tokens to -1.",)
+            raise
         return sequence
 
 

@@ -7,7 +7,7 @@ from lorakit.base.errors import GenerationError
 from lorakit.base.events import DecodeEvent, Event, FinishEvent, PrefillEvent
 from lorakit.engine.core import EngineCore
 from lorakit.engine.loop.driver import BROKEN
-from lorakit.engine.loop.streams import acomplete
+from lorakit.engine.loop.streams import Call, acomplete
 
 _PROBE_SECONDS = 0.75  # Kubernetes waits a second for /health
 _STUCK_SECONDS = 120
@@ -37,11 +37,18 @@ class Health:
 
 async def _fails_a_probe(core: EngineCore) -> bool:
     """Only another request can tell whether a failure was the engine's or its request's."""
-    probe = partial(core.prepare, [0], {"adapter": None, "max_tokens": 1}, chat=False)
     try:
-        await asyncio.wait_for(acomplete(probe), _PROBE_SECONDS)
+        answer = await asyncio.wait_for(acomplete(partial(_prepare_probe, core)), _PROBE_SECONDS)
     except GenerationError:
         return True
     except TimeoutError:  # it is busy
-        pass
-    return False
+        return False
+    return isinstance(answer, list) and answer[0].error is not None  # a batch keeps its failures
+
+
+def _prepare_probe(core: EngineCore) -> Call:
+    task = core.model.capabilities.main_task
+    if task == "generate":
+        return core.prepare([0], {"adapter": None, "max_tokens": 1}, chat=False)
+    settings = {"pooling": "last"} if task == "embed" else {}  # its files may name a pooling that is refused
+    return core.prepare_task(task, [0], {"adapter": None, **settings})

@@ -66,17 +66,24 @@ class Preparer:
     def _workers_for(self, job: Job) -> Workers:
         if job.has_images:
             return self._for_images
-        if job.is_large:
+        if job.is_large or _repeated_characters(job) > _LARGE_TEXT_CHARACTERS:
             return self._for_large_text
         if any(job.settings.get(name) for name in _NEED_A_GRAMMAR):
             return self._for_schemas
         return self._for_plain
 
 
+def _repeated_characters(job: Job) -> int:
+    """An embedding's prompt is tokenised with each text, so a small body can hold much work."""
+    return len(job.settings.get("prompt", "")) * len(job.prompts)
+
+
 def _prepare(core: EngineCore, job: Job, adapter: ModelChoice, cancelled: threading.Event) -> Call:
     prompts = job.prompts
     if job.task != "generate":
-        return core.prepare_task(job.task, prompts, job.settings | {"adapter": adapter}, cancelled=cancelled)
+        settings = job.settings | {"adapter": adapter}
+        most_tokens = limits.MOST_TOKENS_IN_TEXTS
+        return core.prepare_task(job.task, prompts, settings, most_tokens=most_tokens, cancelled=cancelled)
     if job.truncate:
         tokenizer = core.intake.chat_tokenizer_of(adapter).tokenizer
         prompts = [last_tokens(tokenizer, text, job.truncate) for text in prompts]

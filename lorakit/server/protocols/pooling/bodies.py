@@ -1,17 +1,17 @@
 """The bodies of /classify and /v1/embeddings, and the jobs that they mean."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import field_validator
+from pydantic import Field
 
 from lorakit.base.errors import RequestError
 from lorakit.base.events import TaskName
 from lorakit.server.http.json_limits import check_embedded
-from lorakit.server.limits import MOST_TEXTS
+from lorakit.server.limits import MOST_PROMPT_CHARACTERS, MOST_TEXTS
 from lorakit.server.protocols.bodies import Items, Name, NeutralValues, StrictModel, without_none
+from lorakit.server.protocols.chats import Messages
 from lorakit.server.protocols.openai.messages import Message
 from lorakit.server.service.protocol import Job, Json
-from lorakit.text.messages import check_message_count
 
 
 class TextsBody(StrictModel):
@@ -30,20 +30,13 @@ class TextsBody(StrictModel):
 
     model: Name | None = None
     input: str | Items[int] | Items[str] | Items[Items[int]] | None = None
-    messages: Items[Message] | None = None
+    messages: Messages[Message] | None = None
     cache_salt: Name | None = None
     truncate_prompt_tokens: int | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     chat_template_kwargs: Json | None = None
     tools: Items[Json] | None = None
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _count_first(cls, messages: object) -> object:
-        if isinstance(messages, list):
-            check_message_count(len(messages))
-        return messages
 
     def job(self) -> Job:
         is_chat = self.messages is not None
@@ -103,4 +96,4 @@ class EmbeddingsBody(TextsBody):
     dimensions: int | None = None
     pooling: Name | None = None
     prompt_name: Name | None = None
-    prompt: str | None = None
+    prompt: Annotated[str, Field(max_length=MOST_PROMPT_CHARACTERS)] | None = None
