@@ -11,7 +11,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
 .PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types test-templates
-.PHONY: test-llama-cpp test-agents
+.PHONY: test-quantizers test-llama-cpp test-agents
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -60,6 +60,9 @@ test-agents: build/agents/.installed
 
 test-mlx: build/mlx/.installed
 	build/mlx/bin/python -m pytest tests/lora/mlx_itself.py $(ARGS)
+
+test-quantizers: build/quantizers/.installed build/packers/.unpacked
+	build/quantizers/bin/python -m pytest tests/quantized/libraries_themselves.py $(ARGS)
 
 # Needs llama-server, on the PATH or from benchmarks/install-llama.
 test-llama-cpp: $(INSTALLED) build/llama-cpp/.unpacked
@@ -157,11 +160,19 @@ build/llama-cpp/.unpacked: | $(INSTALLED)
 	tar --extract --strip-components 1 --directory $(@D) --file $(@D)/*.tar.gz
 	@touch $@
 
+# Without their dependencies, which would replace torch. Of the last six, only packing code is imported.
+build/packers/.unpacked: build/quantizers/.installed
+	build/quantizers/bin/python -m pip install --quiet --no-deps "compressed-tensors>=0.21,<0.22" loguru
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --upgrade --target $(@D) \
+		autoawq==0.2.9 gptqmodel==7.7.0 logbar device-smi pypcre threadpoolctl
+	@touch $@
+
 # Large packages get an environment of their own, on top of the main one.
 build/ray/.installed: REQUIREMENT := ray[serve]>=2.61,<3
 build/agents/.installed: REQUIREMENT := openai-agents>=0.24,<0.25
 build/mlx/.installed: REQUIREMENT := mlx-lm[cpu]>=0.32,<0.33
 build/lm-eval/.installed: REQUIREMENT := lm-eval[api]==0.4.13
+build/quantizers/.installed: REQUIREMENT := bitsandbytes>=0.51,<0.52
 build/%/.installed: $(INSTALLED)
 	$(BIN)/python -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python -c '$(PACKAGES)')')" > "$$($(@D)/bin/python -c '$(PACKAGES)')/main.pth"

@@ -61,6 +61,8 @@ def test_an_adapter_made_on_the_checkpoint_gives_pefts_answer(make_engine, tmp_p
 @pytest.mark.parametrize("model_type", ["llama", "phi3", "gemma3_text", "gpt2", "gpt_neox", "olmo2", "mixtral"])
 def test_each_family_is_quantised_and_read_as_transformers_does_it(make_engine, tmp_path, model_type):
     shape = {"hidden_size": 96, "head_dim": 16}  # and an odd number of inputs to the last projection
+    if model_type == "mixtral":
+        shape["intermediate_size"] = 104  # torch's product for experts needs that
     full = tiny.make_model(tmp_path / "full", model_type, **shape)
     library = quantizers.Bitsandbytes()
     targets = ["q_proj", "o_proj"] if model_type == "mixtral" else "all-linear"
