@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from lorakit.text.parsers.protocol import MoreArguments, ToolCall
+from lorakit.text.parsers.protocol import BrokenCall, MoreArguments, ToolCall
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -16,6 +16,7 @@ class _Call:
     arguments: list[str]
     is_announced: bool = False
     pieces_taken: int = 0
+    is_broken: bool = False
 
 
 class CallLog:
@@ -26,9 +27,11 @@ class CallLog:
         # Only the latest call can grow, so those before this one have been taken in full.
         self._first_open = 0
 
-    def add(self, part: ToolCall | MoreArguments) -> None:
+    def add(self, part: ToolCall | MoreArguments | BrokenCall) -> None:
         if isinstance(part, ToolCall):
             self._calls.append(_Call(part.name, [part.arguments]))
+        elif isinstance(part, BrokenCall):
+            self._calls[-1].is_broken = True
         else:
             self._calls[-1].arguments.append(part.text)
 
@@ -37,6 +40,8 @@ class CallLog:
         pieces = []
         for index in range(self._first_open, len(self._calls)):
             call = self._calls[index]
+            if call.is_broken and not call.is_announced:
+                continue
             if not call.is_announced:
                 call.is_announced = True
                 pieces.append({"index": index, **self._shaped(answer_id, index, "")})
@@ -47,7 +52,12 @@ class CallLog:
         return pieces
 
     def whole(self, answer_id: str) -> list[dict[str, Any]]:
-        return [self._shaped(answer_id, index, "".join(call.arguments)) for index, call in enumerate(self._calls)]
+        """A caller may run any of these, so a broken call is not among them."""
+        return [
+            self._shaped(answer_id, index, "".join(call.arguments))
+            for index, call in enumerate(self._calls)
+            if not call.is_broken
+        ]
 
     def _shaped(self, answer_id: str, index: int, arguments: str) -> dict[str, Any]:
         call_id = f"call_{answer_id}{index}"

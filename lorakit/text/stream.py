@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from lorakit.text.calls import CallLog
-from lorakit.text.parsers.protocol import OutputParser, Part
+from lorakit.text.parsers.protocol import BrokenCall, OutputParser, Part
 from lorakit.text.pieces import Pieces
 from lorakit.text.stops import StopMatcher
 from lorakit.text.thoughts.reader import ThoughtReader
@@ -14,6 +14,7 @@ Decode = Callable[[list[int]], str]
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MOST_SILENT_TOKENS = 4
+_MOST_PENDING_TOKENS = 32
 
 
 class Detokenizer:
@@ -38,6 +39,9 @@ class Detokenizer:
             del self._pending[:-_MOST_SILENT_TOKENS]
         elif whole == text:
             self._start_after(self._pending)
+        elif len(self._pending) > _MOST_PENDING_TOKENS:
+            new_text = text[self._given : -1]
+            self._keep_last_character()
         else:
             self._given = max(self._given, len(whole))
         return new_text
@@ -51,6 +55,13 @@ class Detokenizer:
         self._context_length = len(self._decode(context))
         self._pending = []
         self._given = 0
+
+    def _keep_last_character(self) -> None:
+        """In a long run of broken bytes, only that can still become whole. The rest need not be decoded again."""
+        recent = self._pending[-_MOST_PENDING_TOKENS // 2 :]
+        self._start_after([])
+        self._pending = recent
+        self._given = len(self._pending_text()[:-1])
 
     def _pending_text(self) -> str:
         return self._decode(self._context + self._pending)[self._context_length :]
@@ -202,7 +213,10 @@ class TextStream:
             if isinstance(part, str):
                 self._pieces.append(self._stop_matcher.push(part))
                 length += len(part)
-            else:
-                self._pieces.append(self._stop_matcher.flush())
-                self.calls.add(part)
+                continue
+            self._pieces.append(self._stop_matcher.flush())
+            self.calls.add(part)
+            if isinstance(part, BrokenCall):  # the answer went on past any stop string in it
+                self._pieces.append(part.text)
+                length += len(part.text)
         return length

@@ -112,7 +112,10 @@ def test_each_way_to_end_has_its_reason(agent, script):
     assert ending("") == ("end_turn", None, "")
     assert ending("One. Two", stop_sequences=["!", ". T"]) == ("stop_sequence", ". T", "One")
     limit = len(agent.engine.tokenizer.encode(call(OSLO).partition("slo")[0]))
-    assert ending(call(OSLO), max_tokens=limit) == ("max_tokens", None, None)
+    script(call(OSLO))
+    cut = agent.anthropic.messages.create(**ASKING | {"max_tokens": limit})
+    assert cut.stop_reason == "max_tokens"
+    assert [block.text for block in cut.content] == [call(OSLO).partition("slo")[0]]
     assert ending("No.", tool_choice={"type": "none"})[0] == "end_turn"
 
 

@@ -119,7 +119,13 @@ def test_a_call_that_is_cut_off_says_so(agent, script):
     script(call(OSLO))
     limit = len(agent.engine.tokenizer.encode(call(OSLO).partition("slo")[0]))
     response = agent.openai.responses.create(**ASKING, max_output_tokens=limit)
-    assert [(item.status, item.arguments) for item in response.output] == [("incomplete", '{"city": "O')]
+    assert [(item.status, item.type) for item in response.output] == [("incomplete", "message")]
+    assert response.output_text == call(OSLO).partition("slo")[0]
+
+    *_, last = agent.openai.responses.create(**ASKING, max_output_tokens=limit, stream=True)
+    started, text = last.response.output
+    assert (started.status, started.arguments) == ("incomplete", '{"city": "O')
+    assert text.content[0].text == response.output_text
 
 
 def test_a_request_in_the_shape_that_coding_agents_send(agent, script, prompts):

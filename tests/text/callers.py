@@ -29,7 +29,7 @@ TRL_TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 COMPILERS = GrammarCompilers()
 
 _QUESTION = "What of it?"
-_CALL_START = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|tool_call| to=functions|\{"name"')
+_CALL_START = re.compile(r'<tool_call>|\[TOOL_CALLS\]|<\|tool_call|(<\|channel\|>commentary)? to=functions|\{"name"')
 _TURN_END = re.compile(
     r"<\|(im_end|eot_id|call|end_of_text|role_end|observation)\|>|<\|end\|>(?!<\|start)|</s>|</assistant>|<sep>"
     r"|<turn\|>|<\|tool_response>|<.end.of.sentence.>"

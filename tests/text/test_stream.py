@@ -33,6 +33,20 @@ def test_pieces_join_to_the_plain_decoding_even_of_broken_bytes(tokens):
     assert "".join(stream(tokens)[0]) == decode(tokens)
 
 
+def test_a_long_run_of_broken_bytes_is_not_decoded_again_and_again():
+    lengths = []
+
+    def counting(tokens):
+        lengths.append(len(tokens))
+        return decode(tokens)
+
+    whole = TOKENIZER.encode("日")
+    for run in (*range(28, 52), 500):
+        tokens = whole[:1] * run + whole
+        assert "".join(stream(tokens, decode=counting)[0]) == decode(tokens)
+    assert max(lengths) < 40
+
+
 def test_no_piece_holds_half_a_character():
     text = "日本語 👩‍🚀 café"
     pieces, _ = stream(TOKENIZER.encode(text))

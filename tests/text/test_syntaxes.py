@@ -12,7 +12,7 @@ from text.callers import ARGUMENTS, CALLS, TOOLS, TRL_TEMPLATES, Caller, history
 from text.chat_tokenizers import say
 
 from lorakit import LorakitError
-from lorakit.text.parsers.protocol import MoreArguments, ToolCall
+from lorakit.text.parsers.protocol import BrokenCall, MoreArguments, ToolCall
 from lorakit.text.parsers.scanner import Scanner
 from lorakit.text.tools import parse_tool_set
 
@@ -30,10 +30,27 @@ def _mistral(calls):
     return _template("{{ tools|tojson }}", result_id + calls.replace("#", _ID_CHECK.replace("ID", "c.id")))
 
 
+_LIST_OF_CALLS = "{% if m.tool_calls %}OPEN{{ m.tool_calls|map(attribute='function')|list|tojson }}CLOSE{% endif %}"
+# Its calls and its words both start with a channel, and it knows no thoughts.
+_CHANNEL_FIRST = (
+    "{{ tools|tojson }}{% for m in messages %}<|start|>{{ m.role }}{% for c in m.tool_calls %}"
+    "<|channel|>commentary to=functions.{{ c.function.name }}<|message|>{{ c.function.arguments|tojson }}<|call|>"
+    "{% else %}<|channel|>final<|message|>{{ m.content }}<|end|>{% endfor %}{% endfor %}"
+)
+
+
+def _listing(opening, closing=""):
+    return _template("{{ tools|tojson }}", _LIST_OF_CALLS.replace("OPEN", opening).replace("CLOSE", closing))
+
+
 # TRL has none of these, so they have only the traits that matter.
 OWN_TEMPLATES = {
     "granite3": _template("<|start_of_role|>available_tools<|end_of_role|>{{ tools|tojson }}"),
     "smollm3": _template('{{ xml_tools }} Write <tool_call>\n{"name": NAME}').replace("tools or ", ""),
+    "granite3_writing": _listing("<|tool_call|>"),
+    "granite3_asking": _template("{{ tools|tojson }} Write <|tool_call|> and a list."),
+    "phi4_writing": _listing("<|tool_call|>", "<|/tool_call|>"),
+    "gptoss_channel_first": _CHANNEL_FIRST,
     "mistral_list": _mistral(
         "{% for c in m.tool_calls %}{{ '[TOOL_CALLS] [' if loop.first else ', ' }}"
         """{{ (c.function|tojson)[:-1] }}, "id": "#"}{{ ']' if loop.last }}{% endfor %}"""
@@ -60,6 +77,7 @@ SYNTAX_OF = {
 }
 # These spell values in other ways: as Python does, with nothing escaped, or with no tool_calls at all.
 VARIANTS = {"qwen3_coder_v2": "Qwen 3.5 and Qwen3-Coder", "lfm2_2_5": "LFM2", "lfm2": "LFM2", "glm5": "GLM"}
+VARIANTS |= {"granite3_writing": "Granite 3", "phi4_writing": "Phi-4-mini", "gptoss_channel_first": "gpt-oss"}
 NOTATIONS = ["qwen3_5_think", "glm4moe", "gemma4", "lfm2_2_5_v4"]
 each_syntax = pytest.mark.parametrize("name", SYNTAX_OF)
 
@@ -87,6 +105,9 @@ def parse(syntax, pieces):
             calls.append([part.name, part.arguments])
         elif isinstance(part, MoreArguments):
             calls[-1][1] += part.text
+        elif isinstance(part, BrokenCall):
+            calls.pop()
+            text += part.text
         else:
             text += part
     return text, calls
@@ -95,6 +116,15 @@ def parse(syntax, pieces):
 @pytest.mark.parametrize(("name", "syntax"), (SYNTAX_OF | VARIANTS).items())
 def test_what_a_template_writes_for_calls_is_allowed_and_read_back(name, syntax):
     assert outcome_of(source_of(name)) == syntax
+
+
+def test_a_template_may_only_ask_for_a_syntax():
+    assert caller_of("granite3_asking").syntax.name == "Granite 3"
+
+
+def test_the_channel_of_thoughts_is_known_though_the_template_writes_none():
+    caller = Caller(_CHANNEL_FIRST, special=False)
+    assert caller.prompt([say("Hello")]).thought.syntax.opening == "<|channel|>analysis<|message|>"
 
 
 @each_syntax
@@ -189,13 +219,15 @@ def test_pieces_add_up_and_nothing_is_lost_whatever_the_model_writes(name):
         assert parse(caller.syntax, _cut(random, answer)) == (text, calls), answer
         if not calls:
             assert text == answer
+        for _, arguments in calls:
+            assert isinstance(json.loads(arguments), dict)
         kept = text + "".join(arguments for _, arguments in calls)
         for word in ("second line", "Oslo", "🙂"):
             assert kept.count(word) == answer.count(word), answer
 
 
 @each_syntax
-def test_a_call_that_is_cut_off_never_looks_whole(name):
+def test_a_call_that_is_cut_off_is_whole_or_is_text(name):
     caller = caller_of(name)
     arguments = {"text": "Hi", "count": 12, "words": ["a"]}
     whole = caller.written([("look", arguments)])
@@ -206,9 +238,7 @@ def test_a_call_that_is_cut_off_never_looks_whole(name):
             assert text == whole[:length]
             continue
         ((_, so_far),) = calls
-        if so_far != final:
-            with pytest.raises(json.JSONDecodeError):
-                json.loads(so_far)
+        assert so_far == final
 
 
 @each_syntax

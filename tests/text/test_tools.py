@@ -91,7 +91,10 @@ def say(engines, monkeypatch):
         plain, deltas = engine.chat("Hello", **settings), list(engine.chat("Hello", stream=True, **settings))
         assert "".join(delta.text for delta in deltas) == plain.text == "".join(plain.token_texts)
         assert texts_of(deltas[-1].completion) == texts_of(plain)
-        streamed = [piece["function"]["arguments"] for delta in deltas for piece in delta.tool_calls]
+        call_pieces = [piece for delta in deltas for piece in delta.tool_calls]
+        if plain.finish_reason == "length":  # the start of a call that was cut off has been sent
+            call_pieces = [piece for piece in call_pieces if piece["index"] < len(plain.tool_calls)]
+        streamed = [piece["function"]["arguments"] for piece in call_pieces]
         assert "".join(streamed) == "".join(arguments for _, arguments in texts_of(plain))
         if unchanged:
             assert plain.token_ids == [*script, tiny.END]
@@ -231,13 +234,12 @@ def test_json_that_only_starts_like_a_call_is_an_answer(say):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_a_call_that_is_cut_off_is_kept_as_far_as_it_came(say, kind, choice):
+def test_a_call_that_is_cut_off_comes_back_as_text(say, kind, choice):
     call = written(kind, arguments='{"city": "Llanfairpwllgwyngyll"}')
-    done = say(kind, call, tool_choice=choice, max_tokens=58)
-    ((name, arguments),) = texts_of(done)
-    assert (done.text, name, done.finish_reason) == ("", "weather", "length")
-    assert arguments.startswith('{"city": "Ll')
-    assert not arguments.endswith("}")
+    done = say(kind, call, tool_choice=choice, max_tokens=58, stop="city")
+    assert (done.tool_calls, done.finish_reason) == ([], "length")
+    assert call.startswith(done.text)
+    assert '{"city": "Ll' in done.text
 
     early = say(kind, call, tool_choice=choice, max_tokens=5)
     assert (early.text, early.tool_calls) == (call[: max(5, len(early.text))], [])

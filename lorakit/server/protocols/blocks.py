@@ -85,6 +85,9 @@ class BlockSplitter:
             yield self._grow(function["arguments"])
 
     def _finish(self, completion: Completion) -> Iterator[Change]:
+        if self.blocks and self.blocks[-1].kind == "call":
+            whole_calls = {call["id"] for call in completion.tool_calls}
+            self.blocks[-1].is_cut_off = self.blocks[-1].call_id not in whole_calls
         for kind, pieces in self._after_calls.items():
             if pieces:
                 yield from self._open(kind)

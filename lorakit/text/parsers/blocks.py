@@ -12,7 +12,6 @@ from lorakit.text.tools import ToolSet
 class BlockSyntax(CallSyntax):
     """White space that only surrounds blocks is markup, and is left out of the text."""
 
-    openings: tuple[str, ...]  # any one of these
     empty_block: str | None = None  # the rule for one that holds no call, if the model writes such
 
     @abstractmethod

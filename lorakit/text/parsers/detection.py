@@ -45,7 +45,8 @@ SYNTAXES: tuple[CallSyntax, ...] = (
     Granite(),
 )
 
-_ARGUMENTS = {"probe_text": "Two words", "probe_count": 7}
+_WORDS = "Two words"
+_ARGUMENTS = {"probe_text": _WORDS, "probe_count": 7}
 _PROPERTIES = {
     "probe_text": {"type": "string", "description": probes.TEXT},
     "probe_count": {"type": "integer", "description": probes.TEXT},
@@ -93,7 +94,7 @@ def _try_out(template: ChatTemplate) -> ToolUse:
     with_call = template.try_apply([_QUESTION, probes.call(_ARGUMENTS), probes.message("tool")], _TOOLS)
     if with_call is None:
         return ToolUse(None, True, reads_tools, needs_whole_tools)
-    writes_calls = str(_ARGUMENTS["probe_text"]) in with_call
+    writes_calls = _WORDS in with_call
     if writes_calls:
         syntax = _syntax_that_reads(template, with_call)
     else:
@@ -107,7 +108,9 @@ def _syntax_that_reads(template: ChatTemplate, with_call: str) -> CallSyntax | N
     with_words = template.try_apply([_QUESTION, probes.message("assistant")], _TOOLS)
     answer = _after_same_start(with_call, with_words or "")
     for syntax in SYNTAXES:
-        if _reads_probe(syntax, answer):
+        # A call may start as words do, and so before the first difference.
+        answers = [answer, *_from_openings(syntax, with_call)]
+        if any(syntax.closing in each and _reads_probe(syntax, each) for each in answers):
             return syntax
     # Many a trainer's template asks for Hermes' syntax, and writes the arguments as Python would.
     return Hermes() if HERMES_CALL.search(with_call) else None
@@ -119,6 +122,13 @@ def _after_same_start(text: str, other: str) -> str:
     if in_marker := _UNCLOSED_MARKER.search(text[:place]):  # <think> and <tool_call> start alike
         place = in_marker.start()
     return text[place:]
+
+
+def _from_openings(syntax: CallSyntax, with_call: str) -> list[str]:
+    """The text from the last of each opening before the probe's arguments."""
+    arguments_start = with_call.rfind(_WORDS)
+    places = [with_call.rfind(opening, 0, arguments_start) for opening in syntax.openings]
+    return [with_call[place:] for place in places if place >= 0]
 
 
 def _reads_probe(syntax: CallSyntax, answer: str) -> bool:

@@ -24,13 +24,8 @@ def read_json_call(scanner: Scanner, name: str) -> Reading[None]:
         scanner.give(MoreArguments(scanner.held()))
 
     yield from _find_arguments(scanner)
-    scanner.give(ToolCall(name))
-    try:
+    with scanner.call(name):
         yield from JsonReader(scanner, pass_on).value()
-    except MalformedError:
-        if not (yield from scanner.peek()):  # cut off, perhaps in the middle of a word
-            pass_on("")
-        raise
 
 
 def read_call_object(
@@ -79,7 +74,6 @@ def read_call_object(
 class JsonBlocks(BlockSyntax):
     """A block holds {"name": ..., "arguments": ...}, or a list of such objects."""
 
-    closing = ""
     holds_list = True
     has_ids = False  # whether the model may write an "id", which is not used
 

@@ -16,16 +16,21 @@ class MoreArguments(NamedTuple):
     text: str
 
 
+class BrokenCall(NamedTuple):
+    """The latest call's arguments end before they are whole. So it is no call, and is text after all."""
+
+    text: str  # all of it, as the model wrote it
+
+
 # What an answer is made of, in the order in which it was written. A string is text for the reader.
-Part = str | ToolCall | MoreArguments
+Part = str | ToolCall | MoreArguments | BrokenCall
 
 
 class OutputParser(Protocol):
     """Splits one answer into parts as its text arrives. It sees only what follows the thought.
 
-    A part cannot be taken back, since it may have been sent. So a `ToolCall` is given only once the
-    name is whole and the arguments have begun. Markup that fails or ends before that is text. After
-    it, the call stays with the arguments that it has, and whatever does not fit it is text.
+    A `ToolCall` is given once the name is whole and the arguments have begun, so that they can
+    stream. Markup that fails or ends before that is text. If the arguments do, a `BrokenCall` follows.
 
     Joined up, the parts must not depend on where the text was cut. No text may be read again and
     again, since an answer arrives in as many pieces as it has tokens.

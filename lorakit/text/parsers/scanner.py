@@ -5,12 +5,12 @@ result cannot depend on where the text was cut, and nothing is read twice.
 """
 
 import re
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
-from lorakit.text.parsers.protocol import Part
+from lorakit.text.parsers.protocol import BrokenCall, Part, ToolCall
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
@@ -32,6 +32,7 @@ class Scanner:
         self._place = 0
         self._has_ended = False
         self._held: list[str] = []
+        self._open_call: list[str] | None = None  # the text that its parts so far stand for
         self._parts: list[Part] = []
         self._reading = read_answer(self)
 
@@ -51,7 +52,23 @@ class Scanner:
     def give(self, part: Part) -> None:
         """Give out a part that stands for all the held text."""
         self._parts.append(part)
+        if self._open_call is not None:
+            self._open_call += self._held
         self.drop_held()
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """Give out a call, whose arguments are read in the block. If that fails, so does the call."""
+        written: list[str] = []
+        self._open_call = written
+        self.give(ToolCall(name))
+        try:
+            yield
+        except MalformedError:
+            self.give(BrokenCall("".join(written) + self.held()))
+            raise
+        finally:
+            self._open_call = None
 
     def give_held_as_text(self) -> None:
         if text := self.held():

@@ -37,6 +37,8 @@ class CallSyntax(ABC):
 
     name: str
     markup_tokens: tuple[str, ...]
+    openings: tuple[str, ...] = ()  # any one of these starts a call, wherever it stands
+    closing = ""  # which must follow, if another syntax differs only by having none
     notation: Notation = JSON  # of the arguments
     is_bare_json = False  # whether nothing marks a call off from an answer in JSON
     has_short_ids = False  # whether a call's id must be nine letters or digits

@@ -6,7 +6,6 @@ import re
 from lorakit.text.grammars.tag_notation import Tags
 from lorakit.text.parsers.argument_types import ArgumentTypes, Types, type_of
 from lorakit.text.parsers.literals import as_json, escaped, to_arguments
-from lorakit.text.parsers.protocol import ToolCall
 from lorakit.text.parsers.scanner import MalformedError, Reading, Scanner
 from lorakit.text.tools import ToolSet
 
@@ -15,24 +14,27 @@ def read_tagged_call(scanner: Scanner, tool_set: ToolSet, name: str, tags: Tags)
     """Give out a call whose arguments come next, and read the tag that ends them."""
     types = ArgumentTypes(tool_set.tools[tool_set.names.index(name)].schema)
     write = to_arguments(scanner)
-    is_first = True
-    while True:
-        yield from scanner.skip_space()
-        tag = yield from scanner.take(tags.before_key, tags.after_arguments)
-        if not tag:
-            raise MalformedError
-        if tag == tags.after_arguments:
-            break
-        key = yield from scanner.run(re.compile(f"{tags.key}*"))
-        yield from scanner.expect(*tags.after_key)
-        if is_first:
-            scanner.give(ToolCall(name))
-        write(f'{"{" if is_first else ", "}"{escaped(key)}": ')
-        is_first = False
-        yield from _read_value(scanner, types.of(key), tags.after_value)
-    if is_first:
-        scanner.give(ToolCall(name, "{"))
-    write("}")
+    key = yield from _read_key(scanner, tags)
+    with scanner.call(name):
+        write("{")
+        while key is not None:
+            write(f'"{escaped(key)}": ')
+            yield from _read_value(scanner, types.of(key), tags.after_value)
+            key = yield from _read_key(scanner, tags)
+            if key is not None:
+                write(", ")
+        write("}")
+
+
+def _read_key(scanner: Scanner, tags: Tags) -> Reading[str | None]:
+    """None if the arguments end here."""
+    yield from scanner.skip_space()
+    if (yield from scanner.take(tags.after_arguments)):
+        return None
+    yield from scanner.expect(tags.before_key)
+    key = yield from scanner.run(re.compile(f"{tags.key}*"))
+    yield from scanner.expect(*tags.after_key)
+    return key
 
 
 def _read_value(scanner: Scanner, types: Types, closings: tuple[str, ...]) -> Reading[None]:

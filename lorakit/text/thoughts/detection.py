@@ -15,6 +15,8 @@ from lorakit.text.thoughts.syntax import (
 
 _LAYOUT = re.compile(r"\s|\\n")  # white space, as a prompt or a template's source has it
 
+_TAG = re.compile(r"<.*?>|\[.*?\]")
+
 
 def find_syntax(template: ChatTemplate) -> ThoughtSyntax | None:
     known = template.chat_tokenizer.thought_syntaxes
@@ -54,7 +56,7 @@ def find_start(template: ChatTemplate, last: Message, prompt: str) -> ThoughtSta
 def _named_by(source: str) -> ThoughtSyntax | None:
     """By the source, since many templates write no thought, and only cut one out of the history."""
     for syntax in SYNTAXES:
-        if syntax.opening in source or syntax.closing in source:
+        if any(marker in source for marker in syntax.markers):
             return syntax
     return None
 
@@ -62,7 +64,8 @@ def _named_by(source: str) -> ThoughtSyntax | None:
 def _among_tokens(template: ChatTemplate) -> ThoughtSyntax | None:
     added = template.chat_tokenizer.tokenizer.get_added_vocab()
     for syntax in SYNTAXES:
-        if syntax.closing in added:
+        tags = _TAG.findall(syntax.opening + syntax.closing)  # a marker may be made of several
+        if syntax.closing in added or all(tag in added for tag in tags):
             return syntax
     return None
 

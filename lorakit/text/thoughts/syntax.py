@@ -28,9 +28,12 @@ class ThoughtSyntax:
     has_channels: bool = False
     answer_opening: str = ""
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opening, self.closing, self.answer_opening)))
+
     def is_in_a_marker(self, text: str) -> bool:
-        markers = (self.opening, self.closing, self.answer_opening)
-        return bool(text) and any(text in marker for marker in markers)
+        return bool(text) and any(text in marker for marker in self.markers)
 
 
 THINK_TAGS = ThoughtSyntax("<think>", "</think>")

@@ -12,7 +12,6 @@ from lorakit.text.grammars.raw_strings import ended_by, raw_string
 from lorakit.text.grammars.values import Scalar, Value
 from lorakit.text.parsers.blocks import BlockSyntax
 from lorakit.text.parsers.literals import JsonReader, PythonReader, escaped, to_arguments
-from lorakit.text.parsers.protocol import ToolCall
 from lorakit.text.parsers.scanner import MalformedError, Reading, Scanner
 from lorakit.text.parsers.syntax import read_name
 from lorakit.text.tools import ToolSet
@@ -68,6 +67,6 @@ class Gemma4(BlockSyntax):
         name = yield from read_name(scanner, tool_set)
         if (yield from scanner.peek()) != "{":
             raise MalformedError
-        scanner.give(ToolCall(name))
-        yield from _GemmaReader(scanner, to_arguments(scanner)).value()
+        with scanner.call(name):
+            yield from _GemmaReader(scanner, to_arguments(scanner)).value()
         yield from scanner.close(_CLOSING)

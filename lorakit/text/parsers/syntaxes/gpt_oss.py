@@ -25,6 +25,7 @@ _NEXT = "<|start|>assistant"
 class GptOss(CallSyntax):
     name = "gpt-oss"
     markup_tokens = (_CHANNEL, _MESSAGE, "<|constrain|>", "<|start|>", *_ENDS)
+    openings = (_RECIPIENT, _CHANNEL)
     has_one_call_per_message = True
 
     def call_rules(

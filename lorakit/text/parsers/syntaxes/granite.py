@@ -12,4 +12,4 @@ class Granite(JsonBlocks):
     markup_tokens = openings
 
     def is_meant_by(self, prompts: str, model_width: int) -> bool:
-        return any(heading in prompts for heading in _LIST_OF_TOOLS)
+        return any(marker in prompts for marker in (*_LIST_OF_TOOLS, "<|tool_call|>"))

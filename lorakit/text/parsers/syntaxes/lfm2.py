@@ -10,7 +10,6 @@ from lorakit.text.grammars.python_notation import PYTHON, PythonNotation
 from lorakit.text.grammars.values import Scalar, Value
 from lorakit.text.parsers.blocks import BlockSyntax
 from lorakit.text.parsers.literals import PythonReader, escaped, to_arguments
-from lorakit.text.parsers.protocol import ToolCall
 from lorakit.text.parsers.scanner import MalformedError, Reading, Scanner
 from lorakit.text.parsers.syntax import Function, read_name
 from lorakit.text.tools import ToolSet
@@ -19,7 +18,7 @@ _OPENING = "<|tool_call_start|>"
 _CLOSING = "<|tool_call_end|>"
 _KEY_CHARACTER = r"[^ \t\r\n=,()]"
 _KEY = re.compile(f"{_KEY_CHARACTER}*")
-_LIST_OF_TOOLS = re.compile(r"List of tools: (<\|tool_list_start\|>)?\[")
+_OWN_MARKERS = ("<|tool_list_start|>", _OPENING)
 
 # Some templates escape nothing, as in text='it's here'. So a quote is part of an argument's string
 # if what follows it could not follow the argument.
@@ -81,7 +80,7 @@ class Lfm2(BlockSyntax):
         yield from scanner.close(_CLOSING)
 
     def is_meant_by(self, prompts: str, model_width: int) -> bool:
-        return _LIST_OF_TOOLS.search(prompts) is not None
+        return "List of tools: [" in prompts or any(marker in prompts for marker in _OWN_MARKERS)
 
     def write_calls(self, functions: list[Function]) -> str:
         calls = []
@@ -97,11 +96,16 @@ def _python(value: object) -> str:
 
 
 def _read_call(scanner: Scanner, tool_set: ToolSet) -> Reading[None]:
-    write = to_arguments(scanner)
     yield from scanner.skip_space()
     name = yield from read_name(scanner, tool_set)
     yield from scanner.expect("(")
-    scanner.give(ToolCall(name, "{"))
+    with scanner.call(name):
+        yield from _read_keywords(scanner)
+
+
+def _read_keywords(scanner: Scanner) -> Reading[None]:
+    write = to_arguments(scanner)
+    write("{")
     is_first = True
     while True:
         yield from scanner.skip_space()

@@ -15,7 +15,7 @@ class Phi4Mini(JsonBlocks):
     markup_tokens = (*openings, closing)
 
     def is_meant_by(self, prompts: str, model_width: int) -> bool:
-        return "<|/tool|>" in prompts
+        return "<|/tool|>" in prompts or self.closing in prompts
 
     def show_tools(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
         """Its template reads them from the system message, as text."""
