@@ -13,6 +13,8 @@ namespace {
 // Enough to tell each input's usual weight to within a tenth.
 constexpr Index kSampledRows = 256;
 constexpr int kMostBalancingBits = 40;
+// Larger weights tend to meet larger inputs, and would lose more by shrinking than their neighbours would gain.
+constexpr int kLeastShrinkingBits = 3;
 
 // An outlier is so many times the mean size of its run's other weights, which it would leave under 6 of their 12 bits.
 constexpr float kOutlierRatio = 32;
@@ -85,7 +87,7 @@ IntegerParts IntegerWeights::parts() const {
 
 // Models pair huge inputs with tiny weights, and the reverse. Sharing a scale with its run, the small side would be
 // rounded away. So each input's weights are divided by their usual size, and the input is multiplied by it.
-// The factors are powers of two, which round nothing, and are 1 for sizes within twice the median.
+// The factors are powers of two, which round nothing. Most are 1.
 void IntegerWeights::balance_inputs(const std::vector<SourceRow>& rows) {
   std::vector<float> weights(inputs_);
   std::vector<float> usual(inputs_);
@@ -103,7 +105,9 @@ void IntegerWeights::balance_inputs(const std::vector<SourceRow>& rows) {
   const float most = kMostBalancingBits;
   for (Index input = 0; input < inputs_; ++input) {
     const float bits = median > 0 ? std::log2(usual[input] / median) : 0;
-    input_factors_[input] = std::ldexp(1.0f, int(std::clamp(bits, -most, most)));
+    const int exponent = int(std::clamp(bits, -most, most));
+    const bool is_worth_it = exponent < 0 || exponent >= kLeastShrinkingBits;
+    input_factors_[input] = is_worth_it ? std::ldexp(1.0f, exponent) : 1;
   }
 }
 
