@@ -86,6 +86,9 @@ def measure_lorakit(engine: Engine, load: Load, shape: dict, bandwidth: float, r
     report("One request", [1 / each for each in steps], "tokens/s")
     report("  share of the bandwidth (target 0.7)", [read / each / bandwidth for each in steps], "x")
 
+    prefills = [load.seconds([None], tuple(load.prompt(DOCUMENT_TOKENS)), tokens=1) for _ in range(rounds)]
+    report("A long prompt", [(DOCUMENT_TOKENS + PROMPT_TOKENS) / each for each in prefills], "tokens/s")
+
     document = tuple(load.prompt(DOCUMENT_TOKENS))
     load.seconds([None], document, tokens=1)
     report(
@@ -98,6 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--backend", default="cuda")
+    parser.add_argument("--quantize", choices=["nf4"], help="for lorakit only: PEFT still runs in bfloat16")
     parser.add_argument("--bandwidth", type=float, help="the GPU's, in GB/s. By default that of a copy is measured")
     parser.add_argument("--tiny", action="store_true", help="only see that this program runs, on a CPU")
     arguments = parser.parse_args()
@@ -112,7 +116,8 @@ def main() -> None:
     bandwidth = 1e9 * arguments.bandwidth if arguments.bandwidth else copy_bandwidth(device)
     name = torch.cuda.get_device_name() if device == "cuda" else device
     print(f"{name}, {bandwidth / 1e9:.0f} GB/s, torch {torch.__version__}")
-    with Engine(work / "model", adapters=adapters, device=device, backend=backend, speculative="off") as engine:
+    options = {"device": device, "backend": backend, "quantize": arguments.quantize, "speculative": "off"}
+    with Engine(work / "model", adapters=adapters, **options) as engine:
         load = Load(engine, shape["vocab_size"])
         ours = measure_lorakit(engine, load, shape, bandwidth, arguments.rounds)
     calls = [Call(name, load.prompt(), NEW_TOKENS) for name in NAMES]

@@ -1,13 +1,19 @@
 """The CUDA backend against PEFT in bfloat16, at Llama-3-8B's widths. It needs a GPU: `make test-gpu` runs it.
 
 The oracle is float32 PEFT, and the measure of what bfloat16 may cost is PEFT's own bfloat16.
+With `quantize="nf4"`, PEFT gets the same weights, widened.
 """
+
+import shutil
 
 import pytest
 import tiny
 import torch
 
-from lorakit import Engine, Request
+from lorakit import Engine, ModelError, Request
+from lorakit.base.hub import Repository
+from lorakit.models.checkpoint import Checkpoint, StoredModule
+from lorakit.models.formats.nf4 import Nf4Quantizer
 
 # Four layers of the 32, so that the float32 oracle fits on the GPU beside the engine.
 SHAPE = {
@@ -28,18 +34,43 @@ pytestmark = pytest.mark.timeout(1800)
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
+def full(tmp_path_factory):
     assert DEVICE == "cpu" or torch.cuda.is_available(), "torch finds no NVIDIA GPU"
     folder = tmp_path_factory.mktemp("parity")
     model = tiny.make_model(folder / "model", dtype=torch.bfloat16, **SHAPE)
     return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in KINDS.items()}
 
 
+@pytest.fixture(scope="module", params=[None, "nf4"])
+def quantize(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def sources(full, quantize):
+    """What the oracle loads."""
+    model, adapters = full
+    if quantize is None:
+        return full
+    checkpoint = Checkpoint(Repository(model, ModelError, None))
+
+    def rounded(key, weight):
+        if not key.endswith("_proj.weight"):
+            return weight
+        module = StoredModule(checkpoint, key.removesuffix(".weight"), *weight.shape, weight.dtype)
+        return Nf4Quantizer().read(module).rows(0, len(weight)).to(weight.dtype)
+
+    widened = shutil.copytree(model, model.with_name("widened"))
+    for path in widened.glob("*.safetensors"):
+        tiny.edit_tensors(path, lambda tensors: {key: rounded(key, each) for key, each in tensors.items()})
+    return widened, adapters
+
+
 @pytest.fixture(scope="module", params=BACKENDS)
-def engine(sources, request):
-    model, adapters = sources
+def engine(full, quantize, request):
+    model, adapters = full
     options = {"device": DEVICE, "backend": request.param, "kv_cache_tokens": 2**16, "speculative_tokens": 3}
-    with Engine(model, adapters=adapters, **options) as opened:
+    with Engine(model, adapters=adapters, quantize=quantize, **options) as opened:
         yield opened
 
 

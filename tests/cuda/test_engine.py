@@ -3,6 +3,7 @@
 import weakref
 
 import pytest
+import quantized_samples
 import tiny
 import tiny_tasks
 import tiny_vision
@@ -11,7 +12,7 @@ import torch
 from lorakit import Engine, LorakitError, LorakitWarning, Request
 from lorakit.backends import devices
 from lorakit.backends.choice import reference_backend
-from lorakit.backends.cuda import attention, lora_kernels, row_kernels, warm_up
+from lorakit.backends.cuda import attention, lora_kernels, narrow_kernels, row_kernels, warm_up
 from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.cuda.buckets import Bucket
 from lorakit.backends.cuda.graphs import Graphs
@@ -145,6 +146,14 @@ def test_drafts_are_verified_in_a_graph(shared, model, variants):
     assert all(rows for rows, _, _ in variants)
 
 
+def test_min_tokens_and_processed_logprobs_follow_a_graph(shared):
+    settings = {"logit_bias": {tiny.END: 100}, "logprobs": True, "logprobs_mode": "processed_logprobs"}
+    completion = shared.generate([9], min_tokens=1, max_tokens=3, temperature=1.0, top_k=1, **settings)
+    assert completion.finish_reason == "stop"
+    assert completion.token_ids[0] != tiny.END
+    assert completion.logprobs[0] == pytest.approx(0, abs=1e-6)
+
+
 def test_two_kinds_of_layer_with_a_window_and_caps(open_engine, tmp_path):
     config = {"sliding_window": 8, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
     model = tiny.make_model(tmp_path, "gemma2", query_pre_attn_scalar=12, **config)
@@ -160,6 +169,26 @@ def test_images(open_engine, variants, tmp_path, family):
     completion = engine.generate(text, images=images, adapter="it", **tiny_vision.scored(model) | {"max_tokens": 2})
     assert model.distance(completion, text, images, adapter) < TOLERANCE < model.distance(completion, text, images)
     assert variants[-1] == (None if family == "mllama" else 1, True, False)
+
+
+# An engine takes the interpreter seconds to start, and test_narrow.py has every layout.
+QUANTIZED = [*quantized_samples.FORMATS, "full"] if torch.cuda.is_available() else ["gptq-4-act-order"]
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantised_model_gives_the_answers_of_its_library(open_engine, tmp_path, name):
+    """Its start also holds a graph to the same step without one."""
+    options = {"adapters": quantized_samples.ADAPTERS, "quantize": "nf4" if name == "full" else None}
+    engine = open_engine(quantized_samples.copy_of(name, tmp_path), **options)
+    for adapter in ("dora", "saved"):
+        assert quantized_samples.distance(engine, name, adapter) < TOLERANCE
+
+
+def test_the_self_check_tries_the_kernel_that_only_long_prompts_use(open_engine, model, monkeypatch):
+    multiply = narrow_kernels._multiply_slabs
+    monkeypatch.setattr(narrow_kernels, "_multiply_slabs", lambda inputs, *others: multiply(0.8 * inputs, *others))
+    with pytest.raises(LorakitError, match=r"a quantised matrix of \[120, 72\] on 257 rows is off by 20%"):
+        open_engine(model, quantize="nf4")
 
 
 def after(function, spoil):
