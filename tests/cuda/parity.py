@@ -10,7 +10,8 @@ import pytest
 import tiny
 import torch
 
-from lorakit import Engine, ModelError, Request
+from lorakit import Engine, Request
+from lorakit.base.errors import ModelError
 from lorakit.base.hub import Repository
 from lorakit.models.checkpoint import Checkpoint, StoredModule
 from lorakit.models.formats.nf4 import Nf4Quantizer
