@@ -29,5 +29,6 @@ def test_no_request_gets_a_server_error(serve, make_engine, tmp_path, monkeypatc
             statuses.add(response.status_code)
 
         check()
+        served.http.post("/resume")  # or every request after /pause would wait
     assert statuses >= ({400, 422} if mode.is_negative else {200, 400, 404, 422})
     assert served.complete().status_code == 200
