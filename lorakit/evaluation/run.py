@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.display.findings import SHOWN_ROWS, Findings
-from lorakit.display.wording import BASE
+from lorakit.display.wording import BASE, clipped
 from lorakit.engine.core import EngineCore
 from lorakit.evaluation.candidates import Candidate, load_candidates
 from lorakit.evaluation.options import EvaluationError
@@ -27,7 +27,8 @@ from lorakit.evaluation.scoring.language import LanguageScorer
 from lorakit.evaluation.scoring.requests import Requests
 from lorakit.evaluation.sources import list_sources
 from lorakit.evaluation.spool import Spool
-from lorakit.evaluation.training_runs import logged_batch_size
+from lorakit.evaluation.trainer_loss import explain_differences, shared_batch_size
+from lorakit.evaluation.training_runs import logged_loss
 from lorakit.tracing.prefix_match import common_prefix_length
 
 # The rows that are scored together fill about this many steps. More would only take more of the KV cache.
@@ -35,10 +36,6 @@ _STEPS_IN_A_CHUNK = 8
 # Writing answers out adds one token to each in a step, so it needs more of them to fill one.
 _STEPS_IN_A_WRITTEN_CHUNK = 32
 _SECONDS_BEFORE_PROGRESS = 2
-_WHOLE_CONVERSATIONS = (
-    "The loss covers the assistant's turns. Without assistant_only_loss, TRL's eval_loss covers "
-    "whole conversations, as loss_on=all does."
-)
 
 
 def evaluate(core: EngineCore, plan: Plan, adapters: object, tokenizer: object = None) -> Report:
@@ -66,11 +63,19 @@ class _Run:
         rows = self._tokenize(scorer)
         results = self._score(scorer, rows, len(candidates))
 
-        batch_size = self._batch_size(candidates, len(rows)) if isinstance(scorer, LanguageScorer) else 0
+        batch_size = 0
+        if isinstance(scorer, LanguageScorer):
+            batch_size = self._follow_the_runs(candidates, rows)
+            self._note_unanswered(rows)
         lines, figures = rank(candidates, results, plan.figures, plan.options.rank_by, batch_size)
         subject = next((line["name"] for line in lines if line["name"] != BASE), BASE)
         if isinstance(scorer, LanguageScorer):
             results = self._with_shown_answers(scorer, rows, results, subject, figures)
+            if without_drift := [line["name"] for line in lines if line["drift"] is None]:
+                self.notes.append(
+                    f"There is no drift for {clipped(', '.join(without_drift), 200)}: "
+                    "every row has a token that the base lacks.",
+                )
         if (dtype := self.requests.core.stats()["dtype"]) != "float32":
             self.notes.append(
                 f"Computed in {dtype}, whose rounding shows in the loss. For the last digits, set dtype to float32.",
@@ -143,10 +148,8 @@ class _Run:
         most_tokens = steps * self.requests.core.driver.stepper.scheduler.max_batch_tokens // candidates
         results: Spool[RowResults] = Spool()
         with self._progress("Scoring", len(rows)) as progress:
-            self.requests.on_delta = partial(
-                progress.update,
-                0,
-            )  # which shows that a long chunk is under way
+            # This shows that a long chunk is under way.
+            self.requests.on_delta = partial(progress.update, 0)
             for chunk in _chunks(rows, most_tokens):
                 for each in scorer.score(chunk):
                     results.append(each)
@@ -154,19 +157,26 @@ class _Run:
                 progress.update(len(chunk))
         return results
 
-    def _batch_size(self, candidates: list[Candidate], row_count: int) -> int:
-        """A Trainer's eval_loss depends on its batches. A run's own are used, so that the two can be compared."""
+    def _follow_the_runs(self, candidates: list[Candidate], rows: Spool[Any]) -> int:
+        """Gives the batch size, on which a Trainer's eval_loss depends. By default a run's own."""
+        runs = {run for candidate in candidates if (run := logged_loss(candidate.folder))}
+        self.notes.extend(explain_differences(runs, self.plan, rows))
         size = self.plan.options.eval_batch_size
         if size is None:
-            logged = {logged_batch_size(candidate.folder) for candidate in candidates} - {None}
-            if logged and self.plan.first.is_conversation and self.plan.options.loss_on != "all":
-                self.notes.append(_WHOLE_CONVERSATIONS)
-            size = logged.pop() if len(logged) == 1 else 0
-        if size and size < row_count:
+            size = shared_batch_size(runs)
+        if size and size < len(rows):
             self.notes.append(
                 f"The loss is averaged over batches of {size}, as the Trainer's eval_loss is.",
             )
-        return size or 0
+        return size
+
+    def _note_unanswered(self, rows: Spool[Any]) -> None:
+        places = [row.row.place for row in rows if not row.has_room]
+        if places:
+            self.notes.append(
+                "These rows count only towards the loss and the drift, since their prompts leave "
+                f"no room for an answer: {clipped(', '.join(places), 200)}.",
+            )
 
     def _with_shown_answers(
         self,

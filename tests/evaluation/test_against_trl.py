@@ -1,6 +1,7 @@
 """The loss is the eval_loss of TRL's own trainers, for each form of data."""
 
 import os
+import re
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -93,6 +94,32 @@ def test_a_training_folder_gives_the_losses_in_its_log(engine, model, tokenizer,
     assert "the same as checkpoint-2" in " ".join(str(report).split())
     by_token = engine.evaluate(PLAIN, tmp_path, eval_batch_size=0)
     assert abs(figures(by_token, "checkpoint-1")["loss"] - logged["checkpoint-1"]) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("rows", "theirs", "ours"),
+    [
+        (CHATS, {}, {"loss_on": "all"}),
+        (CHATS, {"assistant_only_loss": True}, {}),
+        (PLAIN, {"completion_only_loss": False, "max_length": 24}, {"loss_on": "all", "max_length": 24}),
+    ],
+)
+def test_a_loss_unlike_the_logged_one_names_the_options_that_give_that(
+    engine, model, tokenizer, tmp_path, rows, theirs, ours
+):
+    tokenizer.chat_template = TAGGED
+    steps = {"max_steps": 1, "eval_steps": 1, "eval_strategy": "steps"}
+    trainer = trainer_for(rows, tiny.make_tuned(model), tokenizer, tmp_path, **steps, **theirs)
+    trainer.train()
+    (logged,) = (entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry)
+
+    def advice(report):
+        return re.findall(r"For that figure, .* \(in Python, (.+)\)", "\n".join(report.to_dict()["notes"]))
+
+    assert advice(engine.evaluate(rows, tmp_path)) == [f"{name}={value!r}" for name, value in ours.items()]
+    followed = engine.evaluate(rows, tmp_path, **ours)
+    assert figures(followed, "checkpoint-1")["loss"] == pytest.approx(logged, abs=1e-4)
+    assert advice(followed) == []
 
 
 def test_pairs_count_as_in_dpo(engine, model, adapters, tokenizer, tmp_path):

@@ -54,6 +54,7 @@ HOLDERS = {
     "arrow": pyarrow.Table.from_pylist,
     "dataset": datasets.Dataset.from_list,
     "numpy dataset": lambda rows: datasets.Dataset.from_list(rows).with_format("numpy"),
+    "pandas dataset": lambda rows: datasets.Dataset.from_list(rows).with_format("pandas"),
     "one split": lambda rows: datasets.DatasetDict(test=datasets.Dataset.from_list(rows)),
     "streamed": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
     "columns": lambda rows: {column: [row[column] for row in rows] for column in rows[0]},

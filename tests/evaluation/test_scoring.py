@@ -86,6 +86,8 @@ def test_an_adapter_is_read_with_its_own_tokenizer_and_template(engine, model, t
     assert_equals_peft(report, "base", base, base, engine.tokenizer, CHATS)
     assert {row["drift"] is None for row in report.rows("own")} == {True, False}  # the base cannot read "Who"
     assert engine.evaluate(CHATS, {"own": tuned}, tokenizer=tokenizer, loss_on="last").rows() == report.rows()
+    unreadable = engine.evaluate([{"prompt": [user("Who")], "completion": [assistant("I")]}], tmp_path / "own")
+    assert "There is no drift for own" in str(unreadable)
 
 
 def test_a_base_without_a_template_borrows_one(make_engine, model, scratch_adapter, tmp_path):
@@ -386,3 +388,20 @@ def test_beside_other_callers_a_draft_model_and_a_trace(make_engine, draft_model
     assert engine.stats()["drafts"]["plain"]["proposed"] > 0
     assert "plain" in trace._repr_html_()
     assert all(trace.explain(row["request_id"]) for row in trace.rows() if row["kind"] == "admit")
+
+
+def test_max_length_cuts_rows_that_outgrow_the_context(engine):
+    start = [user("One"), assistant("Two")]
+    endless = tiny.TEXT * 1000
+    long = [{"messages": [*start, user(endless), assistant("Three")]}, {"messages": [user("One"), assistant(endless)]}]
+    short = [
+        {"messages": [*start, user(tiny.TEXT), assistant("Three")]},
+        {"messages": [user("One"), assistant(tiny.TEXT)]},
+    ]
+    report = engine.evaluate(long, "plain", max_length=40)
+    expected = [row["loss"] for row in engine.evaluate(short, "plain", max_length=40).rows()]
+    assert [row["loss"] for row in report.rows()] == pytest.approx(expected, abs=1e-5)
+    assert [row.get("exact") for row in report.rows("plain")] == [None, False]
+    assert "no room for an answer: row 0." in " ".join(report.to_dict()["notes"])
+    with pytest.raises(LorakitError, match="row 0"):
+        engine.evaluate(long, "plain")

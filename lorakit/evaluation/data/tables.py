@@ -15,6 +15,8 @@ from lorakit.evaluation.options import EvaluationError
 
 _PARQUET_BATCH_ROWS = 64  # few, since a row may hold images
 _PARQUET_BUFFER_BYTES = 2**20
+# In these, `datasets` gives each row as a table of its own.
+_TABLE_FORMATS = ("pandas", "arrow", "polars")
 _SAVE_AS = "Give a JSON Lines, JSON, CSV or Parquet file."
 
 
@@ -53,6 +55,8 @@ def _frame_rows(frame: Any) -> Iterator[TableRow]:
 
 
 def _records(data: Any) -> Iterable[object]:
+    if hasattr(data, "with_format") and getattr(data, "format", {}).get("type") in _TABLE_FORMATS:
+        data = data.with_format(None)
     if hasattr(data, "to_batches"):  # an Arrow table
         return chain.from_iterable(batch.to_pylist() for batch in data.to_batches())
     if hasattr(data, "iter_rows"):  # Polars

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorakit.base.dataset_fields import as_list, is_assistant, text_of
+from lorakit.base.errors import ContextOverflowError
 from lorakit.base.events import FinishReason
 from lorakit.base.sampling import Choice
 from lorakit.base.settings import DEFAULT_MAX_TOKENS, DefaultLimit
@@ -58,6 +59,15 @@ class Answerer:
         self._requests = requests
         self._options = options
 
+    def has_room(self, candidate: Candidate, reading: Reading) -> bool:
+        if reading.prompt is None:
+            return True
+        try:
+            self._sequence(candidate, reading)
+        except ContextOverflowError:
+            return False
+        return True
+
     def accepted(self, candidate: Candidate, reading: Reading, expected: str) -> tuple[str, ...]:
         """The expected answer as it is written, and as it would come out of a model: without its thought, say."""
         sequence = self._sequence(candidate, reading)
@@ -69,10 +79,8 @@ class Answerer:
         if _replay(sequence, tokens[sequence.prompt_length :]) is None:  # cut off by max_length
             return (expected.strip(),)
         completion = sequence.finish("stop")
-        return expected.strip(), _with_calls(
-            completion.text,
-            completion.tool_calls,
-        ).strip() or expected.strip()
+        as_written = _with_calls(completion.text, completion.tool_calls).strip()
+        return expected.strip(), as_written or expected.strip()
 
     def start(
         self,

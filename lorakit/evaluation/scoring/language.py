@@ -23,6 +23,7 @@ class TokenizedRow:
     row: Row
     readings: dict[str, Reading]  # by candidate
     expected: str
+    has_room: bool  # whether the context holds an answer after its whole prompt
 
     @property
     def tokens(self) -> list[int]:
@@ -41,16 +42,19 @@ class LanguageScorer:
         self._candidates = candidates
         self._base = candidates[0]
         self._metrics = metrics
+        self._cuts_rows = options.max_length is not None
         self._readers = make_readers(requests.core.intake, candidates, options)
         self._answerer = Answerer(requests, options)
         self.writes_in_full = options.outputs or bool(metrics)
 
     def tokenize(self, row: Row) -> TokenizedRow:
-        return TokenizedRow(
-            row,
-            read_for_each(self._readers, row.example),
-            expected_output(row.example.answer),
-        )
+        readings = read_for_each(self._readers, row.example)
+        has_room = True
+        # A row that was cut for its loss may have a prompt of any length.
+        if self._cuts_rows or row.example.tokenized:
+            readers = {self._readers[each.name]: each for each in self._candidates}
+            has_room = all(self._answerer.has_room(each, readings[each.name]) for each in readers.values())
+        return TokenizedRow(row, readings, expected_output(row.example.answer), has_room)
 
     def score(self, rows: list[TokenizedRow]) -> list[RowResults]:
         jobs = [job for row in rows for job in self._jobs(row)]
@@ -92,7 +96,7 @@ class LanguageScorer:
         accepted: dict[int, tuple[str, ...]] = {}  # by reading
         for candidate in self._candidates:
             reading = row.readings[candidate.name]
-            if reading.prompt is None:
+            if reading.prompt is None or not row.has_room:
                 return {}
             if id(reading) not in accepted:
                 accepted[id(reading)] = self._answerer.accepted(candidate, reading, row.expected)

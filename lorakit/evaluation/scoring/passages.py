@@ -122,11 +122,8 @@ class Reader:
         start = common_prefix_length(start_tokens, tokens)
         if self._options.loss_on == "all" or not prompt:
             start = 0
-        return Passage(
-            tokens,
-            list(range(max(start, 1), len(tokens))),
-            images,
-        )  # nothing predicts the first
+        first = max(start, 1)  # nothing predicts a text's first token
+        return Passage(tokens, list(range(first, len(tokens))), images)
 
     def with_end_token(self, text: str) -> str:
         end = self._tokenizer.eos_token or ""
@@ -194,15 +191,14 @@ class Reader:
     def _render(self, chat_tokenizer: ChatTokenizer, messages: Messages, settings: Fields) -> str:
         item = self._intake.parse(messages, settings, chat=True)
         assert isinstance(item.prompt, Conversation)
-        return render_chat(
-            chat_tokenizer,
-            item.prompt,
-            item.tool_set,
-            self._intake.limits.most_tokens,
-        ).text
+        most_tokens = self._intake.limits.most_tokens
+        if self._options.max_length:  # it will be cut, so only what the template adds is limited
+            most_tokens += len(ascii(messages))
+        return render_chat(chat_tokenizer, item.prompt, item.tool_set, most_tokens).text
 
     def _text_tokens(self, text: str, add_special_tokens: bool) -> list[int]:
-        check_length(self._tokenizer, text, self._intake.limits.most_tokens)
+        if not self._options.max_length:
+            check_length(self._tokenizer, text, self._intake.limits.most_tokens)
         return list(tokenize(self._tokenizer, text, add_special_tokens)["input_ids"])
 
     def _fitted(self, passage: Passage) -> Passage:
@@ -212,7 +208,8 @@ class Reader:
         most_tokens = self._intake.limits.most_tokens
         if len(tokens) > most_tokens:
             raise EvaluationError(
-                f"It has {len(tokens):,} tokens, and the engine takes {most_tokens:,}.",
+                f"It has {len(tokens):,} tokens, and the engine takes {most_tokens:,}. "
+                "To score only its start, set --max-length (in Python, max_length).",
             )
         size = self._candidate.vocabulary_size
         image_token = self._intake.placer.token if self._intake.placer else None
