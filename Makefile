@@ -10,8 +10,8 @@ WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs test-mlx test-types test-templates
-.PHONY: test-quantizers test-llama-cpp test-agents
+.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
+.PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -99,10 +99,11 @@ test-flashinfer: $(INSTALLED)
 			$(BIN)/pytest tests/cuda/flashinfer_checks.py $(ARGS); \
 	done
 
-# What is written from the declarations of the settings and from the help text.
+# A round trip of tool calls through each chat template that TRL ships.
 test-templates: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m text.callers $(ARGS)
 
+# What is written from the declarations of the settings and from the help text.
 generated: $(INSTALLED)
 	$(BIN)/python docs/scripts/make_settings.py
 	$(BIN)/python docs/scripts/make_cli_reference.py
