@@ -19,7 +19,7 @@ from lorakit.models.packing import EMBEDDING, HEAD
 
 _BLOCK = 64
 _NESTED_BLOCK = 256
-_SMALLEST_SCALE = 1e-38
+_SMALLEST_SCALE = np.float32(1e-38)
 # A slab is compared with 15 bounds in turn, so it should stay in the processor's cache.
 _SLAB_WEIGHTS = 2**16
 _LOOKUP_STEPS = 65535
@@ -46,29 +46,31 @@ def _quantize(weights: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, 
     """Two codes to a byte with the low half first, and each block's largest size."""
     blocks = pieces(len(weights), _BLOCK)
     codes = np.empty(blocks * _BLOCK // 2, np.uint8)
-    scales = torch.empty(blocks, dtype=torch.float32)
+    scales = np.empty(blocks, np.float32)
     bounds = _midpoints(NF4_VALUES).numpy()
     for first in range(0, len(weights), _SLAB_WEIGHTS):
         # transformers converts a tensor to the model's type before it quantises it.
         slab = weights[first : first + _SLAB_WEIGHTS].to(dtype).float()
         normalized, largest = _normalize(slab)
         scales[first // _BLOCK :][: len(largest)] = largest
-        pairs = _count_below(bounds, normalized.numpy()).view(np.uint16)
+        pairs = _count_below(bounds, normalized).view(np.uint16)
         codes[first // 2 :][: len(pairs)] = pairs | pairs >> 4  # the cast keeps the low byte
-    return torch.from_numpy(codes), scales
+    return torch.from_numpy(codes), torch.from_numpy(scales)
 
 
-def _normalize(slab: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Whole blocks from -1 to 1, flattened, and the scale of each."""
-    blocks = _in_blocks(slab, _BLOCK)
-    largest = blocks.abs().amax(1)
-    divisors = largest.clamp(min=_SMALLEST_SCALE)
-    normalized = blocks * (1 / divisors)[:, None]
+@np.errstate(all="ignore")  # a weight that is not finite shows in its scale
+def _normalize(slab: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Whole blocks from -1 to 1, flattened, and the scale of each. torch would wake its threads for each step."""
+    blocks = _in_blocks(slab, _BLOCK).numpy()
+    # Sizes have the order of their bits, and integers are compared faster.
+    largest = np.abs(blocks).view(np.int32).max(1).view(np.float32)
+    divisors = np.maximum(largest, _SMALLEST_SCALE)
+    normalized = blocks * np.reciprocal(divisors)[:, None]
     if len(slab) % _BLOCK:
         # A last, shorter block is divided, which rounds otherwise.
         normalized[-1] = blocks[-1] / divisors[-1]
         largest[-1] = divisors[-1]
-    return normalized.flatten(), largest
+    return normalized.ravel(), largest
 
 
 def _count_below(bounds: np.ndarray, values: np.ndarray) -> np.ndarray:
