@@ -20,6 +20,21 @@ class Activation(enum.Enum):
     gelu_tanh = 1
     quick_gelu = 2
 
+class NarrowFormat(enum.Enum):
+    codebook = 4
+    affine4 = 5
+    affine8 = 6
+    float8 = 7
+
+class HalfType(enum.Enum):
+    none = 0
+    bfloat16 = 1
+    float16 = 2
+
+# The format, the inputs, the size of a group, the codebook, the order and what weights are rounded to.
+_Scheme: TypeAlias = tuple[NarrowFormat, int, int, Sequence[float], Sequence[int], HalfType]
+_NarrowPart: TypeAlias = tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]  # codes, scales, zeros
+
 class Arena:
     def __init__(self, chunk_bytes: int) -> None: ...
 
@@ -27,6 +42,12 @@ class Matrix:
     def __init__(
         self, arena: Arena, parts: Sequence[NDArray[Any]], bias: Sequence[float], bits: int | None = None
     ) -> None: ...
+    @staticmethod
+    def narrow(
+        arena: Arena, scheme: _Scheme, parts: Sequence[_NarrowPart], bias: Sequence[float], exact: bool
+    ) -> Matrix: ...
+    @staticmethod
+    def stack(parts: Sequence[Matrix]) -> Matrix: ...
     @property
     def nbytes(self) -> int: ...
     def unpack(self, first: int, count: int) -> NDArray[np.float32]: ...

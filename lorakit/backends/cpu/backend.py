@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from lorakit.backends import devices
-from lorakit.backends.cpu import _core
+from lorakit.backends.cpu import _core, narrow_matrices
+from lorakit.backends.narrow import NarrowWeights, Weights
 from lorakit.backends.protocol import (
     ActivationName,
     AttentionStyle,
@@ -75,6 +76,16 @@ class CpuBackend:
     ) -> _core.Matrix:
         arrays = [self._array(part) for part in parts]
         return _core.Matrix(self._arena, arrays, _floats(bias), bits)
+
+    def pack_narrow(self, parts: Sequence[Weights], bias: torch.Tensor | None = None) -> _core.Matrix:
+        matrices = []
+        for alike in narrow_matrices.alike_neighbours(parts):
+            own_bias = None
+            if bias is not None:
+                outputs = sum(part.shape[0] for part in alike)
+                own_bias, bias = bias.tensor_split([outputs])
+            matrices.append(self._pack_alike(alike, own_bias))
+        return _core.Matrix.stack(matrices)
 
     def unpack_matrix(self, matrix: _core.Matrix, first: int, count: int) -> torch.Tensor:
         return torch.from_numpy(matrix.unpack(first, count))
@@ -151,6 +162,12 @@ class CpuBackend:
             ops.store(rows, layer)
             ops.read(rows)  # which runs the queue
         return cache
+
+    def _pack_alike(self, parts: Sequence[Weights], bias: torch.Tensor | None) -> _core.Matrix:
+        if narrow := [part for part in parts if isinstance(part, NarrowWeights)]:
+            return narrow_matrices.pack(self._arena, narrow, _floats(bias), exact=self.dtype == torch.float32)
+        whole = [self._array(part) for part in parts if isinstance(part, torch.Tensor)]
+        return _core.Matrix(self._arena, whole, _floats(bias), self.default_bits)
 
     def _core_update(self, site: int, update: Update) -> Any:
         """An update as the core takes it."""

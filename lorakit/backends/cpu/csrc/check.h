@@ -20,7 +20,8 @@ inline Index checked_product(Index a, Index b) {
 
 constexpr Index divide_up(Index count, Index unit) { return (count + unit - 1) / unit; }
 constexpr Index round_up(Index count, Index unit) { return divide_up(count, unit) * unit; }
-constexpr bool is_integer(Format format) { return format == Format::int12 || format == Format::int8; }
+constexpr bool is_integer(const Product& product) { return product.integers.run_inputs > 0; }
+constexpr bool is_exact_narrow(const Product& product) { return product.narrow.group_size > 0; }
 constexpr Index element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
 
 }  // namespace lorakit

@@ -55,6 +55,14 @@ Sizes remove_outliers(float* weights, Index count, auto keep) {
 
 }  // namespace
 
+void for_each_output(Index outputs, Index inputs, const std::function<void(Index output)>& pack) {
+  [[maybe_unused]] const bool is_shared = outputs * inputs >= kLeastSharedWeights;
+#ifdef _OPENMP
+#pragma omp parallel for schedule(dynamic, 4 * kPanelWidth) if (is_shared)
+#endif
+  for (Index output = 0; output < outputs; ++output) pack(output);
+}
+
 // Runs of about one length are more exact than long ones and a stub.
 IntegerWeights::IntegerWeights(Format format, Index inputs)
     : format_(format),
@@ -116,12 +124,8 @@ void IntegerWeights::pack(const std::vector<SourceRow>& rows, char* panels) {
   std::vector<float> reciprocals(inputs_);
   for (Index input = 0; input < inputs_; ++input) reciprocals[input] = 1 / input_factors_[input];
   const Index outputs = std::ssize(rows);
-  [[maybe_unused]] const bool is_shared = outputs * inputs_ >= kLeastSharedWeights;
   std::vector<std::vector<Outlier>> found(outputs);
-#ifdef _OPENMP
-#pragma omp parallel for schedule(dynamic, 4 * kPanelWidth) if (is_shared)
-#endif
-  for (Index output = 0; output < outputs; ++output) {
+  for_each_output(outputs, inputs_, [&](Index output) {
     for (Index first = 0; first < inputs_; first += run_inputs_) {
       const Index count = std::min(run_inputs_, inputs_ - first);
       const Index groups = divide_up(count, kGroupInputs);
@@ -135,7 +139,7 @@ void IntegerWeights::pack(const std::vector<SourceRow>& rows, char* panels) {
       });
       encode_run(format_, weights, groups, sizes, panels + first_word(output, first));
     }
-  }
+  });
   for (const auto& each : found) outliers_.insert(outliers_.end(), each.begin(), each.end());
 }
 

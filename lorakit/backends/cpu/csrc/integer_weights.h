@@ -1,6 +1,7 @@
 // Rounds a matrix to the integer formats of integers.h, and reads it back.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "check.h"
@@ -13,6 +14,9 @@ struct SourceRow {
   const void* data;
   Format format;
 };
+
+// Calls pack(output) for each, on all threads.
+void for_each_output(Index outputs, Index inputs, const std::function<void(Index output)>& pack);
 
 // What a rounded matrix has beside its panels.
 class IntegerWeights {

@@ -17,15 +17,19 @@ constexpr Index kLineBytes = 64;
 // The keys of one block and head are exactly one panel, with the tokens as its outputs.
 constexpr Index kBlockTokens = kPanelWidth;
 
-// integers.h has the layout of the last two.
-enum class Format { float32, bfloat16, int12, int8 };
+// integers.h has the layout of int12 and int8, and narrow/layout.h that of the formats after them.
+enum class Format { float32, bfloat16, int12, int8, codebook, affine4, affine8, float8 };
+
+// What some libraries round a quantised weight to, after they have multiplied it by its scale.
+enum class HalfType { none, bfloat16, float16 };
 
 enum class Activation { silu, gelu_tanh, quick_gelu };
 
 struct InputRun;
+struct LevelTable;
 struct Outlier;
 
-// What a product has more if its weights are integers.
+// What a product has more if it is multiplied in integers.
 struct IntegerParts {
   Index run_inputs = 0;
   const float* input_factors = nullptr;  // what each input is multiplied by before it is rounded
@@ -36,7 +40,19 @@ struct IntegerParts {
   Index rounded_stride = 0;
 };
 
-// output = input * weights (+ bias), or, unless the weights are integers, output += scale * input * weights.
+// What a product has more if its weights came quantised.
+struct NarrowParts {
+  Index header_bytes = 0;
+  // In integers.
+  int segment_shift = 0;  // group g of a run has the multiplier g >> segment_shift
+  const LevelTable* levels = nullptr;
+  // In float32.
+  Index group_size = 0;
+  const float* codebook = nullptr;
+  HalfType rounded_to = HalfType::none;
+};
+
+// output = input * weights (+ bias), or, if the weights are floats, output += scale * input * weights.
 struct Product {
   const float* input;
   Index input_stride;
@@ -52,6 +68,7 @@ struct Product {
   bool accumulate;
   float scale;
   IntegerParts integers;
+  NarrowParts narrow;
 };
 
 // In int16, a block's keys are followed by a line with two bfloat16 scales for each token: its key's and its value's.
@@ -118,6 +135,8 @@ struct AttentionKernels {
 struct Kernels {
   // For each row, `scratch` holds kWidestTile floats.
   void (*multiply)(const Product& product, float* scratch);
+  // Writes all of a product's exact narrow panels as float32 panels.
+  void (*widen)(const Product& product, float* panels);
   void (*add)(float* row, const float* update, float scale, Index width);
   // row *= scale, and then row = cap * tanh(row / cap) unless cap is 0.
   void (*rescale)(float* row, float scale, float cap, Index width);

@@ -23,7 +23,10 @@ using Indices = std::vector<std::int32_t>;
 using ReplacementArrays = std::tuple<Indices, MatrixArray, Floats>;
 using UpdateTuple =
     std::tuple<Index, std::vector<LoraArrays>, std::optional<ReplacementArrays>, Floats, Floats, Floats>;
+using BytesArray = nb::ndarray<const std::uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using SchemeTuple = std::tuple<Format, Index, Index, Floats, Indices, HalfType>;
 using RowsArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using NarrowArrays = std::tuple<BytesArray, RowsArray, std::optional<BytesArray>>;
 using ViewTuple = std::tuple<std::shared_ptr<Cache>, Index, Index>;
 using SpanTuple = std::tuple<Index, Index, Indices, std::vector<std::pair<std::shared_ptr<Adapter>, float>>, bool,
                              Indices, std::optional<ViewTuple>>;
@@ -46,6 +49,37 @@ void make_matrix(Matrix* self, Arena& arena, const std::vector<MatrixArray>& arr
     rounding = bits == 8 ? Format::int8 : Format::int12;
   }
   new (self) Matrix(arena, parts, std::move(bias), rounding);
+}
+
+void add_narrow_rows(const NarrowScheme& scheme, const NarrowArrays& arrays, std::vector<NarrowRow>& rows) {
+  const auto& [codes, scales, zeros] = arrays;
+  const Index outputs = codes.shape(0);
+  const Index groups = scheme.groups();
+  const auto has_width = [outputs](const auto& array, Index width) {
+    return Index(array.shape(0)) == outputs && Index(array.shape(1)) == width;
+  };
+  require(has_width(codes, scheme.row_bytes()), "the codes do not match the inputs");
+  require(has_width(scales, groups), "the scales do not match the groups");
+  require(zeros.has_value() == is_affine(scheme.format), "the affine formats have zero points, and no other has");
+  if (zeros) {
+    require(has_width(*zeros, groups), "the zero points do not match the groups");
+    for (std::uint8_t zero : std::span(zeros->data(), zeros->size()))
+      require(zero >> code_bits(scheme.format) == 0, "a zero point is not a code");
+  }
+  for (Index row = 0; row < outputs; ++row) {
+    const std::uint8_t* own_zeros = zeros ? zeros->data() + row * groups : nullptr;
+    rows.push_back({codes.data() + row * scheme.row_bytes(), scales.data() + row * groups, own_zeros});
+  }
+}
+
+Matrix narrow_matrix(Arena& arena, const SchemeTuple& tuple, const std::vector<NarrowArrays>& parts, Floats bias,
+                     bool exact) {
+  const auto& [format, inputs, group_size, codebook, order, rounded_to] = tuple;
+  const NarrowScheme scheme{format, inputs, group_size, codebook, order, rounded_to};
+  scheme.check();
+  std::vector<NarrowRow> rows;
+  for (const NarrowArrays& part : parts) add_narrow_rows(scheme, part, rows);
+  return Matrix(arena, scheme, rows, std::move(bias), exact);
 }
 
 // A new float32 [count, inputs] array.
@@ -140,9 +174,21 @@ NB_MODULE(_core, module) {
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu);
+  nb::enum_<Format>(module, "NarrowFormat")
+      .value("codebook", Format::codebook)
+      .value("affine4", Format::affine4)
+      .value("affine8", Format::affine8)
+      .value("float8", Format::float8);
+  nb::enum_<HalfType>(module, "HalfType")
+      .value("none", HalfType::none)
+      .value("bfloat16", HalfType::bfloat16)
+      .value("float16", HalfType::float16);
   nb::class_<Arena>(module, "Arena").def(nb::init<Index>(), "chunk_bytes"_a);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", &make_matrix, "arena"_a, "parts"_a.noconvert(), "bias"_a, "bits"_a = nb::none())
+      .def_static("narrow", &narrow_matrix, "arena"_a, "scheme"_a, "parts"_a.noconvert(), "bias"_a, "exact"_a)
+      .def_static(
+          "stack", [](const std::vector<Matrix>& parts) { return Matrix(parts); }, "parts"_a)
       .def_prop_ro("nbytes", &Matrix::bytes)
       .def("unpack", &unpack, "first"_a, "count"_a);
   nb::class_<Adapter>(module, "Adapter")

@@ -129,6 +129,7 @@ class Pass {
   void queue_phase(Index tasks, Index scratch_floats, std::function<void(Index task, float* scratch)> run);
   void queue_rows(Index rows, std::function<void(Index row)> run);
   void queue_products(const std::vector<Product>& products);
+  Rows reorder(const Rows& input, std::span<const std::int32_t> order);
   std::shared_ptr<Memory> round_ahead(Product& product);
   void queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output);
   void queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output);

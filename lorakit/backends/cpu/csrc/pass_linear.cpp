@@ -58,8 +58,17 @@ Rows Pass::linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index
     width = std::max(width, extent(*matrix, *use.update));
   }
   const Rows output = allocate(input.groups, input.count, width);
-  std::vector<Product> products{product_of(*matrix, input, 0, output)};
-  const std::shared_ptr<Memory> rounded = round_ahead(products[0]);
+  std::vector<Product> products;
+  std::vector<std::shared_ptr<Memory>> prepared;  // inputs, which must be held until their products are queued
+  Index first_output = 0;
+  for (const Matrix& part : matrix->parts()) {
+    const Rows ordered = reorder(input, part.input_order());
+    Product& product = products.emplace_back(product_of(part, ordered, 0, output));
+    product.output += first_output;
+    first_output += part.outputs();
+    prepared.push_back(ordered.buffer);
+    prepared.push_back(round_ahead(product));
+  }
   const auto project = [&](const GroupUpdate& use, const Matrix& weights) {
     const Rows result = allocate(nullptr, use.rows, weights.outputs());
     products.push_back(product_of(weights, input, use.first_row, result));
@@ -77,6 +86,16 @@ Rows Pass::linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index
   }
   queue_ups(uses, ranks, output);
   queue_gains(uses, output);
+  return output;
+}
+
+Rows Pass::reorder(const Rows& input, std::span<const std::int32_t> order) {
+  if (order.empty()) return input;
+  const Rows output = allocate(nullptr, input.count, input.width);
+  queue_rows(input.count, [order, source = input.data(), source_stride = input.stride, target = output.data(),
+                           stride = output.stride](Index row) {
+    for (Index i = 0; i < std::ssize(order); ++i) target[row * stride + i] = source[row * source_stride + order[i]];
+  });
   return output;
 }
 

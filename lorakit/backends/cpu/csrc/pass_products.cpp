@@ -18,10 +18,22 @@ constexpr double kTaskCost = 16e6;
 constexpr double kLeastSharedCost = 1e5;
 // Fewer rows are rounded so quickly that each task had better do it for itself than wait for another phase.
 constexpr Index kRowsWorthRounding = 4;
+// They should stay in the second-level cache until they are multiplied.
+constexpr Index kMostWidenedFloats = 1 << 17;
 
 // Below four rows or so, fetching the weights takes longer than using them.
 double cost_of(const Product& product) {
   return double(std::max<Index>(product.rows, 4)) * product.depth * product.columns;
+}
+
+// `first` is where a panel begins, and `end` may lie beyond the product.
+Product columns_of(Product product, Index first, Index end) {
+  product.panels += first / kPanelWidth * product.panel_bytes;
+  product.output += first;
+  product.integers.first_output += first;
+  if (product.bias) product.bias += first;
+  product.columns = std::min(product.columns, end) - first;
+  return product;
 }
 
 void split_columns(const Product& whole, Index threads, std::vector<Product>& tasks) {
@@ -34,12 +46,7 @@ void split_columns(const Product& whole, Index threads, std::vector<Product>& ta
   const Index steps = divide_up(whole.columns, step * kPanelWidth);
   for (Index piece = 0; piece < pieces; ++piece) {
     const Index first = steps * piece / pieces * step, end = steps * (piece + 1) / pieces * step;
-    Product& task = tasks.emplace_back(whole);
-    task.panels += first * whole.panel_bytes;
-    task.output += first * kPanelWidth;
-    task.integers.first_output += first * kPanelWidth;
-    if (task.bias) task.bias += first * kPanelWidth;
-    task.columns = std::min(whole.columns, end * kPanelWidth) - first * kPanelWidth;
+    tasks.push_back(columns_of(whole, first * kPanelWidth, end * kPanelWidth));
   }
 }
 
@@ -63,8 +70,16 @@ Index rounded_floats(const Product& product) {
   return checked_product(product.rows, runs * Index{sizeof(InputRun) / sizeof(float)});
 }
 
+// How many outputs of an exact narrow product are widened at once.
+Index widened_columns(const Product& task) {
+  Index columns = kWidestTile;
+  while (columns > kPanelWidth && columns * task.depth > kMostWidenedFloats) columns /= 2;
+  return columns;
+}
+
 Index scratch_floats_of(const Product& task) {
-  const bool rounds_itself = is_integer(task.format) && !task.integers.rounded;
+  if (is_exact_narrow(task)) return task.rows * kWidestTile + widened_columns(task) * task.depth;
+  const bool rounds_itself = is_integer(task) && !task.integers.rounded;
   return task.rows * kWidestTile + (rounds_itself ? rounded_floats(task) : 0);
 }
 
@@ -91,11 +106,24 @@ void multiply_integers(const IntegerKernels& kernels, Product task, float* scrat
   add_outliers(task);
 }
 
+void multiply_exactly(const Kernels& kernels, const Product& task, float* scratch) {
+  float* widened = scratch + task.rows * kWidestTile;
+  const Index step = widened_columns(task);
+  for (Index first = 0; first < task.columns; first += step) {
+    Product strip = columns_of(task, first, first + step);
+    kernels.widen(strip, widened);
+    strip.panels = reinterpret_cast<const char*>(widened);
+    strip.panel_bytes = task.depth * kLineBytes;
+    strip.format = Format::float32;
+    kernels.multiply(strip, scratch);
+  }
+}
+
 }  // namespace
 
 // Rounds an integer product's input once for all of its tasks. The result must be held until those are queued.
 std::shared_ptr<Memory> Pass::round_ahead(Product& product) {
-  if (!is_integer(product.format) || product.rows < kRowsWorthRounding) return nullptr;
+  if (!is_integer(product) || product.rows < kRowsWorthRounding) return nullptr;
   const std::shared_ptr<Memory> buffer = workspace_->borrow(rounded_floats(product));
   auto* runs = reinterpret_cast<InputRun*>(buffer->data());
   queue_rows(product.rows, [round = workspace_->integers.round, product, runs](Index row) {
@@ -116,7 +144,8 @@ void Pass::queue_products(const std::vector<Product>& products) {
   auto run = [&kernels = workspace_->kernels, &integers = workspace_->integers, tasks = std::move(tasks)](
                  Index index, float* scratch) {
     const Product& task = tasks[index];
-    if (is_integer(task.format)) return multiply_integers(integers, task, scratch);
+    if (is_integer(task)) return multiply_integers(integers, task, scratch);
+    if (is_exact_narrow(task)) return multiply_exactly(kernels, task, scratch);
     kernels.multiply(task, scratch);
   };
   queue_phase(count, scratch_floats, std::move(run));

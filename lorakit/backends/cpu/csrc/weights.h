@@ -2,10 +2,12 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "integer_weights.h"
 #include "memory.h"
+#include "narrow/packing.h"
 
 namespace lorakit {
 
@@ -26,6 +28,10 @@ class Matrix {
   // With `rounding`, the weights are rounded to that integer format.
   Matrix(Arena& arena, const std::vector<MatrixSource>& parts, std::vector<float> bias = {},
          std::optional<Format> rounding = {});
+  // Keeps quantised rows narrow. Unless `exact`, they are multiplied in integers if their scheme suits that.
+  Matrix(Arena& arena, NarrowScheme scheme, const std::vector<NarrowRow>& rows, std::vector<float> bias, bool exact);
+  // Stacks matrices that differ in their formats, and so are a product each.
+  explicit Matrix(const std::vector<Matrix>& parts);
 
   Index outputs() const { return outputs_; }
   Format format() const { return format_; }
@@ -35,19 +41,27 @@ class Matrix {
   // Widens one output's weights, so that a tied head doubles as the embedding table.
   void read_row(Index output, float* target) const;
 
+  // The matrices of a stack, or else this one alone.
+  std::span<const Matrix> parts() const { return stacked_.empty() ? std::span(this, 1) : std::span(stacked_); }
+  // Of a part. Unless this is empty, its product takes a row's inputs in this order.
+  std::span<const std::int32_t> input_order() const;
+  // Of a part.
   Product product(const float* input, Index input_stride, Index rows, float* output, Index output_stride) const;
 
  private:
+  void keep_bias(std::vector<float> bias);
   char* first_word(Index output) const;
   void pack(const MatrixSource& part, Index first_output);
 
   Index outputs_ = 0;
   Index inputs_;
-  Index panel_bytes_;
-  Format format_;
+  Index panel_bytes_ = 0;
+  Format format_ = Format::float32;
   std::shared_ptr<char> data_;
   std::vector<float> bias_;
   std::optional<IntegerWeights> integers_;
+  std::shared_ptr<NarrowPacking> narrow_;
+  std::vector<Matrix> stacked_;
 };
 
 // An RMS norm, or with a bias a layer norm.

@@ -24,7 +24,8 @@ struct RunMap {
   const Product& product;
   float* scratch;
   Index runs = parts_of(product.depth, product.integers.run_inputs);
-  Index run_bytes = kHeaderBytes<format> + product.integers.run_inputs / kGroupInputs * kGroupBytes<format>;
+  Index run_bytes =
+      header_bytes<format>(product.narrow) + product.integers.run_inputs / kGroupInputs * kGroupBytes<format>;
 
   const InputRun* inputs(Index run) const { return product.integers.rounded + run * product.integers.rounded_stride; }
 
@@ -64,6 +65,7 @@ __attribute__((noinline)) void stream_run(const RunMap<format>& map, Index first
   const Index apart = spacing * map.product.panel_bytes;
   const StoredRun stored = map.stored(first, run);
   const InputRun* inputs = map.inputs(run);
+  const NarrowParts parts = map.product.narrow;
   IntegerTile<Rows, 1> waiting[kMostStreams];
   for (Index group = 0; group < stored.groups; ++group) {
     for (Index stream = 0; stream < streams; ++stream) {
@@ -71,7 +73,7 @@ __attribute__((noinline)) void stream_run(const RunMap<format>& map, Index first
       asm volatile("" : "+r"(inputs));
       IntegerTile<Rows, 1> tile;
       tile.copy_from(waiting[stream]);
-      tile.template accumulate<format>(inputs, stored.header + stream * apart, group, kStreamAheadBytes);
+      tile.template accumulate<format>(inputs, parts, stored.header + stream * apart, group, kStreamAheadBytes);
       waiting[stream].copy_from(tile);
     }
   }
@@ -95,6 +97,7 @@ void multiply_streamed(const RunMap<format>& map) {
 template <Format format, int Panels>
 LORAKIT_INLINE void widen_slab(const RunMap<format>& map, Index first_panel, Index run, WideSlab<Panels>& slab,
                                Fetcher<Panels>& fetcher) {
+  const NarrowParts parts = map.product.narrow;
   for (Index panel = 0; panel < Panels; ++panel) {
     const StoredRun stored = map.stored(first_panel + panel, run);
     slab.pairs = stored.groups * kGroupPairs;
@@ -103,7 +106,7 @@ LORAKIT_INLINE void widen_slab(const RunMap<format>& map, Index first_panel, Ind
     const auto keep = [&](Index pair, int vector, Shorts weights) {
       slab.weights[pair][panel * kPanelVectors + vector] = weights;
     };
-    for (Index group = 0; group < stored.groups; ++group) widen_group<format>(stored.header, group, fetch, keep);
+    for (Index group = 0; group < stored.groups; ++group) widen_group<format>(parts, stored.header, group, fetch, keep);
   }
 }
 
@@ -171,6 +174,10 @@ void multiply_integers_as(const Product& product, float* scratch) {
 }
 
 void multiply_integers(const Product& product, float* scratch) {
+  if (product.format == Format::codebook) return multiply_integers_as<Format::codebook>(product, scratch);
+  if (product.format == Format::affine4) return multiply_integers_as<Format::affine4>(product, scratch);
+  if (product.format == Format::affine8) return multiply_integers_as<Format::affine8>(product, scratch);
+  if (product.format == Format::float8) return multiply_integers_as<Format::float8>(product, scratch);
   if (product.format == Format::int8) return multiply_integers_as<Format::int8>(product, scratch);
   multiply_integers_as<Format::int12>(product, scratch);
 }

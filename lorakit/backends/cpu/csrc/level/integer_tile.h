@@ -1,7 +1,7 @@
 // The inner loops of integer products. A tile sums one run exactly, and adds that times its scales to the output.
 #pragma once
 
-#include "widening.h"
+#include "narrow_widening.h"
 
 namespace lorakit {
 namespace {
@@ -102,13 +102,14 @@ struct IntegerTile {
 
   // Straight from the stored form, while asking for the memory `distance` bytes on.
   template <Format format>
-  LORAKIT_INLINE void accumulate(const InputRun* inputs, const char* header, Index group, Index distance) {
+  LORAKIT_INLINE void accumulate(const InputRun* inputs, const NarrowParts& parts, const char* header, Index group,
+                                 Index distance) {
     const auto fetch = [distance](const char* step) LORAKIT_INLINE_LAMBDA {
       LORAKIT_UNROLL
       for (Index offset = 0; offset < kStepBytes<format>; offset += kLineBytes)
         __builtin_prefetch(step + distance + offset, 0, 2);
     };
-    widen_group<format>(header, group, fetch, [&](Index pair, int vector, Shorts weights) LORAKIT_INLINE_LAMBDA {
+    widen_group<format>(parts, header, group, fetch, [&](Index pair, int vector, Shorts weights) LORAKIT_INLINE_LAMBDA {
       LORAKIT_UNROLL
       for (int row = 0; row < Rows; ++row) add(inputs, row, vector, pair, weights);
     });

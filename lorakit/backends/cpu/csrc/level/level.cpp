@@ -1,12 +1,13 @@
 // Compiled once for each instruction level. Everything but the table has internal linkage.
 #include "attention.h"
+#include "exact_widening.h"
 #include "float_attention.h"
 #include "product.h"
 #include "rowwise.h"
 
 namespace lorakit {
 
-extern const Kernels LORAKIT_KERNELS = {
-    multiply, add, rescale, normalize, layer_norm, activate, {store_floats, attend<FloatAttention>}};
+extern const Kernels LORAKIT_KERNELS = {multiply,  widen_exactly, add,      rescale,
+                                        normalize, layer_norm,    activate, {store_floats, attend<FloatAttention>}};
 
 }  // namespace lorakit

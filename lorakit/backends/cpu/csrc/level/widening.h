@@ -15,7 +15,7 @@ struct Widener;
 template <>
 struct Widener<Format::int12> {
   Widener() = default;
-  LORAKIT_INLINE Widener(const char*, Index) {}
+  LORAKIT_INLINE Widener(const NarrowParts&, const char*, Index) {}
 
   LORAKIT_INLINE void widen(const char* step, auto use) const {
     const Shorts first = load<Shorts>(step);
@@ -35,7 +35,7 @@ struct Widener<Format::int8> {
   Shorts multipliers;
 
   Widener() = default;
-  LORAKIT_INLINE Widener(const char* header, Index group) {
+  LORAKIT_INLINE Widener(const NarrowParts&, const char* header, Index group) {
     const Words own = (load<Words>(header + (1 + group / 4) * kLineBytes) >> int(group % 4 * 8)) & 255;
     multipliers = (Shorts)(own | own << 16);
   }
@@ -50,6 +50,13 @@ struct Widener<Format::int8> {
   }
 };
 
+// In the formats that came quantised, it depends on the size of their groups.
+template <Format format>
+LORAKIT_INLINE Index header_bytes(const NarrowParts& parts) {
+  if constexpr (format == Format::int12 || format == Format::int8) return kHeaderBytes<format>;
+  return parts.header_bytes;
+}
+
 // One run of one panel, as it is stored.
 struct StoredRun {
   const char* header;
@@ -58,11 +65,12 @@ struct StoredRun {
 
 // Calls use(pair, vector, weights) for a whole group, and before_step(address) once for each of its steps.
 template <Format format>
-LORAKIT_INLINE void widen_group(const char* header, Index group, auto before_step, auto use) {
+LORAKIT_INLINE void widen_group(const NarrowParts& parts, const char* header, Index group, auto before_step, auto use) {
   Widener<format> wideners[kPanelVectors];
   LORAKIT_UNROLL
-  for (int vector = 0; vector < kPanelVectors; ++vector) wideners[vector] = {header + vector * sizeof(Shorts), group};
-  const char* start = header + kHeaderBytes<format> + group * kGroupBytes<format>;
+  for (int vector = 0; vector < kPanelVectors; ++vector)
+    wideners[vector] = {parts, header + vector * sizeof(Shorts), group};
+  const char* start = header + header_bytes<format>(parts) + group * kGroupBytes<format>;
 #pragma GCC unroll 1
   for (Index step = 0; step < kGroupSteps; ++step) {
     const char* lines = start + step * kStepBytes<format>;
