@@ -92,14 +92,13 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    # Of arguments that were cut off, the values that are whole. A client makes the same of their stream.
-    arguments = _parse_input(block.text, allow_partial=True) or {}
+    arguments = _parse_input(block.text) or {}  # a stream opens the block before it has any
     return {"type": "tool_use", "id": block.call_id, "name": block.tool_name, "input": arguments}
 
 
-def _parse_input(arguments: str, allow_partial: bool = False) -> Json | None:
+def _parse_input(arguments: str) -> Json | None:
     try:
-        parsed = from_json(arguments, allow_inf_nan=False, allow_partial=allow_partial)
+        parsed = from_json(arguments, allow_inf_nan=False)
     except ValueError:
         return None
     return parsed if isinstance(parsed, dict) else None
