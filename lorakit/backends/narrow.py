@@ -12,9 +12,9 @@ Scales are finite, and may be zero or negative. Every tensor is contiguous.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Self, TypeAlias
 
 import torch
 from torch.nn import functional
@@ -130,19 +130,6 @@ class Float8Weights(NarrowWeights):
 
 # One module's matrix. A plain tensor is a module that was left whole, in any floating type.
 Weights: TypeAlias = torch.Tensor | NarrowWeights
-
-
-@runtime_checkable
-class NarrowPacking(Protocol):
-    """A backend that multiplies quantised matrices."""
-
-    def pack_narrow(self, parts: Sequence[Weights], bias: torch.Tensor | None = None) -> Any:
-        """As `pack_matrix`, where at least one part is quantised and stays so.
-
-        The parts may differ in everything but their inputs: kind, bits, groups and act-order, and
-        some may be whole. The result has `nbytes`, and is never an embedding table. An adapter
-        reads the inputs in the model's own order. `unpack_matrix` gives each part's `rows`.
-        """
 
 
 def slabs_of(outputs: int, inputs: int) -> Iterator[slice]:

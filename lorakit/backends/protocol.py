@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from lorakit.backends.devices import DeviceProfile
+from lorakit.backends.narrow import Weights
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.base.batch import Batch, Terms
 from lorakit.base.errors import OptionError
@@ -238,6 +239,14 @@ class Backend(Protocol):
 
     def pack_matrix(self, parts: Sequence[torch.Tensor], bias: torch.Tensor | None = None) -> Matrix:
         """Stack [outputs, inputs] parts along their outputs."""
+
+    def pack_narrow(self, parts: Sequence[Weights], bias: torch.Tensor | None = None) -> Matrix:
+        """As `pack_matrix`, where at least one part is quantised and stays so.
+
+        The parts may differ in everything but their inputs: kind, bits, groups and act-order, and
+        some may be whole. The result has `nbytes`, and is never an embedding table. An adapter
+        reads the inputs in the model's own order. `unpack_matrix` gives each part's `rows`.
+        """
 
     def unpack_matrix(self, matrix: Matrix, first: int, count: int) -> torch.Tensor:
         """Some of its rows, in float32 on the CPU."""

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lorakit.backends.choice import choose_backend, reference_backend
-from lorakit.backends.narrow import NarrowPacking
-from lorakit.backends.protocol import Backend, BackendUnavailableError, CacheShape, Quantizing, Rows
+from lorakit.backends.protocol import Backend, CacheShape, Quantizing, Rows
 from lorakit.base.batch import Batch
 from lorakit.base.errors import Detail, ModelError, OptionError, first_line, warn
 from lorakit.base.hub import Repository
@@ -125,8 +124,6 @@ def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
 
 def _make_packer(checkpoint: Checkpoint, options: EngineOptions) -> Packer:
     backend = choose_backend(options, checkpoint.main_dtype)
-    if checkpoint.format and not isinstance(backend, NarrowPacking):
-        raise BackendUnavailableError(f"the {backend.name} backend has no kernels for quantised weights")
     int8 = options.quantize == "int8"
     if int8 and not isinstance(backend, Quantizing):
         raise OptionError(

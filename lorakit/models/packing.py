@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from lorakit.backends.narrow import NarrowPacking, NarrowWeights, Weights
+from lorakit.backends.narrow import NarrowWeights, Weights
 from lorakit.backends.protocol import (
     Activation,
     ActivationName,
@@ -223,7 +223,6 @@ class Packer:
         whole = [part for part in parts if isinstance(part, torch.Tensor)]
         if len(whole) == len(parts):
             return self._pack_matrix(whole, bias)
-        assert isinstance(self.backend, NarrowPacking)
         matrix = self.backend.pack_narrow(parts, bias)
         self.weight_bytes += matrix.nbytes
         return matrix

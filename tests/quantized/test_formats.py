@@ -9,6 +9,7 @@ import torch
 from quantized_samples import ADAPTERS, FORMATS, distance
 from safetensors.torch import load_file, save_file
 
+from lorakit import Request
 from lorakit.base.errors import ModelError, OptionError
 
 WEIGHTS = "model.safetensors"
@@ -45,7 +46,8 @@ def test_the_bits_are_the_same_in_any_batch(make_engine, sample, compiled, name,
     engine = make_engine(sample(name), adapters=ADAPTERS, dtype=dtype, max_batch_tokens=23, prefix_caching=False)
     names = [None, *ADAPTERS]
     prompts = [tiny.tokens(5 + 9 * index, index) for index in range(len(names))]
-    together = engine.generate(prompts, adapter=names, **tiny.SCORED)
+    requests = [Request(prompt, adapter=adapter) for prompt, adapter in zip(prompts, names, strict=True)]
+    together = engine.generate(requests, **tiny.SCORED)
     for prompt, adapter, completion in zip(prompts, names, together, strict=True):
         assert tiny.essence(engine.generate(prompt, adapter=adapter, **tiny.SCORED)) == tiny.essence(completion)
 
