@@ -11,7 +11,7 @@ from lorakit.engine.intake.adapter_selection import AdapterSelection, AdapterSel
 from lorakit.evaluation.options import EvaluationError
 from lorakit.evaluation.sources import NamedSource
 from lorakit.evaluation.training_runs import step_of
-from lorakit.lora.live import is_live
+from lorakit.lora.live.adapter import is_live
 from lorakit.lora.reader import AdapterVersion
 from lorakit.lora.source import open_source
 from lorakit.lora.tasks.capabilities import Capabilities

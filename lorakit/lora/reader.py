@@ -19,7 +19,7 @@ from lorakit.base.files import read_bytes
 from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Tensors, read_tensors
-from lorakit.lora.live_base import BaseChanges
+from lorakit.lora.live.base_changes import BaseChanges
 from lorakit.lora.memory import AdapterMemory, Weights
 from lorakit.lora.source import AdapterSource, errors_about, text_files
 from lorakit.lora.tasks.capabilities import Capabilities

@@ -17,7 +17,7 @@ from lorakit.lora.config import CONFIG_FILE, AdapterConfig, parse_config
 from lorakit.lora.files import Shapes, Tensors
 from lorakit.lora.folder_state import FolderState, text_files_in
 from lorakit.lora.links import check_links
-from lorakit.lora.live import LiveAdapter, is_live
+from lorakit.lora.live.adapter import LiveAdapter, is_live
 from lorakit.lora.quantization import name_of_live
 from lorakit.text.loading import TEXT_FILES
 

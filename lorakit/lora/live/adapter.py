@@ -11,8 +11,8 @@ from typing import Any, Self
 from lorakit.base.errors import AdapterError, first_line
 from lorakit.base.hub import Repository
 from lorakit.lora.files import Tensors
-from lorakit.lora.live_base import BaseChanges, gathered
-from lorakit.lora.live_tokenizer import save_tokenizer
+from lorakit.lora.live.base_changes import BaseChanges, gathered
+from lorakit.lora.live.tokenizer import save_tokenizer
 
 _OF_AN_ADAPTER = re.compile(r"\.(?P<container>lora_\w+|modules_to_save|trainable_tokens_delta)\.(?P<adapter>[^.]+)")
 

@@ -1,0 +1,1 @@
+"""Reads an adapter from a model that is still in memory."""
