@@ -1,8 +1,11 @@
 """A few milliseconds of every operation, to catch a backend that this machine runs wrongly."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
+from lorakit.backends.narrow import AffineWeights, CodebookWeights, Float8Weights, Weights
 from lorakit.backends.protocol import (
     AttentionStyle,
     Backend,
@@ -21,6 +24,8 @@ _WIDTH = 144
 _DEEP_WIDTH = 300
 _HEAD_SIZE = 72
 _RANK = 5
+_NARROW_OUTPUTS = 16
+_GROUP_SIZE = 64
 _ADAPTED_SITE = 0
 _PLAIN_SITE = 1
 
@@ -65,4 +70,25 @@ def _exercise(backend: Backend) -> Floats:
     rows = ops.linear(rows, matrix(2 * _DEEP_WIDTH, _WIDTH, bits=8), _PLAIN_SITE)
     rows = ops.gated_activation(rows, backend.pack_activation("silu"))
     rows = ops.linear(rows, matrix(_WIDTH, _DEEP_WIDTH, bits=12), _PLAIN_SITE)
-    return ops.read(rows)
+    narrow_rows = ops.linear(rows, backend.pack_narrow(_narrow_parts(generator)), _PLAIN_SITE)
+    return np.concatenate([ops.read(rows), ops.read(narrow_rows)], axis=1)
+
+
+def _narrow_parts(generator: torch.Generator) -> list[Weights]:
+    """One in each layout, with outputs about as large as their inputs."""
+    groups = -(-_WIDTH // _GROUP_SIZE)
+
+    def codes(width: int, end: int = 256) -> torch.Tensor:
+        return torch.randint(end, (_NARROW_OUTPUTS, width), generator=generator, dtype=torch.uint8, device="cpu")
+
+    def common(usual_level: float) -> dict[str, Any]:
+        scales = (codes(groups) + 128.0).float() / (256 * usual_level * _WIDTH**0.5)
+        return {"inputs": _WIDTH, "group_size": _GROUP_SIZE, "scales": scales}
+
+    values = torch.linspace(-1, 1, 16, dtype=torch.float32, device="cpu")
+    return [
+        CodebookWeights(codes=codes(_WIDTH // 2), values=values, **common(0.6)),
+        AffineWeights(bits=4, codes=codes(_WIDTH // 2), zeros=codes(groups, 16), **common(6)),
+        AffineWeights(bits=8, codes=codes(_WIDTH), zeros=codes(groups), **common(100)),
+        Float8Weights(codes=codes(_WIDTH) & 0xFE, **common(100)),  # which leaves out NaN
+    ]

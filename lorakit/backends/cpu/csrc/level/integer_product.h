@@ -66,8 +66,14 @@ __attribute__((noinline)) void stream_run(const RunMap<format>& map, Index first
   const StoredRun stored = map.stored(first, run);
   const InputRun* inputs = map.inputs(run);
   const NarrowParts parts = map.product.narrow;
+  // The steps ask for the lines that are so far ahead of them, and these are the rest.
+  for (Index stream = 0; stream < streams; ++stream) {
+    for (Index line = 0; line < header_bytes<format>(parts); line += kLineBytes)
+      __builtin_prefetch(stored.header + stream * apart + line + kStreamAheadBytes, 0, kStreamLocality<format>);
+  }
   IntegerTile<Rows, 1> waiting[kMostStreams];
   for (Index group = 0; group < stored.groups; ++group) {
+#pragma GCC unroll 1
     for (Index stream = 0; stream < streams; ++stream) {
       // Hides that the inputs are the same for each stream, or GCC would copy them all to the stack.
       asm volatile("" : "+r"(inputs));
@@ -77,6 +83,7 @@ __attribute__((noinline)) void stream_run(const RunMap<format>& map, Index first
       waiting[stream].copy_from(tile);
     }
   }
+#pragma GCC unroll 1
   for (Index stream = 0; stream < streams; ++stream) {
     const auto* scales = reinterpret_cast<const float*>(stored.header + stream * apart);
     waiting[stream].add_to(map.totals(first + stream * spacing, 1, run), inputs, scales);
@@ -98,6 +105,7 @@ template <Format format, int Panels>
 LORAKIT_INLINE void widen_slab(const RunMap<format>& map, Index first_panel, Index run, WideSlab<Panels>& slab,
                                Fetcher<Panels>& fetcher) {
   const NarrowParts parts = map.product.narrow;
+#pragma GCC unroll 1
   for (Index panel = 0; panel < Panels; ++panel) {
     const StoredRun stored = map.stored(first_panel + panel, run);
     slab.pairs = stored.groups * kGroupPairs;

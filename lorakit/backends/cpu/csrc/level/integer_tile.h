@@ -53,6 +53,10 @@ struct Fetcher {
 // A tile advances its fetcher once for so many pairs.
 constexpr Index kPairsForFetch = 2;
 
+// A line of 4-bit codes is so much work that little else is under way to hide a wait for the second-level cache.
+template <Format format>
+constexpr int kStreamLocality = Layout<format>::kStepLines == 1 ? 3 : 2;
+
 template <int Rows, int Panels>
 struct IntegerTile {
   static constexpr int kVectors = Panels * kPanelVectors;
@@ -107,12 +111,20 @@ struct IntegerTile {
     const auto fetch = [distance](const char* step) LORAKIT_INLINE_LAMBDA {
       LORAKIT_UNROLL
       for (Index offset = 0; offset < kStepBytes<format>; offset += kLineBytes)
-        __builtin_prefetch(step + distance + offset, 0, 2);
+        __builtin_prefetch(step + distance + offset, 0, kStreamLocality<format>);
     };
+    // A lone row's additions would wait for each other, so two chains take turns.
+    IntegerTile other;
     widen_group<format>(parts, header, group, fetch, [&](Index pair, int vector, Shorts weights) LORAKIT_INLINE_LAMBDA {
       LORAKIT_UNROLL
       for (int row = 0; row < Rows; ++row) add(inputs, row, vector, pair, weights);
+      if constexpr (Rows == 1) {
+        const Integers latest = sums[0][vector];
+        sums[0][vector] = other.sums[0][vector];
+        other.sums[0][vector] = latest;
+      }
     });
+    if constexpr (Rows == 1) each([&](int, int vector) { sums[0][vector] += other.sums[0][vector]; });
   }
 
   LORAKIT_INLINE void add_to(Totals totals, const InputRun* inputs, const float* scales) const {
