@@ -14,8 +14,16 @@ SUFFIX = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|nf4|w[48]a
 # Of a model that is not on this machine, whose name does not tell the kind.
 UNKNOWN = "unknown"
 FULL = "full"  # of a live model that is known not to be quantised
-# Unsloth lists the projectors of vision models in every config, even a text model's.
-_USUALLY_WHOLE = ("lm_head", "score", "multi_modal_projector", "merger", "modality_projection")
+_HEADS = ("lm_head", "embed_out", "score", "classifier", "qa_outputs")
+_EMBEDDINGS = ("embed_tokens", "embedding")
+# Unsloth gives every model one list of modules to leave whole, with parts that few models have.
+# These are their names, by a word in the fields of a config that has such a part.
+_OPTIONAL_PARTS = {
+    "vision": re.compile(r"vision|visual|projector|merger|modality"),
+    "audio": re.compile(r"audio"),
+    "expert": re.compile(r"router|\bgate$"),
+    "mamba": re.compile(r"mamba"),
+}
 
 
 def settings_of(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -55,9 +63,24 @@ def name_in(config: Mapping[str, Any]) -> str | None:
     if not settings.get("bnb_4bit_use_double_quant"):
         return f"{kind} without double quantisation"
     skipped = settings.get("llm_int8_skip_modules")
-    if isinstance(skipped, list) and any(name not in _USUALLY_WHOLE for name in skipped):
+    if not isinstance(skipped, list):
+        return kind
+    if any(_leaves_a_layer_whole(str(name), config) for name in skipped):
         return f"{kind} with modules left whole"
+    # A list takes the place of transformers' own, which has the head.
+    if not any(name in _HEADS for name in skipped):
+        return f"{kind} with a quantised head"
     return kind
+
+
+def _leaves_a_layer_whole(name: str, config: Mapping[str, Any]) -> bool:
+    """Whether this name in a list of skipped modules is of one that would otherwise be quantised."""
+    if name in _HEADS or name in _EMBEDDINGS:
+        return False
+    for word, names in _OPTIONAL_PARTS.items():
+        if names.search(name):
+            return any(word in field for field in config)
+    return True
 
 
 def name_of_live(model: Any) -> str:
@@ -66,7 +89,7 @@ def name_of_live(model: Any) -> str:
     if not settings:
         return FULL
     fields = settings if isinstance(settings, Mapping) else settings.to_dict()
-    return name_in({"quantization_config": fields}) or FULL
+    return name_in({**vars(config), "quantization_config": fields}) or FULL
 
 
 def name_from_suffix(model_name: str) -> str | None:

@@ -14,6 +14,7 @@ from lorakit.base.hub import ModelIdentity
 from lorakit.cli.adapters.verification import compare_with_peft
 from lorakit.export.base_model import BaseModel
 from lorakit.lora.config import parse_config
+from lorakit.lora.quantization import name_in
 from lorakit.lora.source import open_source
 from lorakit.lora.wrong_base import describe_wrong_base
 
@@ -63,6 +64,23 @@ def test_another_rounding_of_the_base_is_noticed(sample, trained, served, quanti
     identity = ModelIdentity(str(sample(served)), None, None, sample(served), quantize)
     said = describe_wrong_base(parse_config(fields), identity)
     assert said is None if message is None else re.search(message, said)
+
+
+UNSLOTH = ["embed_tokens", "lm_head", "multi_modal_projector", "router", "mlp.gate", "mamba", "audio_tower", "visual"]
+
+
+@pytest.mark.parametrize(
+    ("skipped", "fields", "name"),
+    [
+        (UNSLOTH, {}, "nf4"),
+        ([*UNSLOTH, "model.layers.1.mlp.gate_proj"], {}, "nf4 with modules left whole"),
+        (["lm_head", "multi_modal_projector"], {"vision_config": {}}, "nf4 with modules left whole"),
+        (UNSLOTH, {"num_local_experts": 8}, "nf4 with modules left whole"),
+        ([], {}, "nf4 with a quantised head"),
+    ],
+)
+def test_skipped_modules_count_only_where_the_model_has_them(skipped, fields, name):
+    assert name_in({"quantization_config": QLORA | {"llm_int8_skip_modules": skipped}, **fields}) == name
 
 
 def test_a_live_model_is_told_from_the_engines_base(make_engine, sample):
