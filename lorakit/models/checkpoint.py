@@ -36,6 +36,11 @@ class WeightFormat(ABC):
     def read(self, module: "StoredModule") -> NarrowWeights | None:
         """None for a module that is left whole."""
 
+    @property
+    def stores_codes(self) -> bool:
+        """Whether the files must have a quantised matrix."""
+        return True
+
     def dtype_in_peft(self, module: "StoredModule") -> torch.dtype:
         """What the format's library rounds a quantised module's weights to when DoRA asks for them."""
         return torch.float32
@@ -75,6 +80,8 @@ class Checkpoint:
                         elements[stored.dtype] += math.prod(stored.shape)
         commonest = elements.most_common(1)[0][0] if elements else "F32"
         self.main_dtype = _DTYPES.get(commonest, torch.float32)
+        if weight_format and weight_format.stores_codes:
+            self._require_codes()
 
     def __contains__(self, key: str) -> bool:
         return key in self._tensors
@@ -136,6 +143,15 @@ class Checkpoint:
     def error(self, problem: str) -> ModelError:
         return UnfitCheckpointError(self._label, f" {problem}")
 
+    def _require_codes(self) -> None:
+        """Any module may be left whole, so otherwise a full model would pass for the quantised one."""
+        matrices = [stored for stored in self._tensors.values() if _is_matrix(stored)]
+        if matrices and all(map(_is_whole_matrix, matrices)):
+            raise self.error(
+                f"does not match its config.json: that has a quantization_config, but {matrices[-1].key} "
+                "is not quantised, nor is any other tensor. If it is a full model, remove that field."
+            )
+
     def _find(self, key: str) -> _StoredTensor:
         if key not in self:
             raise self.error(f"lacks the tensor {key}. Save or download it again.")
@@ -194,6 +210,10 @@ class StoredModule:
 
     def _key(self, leaf: str) -> str:
         return f"{self.name}.{leaf}"
+
+
+def _is_matrix(stored: _StoredTensor) -> bool:
+    return stored.key.rpartition(".")[2] in _MATRIX_LEAVES and len(stored.shape) == 2
 
 
 def _is_whole_matrix(stored: _StoredTensor) -> bool:

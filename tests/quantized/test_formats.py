@@ -71,6 +71,36 @@ def test_compressed_tensors_with_act_order_equals_the_same_gptq(make_engine, scr
     assert distance(make_engine(folder, dtype="float32"), "gptq-8-v2") < 1e-4
 
 
+def test_w8a8_computes_with_its_weights_alone(make_engine, scratch_sample):
+    """It has W8A16's codes, as signed bytes and not in words."""
+    folder = scratch_sample("w8a16")
+
+    def convert(tensors):
+        for module in [key.removesuffix("weight_shape") for key in tensors if key.endswith("weight_shape")]:
+            del tensors[f"{module}weight_shape"]
+            codes = tensors.pop(f"{module}weight_packed").view(torch.uint8)
+            tensors[f"{module}weight"] = (codes.int() - 128).to(torch.int8)
+            tensors[f"{module}input_scale"] = torch.ones(1)
+        return tensors
+
+    tiny.edit_tensors(folder / WEIGHTS, convert)
+    settings = compressed({"num_bits": 8, "strategy": "channel"}, format="int-quantized")
+    settings["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8, "strategy": "tensor"}
+    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    assert distance(make_engine(folder, dtype="float32"), "w8a16") < 1e-4
+
+
+def test_a_full_model_does_not_pass_for_the_quantised_one_that_its_config_names(make_engine, scratch_sample):
+    folder = scratch_sample("full")
+    for settings in ({"quant_method": "bitsandbytes", "load_in_4bit": True}, {"quant_method": "awq"}):
+        tiny.edit_json(folder / "config.json", quantization_config=settings)
+        with pytest.raises(ModelError, match=r"_proj\.weight is not quantised, nor is any other"):
+            make_engine(folder)
+    only_cache = compressed(None, kv_cache_scheme={"num_bits": 8, "type": "float"})
+    tiny.edit_json(folder / "config.json", quantization_config=only_cache)
+    assert make_engine(folder).stats()["quantization"] == "compressed-tensors"
+
+
 def test_gptq_with_other_sizes_for_some_modules(make_engine, scratch_sample):
     folder = scratch_sample("gptq-4-act-order")
     edit_settings(folder, bits=8, group_size=128, dynamic={"+:.*": {"bits": 4, "group_size": 32}})
@@ -165,6 +195,7 @@ def with_state(**changes):
         ("nf4", STATE, with_state(quant_type="fp4"), "'fp4' for its quant_type"),
         ("nf4", STATE, with_state(nested_offset=None), "None for its nested_offset"),
         ("nf4", "weight.quant_map", lambda table: -table, "is not the table of NF4"),
+        ("fp4", "weight.absmax", lambda sizes: -sizes, "holds a negative size"),
         ("gptq-4-act-order", "g_idx", lambda groups: groups + 1, "does not put the inputs in groups"),
         ("w4a16", "weight_shape", lambda shape: shape - 1, "is .63, 95."),
     ],

@@ -106,7 +106,10 @@ def expand_scales(levels: torch.Tensor, outer: torch.Tensor, block: int, offset:
 
 def _read_block_scales(module: StoredModule, state: _State, blocks: int) -> torch.Tensor:
     if state.nested_block is None:
-        return stored.read_scales(module, "weight.absmax", [blocks])
+        scales = stored.read_scales(module, "weight.absmax", [blocks])
+        if scales.min() < 0:
+            raise module.damaged("weight.absmax", "holds a negative size")
+        return scales
     codes = module.read("weight.absmax", (torch.uint8,), [blocks])
     table = stored.read_scales(module, "weight.nested_quant_map", [256])
     outer = stored.read_scales(module, "weight.nested_absmax", [pieces(blocks, state.nested_block)])

@@ -109,6 +109,11 @@ class CompressedTensors(WeightFormat):
             schemes.append(_Scheme.parse(_mapping(group["weights"])))
         return cls(tuple(schemes))
 
+    @property
+    def stores_codes(self) -> bool:
+        """Some round only the KV cache."""
+        return bool(self.schemes)
+
     def read(self, module: StoredModule) -> NarrowWeights | None:
         if module.is_whole() and not module.has_any("weight_packed", "weight_scale"):
             return None

@@ -30,6 +30,10 @@ class Nf4Quantizer(WeightFormat):
     # transformers quantises every linear layer but the head, in a vision tower too.
     skipped: frozenset[str] = frozenset({EMBEDDING, HEAD, CLASSIFIER_HEAD})
 
+    @property
+    def stores_codes(self) -> bool:
+        return False
+
     def read(self, module: StoredModule) -> CodebookWeights | None:
         if module.name in self.skipped:
             return None

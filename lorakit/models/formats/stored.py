@@ -13,6 +13,7 @@ from lorakit.models.checkpoint import StoredModule
 Settings: TypeAlias = Mapping[str, Any]
 
 WHOLE_ROW = -1  # as a group size
+_DEFAULT_GROUP_SIZE = 128  # of transformers' configs. The shape of the scales confirms it.
 _SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
 
 
@@ -25,11 +26,10 @@ def is_size(value: object) -> bool:
 
 
 def read_group_size(settings: Settings, method: str) -> int:
-    size = settings.get("group_size")
+    size = settings.get("group_size", _DEFAULT_GROUP_SIZE)
     if size != WHOLE_ROW and not is_size(size):
         raise UnsupportedFormatError(f"{method} and a group_size of {size!r}")
-    assert isinstance(size, int)
-    return size
+    return int(size)
 
 
 def read_block_shape(shape: object, method: str) -> tuple[int, int]:
