@@ -66,7 +66,8 @@ class _Run:
         batch_size = 0
         if isinstance(scorer, LanguageScorer):
             batch_size = self._follow_the_runs(candidates, rows)
-            self._note_unanswered(rows)
+        if places := [row.row.place for row in rows if not row.has_room]:
+            self.notes.append(f"{scorer.without_room}: {clipped(', '.join(places), 200)}.")
         lines, figures = rank(candidates, results, plan.figures, plan.options.rank_by, batch_size)
         subject = next((line["name"] for line in lines if line["name"] != BASE), BASE)
         if isinstance(scorer, LanguageScorer):
@@ -169,14 +170,6 @@ class _Run:
                 f"The loss is averaged over batches of {size}, as the Trainer's eval_loss is.",
             )
         return size
-
-    def _note_unanswered(self, rows: Spool[Any]) -> None:
-        places = [row.row.place for row in rows if not row.has_room]
-        if places:
-            self.notes.append(
-                "These rows count only towards the loss and the drift, since their prompts leave "
-                f"no room for an answer: {clipped(', '.join(places), 200)}.",
-            )
 
     def _with_shown_answers(
         self,

@@ -405,3 +405,13 @@ def test_max_length_cuts_rows_that_outgrow_the_context(engine):
     assert "no room for an answer: row 0." in " ".join(report.to_dict()["notes"])
     with pytest.raises(LorakitError, match="row 0"):
         engine.evaluate(long, "plain")
+
+
+def test_max_length_cuts_a_classifiers_text_that_outgrows_the_context(engine, task_adapters):
+    source = task_adapters["mood"]
+    rows = [{"text": tiny.TEXT * repeats, "label": 1} for repeats in (2, 40, 1000)]
+    report = engine.evaluate(rows, {"cut": source}, max_length=20)
+    whole, *longer = (row["loss"] for row in report.rows("cut"))
+    assert longer == pytest.approx([whole, whole], abs=1e-5)
+    assert ["loss" in row for row in report.rows("base")] == [True, False, False]
+    assert "uncut: row 1, row 2." in " ".join(report.to_dict()["notes"])

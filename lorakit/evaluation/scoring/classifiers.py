@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lorakit.base.dataset_fields import Fields
+from lorakit.base.errors import ContextOverflowError
 from lorakit.engine.sequence import Sequence
 from lorakit.evaluation.candidates import Candidate
 from lorakit.evaluation.data.cells import Text
@@ -27,7 +28,7 @@ from lorakit.evaluation.scoring.labels import (
     target_of,
 )
 from lorakit.evaluation.scoring.likelihood import Job, score_passages
-from lorakit.evaluation.scoring.passages import Passage, make_readers, read_for_each
+from lorakit.evaluation.scoring.passages import Passage, RowTooLongError, make_readers, read_for_each
 from lorakit.evaluation.scoring.requests import Requests
 from lorakit.lora.tasks.classifier import ClassifierHead
 from lorakit.results import Classification
@@ -39,10 +40,12 @@ class ClassifiedRow:
     tokens: list[int]
     targets: dict[str, Target]  # by classifier. A pair has none
     choices: dict[str, list[Passage]]  # by language model: each label, or the two answers
+    has_room: bool  # whether the context holds a choice after the whole text
 
 
 class ClassifierScorer:
     writes_in_full = False
+    without_room = "Only adapters with a head scored these rows, which are too long to read uncut"
 
     def __init__(
         self,
@@ -75,7 +78,14 @@ class ClassifierScorer:
                     f"A pair needs a reward model, and {candidate.name} has {len(head.labels)} labels.",
                 )
         sequences = [sequence for candidate in self._heads for sequence in self._sequences(candidate, example)]
-        return ClassifiedRow(row, sequences[0].tokens, targets, self._choices(example))
+        try:
+            choices = self._choices(example)
+        except (RowTooLongError, ContextOverflowError):
+            if self._options.max_length is None:
+                raise
+            # A head can read a text that is cut. A language model's choice comes at its end.
+            return ClassifiedRow(row, sequences[0].tokens, targets, {}, has_room=False)
+        return ClassifiedRow(row, sequences[0].tokens, targets, choices, has_room=True)
 
     def score(self, rows: list[ClassifiedRow]) -> list[RowResults]:
         logits = self._classify(rows) | self._weigh_choices(rows)

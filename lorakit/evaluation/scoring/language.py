@@ -31,6 +31,8 @@ class TokenizedRow:
 
 
 class LanguageScorer:
+    without_room = "These rows have only a loss and a drift, since their prompts leave no room for an answer"
+
     def __init__(
         self,
         requests: Requests,

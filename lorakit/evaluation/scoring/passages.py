@@ -26,6 +26,10 @@ _MARK = secrets.token_hex(16)
 _FAR = 2**31
 
 
+class RowTooLongError(EvaluationError):
+    """A row that the context cannot hold."""
+
+
 @dataclass(frozen=True, eq=False)
 class Passage:
     """Tokens that are read in one go."""
@@ -207,7 +211,7 @@ class Reader:
         tokens = passage.tokens if passage.images else passage.tokens[:limit]
         most_tokens = self._intake.limits.most_tokens
         if len(tokens) > most_tokens:
-            raise EvaluationError(
+            raise RowTooLongError(
                 f"It has {len(tokens):,} tokens, and the engine takes {most_tokens:,}. "
                 "To score only its start, set --max-length (in Python, max_length).",
             )
