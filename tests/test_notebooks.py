@@ -1,6 +1,7 @@
 """The example notebooks, and the engine's life in a notebook, in a real Jupyter kernel."""
 
 import ast
+import os
 import re
 import socket
 from pathlib import Path
@@ -9,11 +10,12 @@ import httpx2
 import nbformat
 import pytest
 import tiny
+from docs.pages import blocks_of
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-NOTEBOOKS = ["1_tour", "2_train_and_compare", "3_mend_a_cache_miss", "4_ask_about_a_picture"]
+NOTEBOOKS = ["1_tour", "2_tutorial", "3_mend_a_cache_miss", "4_ask_about_a_picture"]
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +29,9 @@ def read(name):
     return nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
 
 
-def execute(name):
+def execute(name, folder=EXAMPLES):
     """What the notebook printed, and the HTML that it drew."""
-    notebook = NotebookClient(read(name), resources={"metadata": {"path": EXAMPLES}}).execute()
+    notebook = NotebookClient(read(name), resources={"metadata": {"path": folder}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     return printed, [output.data["text/html"] for output in outputs if "text/html" in output.get("data", {})]
@@ -40,6 +42,12 @@ def test_every_notebook_is_tested_and_stored_without_outputs():
     for name in NOTEBOOKS:
         nbformat.validate(notebook := read(name))
         assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+def test_the_tutorials_notebook_trains_as_its_page_does():
+    page = [block.code.strip() for block in blocks_of("docs/tutorial.md") if block.language == "python"]
+    cells = [cell.source.removesuffix(";") for cell in read("2_tutorial").cells if cell.cell_type == "code"]
+    assert cells[:2] == page[:2]
 
 
 @pytest.mark.real_model
@@ -53,11 +61,18 @@ class TestExamples:
         completion, comparison, trace, engine = views
         assert ("SELECT" in completion, "Paris" in comparison, "<svg" in trace, "terse" in engine) == (True,) * 4
 
-    def test_training_improves_the_checkpoints(self):
-        printed, views = execute("2_train_and_compare")
-        base, first, _, last = map(int, re.findall(r"(\d+) of \d+ right", printed))
-        assert base <= first < last
-        assert "step-6" in views[-1]
+    def test_the_tutorial_goes_from_training_to_export(self, tmp_path, monkeypatch):
+        pytest.importorskip("trl")
+        monkeypatch.setenv("PATH", str(Path(tiny.COMMAND).parent), prepend=os.pathsep)
+        printed, views = execute("2_tutorial", tmp_path)
+        order = '{"item": "lamps", "count": 12, "city": "Oslo"}'
+        assert re.search(r"checkpoint-[468] is the best", printed)
+        assert "worse than the base on 3 of 15 rows" in views[-1]
+        assert "What is the capital of Japan? -> {" in printed
+        assert f"orders: {order}" in printed
+        assert "base: The capital of Japan is Tokyo." in printed
+        assert f"merged: {order}" in printed
+        assert (tmp_path / "runs/orders.gguf").read_bytes().startswith(b"GGUF")
 
     def test_the_cache_miss_is_explained_and_mended(self):
         printed, views = execute("3_mend_a_cache_miss")

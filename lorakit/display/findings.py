@@ -89,6 +89,8 @@ def verdict(findings: Findings) -> list[str]:
         first,
         f"Its lead of {lead} over {second['name']} is {judgement} ({_p(second['p_value'])}).",
     ]
+    if gap == 0:
+        sentences[1] = f"It ties with {second['name']}, and its loss is no higher."
     close = [line["name"] for line in others[1:] if line["p_value"] is not None and not _is_behind(line)]
     if close:
         sentences.append(f"It cannot be told from {clipped(', '.join(close), 200)}.")

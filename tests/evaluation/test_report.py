@@ -141,3 +141,8 @@ def test_the_stored_sample_opens_whole():
     assert [row["loss"] for row in report.rows("base")] == [row["by_adapter"]["base"]["loss"] for row in rows]
     assert report.worse() == stored["worse"] != []
     assert report.best in str(report)
+
+
+def test_a_tie_is_not_called_a_lead(engine):
+    report = engine.evaluate([{"prompt": "One", "completion": " two"}], "plain", rank_by="exact")
+    assert f"It ties with {report.summary()[1]['name']}" in str(report)
