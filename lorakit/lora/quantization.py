@@ -79,7 +79,7 @@ def _leaves_a_layer_whole(name: str, config: Mapping[str, Any]) -> bool:
         return False
     for word, names in _OPTIONAL_PARTS.items():
         if names.search(name):
-            return any(word in field for field in config)
+            return any(word in field and not field.startswith("_") for field in config)
     return True
 
 

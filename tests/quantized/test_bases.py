@@ -19,6 +19,7 @@ from lorakit.lora.source import open_source
 from lorakit.lora.wrong_base import describe_wrong_base
 
 QLORA = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+UNSLOTH = ["embed_tokens", "lm_head", "multi_modal_projector", "router", "mlp.gate", "mamba", "audio_tower", "visual"]
 
 
 @pytest.fixture
@@ -66,9 +67,6 @@ def test_another_rounding_of_the_base_is_noticed(sample, trained, served, quanti
     assert said is None if message is None else re.search(message, said)
 
 
-UNSLOTH = ["embed_tokens", "lm_head", "multi_modal_projector", "router", "mlp.gate", "mamba", "audio_tower", "visual"]
-
-
 @pytest.mark.parametrize(
     ("skipped", "fields", "name"),
     [
@@ -93,7 +91,7 @@ def test_a_live_model_is_told_from_the_engines_base(make_engine, sample):
     full.load_adapter("a", live)
     assert narrow.stats()["adapter_bytes"] == full.stats()["adapter_bytes"]  # it brought no weights of its base
 
-    live.config.quantization_config = BitsAndBytesConfig(**QLORA)
+    live.config.quantization_config = BitsAndBytesConfig(**QLORA, llm_int8_skip_modules=UNSLOTH)
     narrow.load_adapter("b", live)
     with pytest.warns(LorakitWarning, match="The live PeftModel.*quantize='nf4'"):
         full.load_adapter("b", live)
