@@ -147,8 +147,9 @@ def _describe(core: "EngineCore") -> str:
     else:
         names = core.registry.names()
         refusals = core.registry.refusals()
+    quantized = f", quantised ({stats['quantization']})" if stats["quantization"] else ""
     lines = [
-        f"Model: {stats['model']}, {stats['dtype']}, on the {stats['backend']} backend{level}",
+        f"Model: {stats['model']}{quantized}, {stats['dtype']}, on the {stats['backend']} backend{level}",
         f"Adapters: {', '.join(names) or 'none'}",
         *(f"Left out {name}: {reason}" for name, reason in refusals.items()),
     ]

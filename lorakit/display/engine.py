@@ -50,7 +50,10 @@ class EngineView:
         backend = f"{stats['backend']} backend"
         if stats["cpu_level"]:
             backend += f" ({stats['cpu_level']}, {counted(stats['threads'], 'thread')})"
-        return f"{stats['dtype']} · {backend} · context of {stats['max_model_len']:,} tokens"
+        numbers = stats["dtype"]
+        if stats.get("quantization"):
+            numbers += f" · quantised ({stats['quantization']})"
+        return f"{numbers} · {backend} · context of {stats['max_model_len']:,} tokens"
 
     def _after_adapters(self) -> str:
         if self._adapter_count == 0:

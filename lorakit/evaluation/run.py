@@ -77,6 +77,8 @@ class _Run:
                     f"There is no drift for {clipped(', '.join(without_drift), 200)}: "
                     "every row has a token that the base lacks.",
                 )
+        if quantization := self.requests.core.model.quantization:
+            self.notes.append(f"The base is quantised ({quantization}).")
         if (dtype := self.requests.core.stats()["dtype"]) != "float32":
             self.notes.append(
                 f"Computed in {dtype}, whose rounding shows in the loss. For the last digits, set dtype to float32.",
