@@ -2,7 +2,8 @@
 
 All run 16 seeded rank-16 adapters on all seven projections, greedy and without speculation. Keep the machine idle.
 llama1, llama16 and openvino need benchmarks/install-llama. openvino runs no adapter, and also needs openvino-genai.
-int8 is lorakit with --quantize int8, and baseline is the lorakit command that LORAKIT_BASELINE names.
+Q4_K_M and Q8_0 are llama1 on quantised weights.
+int8 and nf4 are lorakit with --quantize, and baseline is the lorakit command that LORAKIT_BASELINE names.
 The variables LORAKIT and VLLM name other executables, and LORAKIT_FLAGS and VLLM_FLAGS add flags.
 """
 

@@ -38,6 +38,10 @@ def int8(files: Files) -> AbstractContextManager[Server]:
     return lorakit(files, "--quantize=int8")
 
 
+def nf4(files: Files) -> AbstractContextManager[Server]:
+    return lorakit(files, "--quantize=nf4")
+
+
 def baseline(files: Files) -> AbstractContextManager[Server]:
     """Another version of lorakit."""
     if "LORAKIT_BASELINE" not in os.environ:
@@ -45,11 +49,15 @@ def baseline(files: Files) -> AbstractContextManager[Server]:
     return lorakit(files, program=os.environ["LORAKIT_BASELINE"])
 
 
-def llama_server(files: Files, slots: int) -> AbstractContextManager[Server]:
+def llama_server(files: Files, slots: int, kind: str | None = None) -> AbstractContextManager[Server]:
     adapters = ",".join(str(llama.adapter(files, name)) for name in ADAPTER_NAMES)
     flags = ["--lora", adapters, "--lora-init-without-apply"]
     flags += ["--parallel", str(slots), "--ctx-size", str(_SLOT_TOKENS * slots)]
-    return llama.server(files, flags, lambda name: {"lora": [{"id": ADAPTER_NAMES.index(name), "scale": 1.0}]})
+    return llama.server(files, flags, _llama_adapter_fields, kind=kind)
+
+
+def _llama_adapter_fields(name: str) -> dict:
+    return {"lora": [{"id": ADAPTER_NAMES.index(name), "scale": 1.0}]}
 
 
 def vllm(files: Files) -> AbstractContextManager[Server]:
@@ -121,10 +129,14 @@ WITHOUT_ADAPTERS = ("openvino",)
 ALL = {
     "lorakit": lorakit,
     "int8": int8,
+    "nf4": nf4,
     "baseline": baseline,
     "openvino": openvino,
     "llama1": partial(llama_server, slots=1),
     "llama16": partial(llama_server, slots=16),
+    # It never batches different adapters, so one slot is its best in `mixed` too.
+    "Q4_K_M": partial(llama_server, slots=1, kind="Q4_K_M"),
+    "Q8_0": partial(llama_server, slots=1, kind="Q8_0"),
     "vllm": vllm,
     "peft": peft,
 }

@@ -54,7 +54,7 @@ def write_adapters(config: dict, parent: Path, count: int, rank: int, targets: S
 
 def _random_weights(config: dict, rank: int, targets: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    shapes = {module: shape for module, shape in _shapes(config).items() if module.endswith(tuple(targets))}
+    shapes = {module: shape for module, shape in projection_shapes(config).items() if module.endswith(tuple(targets))}
     for layer in range(config["num_hidden_layers"]):
         for module, (inputs, outputs) in shapes.items():
             key = f"base_model.model.model.layers.{layer}.{module}"
@@ -63,7 +63,8 @@ def _random_weights(config: dict, rank: int, targets: Sequence[str], seed: int) 
     return tensors
 
 
-def _shapes(config: dict) -> dict[str, tuple[int, int]]:
+def projection_shapes(config: dict) -> dict[str, tuple[int, int]]:
+    """The inputs and the outputs of each."""
     hidden, intermediate = config["hidden_size"], config["intermediate_size"]
     queries, keys = (head_size(config) * config[heads] for heads in ("num_attention_heads", "num_key_value_heads"))
     return {

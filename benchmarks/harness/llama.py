@@ -14,9 +14,15 @@ PACKAGE = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
 _VARIABLES = {"LD_LIBRARY_PATH": str(PACKAGE / "lib")}
 
 
-def server(files: Files, flags: list[str], *selector: Callable[[str], dict]) -> AbstractContextManager[Server]:
-    """With bfloat16 weights."""
-    command = [_program("llama-server"), "--model", str(base(files)), "--threads", str(usable_cores()), *flags]
+def server(
+    files: Files,
+    flags: list[str],
+    *selector: Callable[[str], dict],
+    kind: str | None = None,
+) -> AbstractContextManager[Server]:
+    """With bfloat16 weights, unless they are converted to `kind`."""
+    model = converted_base(files, kind) if kind else base(files)
+    command = [_program("llama-server"), "--model", str(model), "--threads", str(usable_cores()), *flags]
     return serving(command, files.work, _VARIABLES, *selector)
 
 
