@@ -20,6 +20,15 @@ from harness.workloads import time_workload
 from lorakit.base.options import DEFAULT_MODEL
 
 _FEWEST_DIFFERENT_ANSWERS = 4
+# What --contested leaves out: where a peer takes over 1.5 times as long as another, and all but
+# the three plain workloads for OpenVINO and int8.
+_UNCONTESTED = {
+    "llama1": ("same", "prefill"),
+    "llama16": ("document",),
+    "peft": ("solo", "mixed", "document", "warm"),
+    "openvino": ("mixed", "document", "warm"),
+    "int8": ("mixed", "document", "warm"),
+}
 
 # For each contender and workload, the seconds of each round.
 Times = dict[str, dict[str, list[float]]]
@@ -36,7 +45,7 @@ def warm_up(who: str, run: workloads.Run) -> None:
     print(f"# {summary}", flush=True)
 
 
-def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: range) -> Times:
+def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: range, contested: bool) -> Times:
     """All are started, and then take turns, so that the machine's drift falls on each alike."""
     times: Times = {who: {} for who in everyone}
     with ExitStack() as stack:
@@ -44,8 +53,9 @@ def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: 
         for who, run in runs.items():
             warm_up(who, run)
         for name in names:
-            rounds = [{who: time_workload(run, name, seed) for who, run in runs.items()} for seed in seeds]
-            for who in everyone:
+            entrants = [who for who in everyone if not (contested and name in _UNCONTESTED.get(who, ()))]
+            rounds = [{who: time_workload(runs[who], name, seed) for who in entrants} for seed in seeds]
+            for who in entrants:
                 times[who][name] = [each[who] for each in rounds]
                 report(f"{who:8} {name}", times[who][name], "s")
     return times
@@ -53,9 +63,10 @@ def time_contenders(everyone: list[str], files: Files, names: list[str], seeds: 
 
 def compare(times: Times) -> None:
     """Each round's time over lorakit's in the same round. Of the peers, only the fastest counts."""
-    peers = [who for who in times if who in contenders.PEERS]
-    others = [who for who in times if who not in peers and who != "lorakit"]
     for name, ours in times.get("lorakit", {}).items():
+        entrants = [who for who in times if who != "lorakit" and name in times[who]]
+        peers = [who for who in entrants if who in contenders.PEERS]
+        others = [who for who in entrants if who not in peers]
         fastest = sorted(peers, key=lambda who: statistics.median(times[who][name]))[:1]
         for who in fastest + others:
             report(f"{name}: {who} over lorakit", ratios(times[who][name], ours), "x")
@@ -69,13 +80,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--interleave", action="store_true", help="take turns in each round, for a narrow margin")
+    parser.add_argument("--contested", action="store_true", help="skip a peer where it is known to be far behind")
     arguments = parser.parse_args()
 
     files = prepare(arguments.model)
     seeds = range(arguments.seed, arguments.seed + arguments.rounds)
     times: Times = {}
     for together in [arguments.who] if arguments.interleave else [[who] for who in arguments.who]:
-        times |= time_contenders(together, files, arguments.workloads, seeds)
+        times |= time_contenders(together, files, arguments.workloads, seeds, arguments.contested)
     compare(times)
     print(json.dumps(times))
 
