@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "integer_weights.h"
 #include "memory.h"
 #include "narrow/packing.h"
+#include "rounded/integer_weights.h"
 
 namespace lorakit {
 

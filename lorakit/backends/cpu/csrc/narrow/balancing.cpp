@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "../run_codes.h"
+#include "../rounded/run_codes.h"
 
 namespace lorakit {
 namespace {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "../integer_weights.h"
+#include "../rounded/integer_weights.h"
 #include "packing.h"
 
 namespace lorakit {

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <span>
 
-#include "../integer_weights.h"
+#include "../rounded/integer_weights.h"
 #include "balancing.h"
 #include "packing.h"
 

@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "check.h"
-#include "integers.h"
+#include "../check.h"
+#include "../integers.h"
 
 namespace lorakit {
 

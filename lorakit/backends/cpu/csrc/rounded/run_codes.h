@@ -1,7 +1,7 @@
 // One output's run of weights, to and from its integer codes. The run is padded with zeros to whole groups.
 #pragma once
 
-#include "integers.h"
+#include "../integers.h"
 
 namespace lorakit {
 
