@@ -4,7 +4,7 @@ import base64
 import io
 import json
 from collections import defaultdict
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -118,8 +118,16 @@ def test_a_chat_opens_whole_and_loses_nothing_when_saved_again(tmp_path):
     assert holds(json.loads((tmp_path / "again").read_bytes()), stored)
 
 
+def test_a_chat_needs_version_2_for_just_the_settings_that_version_1_lacks(tmp_path):
+    chat, model = read_chat(KEPT / "chat.json")
+    first_settings = set(chat.settings)
+    for name, value in DEFAULTS.items():
+        save_chat(tmp_path / name, replace(chat, settings={name: value}), model)
+        assert json.loads((tmp_path / name).read_bytes())["version"] == (1 if name in first_settings else 2)
+
+
 def test_the_kept_chats_have_every_setting():
-    paths = Path(__file__).parent.glob("*/chat.json")
+    paths = Path(__file__).parent.glob("*/chat*.json")
     assert {name for path in paths for name in read_chat(path)[0].settings} == set(DEFAULTS)
 
 

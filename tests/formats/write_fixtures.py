@@ -180,6 +180,21 @@ def write_thoughts(out):
     lorakit("generate", *flags, "--input", "-", "--output", out / "answers-reasoning.jsonl", stdin='"3 + 4?"')
 
 
+def write_controls(out):
+    """Two chats, since some of these settings exclude each other."""
+    chats = {
+        "choice": {"choice": ["yes", "no"], "n": 2, "add_generation_prompt": True, "chat_template_kwargs": {"a": 1}},
+        "regex": {"regex": "[0-9]{3}", "min_tokens": 1, "stop_token_ids": [9], "skip_special_tokens": False},
+    }
+    chats["regex"]["continue_final_message"] = False
+    shutil.copytree(FIRST / "base", "controlled")
+    script = []
+    for name, settings in chats.items():
+        script += [f"/set {setting} {json.dumps(value)}" for setting, value in settings.items()]
+        script += ["Well?", f"/save {out}/chat-{name}.json", *(f"/set {setting} default" for setting in settings)]
+    lorakit("chat", "--model", "controlled", "--device", "cpu", "--max-tokens", 9, stdin="\n".join(script))
+
+
 def write_evaluation(out):
     shutil.copytree(FIRST / "base", "scored")
     for step in (20, 40):
@@ -203,6 +218,7 @@ if __name__ == "__main__":
             write_task_trace,
             write_chat,
             write_thoughts,
+            write_controls,
             write_evaluation,
         ):
             if not sys.argv[2:] or write.__name__.removeprefix("write_") in sys.argv[2:]:

@@ -14,7 +14,18 @@ from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
 
 _FORMAT = "lorakit-chat"
-_VERSION = 2  # which added an answer's reasoning
+_VERSION = 2  # which added an answer's reasoning, and these settings
+_NEW_SETTINGS = {
+    "add_generation_prompt",
+    "chat_template_kwargs",
+    "choice",
+    "continue_final_message",
+    "min_tokens",
+    "n",
+    "regex",
+    "skip_special_tokens",
+    "stop_token_ids",
+}
 _FIELDS = ("format", "version", "model", "adapter", "settings", "messages")
 _MESSAGE_FIELDS = ("role", "content", "adapter")
 _ANSWER_FIELDS = (*_MESSAGE_FIELDS, "reasoning")
@@ -76,9 +87,10 @@ def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
         messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
         messages.append(turn.answer_message() | {"adapter": turn.adapter})
     has_reasoning = any(turn.reasoning for turn in conversation.turns)
+    has_new_settings = not _NEW_SETTINGS.isdisjoint(conversation.settings)
     return {
         "format": _FORMAT,
-        "version": _VERSION if has_reasoning else 1,  # the oldest that can hold it
+        "version": _VERSION if has_reasoning or has_new_settings else 1,  # the oldest that can hold it
         "model": model,
         "adapter": conversation.adapter,
         "settings": conversation.settings,
