@@ -1,6 +1,7 @@
 """The caller's end of a call. Streamed or not, blocking or awaited, it reads from an inbox."""
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -148,7 +149,9 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # the engine has closed itself by then, and this module's names may be gone
+            return
         with suppress(AttributeError):  # interrupted before it had an inbox
             self.close()
 
@@ -187,8 +190,9 @@ class AsyncStream:
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # as in Stream
+            self.close()
 
     def close(self) -> None:
         self._prepare = None
