@@ -35,7 +35,7 @@ class Fingerprint:
 
 
 def in_parts(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1]))
+    return torch.split(matrix, max(1, _ELEMENTS_AT_ONCE // matrix.shape[1]))
 
 
 def is_rounded_from(values: torch.Tensor, original: torch.Tensor) -> bool:

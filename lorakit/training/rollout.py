@@ -60,16 +60,13 @@ def _seeds(prompts: int, seed: int, trainer: Any, call: int) -> list[int]:
 def _complete(
     engine: Engine, prompts: list[Any], seeds: list[int], trainer: Any, sampling: dict[str, Any]
 ) -> list[Completion]:
-    completions: list[Completion]
     if any(map(_has_images, prompts)):
         # Only a chat can carry pixels. The engine renders it with the trainer's template.
         chats = [Request(prompt, seed=seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        completions = engine.chat(chats, chat_template_kwargs=trainer.chat_template_kwargs, **sampling)
-    else:
-        token_lists = _tokenize(prompts, trainer)
-        requests = [Request(tokens, seed=seed) for tokens, seed in zip(token_lists, seeds, strict=True)]
-        completions = engine.generate(requests, **sampling)
-    return completions
+        return list(engine.chat(chats, chat_template_kwargs=trainer.chat_template_kwargs, **sampling))
+    token_lists = _tokenize(prompts, trainer)
+    requests = [Request(tokens, seed=seed) for tokens, seed in zip(token_lists, seeds, strict=True)]
+    return list(engine.generate(requests, **sampling))
 
 
 def _tokenize(prompts: list[Any], trainer: Any) -> list[list[int]]:

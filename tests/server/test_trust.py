@@ -18,7 +18,14 @@ from lorakit.server.options import ServerOptions
 from lorakit.server.service.engine_service import EngineService
 
 WEIGHTS = "adapter_model.safetensors"
-ADMIN_ROUTES = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/trace", "/trace/{request_id}"}
+ADMIN_ROUTES = {
+    "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+    "/trace",
+    "/trace/{request_id}",
+    "/pause",
+    "/resume",
+}
 
 
 @pytest.fixture

@@ -82,7 +82,7 @@ class _Scheme:
             # These are packed along the outputs.
             words = module.read(_ZEROS, (torch.int32,), [pieces(rows * bits, 32), groups])
             return stored.unpack_words(words.T.contiguous(), bits, rows).T.contiguous()
-        zeros = module.read(_ZEROS, (torch.int8,), grid).int() + middle
+        zeros: torch.Tensor = module.read(_ZEROS, (torch.int8,), grid).int() + middle
         if zeros.min() < 0 or zeros.max() >= 2**bits:
             raise module.damaged(_ZEROS, f"does not fit in {bits} bits")
         return zeros.to(torch.uint8)
