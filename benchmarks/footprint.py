@@ -15,7 +15,7 @@ from pathlib import Path
 
 from harness import contenders, workloads
 from harness.files import Files, head_size, prepare
-from harness.measuring import MEBIBYTE, differences, interleaved, report, seconds
+from harness.measuring import MEBIBYTE, differences, interleaved, ratios, report, seconds
 
 from lorakit.base.batch import BLOCK_TOKENS, blocks_for
 from lorakit.base.options import DEFAULT_MODEL
@@ -107,17 +107,33 @@ def measure_start(files: Files, arguments: argparse.Namespace) -> None:
     report("server less floor", differences(server_times, floor_times), "s")
 
 
+def measure_against_baseline(files: Files, arguments: argparse.Namespace) -> None:
+    """Needs LORAKIT_BASELINE, as in the race."""
+    peaks: dict[str, list[float]] = {"lorakit": [], "baseline": []}
+
+    def start(who: str, pair: int) -> float:
+        with contenders.ALL[who](files) as running:
+            peaks[who].append(peak_bytes(running.process_id) / MEBIBYTE)
+            return running.seconds_to_healthy
+
+    times = interleaved(partial(start, "lorakit"), partial(start, "baseline"), arguments.rounds)
+    report("time to healthy, over the baseline's", ratios(*times), "x")
+    for (who, sizes), own_times in zip(peaks.items(), times, strict=True):
+        report(f"{who}, to healthy", own_times, "s")
+        report(f"{who}, peak when healthy", sizes, "MiB")
+
+
 def measure_help(files: Files, arguments: argparse.Namespace) -> None:
     show_help = partial(subprocess.run, [contenders.LORAKIT, "--help"], check=True, stdout=subprocess.DEVNULL)
     report("lorakit --help", [seconds(show_help) for _ in range(arguments.rounds)], "s")
 
 
-PARTS = {"memory": measure_memory, "start": measure_start, "help": measure_help}
+PARTS = {"memory": measure_memory, "start": measure_start, "help": measure_help, "baseline": measure_against_baseline}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=PARTS)
+    parser.add_argument("--parts", nargs="+", default=["memory", "start", "help"], choices=PARTS)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the hub id of a model stored in bfloat16")
     parser.add_argument("--workloads", nargs="+", default=["mixed", "document"], choices=workloads.NAMES)
     parser.add_argument("--rounds", type=int, default=5)
