@@ -1,5 +1,6 @@
 """Turns a process-wide switch off for a while."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,3 +33,9 @@ class Suspension:
                 self._holders -= 1
                 if self._holders == 0:
                     self._set_enabled(self._was_enabled)
+
+
+without_garbage_collection = Suspension(
+    gc.isenabled,
+    lambda enabled: gc.enable() if enabled else gc.disable(),
+)

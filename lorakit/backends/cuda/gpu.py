@@ -1,6 +1,5 @@
 """All that cannot run without a GPU: FlashInfer, streams, pinned memory and graph capture."""
 
-import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,16 +7,9 @@ from typing import Any
 import torch
 
 from lorakit.backends.cuda.toolchain import import_flashinfer
-from lorakit.backends.suspension import Suspension
+from lorakit.backends.suspension import without_garbage_collection
 
 _TIMED_RUNS = 5
-
-# A collection can destroy an old graph or event, such as a closed engine's, and CUDA answers that
-# by abandoning the capture under way.
-_without_garbage_collection = Suspension(
-    gc.isenabled,
-    lambda enabled: gc.enable() if enabled else gc.disable(),
-)
 
 
 class Gpu:
@@ -79,7 +71,9 @@ class Gpu:
                 stream,
                 capture_error_mode="thread_local",
             )
-            with _without_garbage_collection(), capturing, torch.inference_mode():
+            # A collection can destroy an old graph or event, such as a closed engine's, and CUDA answers that
+            # by abandoning the capture under way.
+            with without_garbage_collection(), capturing, torch.inference_mode():
                 run()
         return graph.replay
 
