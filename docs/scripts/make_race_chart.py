@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1]
 ROW = re.compile(r"^\| `(\w+)`: [^|]+\|[^|]+\|[^|]+\| ([^|]+) \| ([\d.]+)x \|", re.MULTILINE)
-LEFT, PIXELS_FOR_ONE, LINE = 80, 56, 26
+LEFT, PIXELS_FOR_ONE, LINE = 80, 40, 26
 
 
 def bar(index: int, name: str, peer: str, gain: float) -> str:
