@@ -98,6 +98,37 @@ class CacheShape:
         return 2 * self.layers * self.heads * self.head_size * dtype.itemsize
 
 
+@dataclass(frozen=True)
+class StateShape:
+    """What the recurrent layers remember of one sequence, in float32, however long it is."""
+
+    layers: int
+    floats: int  # in each layer
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.layers * self.floats * torch.float32.itemsize
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """All that a model keeps of a sequence. Each group of layers has a memory of its own."""
+
+    full: CacheShape | None = None  # the layers that attend to every earlier token
+    windowed: CacheShape | None = None  # those that attend only to the last `window` tokens
+    window: int = 0
+    state: StateShape | None = None
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """How much of each memory of a `CacheLayout` to allocate."""
+
+    blocks: int
+    window_blocks: int = 0
+    state_slots: int = 0
+
+
 class PackedAdapter(Protocol):
     @property
     def nbytes(self) -> int: ...

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 BLOCK_TOKENS = 16
+NO_BLOCK = -1  # stands for a block that has left the sliding window
 
 # The terms of a weighted sum of adapters: each is a result of Backend.pack_adapter, and its weight.
 # There are none for the base model, and several for a blend.
@@ -25,6 +26,18 @@ class ImageView:
 
 
 @dataclass(frozen=True, slots=True)
+class StateSlots:
+    """Where a span's recurrent state comes from, and where it goes.
+
+    A span may write the slot that it reads. No other span of the batch uses a slot that it writes.
+    """
+
+    read: int | None  # None at the start of a sequence, where the state is zero
+    # Each is a count of the span's rows, ascending, and the slot for the state after those rows.
+    writes: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
 class BatchSpan:
     """Neighbouring rows that continue one sequence. Prefill and decode differ only in `rows`."""
 
@@ -36,6 +49,8 @@ class BatchSpan:
     # With M-RoPE, three positions for each row. Otherwise a row turns by its place in the sequence.
     rotary: tuple[int, ...] = ()
     image: ImageView | None = None
+    window_blocks: tuple[int, ...] = ()  # as `blocks`, for the layers with a sliding window
+    state: StateSlots | None = None
 
 
 @dataclass(frozen=True, slots=True)
