@@ -37,6 +37,16 @@ class StateSlots:
     writes: tuple[tuple[int, int], ...]
 
 
+@dataclass(eq=False, slots=True)
+class OwnCache:
+    """Where a model that cannot use the paged cache keeps what it remembers of one sequence.
+
+    The sequence holds it by a plain reference, and empties it when it gives up its blocks.
+    """
+
+    contents: Any = None
+
+
 @dataclass(frozen=True, slots=True)
 class BatchSpan:
     """Neighbouring rows that continue one sequence. Prefill and decode differ only in `rows`."""
@@ -51,6 +61,7 @@ class BatchSpan:
     image: ImageView | None = None
     window_blocks: tuple[int, ...] = ()  # as `blocks`, for the layers with a sliding window
     state: StateSlots | None = None
+    own_cache: OwnCache | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from lorakit.base.batch import OwnCache
 from lorakit.base.errors import LorakitError
 from lorakit.base.events import FinishReason, short
 from lorakit.base.sampling import Choice
@@ -65,6 +66,7 @@ class Sequence:
     computed: int = 0  # how many tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)  # of the KV cache
     block_keys: list[bytes] = field(default_factory=list)
+    own_cache: OwnCache = field(default_factory=OwnCache)
 
     # The scheduler.
     cached_tokens: int | None = None  # from the cache at its first admission, and None until then

@@ -80,6 +80,7 @@ class CacheManager:
         """Take back all of its blocks. The full ones stay findable until their room is needed."""
         self._truncate(sequence, 0)
         sequence.computed = 0
+        sequence.own_cache.contents = None
 
     def clear(self) -> list[CachedBlock]:
         """Forget every cached prefix, and return its blocks. Running sequences keep theirs."""
