@@ -3,10 +3,12 @@
 import random
 
 import torch
+from caches import in_both_groups
 
 from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.pages import cache_slots, cascade_of, groups_of
 from lorakit.backends.protocol import AttentionStyle, CacheShape
+from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.reference import ReferencePass
 from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, blocks_for
 
@@ -30,7 +32,7 @@ def random_spans(seed, most_rows):
         )
         own = [free.pop() for _ in range(blocks_for(past + rows) - len(shared) + chance.randrange(2))]
         spans.append(BatchSpan(rows, past, (*shared, *own)))
-    return tuple(spans)
+    return in_both_groups(spans)
 
 
 def style_of(head_size, window=0, cap=0.0):
@@ -61,5 +63,5 @@ def error_of_a_step(attention, cache, bucket, spans, query_heads, style, cascadi
     if not (ran := run_a_step(attention, cache, bucket, spans, query_heads, style, cascading)):
         return None
     (queries, got), slots = ran, cache.slots.to(torch.float32, copy=True)
-    reference = ReferencePass(Batch((0,) * len(got), spans, ()), slots)
+    reference = ReferencePass(Batch((0,) * len(got), in_both_groups(spans), ()), TorchCache(slots.device, slots, slots))
     return float((got - reference.attend(queries, *slots[0][:, cache_slots(spans)], 0, style)).abs().max())

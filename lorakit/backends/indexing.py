@@ -32,10 +32,17 @@ def rotary_positions(spans: Sequence[BatchSpan]) -> NDArray[np.int64]:
     return np.array(positions).reshape(-1, 3)
 
 
-def slots_of(span: BatchSpan) -> NDArray[np.int64]:
-    """Where the cache has each token of the span's past, and then each of its rows."""
-    starts = np.array(span.blocks)[:, None] * BLOCK_TOKENS
-    return np.ravel(starts + np.arange(BLOCK_TOKENS))[: span.first_position + span.rows]
+def first_seen(span: BatchSpan, window: int) -> int:
+    """The position of the earliest token that any of the span's rows sees. A `window` of 0 is none."""
+    return max(0, span.first_position + 1 - window) if window else 0
+
+
+def slots_of(span: BatchSpan, window: int = 0) -> NDArray[np.int64]:
+    """Where layers with this window keep each token of the span's past that it sees, and then each of its rows."""
+    blocks = np.array(span.window_blocks if window else span.blocks, np.int64)
+    positions = np.arange(first_seen(span, window), span.first_position + span.rows)
+    slots: NDArray[np.int64] = blocks[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    return slots
 
 
 def span_rows(spans: Sequence[BatchSpan]) -> Iterator[tuple[slice, BatchSpan]]:

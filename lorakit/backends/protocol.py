@@ -171,7 +171,7 @@ class Pass(Protocol):
     def attention(self, rows: Rows, layer: int, style: Attention) -> Rows:
         """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size].
 
-        Writes to the cache.
+        Writes to the cache. The style's window picks the group of layers, and `layer` counts within it.
         """
 
     def cross_attention(self, rows: Rows, layer: int, scale: float) -> Rows:
@@ -188,7 +188,7 @@ class Pass(Protocol):
 class Network(Protocol):
     """A model's layers, as a backend runs them."""
 
-    cache_shape: CacheShape
+    cache_layout: CacheLayout
 
     def logits(self, ops: Any, batch: Batch) -> Rows:
         """Queues the whole forward pass on `ops`, which is the backend's `Pass` for this batch."""
@@ -257,9 +257,9 @@ class Backend(Protocol):
         """In bytes, of the memory that holds the weights and the caches."""
 
     def token_bytes(self, shape: CacheShape) -> int:
-        """What one token takes in the KV cache."""
+        """What one token takes in one group of layers of the KV cache."""
 
-    def start(self, network: Network, blocks: int, max_rows: int) -> Executor:
+    def start(self, network: Network, sizes: CacheSizes, max_rows: int) -> Executor:
         """Allocates the cache, and prepares for steps of up to `max_rows`.
 
         May raise BackendUnavailableError.
@@ -290,7 +290,7 @@ class Backend(Protocol):
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
+    def allocate_cache(self, layout: CacheLayout, sizes: CacheSizes) -> Cache: ...
 
     def begin(self, batch: Batch, cache: Any) -> Pass: ...
 

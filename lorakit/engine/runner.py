@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lorakit.backends.protocol import Backend, Executor, Floats
+from lorakit.backends.protocol import Backend, CacheSizes, Executor, Floats
 from lorakit.backends.sampling.plan import NOT_FINITE, RequestPlan, Sampled
 from lorakit.base.batch import Batch, BatchSpan, blocks_for
 from lorakit.base.errors import GenerationError, LorakitError
@@ -80,7 +80,8 @@ class Runner:
 
 def make_runner(decoder: AnyDecoder, kv_cache_tokens: int, options: EngineOptions) -> Runner:
     max_rows = sizes.max_batch_tokens(decoder, options)
-    executor = decoder.backend.start(decoder, blocks_for(kv_cache_tokens), max_rows)
+    blocks = blocks_for(kv_cache_tokens)
+    executor = decoder.backend.start(decoder, CacheSizes(blocks, window_blocks=blocks), max_rows)
     return Runner(decoder.backend, executor)
 
 
@@ -159,7 +160,7 @@ def _batch_span(sequence: Sequence, start: int, stop: int) -> BatchSpan:
     rotary = images.rotary_in(start, stop) if images else ()
     view = images.view_at(start) if images else None
     blocks = tuple(sequence.blocks)
-    return BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view)
+    return BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view, window_blocks=blocks)
 
 
 def _is_masked(sequence: Sequence) -> bool:

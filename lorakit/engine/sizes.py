@@ -84,7 +84,8 @@ def default_adapter_bytes(decoder: AnyDecoder) -> int:
 
 
 def token_bytes(decoder: AnyDecoder) -> int:
-    return decoder.backend.token_bytes(decoder.cache_shape)
+    layout = decoder.cache_layout
+    return sum(decoder.backend.token_bytes(group) for group in (layout.full, layout.windowed) if group)
 
 
 def max_batch_tokens(decoder: AnyDecoder, options: EngineOptions) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lorakit.backends.protocol import CacheShape, Pass, Rows
+from lorakit.backends.protocol import Pass, Rows
 from lorakit.base.batch import Batch
 from lorakit.models.layers.block import Block, ResidualStream
 from lorakit.models.packing import Packed, Packer
@@ -27,9 +27,8 @@ class DecoderParts:
 class Decoder:
     def __init__(self, parts: DecoderParts, packer: Packer) -> None:
         """`packer` is the one that the parts were packed with."""
-        assert packer.kv_cache.shape is not None
         self.backend = packer.backend
-        self.cache_shape: CacheShape = packer.kv_cache.shape
+        self.cache_layout = packer.caches.layout
         self.image_memory_shape = packer.image_memory.shape
         self.modules = packer.modules()
         self.weight_bytes = packer.weight_bytes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lorakit.backends.choice import choose_backend, reference_backend
-from lorakit.backends.protocol import Backend, CacheShape, Quantizing, Rows
+from lorakit.backends.protocol import Backend, CacheLayout, Quantizing, Rows
 from lorakit.base.batch import Batch
 from lorakit.base.errors import Detail, ModelError, OptionError, first_line, warn
 from lorakit.base.hub import Repository
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 class AnyDecoder(Protocol):
     """What the engine needs of a `Decoder`, or of transformers' layers made to look like one."""
 
-    cache_shape: CacheShape
+    cache_layout: CacheLayout
     modules: Modules
     weight_bytes: int
 

@@ -15,12 +15,12 @@ from lorakit.backends.protocol import (
     Attention,
     AttentionStyle,
     Backend,
-    CacheShape,
     Matrix,
     Quantizing,
 )
 from lorakit.lora.base import Modules, Target, rows_of
 from lorakit.lora.fingerprint import Fingerprint
+from lorakit.models.caches import CacheLayers, SequenceCaches
 from lorakit.models.checkpoint import Checkpoint, StoredModule
 
 EMBEDDING = "model.embed_tokens"
@@ -32,20 +32,6 @@ class Packed(NamedTuple):
 
     weights: Any  # a matrix or a norm
     site: int
-
-
-class CacheLayers:
-    """The layers that keep their keys and values in one cache. They all have the same heads."""
-
-    def __init__(self) -> None:
-        self.shape: CacheShape | None = None
-
-    def add(self, heads: int, head_size: int) -> int:
-        """Gives the new layer's index in the cache."""
-        index = self.shape.layers if self.shape else 0
-        assert self.shape in (None, CacheShape(index, heads, head_size))
-        self.shape = CacheShape(index + 1, heads, head_size)
-        return index
 
 
 class Packer:
@@ -63,7 +49,7 @@ class Packer:
         self.backend = backend
         self.weight_bytes = 0
         self.targets: dict[str, Target] = {}
-        self.kv_cache = CacheLayers()  # of a sequence's own tokens
+        self.caches = SequenceCaches()  # of a sequence's own tokens
         self.image_memory = CacheLayers()  # of its images, for cross-attention
         self._int8 = int8
         self._bits = backend.default_bits if isinstance(backend, Quantizing) else None

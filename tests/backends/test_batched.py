@@ -3,6 +3,7 @@
 import attention_cases as cases
 import pytest
 import torch
+from caches import allocate
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +14,7 @@ from lorakit.backends.protocol import CacheShape, LoraPair, Replacement, Update
 from lorakit.backends.torch import batched
 from lorakit.backends.torch.attention import without_cudnn_attention
 from lorakit.backends.torch.batched import BatchedPass
+from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.operations import TorchRows
 from lorakit.backends.torch.reference import ReferenceBackend, ReferencePass
 from lorakit.base.batch import Batch, BatchSpan, ImageView
@@ -38,7 +40,9 @@ def test_attention(monkeypatch, window, cap):
             slots[:, :, slots_of(span)[: span.first_position]] = random(2, span.first_position, 2, 8, seed=seed)
         tensors = [random(len(batch.token_ids), heads, 8, seed=index) for index, heads in enumerate((6, 2, 2))]
         got, expected = (
-            kind(batch, slots.clone()).attend(*tensors, 0, cases.style_of(8, window, cap))
+            kind(batch, TorchCache(slots.device, slots.clone(), slots.clone())).attend(
+                *tensors, 0, cases.style_of(8, window, cap)
+            )
             for kind in (BatchedPass, ReferencePass)
         )
         torch.testing.assert_close(got, expected)
@@ -53,7 +57,7 @@ def adapter(*ranks, seed=0, **others):
 
 
 def project(kind, batch):
-    ops = kind(batch, torch.empty(0))
+    ops = kind(batch, TorchCache(torch.device("cpu")))
     rows = TorchRows(random(len(batch.token_ids), 12), ops.terms)
     return ops.linear(rows, BACKEND.pack_matrix([random(20, 12, seed=5)], random(20)), 0).values
 
@@ -77,7 +81,7 @@ def test_more_requests_on_more_adapters_start_no_more_operations():
 
     def operations(requests):
         spans = [BatchSpan(1, 8 + index % 8, (index,), ((adapter(4, 4), 1.0),)) for index in range(requests)]
-        batch, cache = batch_of(spans), BACKEND.allocate_cache(CacheShape(1, 1, 4), requests)
+        batch, cache = batch_of(spans), allocate(BACKEND, CacheShape(1, 1, 4), requests)
         with Counter() as counter:
             heads = project(BatchedPass, batch).view(requests, 5, 4).split([3, 1, 1], dim=1)
             BACKEND.begin(batch, cache).attend(*heads, 0, cases.style_of(4))
@@ -109,7 +113,9 @@ def test_attention_never_runs_on_cudnn(kind, monkeypatch):
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
     image = ImageView(BACKEND.pack_image_memory(CacheShape(1, 1, 4), 3, [random(3, 8)]), 0, 3)
-    ops = kind(batch_of([BatchSpan(2, 0, (0,), image=image)]), torch.zeros(1, 2, 16, 1, 4))
+    ops = kind(
+        batch_of([BatchSpan(2, 0, (0,), image=image)]), TorchCache(torch.device("cpu"), torch.zeros(1, 2, 16, 1, 4))
+    )
     ops.attend(*random(3, 2, 1, 4), 0, cases.style_of(4))
     ops.cross_attention(TorchRows(random(2, 4), ops.terms), 0, 1.0)
     assert seen == [False, False]

@@ -32,10 +32,10 @@ class Setup:
 
     def begin(self, *spans):
         full = [
-            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False, [], None)
+            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False, [], None, blocks)
             for rows, position, blocks, adapter in spans
         ]
-        return self.core.Pass(self.workspace, self.cache, full)
+        return self.core.Pass(self.workspace, self.cache, full, self.cache)
 
     def adapted(self, **update):
         ops = self.begin((1, 0, [0], self.adapter(**update)))
@@ -47,6 +47,10 @@ class Setup:
     def with_adapter(self, *pairs, **update):
         ops, rows = self.adapted(pairs=pairs, **update)
         return ops.linear(rows, self.matrix(8, 16), 0)
+
+    def attend_without_first_block(self, window):
+        ops = self.core.Pass(self.workspace, None, [(1, 16, [], [], False, [], None, [-1, 0])], self.cache)
+        return ops.attention(ops.embed(self.matrix(1, 16), [0], 9), 0, self.style([1.0], window))
 
     def with_norm(self, weight):
         ops, rows = self.adapted(norm=weight)
@@ -68,6 +72,7 @@ MISTAKES = {
     "needs rows": lambda s: s.begin((1, -1, [0], None)),
     "past its blocks": lambda s: s.begin((2, 2**63 - 1, [0], None)),
     "block is outside": lambda s: s.begin((1, 0, [2], None)),
+    "inside the window is gone": lambda s: s.attend_without_first_block(window=2),
     "one token for each row": lambda s: s.ops.embed(s.matrix(5, 16), [0], 9),
     "outside the table": lambda s: s.ops.embed(s.matrix(5, 16), [0, 1, 5], 9),
     "do not match the matrix": lambda s: s.ops.linear(s.rows, s.matrix(4, 15), 0),

@@ -6,9 +6,10 @@ Inputs and weights are exact in bfloat16, so that the float32 reference is the r
 import numpy as np
 import pytest
 import torch
+from caches import allocate, in_both_groups
 
 from lorakit.backends.protocol import AttentionStyle, CacheShape, LoraPair, Replacement, Update
-from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, ImageView, blocks_for
+from lorakit.base.batch import BLOCK_TOKENS, NO_BLOCK, Batch, BatchSpan, ImageView, blocks_for
 
 
 def random(*shape, seed=0, scale=1.0):
@@ -18,8 +19,8 @@ def random(*shape, seed=0, scale=1.0):
 def start(backend, values, spans=None, cache=None):
     """A pass, and `values` as its rows."""
     spans = spans or [BatchSpan(len(values), 0, (0,) * blocks_for(len(values)))]
-    batch = Batch(tuple(range(len(values))), tuple(spans), ())
-    ops = backend.begin(batch, cache or backend.allocate_cache(CacheShape(1, 1, 2), 1))
+    batch = Batch(tuple(range(len(values))), in_both_groups(spans), ())
+    ops = backend.begin(batch, cache or allocate(backend, CacheShape(1, 1, 2), 1))
     return ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 9)
 
 
@@ -129,15 +130,17 @@ def pack_style(backend, size, style):
     return backend.pack_attention(AttentionStyle(frequencies * 3, frequencies, 1.1, size**-0.5, window, cap))
 
 
-def attend(backend, values, chunks, heads, kv_heads, size, style, poisoned=False):
+def attend(backend, values, chunks, heads, kv_heads, size, style, poisoned=False, forgets=False):
     """Feeds one sequence in chunks, through scattered blocks of the second layer."""
     blocks = tuple(reversed(range(1, 2 * blocks_for(len(values)), 2)))
-    cache = backend.allocate_cache(CacheShape(2, kv_heads, size), max(blocks) + 1)
+    cache = allocate(backend, CacheShape(2, kv_heads, size), max(blocks) + 1)
     packed = pack_style(backend, size, style)
 
     def feed(part, position):
         neighbour = random(3, (heads + 2 * kv_heads) * size, seed=5)
-        spans = [BatchSpan(3, 0, (0,)), BatchSpan(len(part), position, blocks, long_rope=True)]
+        gone = max(0, position + 1 - style[1]) // BLOCK_TOKENS if forgets else 0
+        kept = (NO_BLOCK,) * gone + blocks[gone:]
+        spans = [BatchSpan(3, 0, (0,)), BatchSpan(len(part), position, blocks, long_rope=True, window_blocks=kept)]
         ops, rows = start(backend, torch.cat([neighbour, part]), spans, cache)
         return ops.read(ops.attention(rows, 1, packed))[3:].copy()
 
@@ -172,11 +175,18 @@ def test_attention_has_the_same_bits_however_it_is_chunked_and_whatever_the_bloc
         assert np.array_equal(attend(cpu, values, chunks, heads, kv_heads, size, style, poisoned=True), whole)
 
 
+@pytest.mark.parametrize("window", [1, 16, 21, 70])
+def test_blocks_that_left_the_window_change_no_bit(cpu, reference, window):
+    arguments = random(183, 120), [55, 40] + [1] * 20 + [68], 6, 2, 12, (1, window, 0.0)
+    for backend in (cpu, reference):
+        assert np.array_equal(attend(backend, *arguments, poisoned=True, forgets=True), attend(backend, *arguments))
+
+
 @pytest.mark.parametrize("style", [(1, 0, 0.0), (0.5, 0, 2.0), (1, 21, 0.0)])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 8, 12), (9, 3, 64), (14, 2, 80)])
 def test_sequences_that_share_a_prefix_get_the_bits_that_each_gets_alone(cpu, heads, kv_heads, size, style):
     backend, width = type(cpu)(cpu.dtype, cpu.level, threads=1), (heads + 2 * kv_heads) * size
-    cache, packed = backend.allocate_cache(CacheShape(1, kv_heads, size), 30), pack_style(backend, size, style)
+    cache, packed = allocate(backend, CacheShape(1, kv_heads, size), 30), pack_style(backend, size, style)
 
     def feed(spans, values):
         ops, rows = start(backend, values, spans, cache)
@@ -262,8 +272,10 @@ def test_every_kind_of_update_stays_with_its_rows(cpu, reference):
             {0: Update(pairs=[pair((30, 2), (21, 2))]), 2: Update(pairs=[pair((5, 21), (30, 5))])}
         )
         terms = [(), ((full, 1.0),), ((plain, 0.5), (plain, -2.0))]
-        batch = Batch((1, 17, 29, 1, 31, 2, 1, 17, 0), tuple(BatchSpan(3, 0, (0,), each) for each in terms), ())
-        ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, 2), 1))
+        batch = Batch(
+            (1, 17, 29, 1, 31, 2, 1, 17, 0), in_both_groups(BatchSpan(3, 0, (0,), each) for each in terms), ()
+        )
+        ops = backend.begin(batch, allocate(backend, CacheShape(1, 1, 2), 1))
         rows = ops.embed(backend.pack_matrix([random(30, 21)]), batch.token_ids, 0)
         ops.normalize(rows, backend.pack_norm(random(7, seed=8), 0.01), 1, 1, 2)
         logits = ops.read(ops.linear(rows, backend.pack_matrix([random(30, 21, seed=9)], random(30)), 2))
@@ -312,7 +324,7 @@ def test_each_section_turns_by_its_own_position(cpu, reference):
     def run(backend, rotary):
         frequencies = random(6, seed=1)
         style = backend.pack_attention(AttentionStyle(frequencies, frequencies, 1.0, 0.3, sections=(1, 2, 3)))
-        span, cache = BatchSpan(5, 0, (0,), rotary=rotary), backend.allocate_cache(CacheShape(1, 1, 12), 1)
+        span, cache = BatchSpan(5, 0, (0,), rotary=rotary), allocate(backend, CacheShape(1, 1, 12), 1)
         ops, rows = start(backend, random(5, 48), [span], cache)
         return ops.read(ops.attention(rows, 0, style))
 

@@ -13,7 +13,7 @@ import torch
 from narrow_weights import random_weights
 
 from lorakit.backends.cuda.backend import CudaBackend
-from lorakit.backends.protocol import AttentionStyle, CacheShape, LoraPair, Replacement, Update
+from lorakit.backends.protocol import AttentionStyle, CacheLayout, CacheShape, CacheSizes, LoraPair, Replacement, Update
 from lorakit.backends.torch.reference import ReferenceBackend
 from lorakit.base.batch import Batch, BatchSpan, blocks_for
 
@@ -36,7 +36,7 @@ def compare(gpu, narrow):
                 BatchSpan(count, 0, tuple(range(blocks, blocks := blocks + blocks_for(count))), terms, *others)
             )
         batch = Batch(tuple(range(len(values))), tuple(spans), ())
-        ops = backend.begin(batch, backend.allocate_cache(shape, blocks))
+        ops = backend.begin(batch, backend.allocate_cache(CacheLayout(shape), CacheSizes(blocks)))
         return ops.read(operate(backend, ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 0)))
 
     def both(width, groups, operate, shape=CacheShape(1, 1, 2)):  # noqa: B008
@@ -101,7 +101,7 @@ def test_a_row_of_nan_stays_in_its_row(gpu, narrow):
     values[1] = torch.nan
     terms = ((backend.pack_adapter({SITE: Update(pairs=[pair(3, 40, 0, 20)])}), 1.0),)
     batch = Batch((0, 1, 2), (BatchSpan(3, 0, (0,), terms),), ())
-    ops = backend.begin(batch, backend.allocate_cache(CacheShape(1, 1, 2), 1))
+    ops = backend.begin(batch, backend.allocate_cache(CacheLayout(CacheShape(1, 1, 2)), CacheSizes(1)))
     got = ops.read(project(20)(backend, ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 0)))
     assert np.isnan(got).any(1).tolist() == [False, True, False]
 

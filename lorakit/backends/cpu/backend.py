@@ -14,7 +14,9 @@ from lorakit.backends.narrow import NarrowWeights, Weights
 from lorakit.backends.protocol import (
     ActivationName,
     AttentionStyle,
+    CacheLayout,
     CacheShape,
+    CacheSizes,
     EncoderActivationName,
     Floats,
     Network,
@@ -29,6 +31,17 @@ _ARENA_CHUNK_BYTES = 256 * 2**20
 _MOST_ROWS_KEPT = 2048
 # Of a token in an int16 cache, for each layer and head.
 _SCALE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class CpuCache:
+    full: _core.Cache | None
+    windowed: _core.Cache | None
+
+    def discard(self) -> None:
+        for memory in (self.full, self.windowed):
+            if memory:
+                memory.discard()
 
 
 class CpuBackend:
@@ -54,8 +67,8 @@ class CpuBackend:
         has_scales = self._cache_format == _core.CacheFormat.int16
         return shape.token_bytes(self.dtype) + has_scales * shape.layers * shape.heads * _SCALE_BYTES
 
-    def start(self, network: Network, blocks: int, max_rows: int) -> "CpuExecutor":
-        return CpuExecutor(self, network, self.allocate_cache(network.cache_shape, blocks))
+    def start(self, network: Network, sizes: CacheSizes, max_rows: int) -> "CpuExecutor":
+        return CpuExecutor(self, network, self.allocate_cache(network.cache_layout, sizes))
 
     def sample(self, logits: Floats, plan: SamplingPlan) -> list[Sampled]:
         return on_host.sample(logits, plan)
@@ -113,16 +126,19 @@ class CpuBackend:
     def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
         return _core.Adapter([self._core_update(site, update) for site, update in updates.items()])
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> _core.Cache:
-        return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, self._cache_format)
+    def allocate_cache(self, layout: CacheLayout, sizes: CacheSizes) -> CpuCache:
+        full = self._allocate(layout.full, sizes.blocks) if layout.full else None
+        windowed = self._allocate(layout.windowed, sizes.window_blocks) if layout.windowed else None
+        return CpuCache(full, windowed)
 
-    def begin(self, batch: Batch, cache: _core.Cache) -> _core.Pass:
-        return _core.Pass(self._workspace, cache, [_core_span(span) for span in batch.spans])
+    def begin(self, batch: Batch, cache: CpuCache) -> _core.Pass:
+        spans = [_core_span(span) for span in batch.spans]
+        return _core.Pass(self._workspace, cache.full, spans, cache.windowed)
 
     def begin_encoder(self, inputs: torch.Tensor, terms: Terms, shape: CacheShape) -> tuple[_core.Pass, _core.Rows]:
         blocks = blocks_for(len(inputs))
         if (shape, blocks) not in self._encoder_caches:
-            self._encoder_caches[shape, blocks] = self.allocate_cache(shape, blocks)
+            self._encoder_caches[shape, blocks] = self._allocate(shape, blocks)
         span = _core_span(BatchSpan(len(inputs), 0, tuple(range(blocks)), terms))
         ops = _core.Pass(self._workspace_for(len(inputs)), self._encoder_caches[shape, blocks], [span])
         return ops, _rows(ops, inputs)
@@ -154,7 +170,7 @@ class CpuBackend:
         layers: Iterable[torch.Tensor],
     ) -> _core.Cache:
         blocks = blocks_for(tokens)
-        cache = self.allocate_cache(shape, blocks)
+        cache = self._allocate(shape, blocks)
         span = _core_span(BatchSpan(tokens, 0, tuple(range(blocks))))
         for layer, keys_and_values in enumerate(layers):
             ops = _core.Pass(self._workspace_for(tokens), cache, [span])
@@ -162,6 +178,9 @@ class CpuBackend:
             ops.store(rows, layer)
             ops.read(rows)  # which runs the queue
         return cache
+
+    def _allocate(self, shape: CacheShape, blocks: int) -> _core.Cache:
+        return _core.Cache(shape.layers, shape.heads, shape.head_size, blocks, self._cache_format)
 
     def _pack_alike(self, parts: Sequence[Weights], bias: torch.Tensor | None) -> _core.Matrix:
         if narrow := [part for part in parts if isinstance(part, NarrowWeights)]:
@@ -201,7 +220,7 @@ class CpuBackend:
 class CpuExecutor:
     backend: CpuBackend
     network: Network
-    cache: _core.Cache
+    cache: CpuCache
     wants_prefixes_together = False
 
     def forward(self, batch: Batch) -> Floats:
@@ -216,7 +235,16 @@ class CpuExecutor:
 
 def _core_span(span: BatchSpan) -> Any:
     image = span.image and (span.image.memory, span.image.first, span.image.stop)
-    return span.rows, span.first_position, span.blocks, span.terms, span.long_rope, span.rotary, image
+    return (
+        span.rows,
+        span.first_position,
+        span.blocks,
+        span.terms,
+        span.long_rope,
+        span.rotary,
+        image,
+        span.window_blocks,
+    )
 
 
 def _rows(ops: _core.Pass, values: torch.Tensor) -> _core.Rows:

@@ -9,7 +9,9 @@ from lorakit.backends.narrow import AffineWeights, CodebookWeights, Float8Weight
 from lorakit.backends.protocol import (
     AttentionStyle,
     Backend,
+    CacheLayout,
     CacheShape,
+    CacheSizes,
     Floats,
     LoraPair,
     Matrix,
@@ -23,6 +25,7 @@ _ROWS = 40
 _WIDTH = 144
 _DEEP_WIDTH = 300
 _HEAD_SIZE = 72
+_WINDOW = 17
 _RANK = 5
 _NARROW_OUTPUTS = 16
 _GROUP_SIZE = 64
@@ -52,13 +55,14 @@ def _exercise(backend: Backend) -> Floats:
 
     pair = LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), first_output=3, scale=0.5)
     adapter = backend.pack_adapter({_ADAPTED_SITE: Update(pairs=[pair])})
-    prompt = BatchSpan(_ROWS - 1, 0, blocks=(2, 0, 3), terms=((adapter, 1.0),))
-    single_token = BatchSpan(1, 0, blocks=(1,))
+    prompt = BatchSpan(_ROWS - 1, 0, (), window_blocks=(2, 0, 3), terms=((adapter, 1.0),))
+    single_token = BatchSpan(1, 0, (), window_blocks=(1,))
     batch = Batch(tuple(range(_ROWS)), (prompt, single_token), logit_rows=(4, _ROWS - 2, _ROWS - 1))
-    cache = backend.allocate_cache(CacheShape(1, 1, _HEAD_SIZE), 4)
+    layout = CacheLayout(windowed=CacheShape(1, 1, _HEAD_SIZE), window=_WINDOW)
+    cache = backend.allocate_cache(layout, CacheSizes(0, window_blocks=4))
     norm = backend.pack_norm(torch.ones(_WIDTH), 1e-5)
     frequencies = random(1, _HEAD_SIZE // 2)[0]
-    style = AttentionStyle(frequencies, frequencies, 1.0, scale=_HEAD_SIZE**-0.5, window=17, cap=5.0)
+    style = AttentionStyle(frequencies, frequencies, 1.0, scale=_HEAD_SIZE**-0.5, window=_WINDOW, cap=5.0)
 
     ops = backend.begin(batch, cache)
     hidden = ops.embed(matrix(_ROWS, _WIDTH), batch.token_ids, _PLAIN_SITE)

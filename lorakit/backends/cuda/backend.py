@@ -20,11 +20,11 @@ from lorakit.backends.cuda.start_up import failure_of
 from lorakit.backends.cuda.warm_up import warm_up
 from lorakit.backends.devices import GPU, LOWER_THE_SIZES
 from lorakit.backends.narrow import Weights
-from lorakit.backends.protocol import CacheShape, Floats, Network, Update
+from lorakit.backends.protocol import CacheLayout, CacheShape, CacheSizes, Floats, Network, Update
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.backends.torch.matrices import NarrowMatrix
 from lorakit.base.batch import Batch
-from lorakit.base.errors import OptionError
+from lorakit.base.errors import ModelError, OptionError
 
 
 class CudaBackend(TorchBackend):
@@ -41,9 +41,13 @@ class CudaBackend(TorchBackend):
         padded = replace(shape, head_size=padded_head_size(shape.head_size))
         return padded.token_bytes(self.dtype)
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> CudaCache:
+    def allocate_cache(self, layout: CacheLayout, sizes: CacheSizes) -> CudaCache:
+        groups = [group for group in (layout.full, layout.windowed) if group]
+        if layout.state or len({(group.heads, group.head_size) for group in groups}) != 1:
+            raise ModelError("they need attention with the same heads in every layer")
+        shape = replace(groups[0], layers=sum(group.layers for group in groups))
         with self.allocating("the KV cache", LOWER_THE_SIZES, OptionError):
-            return CudaCache(shape, blocks, self.dtype, self._gpu)
+            return CudaCache(shape, sizes.blocks, self.dtype, self._gpu, layout.full.layers if layout.full else 0)
 
     def begin(self, batch: Batch, cache: CudaCache) -> CudaPass:
         """A pass on its own.
@@ -52,10 +56,10 @@ class CudaBackend(TorchBackend):
         """
         return CudaPass(InputBuffers(cache).load(batch))
 
-    def start(self, network: Network, blocks: int, max_rows: int) -> "CudaExecutor":
+    def start(self, network: Network, sizes: CacheSizes, max_rows: int) -> "CudaExecutor":
         """Builds the kernels, captures the graphs and checks both."""
         try:
-            cache = self.allocate_cache(network.cache_shape, blocks)
+            cache = self.allocate_cache(network.cache_layout, sizes)
             with self.computing("the graphs", OptionError):
                 graphs = warm_up(self, network.logits, cache, max_rows)
                 return CudaExecutor(self, network, graphs, cache)

@@ -14,12 +14,14 @@ _TILE_HEIGHTS = (16, 64, 128)  # the query rows that a program of FlashInfer tak
 
 
 class CudaCache:
-    def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, gpu: Gpu) -> None:
+    def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, gpu: Gpu, full_layers: int = 0) -> None:
+        """The layers with a window come after the `full_layers`, and use the same block numbers."""
         if shape.head_size > HEAD_SIZES[-1]:
             limit = f"they take heads of {HEAD_SIZES[-1]} elements at most"
             raise ModelError(f"{limit}, and these have {shape.head_size}")
         self.shape = shape
         self.gpu = gpu
+        self.full_layers = full_layers
         # For rows that only pad. The engine's cache manager does not know of it.
         self.scratch_block = max(blocks, LEAST_BLOCKS)
         head_size = padded_head_size(shape.head_size)

@@ -116,6 +116,8 @@ class CudaPass:
     def attention(self, rows: CudaRows, layer: int, style: AttentionStyle) -> CudaRows:
         inputs = self._inputs
         head_size = self._cache.shape.head_size
+        if style.window:
+            layer += self._cache.full_layers
         if style not in self._turns:
             self._turns[style] = rope_turns(style, inputs.rotary.T, inputs.long_rope)
         cosines, sines = self._turns[style]

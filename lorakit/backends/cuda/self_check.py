@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lorakit.backends.cuda.narrow_parts import layout_of
 from lorakit.backends.cuda.operations import CudaPass, CudaRows
 from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
+from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import TorchRows
 from lorakit.backends.torch.reference import ReferencePass
@@ -94,7 +96,7 @@ class SelfCheck:
         # The graph runs first. The other run would write keys and values that it may fail to.
         replayed = graphs.run(batch, variant).clone() if variant.bucket else None
         inputs = graphs.load(batch, variant)
-        lockstep = _Lockstep(CudaPass(inputs), ReferencePass(inputs.batch, graphs.cache.slots))
+        lockstep = _Lockstep(CudaPass(inputs), _reference_pass(inputs.batch, graphs.cache))
         logits = graphs.layers(lockstep, inputs.batch).values
         if variant.bucket and replayed is not None:
             logits = logits[list(batch.logit_rows)]
@@ -206,6 +208,12 @@ class _Lockstep:
                 subject = f"{name} on {list(own.values.shape)}"
                 _compare(subject, own.values, other.values, is_attention=name == "attention")
         return got
+
+
+def _reference_pass(batch: Batch, cache: CudaCache) -> ReferencePass:
+    spans = tuple(replace(span, window_blocks=span.blocks) for span in batch.spans)
+    full, windowed = cache.slots.tensor_split([cache.full_layers])
+    return ReferencePass(replace(batch, spans=spans), TorchCache(full.device, full, windowed))
 
 
 def _for_reference(argument: object) -> Any:

@@ -5,16 +5,16 @@ Spans of about the same size attend in one operation, and LoRA pairs of one shap
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lorakit.backends.indexing import slots_of, span_rows
+from lorakit.backends.indexing import first_seen, slots_of, span_rows
 from lorakit.backends.protocol import AttentionStyle, LoraPair
 from lorakit.backends.torch.attention import masked_attention, visible_tokens
+from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix
 from lorakit.backends.torch.operations import TorchPass, TorchRows, adapted_linear
 from lorakit.backends.torch.updates import apply_gain_and_shift, updates_at
@@ -41,9 +41,17 @@ class _SpanGroup(NamedTuple):
     distances: torch.Tensor  # [spans, rows, tokens], from each row back to each token
 
 
+class _AttentionPlan(NamedTuple):
+    """For all the layers that have one window."""
+
+    new_slots: torch.Tensor  # [rows]
+    groups: list[_SpanGroup]
+
+
 class BatchedPass(TorchPass):
-    def __init__(self, batch: Batch, slots: torch.Tensor) -> None:
-        super().__init__(batch, slots)
+    def __init__(self, batch: Batch, cache: TorchCache) -> None:
+        super().__init__(batch, cache)
+        self._plans: dict[int, _AttentionPlan] = {}  # by window
         # Most sites have the same runs, so their rows and scales are sent once.
         self._sent_runs: dict[tuple[_Run, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -74,14 +82,16 @@ class BatchedPass(TorchPass):
         layer: int,
         style: AttentionStyle,
     ) -> torch.Tensor:
-        cached_keys, cached_values = self._cache[layer]
-        cached_keys[self._new_slots] = keys.to(self._cache.dtype)
-        cached_values[self._new_slots] = values.to(self._cache.dtype)
-        queries = queries.to(self._cache.dtype)
+        plan = self._plan(style.window)
+        cached_keys, cached_values = self._cache.slots(style.window)[layer]
+        dtype = cached_keys.dtype
+        cached_keys[plan.new_slots] = keys.to(dtype)
+        cached_values[plan.new_slots] = values.to(dtype)
+        queries = queries.to(dtype)
         outputs = torch.empty_like(queries)
         kv_heads = keys.shape[1]
         heads_per_key = queries.shape[1] // kv_heads
-        for group in self._groups:
+        for group in plan.groups:
             # torch's fast kernels take a mask or grouped heads, not both. So the heads that share
             # keys become further rows: [spans, kv heads, heads per key, rows, head size].
             folded = queries[group.rows].unflatten(2, (kv_heads, heads_per_key)).permute(0, 2, 3, 1, 4)
@@ -120,33 +130,34 @@ class BatchedPass(TorchPass):
         rows = send(_padded_rows(starts, counts), self._device)
         return rows, send(padded_scales[..., None], self._device, np.float32)
 
-    @cached_property
-    def _new_slots(self) -> torch.Tensor:
-        slots = [slots_of(span)[span.first_position :] for span in self._spans]
-        return send(np.concatenate(slots), self._device)
+    def _plan(self, window: int) -> _AttentionPlan:
+        if window not in self._plans:
+            new_slots = np.concatenate([slots_of(span, window)[-span.rows :] for span in self._spans])
+            self._plans[window] = _AttentionPlan(send(new_slots, self._device), self._groups(window))
+        return self._plans[window]
 
-    @cached_property
-    def _groups(self) -> list[_SpanGroup]:
+    def _groups(self, window: int) -> list[_SpanGroup]:
         alike: dict[tuple[int, int], list[tuple[int, BatchSpan]]] = defaultdict(list)
         for rows, span in span_rows(self._spans):
-            tokens = span.first_position + span.rows
+            tokens = span.first_position + span.rows - first_seen(span, window)
             alike[_size_class(span.rows), _size_class(tokens)].append((rows.start, span))
         groups = []
         for (_, token_class), members in alike.items():
             at_once = max(1, _MOST_GATHERED_TOKENS // 2**token_class)
             for first in range(0, len(members), at_once):
                 starts, spans = zip(*members[first : first + at_once], strict=True)
-                groups.append(self._make_group(starts, spans))
+                groups.append(self._make_group(starts, spans, window))
         return groups
 
-    def _make_group(self, starts: Sequence[int], spans: Sequence[BatchSpan]) -> _SpanGroup:
+    def _make_group(self, starts: Sequence[int], spans: Sequence[BatchSpan], window: int) -> _SpanGroup:
         rows = send(_padded_rows(starts, [span.rows for span in spans]), self._device)
-        slots = [slots_of(span) for span in spans]
+        slots = [slots_of(span, window) for span in spans]
         longest = max(map(len, slots))
         # Padding repeats a slot that was written: a masked NaN would still spoil the sum.
         padded = [np.pad(own, (0, longest - len(own)), "edge") for own in slots]
-        tokens = torch.arange(longest, dtype=torch.int32, device=self._device)
-        distances = self.positions[rows].int()[..., None] - tokens
+        firsts = send([first_seen(span, window) for span in spans], self._device, np.int32)
+        seen = firsts[:, None, None] + torch.arange(longest, dtype=torch.int32, device=self._device)
+        distances = self.positions[rows].int()[..., None] - seen
         return _SpanGroup(rows, send(padded, self._device), distances)
 
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 from lorakit.backends.indexing import rotary_positions, row_long_rope, row_positions, row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
 from lorakit.backends.torch.attention import cross_attention, rope_turns, rotate
+from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix, TorchMatrix
 from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
 from lorakit.backends.transfer import send
@@ -78,11 +79,10 @@ class TorchPass(ABC):
     A subclass says how adapters and spans are gone through.
     """
 
-    def __init__(self, batch: Batch, slots: torch.Tensor) -> None:
-        """`slots` is the cache: [layers, keys and values, tokens, heads, head size]."""
+    def __init__(self, batch: Batch, cache: TorchCache) -> None:
         self._spans = batch.spans
-        self._cache = slots
-        self._device = slots.device
+        self._cache = cache
+        self._device = cache.device
         self.terms = row_terms(batch.spans)
 
     @abstractmethod
@@ -147,7 +147,7 @@ class TorchPass(ABC):
         scale_rows(rows.values, factors)
 
     def attention(self, rows: TorchRows, layer: int, style: AttentionStyle) -> TorchRows:
-        kv_heads, head_size = self._cache.shape[-2:]
+        kv_heads, head_size = self._cache.slots(style.window).shape[-2:]
         heads = rows.values.unflatten(1, (-1, head_size))
         cosines, sines = rope_turns(style, self._rotary, self._long_rope)
         rotated = rotate(heads[:, :-kv_heads], cosines, sines)

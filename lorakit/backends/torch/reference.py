@@ -2,41 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
 from lorakit.backends import devices
 from lorakit.backends.devices import LOWER_THE_SIZES
-from lorakit.backends.indexing import slots_of, span_rows
-from lorakit.backends.protocol import AttentionStyle, CacheShape, Floats, Network, Update
+from lorakit.backends.indexing import first_seen, slots_of, span_rows
+from lorakit.backends.protocol import AttentionStyle, CacheLayout, CacheShape, CacheSizes, Floats, Network, Update
 from lorakit.backends.torch.attention import masked_attention, visible_tokens
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.backends.torch.batched import BatchedPass
+from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix
 from lorakit.backends.torch.operations import TorchPass, TorchRows, adapted_linear
 from lorakit.backends.torch.updates import ReferenceAdapter
 from lorakit.backends.transfer import send
-from lorakit.base.batch import BLOCK_TOKENS, Batch
+from lorakit.base.batch import Batch
 from lorakit.base.errors import OptionError
-
-
-class ReferenceCache:
-    # Made under a caller's inference mode, the tensor could never be written outside it.
-    @torch.inference_mode(False)
-    def __init__(self, shape: CacheShape, blocks: int, dtype: torch.dtype, device: torch.device) -> None:
-        size = (shape.layers, 2, blocks * BLOCK_TOKENS, shape.heads, shape.head_size)
-        self.slots = torch.empty(size, dtype=dtype, device=device)
-
-    @torch.inference_mode(False)
-    def discard(self) -> None:
-        # On a CPU a new tensor is not resident until written. A GPU would have to hold both.
-        if self.slots.is_cpu:
-            self.slots = torch.empty_like(self.slots)
 
 
 class ReferencePass(TorchPass):
     """The plainest way: one adapter at a time, and one span at a time."""
+
+    def __init__(self, batch: Batch, cache: TorchCache) -> None:
+        super().__init__(batch, cache)
+        self._slots: dict[int, list[torch.Tensor]] = {}  # by window
 
     def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows:
         return rows.with_values(adapted_linear(rows.values, matrix, rows.terms, site))
@@ -49,14 +39,15 @@ class ReferencePass(TorchPass):
         layer: int,
         style: AttentionStyle,
     ) -> torch.Tensor:
-        cached_keys, cached_values = self._cache[layer]
-        dtype = self._cache.dtype
+        cached_keys, cached_values = self._cache.slots(style.window)[layer]
+        dtype = cached_keys.dtype
         outputs = []
-        for (rows, span), slots in zip(span_rows(self._spans), self._span_slots, strict=True):
-            new_slots = slots[span.first_position :]
+        for (rows, span), slots in zip(span_rows(self._spans), self._span_slots(style.window), strict=True):
+            new_slots = slots[-span.rows :]
             cached_keys[new_slots] = keys[rows].to(dtype)
             cached_values[new_slots] = values[rows].to(dtype)
-            distances = self.positions[rows, None] - torch.arange(len(slots), device=self._device)
+            seen = torch.arange(len(slots), device=self._device) + first_seen(span, style.window)
+            distances = self.positions[rows, None] - seen
             mixed = masked_attention(
                 _heads_first(queries[rows].to(dtype)),
                 _heads_first(cached_keys[slots]),
@@ -67,9 +58,10 @@ class ReferencePass(TorchPass):
             outputs.append(mixed[0].transpose(0, 1))
         return torch.cat(outputs)
 
-    @cached_property
-    def _span_slots(self) -> list[torch.Tensor]:
-        return [send(slots_of(span), self._device) for span in self._spans]
+    def _span_slots(self, window: int) -> list[torch.Tensor]:
+        if window not in self._slots:
+            self._slots[window] = [send(slots_of(span, window), self._device) for span in self._spans]
+        return self._slots[window]
 
 
 def _heads_first(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,17 +78,17 @@ class ReferenceBackend(TorchBackend):
     def token_bytes(self, shape: CacheShape) -> int:
         return shape.token_bytes(self.dtype)
 
-    def allocate_cache(self, shape: CacheShape, blocks: int) -> ReferenceCache:
+    def allocate_cache(self, layout: CacheLayout, sizes: CacheSizes) -> TorchCache:
         with self.allocating("the KV cache", LOWER_THE_SIZES, OptionError):
-            return ReferenceCache(shape, blocks, self.dtype, self.device)
+            return TorchCache.allocate(layout, sizes, self.dtype, self.device)
 
-    def begin(self, batch: Batch, cache: ReferenceCache) -> TorchPass:
+    def begin(self, batch: Batch, cache: TorchCache) -> TorchPass:
         if self.profile.batches_operations:
-            return BatchedPass(batch, cache.slots)
-        return ReferencePass(batch, cache.slots)
+            return BatchedPass(batch, cache)
+        return ReferencePass(batch, cache)
 
-    def start(self, network: Network, blocks: int, max_rows: int) -> "ReferenceExecutor":
-        return ReferenceExecutor(self, network, self.allocate_cache(network.cache_shape, blocks))
+    def start(self, network: Network, sizes: CacheSizes, max_rows: int) -> "ReferenceExecutor":
+        return ReferenceExecutor(self, network, self.allocate_cache(network.cache_layout, sizes))
 
     def _place_adapter(self, updates: Mapping[int, Update]) -> ReferenceAdapter:
         return ReferenceAdapter(updates, self.device, self.dtype)
@@ -106,7 +98,7 @@ class ReferenceBackend(TorchBackend):
 class ReferenceExecutor:
     backend: ReferenceBackend
     network: Network
-    cache: ReferenceCache
+    cache: TorchCache
     wants_prefixes_together = False
 
     def forward(self, batch: Batch) -> torch.Tensor:

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
-from lorakit.backends.protocol import AttentionStyle, CacheShape
+from lorakit.backends.protocol import AttentionStyle, CacheSizes
 from lorakit.backends.torch.operations import TorchPass, TorchRows
 from lorakit.backends.torch.reference import ReferenceBackend
 from lorakit.base.batch import Batch, BatchSpan
 from lorakit.base.errors import Detail, ModelError, first_line
+from lorakit.models.caches import SequenceCaches
 from lorakit.models.families import layer_types
 from lorakit.models.families.base import SLIDING_ATTENTION
 from lorakit.models.foreign.hooks import PassState, attach_hooks
@@ -100,20 +101,23 @@ class ForeignDecoder:
             raise ModelError(
                 "not every layer has ordinary attention through transformers' attention interface.",
             )
-        self.cache_shape = CacheShape(len(shapes), *shapes[0])
+        caches = SequenceCaches()
+        for shape, window in zip(shapes, self._state.windows, strict=True):
+            caches.add_attention(*shape, window)
+        self.cache_layout = caches.layout
 
     def _check_probe(self, expected: torch.Tensor) -> None:
-        cache = self.backend.allocate_cache(self.cache_shape, 2)
+        cache = self.backend.allocate_cache(self.cache_layout, CacheSizes(2, window_blocks=2))
         cut = len(_PROBE) - _PROBE_TAIL
-        first = Batch(_PROBE[:cut], spans=(BatchSpan(cut, 0, blocks=(0,)),), logit_rows=())
+        first = Batch(_PROBE[:cut], spans=(BatchSpan(cut, 0, blocks=(0,), window_blocks=(0,)),), logit_rows=())
         self.logits(self.backend.begin(first, cache), first)
 
         neighbour = (1, 2)
         second = Batch(
             neighbour + _PROBE[cut:],
             spans=(
-                BatchSpan(len(neighbour), 0, blocks=(1,)),
-                BatchSpan(_PROBE_TAIL, cut, blocks=(0,)),
+                BatchSpan(len(neighbour), 0, blocks=(1,), window_blocks=(1,)),
+                BatchSpan(_PROBE_TAIL, cut, blocks=(0,), window_blocks=(0,)),
             ),
             logit_rows=tuple(range(len(neighbour), len(neighbour) + _PROBE_TAIL)),
         )
@@ -160,4 +164,5 @@ def _paged_attention(
         cap=options.get("softcap") or 0.0,
     )
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return state.ops.attend(queries, keys, values, layer, style)[None].contiguous(), None
+    cache_layer = sum(bool(window) == bool(style.window) for window in state.windows[:layer])
+    return state.ops.attend(queries, keys, values, cache_layer, style)[None].contiguous(), None

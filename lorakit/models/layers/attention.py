@@ -52,7 +52,7 @@ class SelfAttention:
             projections = {f"{module}.qkv_proj": sum(projections.values())}
         self._shape = shape
         self._style = packer.attention(style)
-        self._cache_layer = packer.kv_cache.add(shape.kv_heads, shape.head_size)
+        self._cache_layer = packer.caches.add_attention(shape.kv_heads, shape.head_size, style.window)
         self._norm = norm
         self._qkv = packer.linear(projections, shape.hidden_size, qkv_bias)
         self._head_norms = head_norms

@@ -29,7 +29,7 @@ using RowsArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device
 using NarrowArrays = std::tuple<BytesArray, RowsArray, std::optional<BytesArray>>;
 using ViewTuple = std::tuple<std::shared_ptr<Cache>, Index, Index>;
 using SpanTuple = std::tuple<Index, Index, Indices, std::vector<std::pair<std::shared_ptr<Adapter>, float>>, bool,
-                             Indices, std::optional<ViewTuple>>;
+                             Indices, std::optional<ViewTuple>, Indices>;
 
 // NumPy has no bfloat16, so those arrays arrive as their bits.
 MatrixSource to_source(const MatrixArray& array) {
@@ -111,14 +111,20 @@ void make_adapter(Adapter* self, const std::vector<UpdateTuple>& tuples) {
 }
 
 void make_pass(Pass* self, std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache,
-               std::vector<SpanTuple> tuples) {
+               std::vector<SpanTuple> tuples, std::shared_ptr<Cache> window_cache) {
   std::vector<Span> spans;
-  for (auto& [rows, position, blocks, terms, long_rope, rotary, image] : tuples) {
-    Span& span = spans.emplace_back(Span{rows, position, std::move(blocks), {}, long_rope, std::move(rotary), {}});
+  for (auto& [rows, position, blocks, terms, long_rope, rotary, image, window_blocks] : tuples) {
+    Span& span = spans.emplace_back();
+    span.rows = rows;
+    span.first_position = position;
+    span.blocks = std::move(blocks);
+    span.window_blocks = std::move(window_blocks);
+    span.long_rope = long_rope;
+    span.rotary = std::move(rotary);
     if (image) span.image = {std::get<0>(*image), std::get<1>(*image), std::get<2>(*image)};
     for (auto& [adapter, weight] : terms) span.terms.push_back({std::move(adapter), weight});
   }
-  new (self) Pass(std::move(workspace), std::move(cache), std::move(spans));
+  new (self) Pass(std::move(workspace), std::move(cache), std::move(spans), std::move(window_cache));
 }
 
 void overwrite(Pass& pass, const Rows& rows, Index first_row, const RowsArray& values) {
@@ -205,7 +211,7 @@ NB_MODULE(_core, module) {
   nb::class_<Workspace>(module, "Workspace").def(nb::init<const std::string&, int>(), "level"_a, "threads"_a);
   nb::class_<Rows>(module, "Rows");
   nb::class_<Pass>(module, "Pass")
-      .def("__init__", &make_pass, "workspace"_a, "cache"_a.none(), "spans"_a)
+      .def("__init__", &make_pass, "workspace"_a, "cache"_a.none(), "spans"_a, "window_cache"_a = nb::none())
       .def("blank", &Pass::blank, "width"_a)
       .def("overwrite", &overwrite, "rows"_a, "first_row"_a, "values"_a)
       .def("scale_rows", &Pass::scale_rows, "rows"_a, "factors"_a)

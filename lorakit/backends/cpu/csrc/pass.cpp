@@ -19,10 +19,24 @@ void add_rows(std::vector<Group>& groups, Index rows, const std::vector<Term>& t
   }
 }
 
-void check_blocks(const Span& span, const Cache& cache) {
-  const Index room = std::ssize(span.blocks) * kBlockTokens;
+void check_blocks(const Span& span, const std::vector<std::int32_t>& blocks, const Cache& cache) {
+  const Index room = std::ssize(blocks) * kBlockTokens;
   require(span.rows <= room && span.first_position <= room - span.rows, "a span runs past its blocks");
-  for (Index block : span.blocks) require(block >= 0 && block < cache.blocks, "a block is outside the cache");
+  for (Index block : blocks) require(block >= 0 && block < cache.blocks, "a block is outside the cache");
+}
+
+// Kernels begin at a whole run of blocks, and mask what lies before the window. So that they need no test for a
+// block that is gone, the span's present one stands in for it.
+void stand_in_for_forgotten_blocks(Span& span) {
+  auto& blocks = span.window_blocks;
+  const Index present = span.first_position / kBlockTokens;
+  span.forgotten_blocks = 0;
+  require(present < std::ssize(blocks), "a span runs past its blocks");
+  for (Index index = 0; index < present; ++index) {
+    if (blocks[index] != kNoBlock) continue;
+    blocks[index] = blocks[present];
+    span.forgotten_blocks = index + 1;
+  }
 }
 
 void check_span(const Span& span) {
@@ -61,13 +75,21 @@ std::vector<GroupUpdate> updates_at(const Rows& rows, Index site) {
   return uses;
 }
 
-Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans)
-    : workspace_(std::move(workspace)), cache_(std::move(cache)), spans_(std::move(spans)) {
+Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans,
+           std::shared_ptr<Cache> window_cache)
+    : workspace_(std::move(workspace)),
+      cache_(std::move(cache)),
+      window_cache_(std::move(window_cache)),
+      spans_(std::move(spans)) {
   require(!spans_.empty(), "a pass needs at least one span");
   auto groups = std::make_shared<std::vector<Group>>();
-  for (const Span& span : spans_) {
+  for (Span& span : spans_) {
     check_span(span);
-    if (cache_) check_blocks(span, *cache_);
+    if (cache_) check_blocks(span, span.blocks, *cache_);
+    if (window_cache_) {
+      stand_in_for_forgotten_blocks(span);
+      check_blocks(span, span.window_blocks, *window_cache_);
+    }
     add_rows(*groups, span.rows, span.terms);
     for (Index row = 0; row < span.rows; ++row) tokens_.push_back({span.first_position + row, &span});
   }

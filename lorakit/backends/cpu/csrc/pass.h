@@ -12,6 +12,7 @@
 namespace lorakit {
 
 constexpr Index kRotaryAxes = 3;
+constexpr std::int32_t kNoBlock = -1;
 
 // The keys and values from `first` to `end` of a cache whose blocks are in order.
 struct ImageView {
@@ -25,10 +26,14 @@ struct Span {
   Index rows;
   Index first_position;
   std::vector<std::int32_t> blocks;
+  std::vector<std::int32_t> window_blocks;  // for layers with a window. Those that it has left may be kNoBlock
   std::vector<Term> terms;
   bool long_rope;
   std::vector<std::int32_t> rotary;  // kRotaryAxes positions for each row, or none if they are the cache's
   std::optional<ImageView> image;
+  Index forgotten_blocks;  // how many of `window_blocks` are gone. The pass works it out
+
+  const std::vector<std::int32_t>& blocks_for(Index window) const { return window ? window_blocks : blocks; }
 };
 
 // Neighbouring rows with the same terms.
@@ -83,8 +88,9 @@ struct Reader {
 
 class Pass {
  public:
-  // A pass without a cache can do all but attention.
-  Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans);
+  // A pass without a cache can do all but attention. Layers with a window use `window_cache`.
+  Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, std::vector<Span> spans,
+       std::shared_ptr<Cache> window_cache);
 
   // A row for each of the pass's, to be filled by `overwrite`.
   Rows blank(Index width) { return allocate(groups_, std::ssize(tokens_), width); }
@@ -136,13 +142,13 @@ class Pass {
   void queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output);
   const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
   const std::vector<Reader>& readers();
-  void require_cache(const Rows& input, Index layer) const;
-  Index query_width(const Rows& input) const;
-  void queue_store(const Rows& input, Index layer, Rotation rotation);
+  const Cache& require_cache(const Rows& input, Index layer, Index window) const;
+  void queue_store(const Rows& input, Index layer, Index window, Rotation rotation);
   void queue_attention(AttentionPlan plan);
 
   std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<Cache> cache_;
+  std::shared_ptr<Cache> window_cache_;
   std::vector<Span> spans_;
   std::vector<Token> tokens_;
   std::vector<Reader> readers_;

@@ -21,7 +21,19 @@ void check_style(const AttentionStyle& style, Index size) {
   require(2 * pairs <= size && std::ssize(style.long_frequencies) == pairs, "the RoPE does not match the head size");
   require(std::ssize(style.axes) == pairs, "each pair needs an axis");
   for (Index axis : style.axes) require(axis >= 0 && axis < kRotaryAxes, "an axis does not exist");
-  require(style.window >= 0, "a window cannot be negative");
+}
+
+void check_window(const Span& span, Index window) {
+  const Index first_seen = std::max<Index>(span.first_position + 1 - window, 0);
+  require(span.forgotten_blocks * kBlockTokens <= first_seen, "a block inside the window is gone");
+}
+
+// Of rows that hold fused queries, keys and values.
+Index query_width(const Rows& input, const Cache& cache) {
+  const Index key_width = cache.heads * cache.head_size;
+  const Index width = input.width - 2 * key_width;
+  require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
+  return width;
 }
 
 // Cuts the queries of one span and key/value head into tasks.
@@ -92,6 +104,7 @@ const std::vector<Reader>& Pass::readers() {
   if (!readers_.empty()) return readers_;
   Index row = 0;
   for (const Span& span : spans_) readers_.push_back({&span, std::exchange(row, row + span.rows), 0});
+  if (!cache_) return readers_;  // layers with a window share nothing
   std::stable_sort(readers_.begin(), readers_.end(),
                    [](const Reader& a, const Reader& b) { return a.span->blocks < b.span->blocks; });
   for (std::size_t index = 1; index < readers_.size(); ++index) {
@@ -103,33 +116,29 @@ const std::vector<Reader>& Pass::readers() {
   return readers_;
 }
 
-void Pass::queue_store(const Rows& input, Index layer, Rotation rotation) {
-  const Index size = cache_->head_size, key_width = cache_->heads * size;
+void Pass::queue_store(const Rows& input, Index layer, Index window, Rotation rotation) {
+  const Cache* cache = &require_cache(input, layer, window);
+  const Index size = cache->head_size, key_width = cache->heads * size;
   const float* keys = input.data() + input.width - 2 * key_width;
   queue_rows(input.count, [=, this, stride = input.stride](Index row) {
     const auto [position, span] = tokens_[row];
-    for (Index head = 0; head < cache_->heads; ++head) {
+    const Index block = span->blocks_for(window)[position / kBlockTokens];
+    for (Index head = 0; head < cache->heads; ++head) {
       const float* key = keys + row * stride + head * size;
-      const CacheEntry entry{key, key + key_width, of_row(rotation, row), span->blocks[position / kBlockTokens],
-                             position % kBlockTokens};
-      const HeadCache cache = cache_->head(layer, head);
-      workspace_->attention(cache.format).store(cache, entry);
+      const CacheEntry entry{key, key + key_width, of_row(rotation, row), block, position % kBlockTokens};
+      const HeadCache own = cache->head(layer, head);
+      workspace_->attention(own.format).store(own, entry);
     }
   });
 }
 
-void Pass::require_cache(const Rows& input, Index layer) const {
+const Cache& Pass::require_cache(const Rows& input, Index layer, Index window) const {
   require_own(input);
-  require(cache_ && layer >= 0 && layer < cache_->layers, "the layer is outside the cache");
+  require(window >= 0, "a window cannot be negative");
+  const Cache* cache = (window ? window_cache_ : cache_).get();
+  require(cache && layer >= 0 && layer < cache->layers, "the layer is outside the cache");
   require(input.groups == groups_, "attention needs every row of the pass");
-}
-
-// Of rows that hold fused queries, keys and values.
-Index Pass::query_width(const Rows& input) const {
-  const Index key_width = cache_->heads * cache_->head_size;
-  const Index width = input.width - 2 * key_width;
-  require(width > 0 && width % key_width == 0, "the rows do not match the heads of the cache");
-  return width;
+  return *cache;
 }
 
 void Pass::queue_attention(AttentionPlan plan) {
@@ -151,69 +160,72 @@ void Pass::queue_attention(AttentionPlan plan) {
 }
 
 Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style) {
-  require_cache(input, layer);
-  const Index width = query_width(input);
-  const Index group = width / (cache_->heads * cache_->head_size);
-  check_style(*style, cache_->head_size);
+  const Cache& cache = require_cache(input, layer, style->window);
+  if (style->window) {
+    for (const Span& span : spans_) check_window(span, style->window);
+  }
+  const Index width = query_width(input, cache);
+  const Index group = width / (cache.heads * cache.head_size);
+  check_style(*style, cache.head_size);
   const Rotation rotation{rotations(style), std::ssize(style->frequencies)};
   const Rows output = allocate(groups_, input.count, width);
 
   const auto queries_of = [&](const Reader& reader, Index head) {
-    Queries queries = queries_at(input, output, reader.first_row, reader.span->rows, head, *cache_);
+    Queries queries = queries_at(input, output, reader.first_row, reader.span->rows, head, cache);
     queries.rotation = of_row(rotation, reader.first_row);
     queries.first_position = reader.span->first_position;
     queries.advance = 1;
-    queries.blocks = reader.span->blocks.data();
+    queries.blocks = reader.span->blocks_for(style->window).data();
     queries.scale = style->scale;
     queries.window = style->window;
     queries.cap = style->cap;
     return queries;
   };
   // Sharing must leave tasks for every thread. Windows begin at different blocks, and so share nothing.
-  const Index for_threads = input.count * cache_->heads / (kTasksForThread * workspace_->threads);
+  const Index for_threads = input.count * cache.heads / (kTasksForThread * workspace_->threads);
   const Index most_tokens = style->window ? 0 : std::min(kQueryRowsPerTask / group, for_threads);
   AttentionPlan plan;
-  for (Index head = 0; head < cache_->heads; ++head) {
+  for (Index head = 0; head < cache.heads; ++head) {
     for (std::span rest(readers()); !rest.empty();) {
       const auto [count, shared] = first_prefix_group(rest, most_tokens);
       if (count == 1) {
-        add_tasks(cache_->head(layer, head), queries_of(rest[0], head), plan);
+        add_tasks(cache.head(layer, head), queries_of(rest[0], head), plan);
       } else {
-        plan.tasks.push_back({cache_->head(layer, head), std::ssize(plan.queries), count, shared});
+        plan.tasks.push_back({cache.head(layer, head), std::ssize(plan.queries), count, shared});
         for (const Reader& reader : rest.first(count)) plan.queries.push_back(queries_of(reader, head));
       }
       rest = rest.subspan(count);
     }
   }
-  queue_store(input, layer, rotation);
+  queue_store(input, layer, style->window, rotation);
   queue_attention(std::move(plan));
   return output;
 }
 
 Rows Pass::bidirectional_attention(const Rows& input, float scale) {
-  require_cache(input, 0);
-  const Rows output = allocate(groups_, input.count, query_width(input));
+  const Cache& cache = require_cache(input, 0, 0);
+  const Rows output = allocate(groups_, input.count, query_width(input, cache));
   AttentionPlan plan;
   for (const Reader& reader : readers()) {
     const Span& span = *reader.span;
-    for (Index head = 0; head < cache_->heads; ++head) {
+    for (Index head = 0; head < cache.heads; ++head) {
       // Every row is a query at the span's last position.
-      Queries queries = queries_at(input, output, reader.first_row, span.rows, head, *cache_);
+      Queries queries = queries_at(input, output, reader.first_row, span.rows, head, cache);
       queries.first_position = span.first_position + span.rows - 1;
       queries.blocks = span.blocks.data();
       queries.scale = scale;
-      add_tasks(cache_->head(0, head), queries, plan);
+      add_tasks(cache.head(0, head), queries, plan);
     }
   }
-  queue_store(input, 0, {});
+  queue_store(input, 0, 0, {});
   queue_attention(std::move(plan));
   return output;
 }
 
 void Pass::store(const Rows& input, Index layer) {
-  require_cache(input, layer);
-  require(input.width == 2 * cache_->heads * cache_->head_size, "the rows do not match the heads of the cache");
-  queue_store(input, layer, {});
+  const Cache& cache = require_cache(input, layer, 0);
+  require(input.width == 2 * cache.heads * cache.head_size, "the rows do not match the heads of the cache");
+  queue_store(input, layer, 0, {});
 }
 
 Rows Pass::cross_attention(const Rows& input, Index layer, float scale) {
