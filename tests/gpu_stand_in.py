@@ -59,7 +59,8 @@ class Planned:
     def plan(self, **plan):
         self._table = [plan[name] for name in TABLE]
         assert {each.dtype for each in self._table} == {torch.int32}
-        assert plan["head_dim_qk"] in (64, 128, 256)
+        assert plan["paged_kv_indices"].min() >= 0
+        assert plan["head_dim_qk"] in (64, 128, 256, 512)
         if self._buffers:
             for name, buffer in zip(TABLE, self._buffers, strict=True):
                 assert name == "paged_kv_indices" or len(buffer) == len(plan[name])

@@ -36,6 +36,7 @@ VARIANTS = {
     "phi": (torch.float16, 3, 3, 96, 21, 0.0),
     "qwen": (torch.float16, 7, 1, 64, 0, 0.0),
     "gemma": (torch.bfloat16, 4, 2, 256, 21, 3.0),
+    "gemma4": (torch.bfloat16, 8, 1, 512, 0, 0.0),
 }
 
 
@@ -128,7 +129,10 @@ def planned(planner, multiprocessors, row_starts, page_starts, *numbers):
     return int(out[0]), tuple(out[1:].tolist())
 
 
-@pytest.mark.parametrize("heads", [(32, 8, 128), (32, 32, 128), (28, 4, 128), (9, 3, 64), (8, 1, 256), (71, 1, 64)])
+@pytest.mark.parametrize(
+    "heads",
+    [(32, 8, 128), (32, 32, 128), (28, 4, 128), (9, 3, 64), (8, 1, 256), (71, 1, 64), (8, 1, 512), (32, 4, 512)],
+)
 @pytest.mark.parametrize("window", [0, 4096])
 def test_the_planner_fits_the_workspace_and_keeps_what_a_graph_captured(gpu, planner, heads, window):
     query_heads, kv_heads, head_size = heads

@@ -12,7 +12,7 @@ from lorakit.backends.cuda.buckets import Bucket, buckets_up_to
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.pages import Reader, cascade_of, groups_of, padded_head_size
 from lorakit.backends.cuda.tiles import TileTerm, Tiling, tiling_of
-from lorakit.base.batch import Batch, BatchSpan
+from lorakit.base.batch import Batch, BatchSpan, StateSlots
 
 SCRATCH = 99
 
@@ -20,7 +20,14 @@ SCRATCH = 99
 @pytest.mark.parametrize("bucket", [None, Bucket(32)], ids=["eager", "graph"])
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "head_size", "window", "cap"),
-    [(4, 1, 64, 0, 0.0), (7, 1, 80, 0, 3.0), (2, 2, 96, 17, 0.0), (10, 2, 256, 16, 3.0), (2, 1, 128, 1, 0.0)],
+    [
+        (4, 1, 64, 0, 0.0),
+        (7, 1, 80, 0, 3.0),
+        (2, 2, 96, 17, 0.0),
+        (10, 2, 256, 16, 3.0),
+        (2, 1, 128, 1, 0.0),
+        (8, 1, 512, 0, 0.0),
+    ],
 )
 def test_attention_from_the_plan_is_the_references(gpu, narrow, bucket, query_heads, kv_heads, head_size, window, cap):
     cache = cases.random_cache(gpu, kv_heads, head_size, narrow)
@@ -55,9 +62,9 @@ def test_a_block_that_rows_of_the_step_write_is_not_shared():
 
 
 def test_head_sizes(gpu, narrow):
-    assert [padded_head_size(size) for size in (12, 64, 80, 96, 128, 256)] == [64, 64, 128, 128, 128, 256]
-    with pytest.raises(LorakitError, match="these have 512"):
-        cases.random_cache(gpu, 1, 512, narrow)
+    assert [padded_head_size(size) for size in (12, 64, 80, 96, 256, 512)] == [64, 64, 128, 128, 256, 512]
+    with pytest.raises(LorakitError, match="these have 576"):
+        cases.random_cache(gpu, 1, 576, narrow)
 
 
 @pytest.mark.parametrize(("rows", "largest"), [(1, 1), (2, 2), (50, 64), (64, 64), (2048, 256)])
@@ -77,6 +84,8 @@ def test_a_bucket_refuses_what_would_overrun_a_buffer():
     assert not holds(decoding(1, rows=64), decoding(2, rows=65))
     assert not holds(decoding(1, rows=66))
     assert not holds(decoding(*range(45)))
+    assert not holds(BatchSpan(1, 0, (), window_blocks=tuple(range(45))))
+    assert not holds(BatchSpan(1, 0, (), state=StateSlots(0, ((1, 1),) * 257)))
     assert not holds(decoding(1), shrunk_rows=145)
     assert not holds(decoding(1), adapters=[Adapter()])
 
@@ -88,7 +97,8 @@ def test_cascade_is_used_from_where_it_measured_faster(pays_from, threshold):
         assert variant.bucket.holds(batch, tiling_of([]))
         return 1.0 if not variant.cascading else 0.9 if 16 * group.blocks >= pays_from else 0.99
 
-    cache = SimpleNamespace(scratch_block=SCRATCH, gpu=SimpleNamespace(seconds=lambda run: run()))
+    padding = BatchSpan(1, 0, (SCRATCH,), window_blocks=(SCRATCH,))
+    cache = SimpleNamespace(scratch_block=SCRATCH, padding=padding, gpu=SimpleNamespace(seconds=lambda run: run()))
     graphs = Graphs(None, cache, [Bucket(8)])
     graphs.run = seconds_of
     assert warm_up._cascade_threshold(graphs, Bucket(8)) == threshold

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lorakit.backends.cuda.buckets import Bucket
-from lorakit.backends.cuda.cache import CudaCache
-from lorakit.backends.cuda.pages import Cascade, Reader, page_table, readers_of
+from lorakit.backends.cuda.cache import CudaCache, PagedGroup
+from lorakit.backends.cuda.pages import Cascade, Reader, page_table, readers_of, window_readers_of
 from lorakit.backends.protocol import AttentionStyle
 from lorakit.backends.transfer import send
 from lorakit.base.batch import BLOCK_TOKENS, BatchSpan
@@ -47,7 +47,9 @@ class PagedAttention:
     def plan(self, spans: Sequence[BatchSpan], cascade: Cascade | None) -> None:
         """A kind of layer that has not run yet is planned when it does."""
         # Without their adapters and images, which must not outlive the step.
-        self._spans = [BatchSpan(each.rows, each.first_position, each.blocks) for each in spans]
+        self._spans = [
+            BatchSpan(each.rows, each.first_position, each.blocks, window_blocks=each.window_blocks) for each in spans
+        ]
         self._cascade = cascade
         for kind in list(self._own):
             self._plan(kind)
@@ -64,7 +66,7 @@ class PagedAttention:
         The rows' own keys and values are in the cache already.
         """
         kind = _LayerKind(queries.shape[1], style.scale, style.window, style.cap)
-        keys, values = self._cache.pages[layer]
+        keys, values = self._cache.group(style.window).pages[layer]
         if kind not in self._own:
             self._plan(kind)
         arguments = {"q": queries, "paged_kv_cache": (keys, values)}
@@ -82,17 +84,22 @@ class PagedAttention:
     def _can_cascade(self, kind: _LayerKind) -> bool:
         if kind.window:  # its edge lies elsewhere for each row, and the shared level has no mask
             return False
-        return kind.query_heads * self._cache.pages.shape[-1] <= _MOST_MERGED_ELEMENTS
+        return kind.query_heads * self._cache.group(kind.window).pages.shape[-1] <= _MOST_MERGED_ELEMENTS
 
     def _plan(self, kind: _LayerKind) -> None:
         bucket = self._bucket
         cascade = self._cascade if self._can_cascade(kind) else None
+        group = self._cache.group(kind.window)
         if kind not in self._own:
-            self._own[kind] = _Level(self._cache, kind, bucket, is_own=True)
-        self._own[kind].plan(cascade.own if cascade else readers_of(self._spans))
-        if cascade:
+            self._own[kind] = _Level(group, kind, bucket, is_own=True)
+        if kind.window:
+            self._own[kind].plan(window_readers_of(self._spans, kind.window))
+        elif not cascade:
+            self._own[kind].plan(readers_of(self._spans))
+        else:
+            self._own[kind].plan(cascade.own)
             if kind not in self._shared:
-                self._shared[kind] = _Level(self._cache, kind, bucket, is_own=False)
+                self._shared[kind] = _Level(group, kind, bucket, is_own=False)
             self._shared[kind].plan(cascade.shared)
 
 
@@ -102,8 +109,8 @@ class _Level:
     FlashInfer's cascade wrapper is two of these, but cannot be held to the offline `fa2` kernels.
     """
 
-    def __init__(self, cache: CudaCache, kind: _LayerKind, bucket: Bucket | None, is_own: bool) -> None:
-        self._cache = cache
+    def __init__(self, group: PagedGroup, kind: _LayerKind, bucket: Bucket | None, is_own: bool) -> None:
+        self._group = group
         self._kind = kind
         self._is_own = is_own
         self._readers = 0
@@ -116,9 +123,9 @@ class _Level:
                 "paged_kv_indices_buf": bucket.pages,
                 "paged_kv_last_page_len_buf": self._readers,
             }
-            fixed = {name: cache.pages.new_zeros(size, dtype=torch.int32) for name, size in sizes.items()}
-        self.wrapper = cache.gpu.flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-            float_workspace_buffer=cache.workspace(kind.query_heads),
+            fixed = {name: group.pages.new_zeros(size, dtype=torch.int32) for name, size in sizes.items()}
+        self.wrapper = group.gpu.flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+            float_workspace_buffer=group.workspace(kind.query_heads),
             kv_layout="NHD",
             backend="fa2",
             use_cuda_graph=bucket is not None,
@@ -127,8 +134,8 @@ class _Level:
 
     def plan(self, readers: Sequence[Reader]) -> None:
         kind = self._kind
-        pages = self._cache.pages
-        table = page_table(readers, self._cache.scratch_block, self._readers)
+        pages = self._group.pages
+        table = page_table(readers, self._group.scratch_block, self._readers)
         # The planner reads three of these on the host. A copy of the fourth would make it wait.
         self.wrapper.plan(
             qo_indptr=torch.from_numpy(table.row_starts),

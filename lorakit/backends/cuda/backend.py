@@ -24,7 +24,7 @@ from lorakit.backends.protocol import CacheLayout, CacheShape, CacheSizes, Float
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.backends.torch.matrices import NarrowMatrix
 from lorakit.base.batch import Batch
-from lorakit.base.errors import ModelError, OptionError
+from lorakit.base.errors import OptionError
 
 
 class CudaBackend(TorchBackend):
@@ -42,12 +42,8 @@ class CudaBackend(TorchBackend):
         return padded.token_bytes(self.dtype)
 
     def allocate_cache(self, layout: CacheLayout, sizes: CacheSizes) -> CudaCache:
-        groups = [group for group in (layout.full, layout.windowed) if group]
-        if layout.state or len({(group.heads, group.head_size) for group in groups}) != 1:
-            raise ModelError("they need attention with the same heads in every layer")
-        shape = replace(groups[0], layers=sum(group.layers for group in groups))
         with self.allocating("the KV cache", LOWER_THE_SIZES, OptionError):
-            return CudaCache(shape, sizes.blocks, self.dtype, self._gpu, layout.full.layers if layout.full else 0)
+            return CudaCache(layout, sizes, self.dtype, self._gpu)
 
     def begin(self, batch: Batch, cache: CudaCache) -> CudaPass:
         """A pass on its own.

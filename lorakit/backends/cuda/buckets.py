@@ -34,16 +34,24 @@ class Bucket:
         return self.rows + min(3 * self.rows, _MOST_TERMS_FOR_BLENDS)
 
     @property
+    def pauses(self) -> int:
+        """Room to store the state after each row, to take a snapshot there too, and to end each span."""
+        return 3 * self.rows
+
+    @property
     def shared_readers(self) -> int:
         # Fewer readers than rows make FlashInfer choose tall tiles, and a tile is what reads the
         # prefix once.
         return max(1, min(self.rows // 2, _MOST_SHARED_READERS))
 
     def holds(self, batch: Batch, tiling: Tiling) -> bool:
+        pages = sum(max(len(span.blocks), len(span.window_blocks)) for span in batch.spans)
+        state_writes = sum(len(span.state.writes) for span in batch.spans if span.state)
         return (
             all(span.rows <= _MOST_SPAN_ROWS for span in batch.spans)
             and len(batch.token_ids) <= self.rows
-            and sum(len(span.blocks) for span in batch.spans) + 2 * self.rows <= self.pages
+            and pages + 2 * self.rows <= self.pages
+            and state_writes + self.rows <= self.pauses
             and tiling.shrunk_rows <= self.terms
             and tiling.max_ranks <= self.ranks
         )
@@ -51,13 +59,13 @@ class Bucket:
     def holds_cascade(self, cascade: Cascade) -> bool:
         return len(cascade.shared) <= self.shared_readers
 
-    def pad(self, batch: Batch, scratch_block: int) -> Batch:
-        """Padding rows write to the scratch block and read from it. Every row gets logits."""
+    def pad(self, batch: Batch, padding: BatchSpan) -> Batch:
+        """`padding` is one row that touches nothing of any sequence. Every row gets logits."""
         missing = self.rows - len(batch.token_ids)
         return replace(
             batch,
             token_ids=batch.token_ids + (0,) * missing,
-            spans=batch.spans + (BatchSpan(1, 0, (scratch_block,)),) * missing,
+            spans=batch.spans + (padding,) * missing,
             logit_rows=tuple(range(self.rows)),
         )
 

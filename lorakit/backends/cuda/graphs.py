@@ -55,7 +55,7 @@ class Graphs:
         inputs = self.load(batch, variant)
         if variant.bucket is None:
             return self.layers(CudaPass(inputs), batch).values
-        wanted = send(batch.logit_rows, self.cache.pages.device, np.int64)
+        wanted = send(batch.logit_rows, self.cache.gpu.device, np.int64)
         self._replays[variant]()
         assert self._logits is not None
         return self._logits[wanted]
@@ -90,9 +90,8 @@ class Graphs:
         return saved_tokens >= self.cascade_thresholds[bucket]
 
     def _holds_cascade(self, batch: Batch, bucket: Bucket) -> bool:
-        scratch_block = self.cache.scratch_block
-        padded = bucket.pad(batch, scratch_block)  # padding may need a reader of its own
-        return bucket.holds_cascade(cascade_of(list(groups_of(padded.spans)), scratch_block))
+        padded = bucket.pad(batch, self.cache.padding)  # padding may need a reader of its own
+        return bucket.holds_cascade(cascade_of(list(groups_of(padded.spans)), self.cache.scratch_block))
 
     def _needs_only_kernels(self, batch: Batch, tiling: Tiling) -> bool:
         """What runs through torch operations depends on the batch, so no graph has it."""

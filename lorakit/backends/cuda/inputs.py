@@ -24,7 +24,7 @@ class StepInputs:
 
     batch: Batch
     buffers: "InputBuffers"
-    slots: torch.Tensor
+    slots: torch.Tensor  # in the cache: for the layers without a window, and for those with one
     token_ids: torch.Tensor
     rotary: torch.Tensor  # a position for each of M-RoPE's three axes
     long_rope: torch.Tensor
@@ -47,14 +47,17 @@ class InputBuffers:
         # failed, its results have been read, and there is nothing to wait for.
         self.cache.gpu.synchronize()
         if self.bucket:
-            batch = self.bucket.pad(batch, self.cache.scratch_block)
+            batch = self.bucket.pad(batch, self.cache.padding)
         spans = batch.spans
         cascade = cascade_of(list(groups_of(spans)), self.cache.scratch_block) if cascading else None
         with self.cache.gpu.current():
             self.attention.plan(spans, cascade)
 
         # Arrays of one type travel in one copy.
-        numbers = np.vstack([cache_slots(spans), batch.token_ids, rotary_positions(spans).T])
+        no_slots = [0] * len(batch.token_ids)
+        full_slots = cache_slots(spans) if self.cache.full else no_slots
+        window_slots = cache_slots(spans, is_windowed=True) if self.cache.windowed else no_slots
+        numbers = np.vstack([full_slots, window_slots, batch.token_ids, rotary_positions(spans).T])
         is_shared = cascade.is_shared if cascade else [False] * len(batch.token_ids)
         flags = np.array([row_long_rope(spans), is_shared])
         sent_numbers = self._put("numbers", numbers)
@@ -63,9 +66,9 @@ class InputBuffers:
         return StepInputs(
             batch=batch,
             buffers=self,
-            slots=sent_numbers[0],
-            token_ids=sent_numbers[1],
-            rotary=sent_numbers[2:],
+            slots=sent_numbers[:2],
+            token_ids=sent_numbers[2],
+            rotary=sent_numbers[3:],
             long_rope=sent_flags[0],
             is_shared=sent_flags[1],
             tiling=tiling,
@@ -87,7 +90,7 @@ class InputBuffers:
         )
 
     def _put(self, name: str, array: NDArray[Any]) -> torch.Tensor:
-        sent = send(array, self.cache.pages.device)
+        sent = send(array, self.cache.gpu.device)
         if self.bucket is None:
             return sent
         if name not in self._tensors:

@@ -3,6 +3,9 @@
 They read the tables of `tiles.py` and the directories of `adapter.py` field by field, in the order
 declared there. No two programs write the same element, so there are no atomics, and a row's sum does
 not depend on its neighbours.
+
+Among experts, a row has a site for each expert that it chose. A tile is then a single row, and each of
+its choices has programs of its own.
 """
 
 from dataclasses import dataclass
@@ -40,28 +43,46 @@ class LoraTables:
     max_ranks: int  # no site of any adapter has more
 
 
-def add_lora(inputs: torch.Tensor, outputs: torch.Tensor, tables: LoraTables, site: int) -> None:
+def add_lora(
+    inputs: torch.Tensor,
+    outputs: torch.Tensor,
+    tables: LoraTables,
+    site: int,
+    site_offsets: torch.Tensor | None = None,
+) -> None:
     """Adds the site's pairs to `outputs` in place, then applies its gain and shift.
 
     inputs: [rows, width]. outputs: [rows, columns]. Both are contiguous.
+    With `site_offsets`, [rows, choices], the outputs have a row for each choice, and the inputs may.
     """
+    choices = 1 if site_offsets is None else site_offsets.shape[1]
+    input_choices = choices if len(inputs) == len(outputs) else 1
     width = inputs.shape[1]
     columns = outputs.shape[1]
     splits = min(_MOST_SPLITS, triton.cdiv(width, _LEAST_SPLIT_INPUTS))
     split_width = triton.cdiv(width, splits * _INPUTS.value) * _INPUTS.value
     rank_blocks = max(1, triton.cdiv(tables.max_ranks, _RANKS.value))
     shrunk_width = rank_blocks * _RANKS.value
-    shrunk = inputs.new_empty(tables.shrunk_rows, splits, shrunk_width, dtype=torch.float32)
-    common = shrunk, shrunk_width, tables.terms, site
+    shrunk = inputs.new_empty(tables.shrunk_rows * choices, splits, shrunk_width, dtype=torch.float32)
+    common = shrunk, shrunk_width, tables.terms, site, site_offsets
 
-    grid: tuple[int, ...] = len(tables.terms), min(rank_blocks, _MOST_RANK_PROGRAMS), splits
-    launch(_shrink, grid, inputs, *common, width=width, splits=splits, split_width=split_width)
-    grid = len(tables.tiles), triton.cdiv(columns, _COLUMNS.value)
-    launch(_expand, grid, outputs, *common, tables.tiles, columns, splits=splits)
+    grid: tuple[int, ...] = len(tables.terms) * choices, min(rank_blocks, _MOST_RANK_PROGRAMS), splits
+    launch(
+        _shrink,
+        grid,
+        *(inputs, *common),
+        width=width,
+        splits=splits,
+        split_width=split_width,
+        choices=choices,
+        input_choices=input_choices,
+    )
+    grid = len(tables.tiles) * choices, triton.cdiv(columns, _COLUMNS.value)
+    launch(_expand, grid, outputs, *common, tables.tiles, columns, splits=splits, choices=choices)
 
 
 @triton.jit
-def _pointer(address, element: tl.constexpr):
+def aligned_pointer(address, element: tl.constexpr):
     return tl.multiple_of(address.to(tl.pointer_type(element)), _ALIGNMENT)
 
 
@@ -72,23 +93,29 @@ def _float(bits):
 
 @triton.jit(do_not_specialize=["site"])
 def _shrink(
-    inputs, shrunk, shrunk_width, terms, site,
+    inputs, shrunk, shrunk_width, terms, site, site_offsets,
     width: tl.constexpr, splits: tl.constexpr, split_width: tl.constexpr,
+    choices: tl.constexpr, input_choices: tl.constexpr,
 ):  # fmt: skip
     """shrunk[row, split, rank] = inputs[row, split's columns] @ down[rank, split's columns]"""
-    term = terms + tl.program_id(0) * _TERM_FIELDS
+    term = terms + tl.program_id(0) // choices * _TERM_FIELDS
+    choice = tl.program_id(0) % choices
     split = tl.program_id(2)
+    first_row = tl.load(term)
+    if site_offsets is not None:
+        site += tl.load(site_offsets + first_row * choices + choice).to(tl.int32)
     sites = tl.load(term + 3)
     if site < sites:
-        first_row = tl.load(term)
         rows = tl.load(term + 1)
         adapter = tl.load(term + 2)
         first_shrunk_row = tl.load(term + 4)
-        entry = _pointer(adapter, tl.int64) + site * _SITE_FIELDS
-        down = _pointer(adapter + tl.load(entry), inputs.dtype.element_ty)
+        entry = aligned_pointer(adapter, tl.int64) + site * _SITE_FIELDS
+        down = aligned_pointer(adapter + tl.load(entry), inputs.dtype.element_ty)
         ranks = tl.load(entry + 1).to(tl.int32)
         row = tl.arange(0, _ROWS)[:, None]
         is_row = row < rows
+        input_row = (first_row + row) * input_choices + choice % input_choices
+        shrunk_row = (first_shrunk_row + row) * choices + choice
         first_rank = tl.program_id(1) * _RANKS
         while first_rank < ranks:
             rank = first_rank + tl.arange(0, _RANKS)[None, :]
@@ -97,29 +124,31 @@ def _shrink(
                 column = split * split_width + step + tl.arange(0, _INPUTS)
                 across = column[None, :]
                 along = column[:, None]
-                left = tl.load(
-                    inputs + (first_row + row) * width + across,
-                    is_row & (across < width),
-                    0.0,
-                )
+                left = tl.load(inputs + input_row * width + across, is_row & (across < width), 0.0)
                 right = tl.load(down + rank * width + along, (rank < ranks) & (along < width), 0.0)
                 total = tl.dot(left, right, total)
-            own = shrunk + ((first_shrunk_row + row) * splits + split) * shrunk_width
+            own = shrunk + (shrunk_row * splits + split) * shrunk_width
             tl.store(own + rank, total, is_row)
             first_rank += tl.num_programs(1) * _RANKS
 
 
 @triton.jit(do_not_specialize=["site"])
-def _expand(outputs, shrunk, shrunk_width, terms, site, tiles, columns, splits: tl.constexpr):
+def _expand(
+    outputs, shrunk, shrunk_width, terms, site, site_offsets, tiles, columns,
+    splits: tl.constexpr, choices: tl.constexpr,
+):  # fmt: skip
     """One tile's rows, for one block of columns, through all of the tile's terms."""
-    tile = tiles + tl.program_id(0) * _TILE_FIELDS
+    tile = tiles + tl.program_id(0) // choices * _TILE_FIELDS
+    choice = tl.program_id(0) % choices
     first_row = tl.load(tile)
     rows = tl.load(tile + 1)
+    if site_offsets is not None:
+        site += tl.load(site_offsets + first_row * choices + choice).to(tl.int32)
     if rows > 0:
         start = tl.program_id(1) * _COLUMNS
         row = tl.arange(0, _ROWS)[:, None]
         column = start + tl.arange(0, _COLUMNS)[None, :]
-        places = outputs + (first_row + row) * columns + column
+        places = outputs + ((first_row + row) * choices + choice) * columns + column
         is_row = row < rows
         inside = is_row & (column < columns)
         total = tl.load(places, inside, 0.0).to(tl.float32)
@@ -132,16 +161,16 @@ def _expand(outputs, shrunk, shrunk_width, terms, site, tiles, columns, splits: 
                 adapter = tl.load(term + 2)
                 first_shrunk_row = tl.load(term + 4)
                 weight = _float(tl.load(term + 5))
-                entry = _pointer(adapter, tl.int64) + site * _SITE_FIELDS
-                own = shrunk + (first_shrunk_row + row) * splits * shrunk_width
+                entry = aligned_pointer(adapter, tl.int64) + site * _SITE_FIELDS
+                own = shrunk + ((first_shrunk_row + row) * choices + choice) * splits * shrunk_width
                 total = _add_pairs(
                     total, adapter, entry, weight, own, shrunk_width, is_row, start,
                     splits, outputs.dtype.element_ty,
                 )  # fmt: skip
                 gain_count = tl.load(entry + 6)
                 if start < gain_count:
-                    gains = _pointer(adapter + tl.load(entry + 4), tl.float32)
-                    shifts = _pointer(adapter + tl.load(entry + 5), tl.float32)
+                    gains = aligned_pointer(adapter + tl.load(entry + 4), tl.float32)
+                    shifts = aligned_pointer(adapter + tl.load(entry + 5), tl.float32)
                     gain = tl.load(gains + column, column < gain_count, 1.0)
                     shift = tl.load(shifts + column, column < gain_count, 0.0)
                     total = total * gain + shift
@@ -158,7 +187,7 @@ def _add_pairs(
 
     `shrunk` points at each row's ranks.
     """
-    pairs = _pointer(adapter + tl.load(entry + 2), tl.int64)
+    pairs = aligned_pointer(adapter + tl.load(entry + 2), tl.int64)
     pair_count = tl.load(entry + 3)
     index = 0
     while index < pair_count:
@@ -166,7 +195,7 @@ def _add_pairs(
         first_column = tl.multiple_of(tl.load(pair + 1).to(tl.int32), _ALIGNMENT)
         columns = tl.multiple_of(tl.load(pair + 2).to(tl.int32), _ALIGNMENT)
         if (first_column < start + _COLUMNS) & (start < first_column + columns):
-            up = _pointer(adapter + tl.load(pair), element)
+            up = aligned_pointer(adapter + tl.load(pair), element)
             own = shrunk + tl.load(pair + 3)
             ranks = tl.load(pair + 4)
             scale = weight * _float(tl.load(pair + 5))

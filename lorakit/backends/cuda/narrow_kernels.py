@@ -21,8 +21,8 @@ from lorakit.backends.torch.matrices import NarrowMatrix
 
 # What a program takes at a time.
 _TILE_ROWS = (16, 32, 64)
-_OUTPUTS = tl.constexpr(64)
-_INPUTS = tl.constexpr(128)
+OUTPUTS = tl.constexpr(64)
+INPUTS = tl.constexpr(128)
 _SUMS = tl.constexpr(1024)
 # A matrix has too few blocks of outputs to occupy the GPU, so its inputs are split among programs.
 _ENOUGH_PROGRAMS = 512
@@ -83,23 +83,23 @@ def _multiply_narrow(
 ) -> None:
     rows = len(inputs)
     tile_rows = next((height for height in _TILE_ROWS if rows <= height), _TILE_ROWS[-1])
-    blocks = triton.cdiv(part.outputs, _OUTPUTS.value)
+    blocks = triton.cdiv(part.outputs, OUTPUTS.value)
     most_splits = min(
         triton.cdiv(_ENOUGH_PROGRAMS, blocks),
         triton.cdiv(part.inputs, _LEAST_SPLIT_INPUTS),
         _MOST_PARTIAL_ROWS // tile_rows,
     )
-    split_width = triton.cdiv(part.inputs, most_splits * _INPUTS.value) * _INPUTS.value
+    split_width = triton.cdiv(part.inputs, most_splits * INPUTS.value) * INPUTS.value
     splits = triton.cdiv(part.inputs, split_width)
     partial = inputs.new_empty(rows, splits, part.outputs, dtype=torch.float32)
-    arguments = _arguments_of(part)
+    arguments = arguments_of(part)
     launch(
         _narrow_product,
         (triton.cdiv(rows, tile_rows), blocks, splits),
         *(inputs, partial, rows, part.outputs),
         tile_rows=tile_rows,
         split_width=split_width,
-        num_stages=3 if arguments["run"] >= _LEAST_PIPELINED_RUN else 1,
+        num_stages=stages_for(arguments["run"]),
         **arguments,
     )
     grid = rows, triton.cdiv(part.outputs, _SUMS.value)
@@ -113,18 +113,23 @@ def _multiply_slabs(
     out: torch.Tensor,
 ) -> None:
     # Whole blocks, so that each slab's outputs start as aligned as cuBLAS's fast kernels need.
-    step = max(1, _SLAB_WEIGHTS // (part.inputs * _OUTPUTS.value)) * _OUTPUTS.value
+    step = max(1, _SLAB_WEIGHTS // (part.inputs * OUTPUTS.value)) * OUTPUTS.value
     slab = inputs.new_empty(min(step, part.outputs), part.inputs)
     for first in range(0, part.outputs, step):
         own = slice(first, min(first + step, part.outputs))
         count = own.stop - first
-        grid = triton.cdiv(count, _OUTPUTS.value), triton.cdiv(part.inputs, _INPUTS.value)
-        launch(_widen, grid, slab, first, own.stop, **_arguments_of(part))
+        grid = triton.cdiv(count, OUTPUTS.value), triton.cdiv(part.inputs, INPUTS.value)
+        launch(_widen, grid, slab, first, own.stop, **arguments_of(part))
         _multiply_wide(inputs, slab[:count], _slice_of(bias, own), out[:, own])
 
 
-def _arguments_of(part: NarrowWeights) -> dict[str, Any]:
-    """For `_weights`, which takes a part that has neither values nor zeros for FP8."""
+def stages_for(run: int) -> int:
+    """How many blocks of weights a program has on their way from memory."""
+    return 3 if run >= _LEAST_PIPELINED_RUN else 1
+
+
+def arguments_of(part: NarrowWeights) -> dict[str, Any]:
+    """For `widened`, which takes a part that has neither values nor zeros for FP8."""
     is_one_group = part.group_size == part.inputs
     return {
         "codes": part.codes,
@@ -134,7 +139,7 @@ def _arguments_of(part: NarrowWeights) -> dict[str, Any]:
         "width": part.inputs,
         "bits": part.bits,
         "group_size": part.group_size,
-        "run": _INPUTS.value if is_one_group else math.gcd(part.group_size, _INPUTS.value),
+        "run": INPUTS.value if is_one_group else math.gcd(part.group_size, INPUTS.value),
     }
 
 
@@ -149,15 +154,15 @@ def _narrow_product(
     The weights are on the left, the only side that Hopper's tensor cores take from registers.
     """
     row = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[None, :]
-    output = tl.program_id(1).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
+    output = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     split = tl.program_id(2)
     is_row = row < rows
     is_output = output < outputs
-    total = tl.zeros((_OUTPUTS, tile_rows), tl.float32)
-    for step in range(split_width // _INPUTS):
-        block = split * (split_width // _INPUTS) + step
-        left = _weights(codes, scales, values, zeros, output, is_output, block, width, bits, group_size, run)
-        column = block * _INPUTS + tl.arange(0, _INPUTS)[:, None]
+    total = tl.zeros((OUTPUTS, tile_rows), tl.float32)
+    for step in range(split_width // INPUTS):
+        block = split * (split_width // INPUTS) + step
+        left = widened(codes, scales, values, zeros, output, is_output, block, width, bits, group_size, run)
+        column = block * INPUTS + tl.arange(0, INPUTS)[:, None]
         right = tl.load(inputs + row * width + column, is_row & (column < width), 0.0)
         total = tl.dot(left.to(right.dtype), right, total)
     tl.store(partial + (row * tl.num_programs(2) + split) * outputs + output, total, is_row & is_output)
@@ -182,26 +187,26 @@ def _widen(
     width: tl.constexpr, bits: tl.constexpr, group_size: tl.constexpr, run: tl.constexpr,
 ):  # fmt: skip
     """Writes the weights of the outputs from `first` to `stop`, with their columns as they are stored."""
-    slab_row = tl.program_id(0).to(tl.int64) * _OUTPUTS + tl.arange(0, _OUTPUTS)[:, None]
+    slab_row = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     output = first + slab_row
     is_output = output < stop
     block = tl.program_id(1)
-    weights = _weights(codes, scales, values, zeros, output, is_output, block, width, bits, group_size, run)
-    column = block * _INPUTS + tl.arange(0, _INPUTS)[None, :]
+    weights = widened(codes, scales, values, zeros, output, is_output, block, width, bits, group_size, run)
+    column = block * INPUTS + tl.arange(0, INPUTS)[None, :]
     tl.store(slab + slab_row * width + column, weights, is_output & (column < width))
 
 
 @triton.jit
-def _weights(
+def widened(
     codes, scales, values, zeros, output, is_output, block,
     width: tl.constexpr, bits: tl.constexpr, group_size: tl.constexpr, run: tl.constexpr,
 ):  # fmt: skip
-    """Float32 [_OUTPUTS, _INPUTS], for one block of columns. Zero beyond the matrix.
+    """Float32 [OUTPUTS, INPUTS], for one block of columns. Zero beyond the matrix.
 
     No `run` of columns crosses from one group into the next, so a scale is read once for each.
     """
     code = _codes(codes, output, is_output, block, width, bits)
-    run_start = block * _INPUTS + tl.arange(0, _INPUTS // run)[None, :] * run
+    run_start = block * INPUTS + tl.arange(0, INPUTS // run)[None, :] * run
     group = output * ((width + group_size - 1) // group_size) + run_start // group_size
     is_group = is_output & (run_start < width)
     if values is not None:
@@ -214,14 +219,14 @@ def _weights(
     weights = level * _by_column(tl.load(scales + group, is_group, 0.0), run)
     if width % run != 0:
         # What stands beyond the row could overflow float16, and infinity times zero is NaN.
-        column = block * _INPUTS + tl.arange(0, _INPUTS)[None, :]
+        column = block * INPUTS + tl.arange(0, INPUTS)[None, :]
         weights = tl.where(column < width, weights, 0.0)
     return weights
 
 
 @triton.jit
 def _codes(codes, output, is_output, block, width: tl.constexpr, bits: tl.constexpr):
-    block_bytes: tl.constexpr = _INPUTS * bits // 8
+    block_bytes: tl.constexpr = INPUTS * bits // 8
     row_bytes: tl.constexpr = (width * bits + 7) // 8
     byte = block * block_bytes + tl.arange(0, block_bytes)[None, :]
     code = tl.load(codes + output * row_bytes + byte, is_output & (byte < row_bytes), 0).to(tl.int32)
@@ -232,8 +237,8 @@ def _codes(codes, output, is_output, block, width: tl.constexpr, bits: tl.conste
 
 @triton.jit
 def _by_column(by_run, run: tl.constexpr):
-    repeated = tl.broadcast_to(by_run[:, :, None], (_OUTPUTS, _INPUTS // run, run))
-    return tl.reshape(repeated, (_OUTPUTS, _INPUTS))
+    repeated = tl.broadcast_to(by_run[:, :, None], (OUTPUTS, INPUTS // run, run))
+    return tl.reshape(repeated, (OUTPUTS, INPUTS))
 
 
 @triton.jit
@@ -243,8 +248,8 @@ def _look_up(values, code):
     One by rows compiles to eight shuffles, and a plain load is pipelined through 100 KB of buffers.
     """
     table = tl.load(values + tl.arange(0, 16))
-    levels = tl.gather(table, tl.reshape(code, (_OUTPUTS * _INPUTS,)), 0)
-    return tl.reshape(levels, (_OUTPUTS, _INPUTS))
+    levels = tl.gather(table, tl.reshape(code, (OUTPUTS * INPUTS,)), 0)
+    return tl.reshape(levels, (OUTPUTS, INPUTS))
 
 
 @triton.jit

@@ -48,7 +48,7 @@ class CudaPass:
         self.sites: set[int] = set()  # of the projections and norms that have run
         self._inputs = inputs
         self._cache = inputs.buffers.cache
-        self._dtype = self._cache.pages.dtype
+        self._dtype = self._cache.dtype
         self._torch_sites = {site for adapter in inputs.tiling.adapters for site in adapter.torch_sites}
         self._turns: dict[AttentionStyle, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -115,9 +115,8 @@ class CudaPass:
 
     def attention(self, rows: CudaRows, layer: int, style: AttentionStyle) -> CudaRows:
         inputs = self._inputs
-        head_size = self._cache.shape.head_size
-        if style.window:
-            layer += self._cache.full_layers
+        group = self._cache.group(style.window)
+        head_size = group.shape.head_size
         if style not in self._turns:
             self._turns[style] = rope_turns(style, inputs.rotary.T, inputs.long_rope)
         cosines, sines = self._turns[style]
@@ -126,8 +125,8 @@ class CudaPass:
             heads,
             cosines,
             sines,
-            inputs.slots,
-            self._cache.pages[layer],
+            inputs.slots[1 if style.window else 0],
+            group.pages[layer],
         )
         with self._cache.gpu.current():
             padded = inputs.buffers.attention.run(queries, layer, style, inputs.is_shared)

@@ -11,11 +11,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from lorakit.backends.indexing import first_seen
 from lorakit.base.batch import BLOCK_TOKENS, BatchSpan, blocks_for
 
 Indices: TypeAlias = NDArray[np.int32]
 
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 128, 256, 512)
 
 
 class Reader(NamedTuple):
@@ -59,13 +60,14 @@ def padded_head_size(head_size: int) -> int:
     return min((size for size in HEAD_SIZES if size >= head_size), default=head_size)
 
 
-def cache_slots(spans: Sequence[BatchSpan]) -> list[int]:
-    """Where each row's key and value go."""
+def cache_slots(spans: Sequence[BatchSpan], is_windowed: bool = False) -> list[int]:
+    """Where each row's key and value go, in one group of layers."""
     slots = []
     for span in spans:
+        blocks = span.window_blocks if is_windowed else span.blocks
         for position in range(span.first_position, span.first_position + span.rows):
             index, offset = divmod(position, BLOCK_TOKENS)
-            slots.append(span.blocks[index] * BLOCK_TOKENS + offset)
+            slots.append(blocks[index] * BLOCK_TOKENS + offset)
     return slots
 
 
@@ -74,6 +76,16 @@ def readers_of(spans: Sequence[BatchSpan], skipped_blocks: int = 0) -> list[Read
     for span in spans:
         tokens = span.first_position + span.rows - skipped_blocks * BLOCK_TOKENS
         readers.append(Reader(span.rows, span.blocks[skipped_blocks:], tokens))
+    return readers
+
+
+def window_readers_of(spans: Sequence[BatchSpan], window: int) -> list[Reader]:
+    """Without the blocks that lie before the window, which may be gone. FlashInfer counts back from the end."""
+    readers = []
+    for span in spans:
+        skipped_blocks = first_seen(span, window) // BLOCK_TOKENS
+        tokens = span.first_position + span.rows - skipped_blocks * BLOCK_TOKENS
+        readers.append(Reader(span.rows, span.window_blocks[skipped_blocks:], tokens))
     return readers
 
 

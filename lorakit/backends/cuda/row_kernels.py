@@ -42,8 +42,17 @@ def add_norm(
     )
 
 
-def gated_activation(values: torch.Tensor, is_silu: bool) -> torch.Tensor:
-    """[rows, 2 * width] to [rows, width]. The other activation is GELU by tanh."""
+def gated_activation(
+    values: torch.Tensor,
+    is_silu: bool,
+    is_interleaved: bool = False,
+    clamp: tuple[float, float] | None = None,
+) -> torch.Tensor:
+    """[rows, 2 * width] to [rows, width]. The other activation is GELU by tanh.
+
+    The last two arguments are those of an `ExpertsStyle`.
+    """
+    limit, alpha = map(float, clamp) if clamp else (None, None)
     width = values.shape[1] // 2
     out = values.new_empty(len(values), width)
     grid = (triton.cdiv(out.numel(), _PROGRAM_ELEMENTS),)
@@ -55,6 +64,9 @@ def gated_activation(values: torch.Tensor, is_silu: bool) -> torch.Tensor:
         len(out),
         width=width,
         is_silu=is_silu,
+        is_interleaved=is_interleaved,
+        limit=limit,
+        alpha=alpha,
         block=_PROGRAM_ELEMENTS,
     )
     return out
@@ -110,14 +122,30 @@ def _add_norm(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gated_activation(values, out, rows, width: tl.constexpr, is_silu: tl.constexpr, block: tl.constexpr):
+def _gated_activation(
+    values, out, rows, width: tl.constexpr, is_silu: tl.constexpr, is_interleaved: tl.constexpr,
+    limit: tl.constexpr, alpha: tl.constexpr, block: tl.constexpr,
+):  # fmt: skip
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     inside = index < rows.to(tl.int64) * width
-    gates = values + index // width * (2 * width) + index % width
+    if is_interleaved:
+        gates = values + 2 * index
+        ups = gates + 1
+    else:
+        gates = values + index // width * (2 * width) + index % width
+        ups = gates + width
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    up = tl.load(gates + width, inside, 0.0).to(tl.float32)
-    # (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
-    logit = gate if is_silu else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    up = tl.load(ups, inside, 0.0).to(tl.float32)
+    if limit is not None:
+        # Unlike a GPU's minimum and maximum, these keep a NaN.
+        gate = tl.where(gate > limit, limit, gate)
+        up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+        logit = alpha * gate
+    elif is_silu:
+        logit = gate
+    else:
+        # (1 + tanh(x)) / 2 is sigmoid(2x), and the constant is 2 * sqrt(2 / pi).
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
     tl.store(out + index, gate * tl.sigmoid(logit) * up, inside)
 
 

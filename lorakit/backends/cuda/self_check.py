@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from lorakit.backends.cuda.narrow_parts import layout_of
 from lorakit.backends.cuda.operations import CudaPass, CudaRows
 from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
-from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import TorchRows
 from lorakit.backends.torch.reference import ReferencePass
@@ -96,7 +94,7 @@ class SelfCheck:
         # The graph runs first. The other run would write keys and values that it may fail to.
         replayed = graphs.run(batch, variant).clone() if variant.bucket else None
         inputs = graphs.load(batch, variant)
-        lockstep = _Lockstep(CudaPass(inputs), _reference_pass(inputs.batch, graphs.cache))
+        lockstep = _Lockstep(CudaPass(inputs), ReferencePass(inputs.batch, graphs.cache.for_torch()))
         logits = graphs.layers(lockstep, inputs.batch).values
         if variant.bucket and replayed is not None:
             logits = logits[list(batch.logit_rows)]
@@ -115,6 +113,7 @@ class SelfCheck:
                 rows=count,
                 first_position=self._pasts[index] + self._computed[index],
                 blocks=self._blocks(index),
+                window_blocks=self._blocks(index),
                 terms=self._terms[index] if adapted else (),
                 long_rope=index == _LONG_ROPE,
             )
@@ -134,8 +133,9 @@ class SelfCheck:
 
     def _make_up_pasts(self, cache: CudaCache, window: int) -> None:
         """Random keys and values cost nothing to compute, and a few blocks can stand for any length."""
-        past = cache.pages[:, :, :_PAST_BLOCKS, ..., : cache.shape.head_size]
-        past.copy_(self._random(*past.shape[1:]))
+        for group in filter(None, (cache.full, cache.windowed)):
+            past = group.pages[:, :, :_PAST_BLOCKS, ..., : group.shape.head_size]
+            past.copy_(self._random(*past.shape[1:]))
         reach = min(max(window, _PAST_TOKENS), _MOST_PAST_TOKENS)
         longest = (reach // BLOCK_TOKENS + 2) * BLOCK_TOKENS
         self._pasts = [_PAST_TOKENS] * (_SEQUENCES - 1) + [longest]
@@ -208,12 +208,6 @@ class _Lockstep:
                 subject = f"{name} on {list(own.values.shape)}"
                 _compare(subject, own.values, other.values, is_attention=name == "attention")
         return got
-
-
-def _reference_pass(batch: Batch, cache: CudaCache) -> ReferencePass:
-    spans = tuple(replace(span, window_blocks=span.blocks) for span in batch.spans)
-    full, windowed = cache.slots.tensor_split([cache.full_layers])
-    return ReferencePass(replace(batch, spans=spans), TorchCache(full.device, full, windowed))
 
 
 def _for_reference(argument: object) -> Any:

@@ -1,5 +1,6 @@
 """Compiles the kernels, captures the graphs, checks them, and measures where cascade attention pays."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from lorakit.backends.cuda.cache import CudaCache
 from lorakit.backends.cuda.graphs import Graphs, Layers, Variant
 from lorakit.backends.cuda.self_check import SelfCheck
 from lorakit.backends.torch.backend import TorchBackend
-from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan
+from lorakit.base.batch import BLOCK_TOKENS, Batch
 
 _LEAST_CASCADE_ROWS = 4
 _PREFIX_TOKENS = (512, 2048, 8192)
@@ -56,9 +57,11 @@ def _cascade_threshold(graphs: Graphs, bucket: Bucket) -> int | None:
     """Times whole steps, planning included, in which every row decodes after the same prefix."""
     gpu = graphs.cache.gpu
     scratch_block = graphs.cache.scratch_block
+    padding = graphs.cache.padding
     for tokens in _PREFIX_TOKENS:
         prefix = [block % scratch_block for block in range(tokens // BLOCK_TOKENS)]
-        span = BatchSpan(1, tokens, (*prefix, scratch_block))
+        window_blocks = padding.window_blocks * (len(prefix) + 1)
+        span = replace(padding, first_position=tokens, blocks=(*prefix, scratch_block), window_blocks=window_blocks)
         batch = Batch((0,) * bucket.rows, (span,) * bucket.rows, tuple(range(bucket.rows)))
         plain = gpu.seconds(partial(graphs.run, batch, Variant(bucket)))
         cascading = gpu.seconds(partial(graphs.run, batch, Variant(bucket, cascading=True)))
