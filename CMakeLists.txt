@@ -39,7 +39,7 @@ nanobind_add_module(_core NOMINSIZE
   ${source}/pass_attention.cpp ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/team.cpp
   ${source}/weights.cpp ${source}/workspace.cpp ${source}/rounded/integer_weights.cpp ${source}/rounded/run_codes.cpp
   ${source}/narrow/balancing.cpp ${source}/narrow/codes.cpp ${source}/narrow/exact_packing.cpp
-  ${source}/narrow/integer_packing.cpp)
+  ${source}/narrow/integer_packing.cpp ${source}/recurrent/pass_recurrent.cpp ${source}/recurrent/recurrence.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra -fopenmp-simd)
 
 # On Linux this resolves to the libgomp that torch has loaded. With clang it would be a second runtime.

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lorakit.backends.devices import DeviceProfile
 from lorakit.backends.narrow import Weights
+from lorakit.backends.recurrence import Recurrence
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.base.batch import Batch, Terms
 from lorakit.base.errors import OptionError
@@ -24,6 +25,7 @@ Activation: TypeAlias = Any
 ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
 EncoderActivationName: TypeAlias = Literal["gelu_tanh", "quick_gelu"]
 ImageMemory: TypeAlias = Any
+PackedRecurrence: TypeAlias = Any
 Rows: TypeAlias = Any  # an activation, [rows, width]
 Logits: TypeAlias = Any  # [logit rows, vocabulary], wherever the backend samples. A list of rows can index it
 Floats: TypeAlias = NDArray[np.float32]
@@ -177,6 +179,9 @@ class Pass(Protocol):
     def cross_attention(self, rows: Rows, layer: int, scale: float) -> Rows:
         """Queries attend to their span's `image`. The rows of a span without one are junk."""
 
+    def recur(self, rows: Rows, layer: int, recurrence: PackedRecurrence) -> Rows:
+        """A recurrent layer, between its projections. Reads and writes the slots of each span's `state`."""
+
     def gated_activation(self, rows: Rows, activation: Activation) -> Rows:
         """The activation of the first half of each row, times the second half."""
 
@@ -287,6 +292,8 @@ class Backend(Protocol):
     def pack_attention(self, style: AttentionStyle) -> Attention: ...
 
     def pack_activation(self, name: ActivationName) -> Activation: ...
+
+    def pack_recurrence(self, recurrence: Recurrence) -> PackedRecurrence: ...
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
 

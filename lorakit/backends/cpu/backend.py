@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from lorakit.backends import devices
-from lorakit.backends.cpu import _core, narrow_matrices
+from lorakit.backends.cpu import _core, narrow_matrices, recurrences
 from lorakit.backends.narrow import NarrowWeights, Weights
 from lorakit.backends.protocol import (
     ActivationName,
@@ -22,6 +22,7 @@ from lorakit.backends.protocol import (
     Network,
     Update,
 )
+from lorakit.backends.recurrence import Recurrence
 from lorakit.backends.sampling import on_host
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.base.batch import Batch, BatchSpan, Terms, blocks_for
@@ -37,9 +38,10 @@ _SCALE_BYTES = 4
 class CpuCache:
     full: _core.Cache | None
     windowed: _core.Cache | None
+    state: _core.State | None
 
     def discard(self) -> None:
-        for memory in (self.full, self.windowed):
+        for memory in (self.full, self.windowed, self.state):
             if memory:
                 memory.discard()
 
@@ -123,17 +125,24 @@ class CpuBackend:
     def pack_activation(self, name: ActivationName | EncoderActivationName) -> _core.Activation:
         return _core.Activation[name]
 
+    def pack_recurrence(self, recurrence: Recurrence) -> _core.Recurrence:
+        return recurrences.pack(recurrence)
+
     def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
         return _core.Adapter([self._core_update(site, update) for site, update in updates.items()])
 
     def allocate_cache(self, layout: CacheLayout, sizes: CacheSizes) -> CpuCache:
         full = self._allocate(layout.full, sizes.blocks) if layout.full else None
         windowed = self._allocate(layout.windowed, sizes.window_blocks) if layout.windowed else None
-        return CpuCache(full, windowed)
+        state = _core.State(layout.state.layers, layout.state.floats, sizes.state_slots) if layout.state else None
+        return CpuCache(full, windowed, state)
 
     def begin(self, batch: Batch, cache: CpuCache) -> _core.Pass:
         spans = [_core_span(span) for span in batch.spans]
-        return _core.Pass(self._workspace, cache.full, spans, cache.windowed)
+        ops = _core.Pass(self._workspace, cache.full, spans, cache.windowed)
+        if cache.state:
+            ops.use_state(cache.state, [(span.state.read, span.state.writes) for span in batch.spans if span.state])
+        return ops
 
     def begin_encoder(self, inputs: torch.Tensor, terms: Terms, shape: CacheShape) -> tuple[_core.Pass, _core.Rows]:
         blocks = blocks_for(len(inputs))

@@ -14,6 +14,7 @@ from lorakit.backends import devices
 from lorakit.backends.devices import LOWER_THE_SIZES, DeviceProfile
 from lorakit.backends.narrow import NarrowWeights, Weights
 from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, PackedAdapter, Update
+from lorakit.backends.recurrence import Recurrence
 from lorakit.backends.sampling import on_device, on_host
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
 from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
@@ -65,6 +66,9 @@ class TorchBackend(ABC):
         if name == "silu":
             return functional.silu
         return partial(functional.gelu, approximate="tanh")
+
+    def pack_recurrence(self, recurrence: Recurrence) -> Recurrence:
+        return recurrence.to(self.device)
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> Any:
         cure = "Unload others, or lower adapter_memory or kv_cache_tokens."

@@ -15,6 +15,7 @@ from lorakit.backends.indexing import first_seen, slots_of, span_rows
 from lorakit.backends.protocol import AttentionStyle, LoraPair
 from lorakit.backends.torch.attention import masked_attention, visible_tokens
 from lorakit.backends.torch.cache import TorchCache
+from lorakit.backends.torch.chunked_scan import ChunkScanner
 from lorakit.backends.torch.matrices import AnyMatrix
 from lorakit.backends.torch.operations import TorchPass, TorchRows, adapted_linear
 from lorakit.backends.torch.updates import apply_gain_and_shift, updates_at
@@ -73,6 +74,9 @@ class BatchedPass(TorchPass):
         for own, update, _ in updates:
             apply_gain_and_shift(outputs, own, update)
         return rows.with_values(outputs)
+
+    def make_scanner(self) -> ChunkScanner:
+        return ChunkScanner(self._spans, self._device)
 
     def attend(
         self,

@@ -12,9 +12,11 @@ from torch.nn import functional
 
 from lorakit.backends.indexing import rotary_positions, row_long_rope, row_positions, row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
+from lorakit.backends.recurrence import Recurrence
 from lorakit.backends.torch.attention import cross_attention, rope_turns, rotate
 from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix, TorchMatrix
+from lorakit.backends.torch.recurrence import RecurrentOperation, Scanner
 from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch, Terms
@@ -102,6 +104,13 @@ class TorchPass(ABC):
         Each tensor is [rows, heads, head size].
         """
 
+    @abstractmethod
+    def make_scanner(self) -> Scanner: ...
+
+    @cached_property
+    def _scanner(self) -> Scanner:
+        return self.make_scanner()
+
     @cached_property
     def positions(self) -> torch.Tensor:
         return send(row_positions(self._spans), self._device)
@@ -158,6 +167,11 @@ class TorchPass(ABC):
 
     def cross_attention(self, rows: TorchRows, layer: int, scale: float) -> TorchRows:
         return rows.with_values(cross_attention(rows.values, self._spans, layer, scale))
+
+    def recur(self, rows: TorchRows, layer: int, recurrence: Recurrence) -> TorchRows:
+        assert self._cache.state is not None
+        operation = RecurrentOperation(self._scanner, self._cache.state[layer], rows.terms)
+        return rows.with_values(operation.run(rows.values, recurrence))
 
     def gated_activation(self, rows: TorchRows, activation: TorchActivation) -> TorchRows:
         gate, up = rows.values.chunk(2, dim=1)

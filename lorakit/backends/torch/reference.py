@@ -15,6 +15,7 @@ from lorakit.backends.torch.batched import BatchedPass
 from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.matrices import AnyMatrix
 from lorakit.backends.torch.operations import TorchPass, TorchRows, adapted_linear
+from lorakit.backends.torch.recurrence import TokenScanner
 from lorakit.backends.torch.updates import ReferenceAdapter
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch
@@ -30,6 +31,9 @@ class ReferencePass(TorchPass):
 
     def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows:
         return rows.with_values(adapted_linear(rows.values, matrix, rows.terms, site))
+
+    def make_scanner(self) -> TokenScanner:
+        return TokenScanner(self._spans)
 
     def attend(
         self,

@@ -6,6 +6,7 @@ from lorakit.models.families.base import Family, stated_layer_types
 from lorakit.models.families.gemma2 import Gemma2
 from lorakit.models.families.gemma3 import Gemma3
 from lorakit.models.families.granite import Granite
+from lorakit.models.families.lfm2 import Lfm2
 from lorakit.models.families.llama import Llama
 from lorakit.models.families.mistral import Mistral
 from lorakit.models.families.mllama import Mllama
@@ -20,6 +21,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "granite": Granite,
+    "lfm2": Lfm2,
     "llama": Llama,
     "mistral": Mistral,
     "mllama_text_model": Mllama,

@@ -8,7 +8,7 @@ from lorakit.models import rope
 from lorakit.models.decoder import DecoderParts
 from lorakit.models.layers.attention import AttentionShape, SelfAttention
 from lorakit.models.layers.block import Block
-from lorakit.models.layers.mlp import GatedMlp, MlpShape
+from lorakit.models.layers.mlp import FUSED, SEPARATE, GatedMlp, MlpShape
 from lorakit.models.packing import Packed, Packer
 from lorakit.models.rope import FULL_ATTENTION
 
@@ -36,6 +36,9 @@ def stated_layer_types(config: Any) -> list[str]:
 class Family(ABC):
     """Builds a model from its config. A family defines `block`, and overrides what else differs."""
 
+    final_norm = "model.norm"
+    recurrent_layer_type: str | None = None  # what the config's layer_types calls its recurrent layers
+
     def __init__(self, config: Any) -> None:
         self.config = config
         self._styles: dict[tuple[str, bool], AttentionStyle] = {}
@@ -52,7 +55,7 @@ class Family(ABC):
         )
         indices = range(config.num_hidden_layers)
         blocks = tuple(self.block(packer, f"model.layers.{index}", index) for index in indices)
-        return DecoderParts(embedding, blocks, self.norm(packer, "model.norm"), head)
+        return DecoderParts(embedding, blocks, self.norm(packer, self.final_norm), head)
 
     def self_attention(
         self,
@@ -79,13 +82,17 @@ class Family(ABC):
     def gated_mlp(self, packer: Packer, layer: str, *, bias: bool = False, fused: bool = False) -> GatedMlp:
         """The MLP and the norm before it, under the names that Llama's checkpoints use."""
         norm = self.norm(packer, f"{layer}.post_attention_layernorm")
-        return GatedMlp(packer, f"{layer}.mlp", self.mlp_shape(), norm=norm, bias=bias, fused=fused)
+        return GatedMlp(
+            packer, f"{layer}.mlp", self.mlp_shape(), norm=norm, bias=bias, names=FUSED if fused else SEPARATE
+        )
 
     def obstacle(self) -> str | None:
         """Why this config cannot be built, if it cannot."""
         if self.activation_name() not in _ACTIVATIONS:
             return f"lorakit's decoder does not have the activation {self.activation_name()!r}"
         for layer_type in sorted(set(self.layer_types())):
+            if layer_type == self.recurrent_layer_type:
+                continue
             if layer_type not in (FULL_ATTENTION, SLIDING_ATTENTION):
                 return f"lorakit's decoder has no {layer_type} layers"
             kind = rope.parameters_of(self.config, layer_type).get("rope_type")
@@ -95,6 +102,9 @@ class Family(ABC):
 
     def layer_types(self) -> list[str]:
         return stated_layer_types(self.config)
+
+    def is_recurrent(self, index: int) -> bool:
+        return self.layer_types()[index] == self.recurrent_layer_type
 
     def activation_name(self) -> str:
         return str(self.config.hidden_act)

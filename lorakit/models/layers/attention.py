@@ -42,6 +42,7 @@ class SelfAttention:
         qkv_bias: bool = False,
         output_bias: bool = False,
         fused: bool = False,
+        output_name: str = "o_proj",
     ) -> None:
         projections = {
             f"{module}.q_proj": shape.query_size,
@@ -56,7 +57,7 @@ class SelfAttention:
         self._norm = norm
         self._qkv = packer.linear(projections, shape.hidden_size, qkv_bias)
         self._head_norms = head_norms
-        output = {f"{module}.o_proj": shape.hidden_size}
+        output = {f"{module}.{output_name}": shape.hidden_size}
         self._output = packer.linear(output, shape.query_size, output_bias)
         self._output_norm = output_norm
 

@@ -14,9 +14,17 @@ class MlpShape:
     activation: ActivationName
 
 
-class GatedMlp:
-    """If it is `fused`, the checkpoint has one gate_up_proj for gate_proj and up_proj."""
+@dataclass(frozen=True)
+class MlpNames:
+    gate_and_up: tuple[str, ...]  # two modules, or one that has both
+    down: str
 
+
+SEPARATE = MlpNames(("gate_proj", "up_proj"), "down_proj")
+FUSED = MlpNames(("gate_up_proj",), "down_proj")
+
+
+class GatedMlp:
     def __init__(
         self,
         packer: Packer,
@@ -26,16 +34,14 @@ class GatedMlp:
         norm: Packed,
         output_norm: Packed | None = None,
         bias: bool = False,
-        fused: bool = False,
+        names: MlpNames = SEPARATE,
     ) -> None:
         inner = shape.intermediate_size
-        projections = {f"{module}.gate_proj": inner, f"{module}.up_proj": inner}
-        if fused:
-            projections = {f"{module}.gate_up_proj": 2 * inner}
+        projections = {f"{module}.{name}": 2 * inner // len(names.gate_and_up) for name in names.gate_and_up}
         self._norm = norm
         self._gate_up = packer.linear(projections, shape.hidden_size, bias)
         self._activation = packer.activation(shape.activation)
-        self._down = packer.linear({f"{module}.down_proj": shape.hidden_size}, inner, bias)
+        self._down = packer.linear({f"{module}.{names.down}": shape.hidden_size}, inner, bias)
         self._output_norm = output_norm
 
     def forward(self, stream: ResidualStream) -> None:

@@ -132,6 +132,17 @@ struct AttentionKernels {
   void (*attend)(const HeadCache& cache, const SharedPrefixGroup& prefix_group, float* scratch);
 };
 
+// recurrent/arguments.h has these.
+struct ConvolutionTask;
+struct ScanTask;
+
+struct RecurrentKernels {
+  // `scratch` holds taps * channels floats.
+  void (*convolve)(const ConvolutionTask& task, float* scratch);
+  // `scratch` holds key_size * kWidestStrip floats.
+  void (*scan)(const ScanTask& task, float* scratch);
+};
+
 struct Kernels {
   // For each row, `scratch` holds kWidestTile floats.
   void (*multiply)(const Product& product, float* scratch);
@@ -146,6 +157,7 @@ struct Kernels {
   // Without `up`, it gives the activation of `gate` alone.
   void (*activate)(Activation activation, const float* gate, const float* up, float* output, Index width);
   AttentionKernels attention;
+  RecurrentKernels recurrent;
 };
 
 constexpr Index kWidestTile = 4 * kPanelWidth;

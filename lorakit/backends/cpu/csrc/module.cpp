@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "pass.h"
+#include "recurrent/bindings.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -208,6 +209,7 @@ NB_MODULE(_core, module) {
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<int, int, int, int, CacheFormat>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
       .def("discard", &Cache::discard);
+  bind_recurrent(module);
   nb::class_<Workspace>(module, "Workspace").def(nb::init<const std::string&, int>(), "level"_a, "threads"_a);
   nb::class_<Rows>(module, "Rows");
   nb::class_<Pass>(module, "Pass")
@@ -223,6 +225,8 @@ NB_MODULE(_core, module) {
       .def("normalize", &Pass::normalize, "rows"_a, "norm"_a, "site"_a, "first_head"_a, "heads"_a)
       .def("rescale", &Pass::rescale, "rows"_a, "scale"_a, "cap"_a)
       .def("attention", &Pass::attention, "rows"_a, "layer"_a, "style"_a)
+      .def("use_state", &use_state, "state"_a, "slots"_a)
+      .def("recur", &Pass::recur, "rows"_a, "layer"_a, "recurrence"_a)
       .def("gated_activation", &Pass::gated_activation, "rows"_a, "activation"_a)
       .def("bidirectional_attention", &Pass::bidirectional_attention, "rows"_a, "scale"_a)
       .def("activate", &Pass::activate, "rows"_a, "activation"_a)

@@ -51,17 +51,17 @@ void check_span(const Span& span) {
   }
 }
 
-std::vector<const float*> norm_weights(const Rows& rows, const Norm& norm, Index site) {
-  std::vector<const float*> weights(rows.count, norm.weight.data());
+}  // namespace
+
+std::vector<const float*> norm_weights(const Rows& rows, const std::vector<float>& weight, Index site) {
+  std::vector<const float*> weights(rows.count, weight.data());
   for (const GroupUpdate& use : updates_at(rows, site)) {
     if (use.update->norm.empty() && !use.update->shift.empty()) continue;  // it has saved only the bias
-    require(use.update->norm.size() == norm.weight.size(), "an adapter does not match the norm at its site");
+    require(use.update->norm.size() == weight.size(), "an adapter does not match the norm at its site");
     std::fill_n(weights.begin() + use.first_row, use.rows, use.update->norm.data());
   }
   return weights;
 }
-
-}  // namespace
 
 std::vector<GroupUpdate> updates_at(const Rows& rows, Index site) {
   std::vector<GroupUpdate> uses;
@@ -140,17 +140,18 @@ Rows Pass::add_norm(const Rows& hidden, const std::optional<Rows>& update, float
     require(update->count == hidden.count && update->width == hidden.width, "the update does not match the rows");
   }
   const Rows output = allocate(hidden.groups, hidden.count, hidden.width);
-  queue_rows(hidden.count, [&kernels = workspace_->kernels, norm, scale, weights = norm_weights(hidden, *norm, site),
-                            sums = hidden.data(), target = output.data(), added = update ? update->data() : nullptr,
-                            width = hidden.width, stride = hidden.stride](Index row) {
-    const Index start = row * stride;
-    if (added) kernels.add(sums + start, added + start, scale, width);
-    if (norm->bias.empty()) {
-      kernels.normalize(sums + start, weights[row], norm->epsilon, target + start, width);
-    } else {
-      kernels.layer_norm(sums + start, weights[row], norm->bias.data(), norm->epsilon, target + start, width);
-    }
-  });
+  queue_rows(
+      hidden.count, [&kernels = workspace_->kernels, norm, scale, weights = norm_weights(hidden, norm->weight, site),
+                     sums = hidden.data(), target = output.data(), added = update ? update->data() : nullptr,
+                     width = hidden.width, stride = hidden.stride](Index row) {
+        const Index start = row * stride;
+        if (added) kernels.add(sums + start, added + start, scale, width);
+        if (norm->bias.empty()) {
+          kernels.normalize(sums + start, weights[row], norm->epsilon, target + start, width);
+        } else {
+          kernels.layer_norm(sums + start, weights[row], norm->bias.data(), norm->epsilon, target + start, width);
+        }
+      });
   queue_gains(uses, output);
   return output;
 }
@@ -160,7 +161,7 @@ void Pass::normalize(const Rows& rows, std::shared_ptr<const Norm> norm, Index s
   const Index size = std::ssize(norm->weight);
   require(size > 0 && first_head >= 0 && heads >= 0 && heads <= rows.width / size - first_head,
           "the heads run past the rows");
-  queue_rows(rows.count, [=, &kernels = workspace_->kernels, weights = norm_weights(rows, *norm, site),
+  queue_rows(rows.count, [=, &kernels = workspace_->kernels, weights = norm_weights(rows, norm->weight, site),
                           data = rows.data(), stride = rows.stride](Index row) {
     for (Index head = first_head; head < first_head + heads; ++head) {
       float* values = data + row * stride + head * size;

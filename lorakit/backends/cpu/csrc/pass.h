@@ -6,6 +6,8 @@
 
 #include "adapter.h"
 #include "cache.h"
+#include "recurrent/recurrence.h"
+#include "recurrent/state.h"
 #include "team.h"
 #include "workspace.h"
 
@@ -65,6 +67,8 @@ struct GroupUpdate {
 };
 
 std::vector<GroupUpdate> updates_at(const Rows& rows, Index site);
+// For each row, the weight of a norm: its adapter's at `site`, or else `weight`.
+std::vector<const float*> norm_weights(const Rows& rows, const std::vector<float>& weight, Index site);
 
 // The tasks of one attention: each is a run of `queries`.
 struct AttentionPlan {
@@ -115,6 +119,10 @@ class Pass {
   void store(const Rows& input, Index layer);
   // Takes queries, for their span's image. The rows of a span without one are left undefined.
   Rows cross_attention(const Rows& input, Index layer, float scale);
+  // Gives the pass what `recur` needs: the state, and each span's slots of it.
+  void use_state(std::shared_ptr<State> state, std::vector<StateSlots> slots);
+  // A recurrent layer, between its projections.
+  Rows recur(const Rows& input, Index layer, std::shared_ptr<const Recurrence> recurrence);
   Rows gated_activation(const Rows& input, Activation activation);
   void activate(const Rows& rows, Activation activation);
   Rows select(const Rows& input, std::vector<std::int32_t> rows);
@@ -145,11 +153,17 @@ class Pass {
   const Cache& require_cache(const Rows& input, Index layer, Index window) const;
   void queue_store(const Rows& input, Index layer, Index window, Rotation rotation);
   void queue_attention(AttentionPlan plan);
+  Rows queue_convolution(const Rows& input, Index layer, const Recurrence& recurrence);
+  void queue_unit_lengths(const Rows& convolved, const Recurrence& recurrence);
+  Rows queue_scan(const Rows& input, const Rows& convolved, Index layer, const Recurrence& recurrence);
+  void queue_gated_norm(const Rows& output, const Rows& input, const Recurrence& recurrence);
 
   std::shared_ptr<Workspace> workspace_;
   std::shared_ptr<Cache> cache_;
   std::shared_ptr<Cache> window_cache_;
+  std::shared_ptr<State> state_;
   std::vector<Span> spans_;
+  std::vector<RecurrentSpan> recurrent_spans_;  // the longest first, so that the threads end together
   std::vector<Token> tokens_;
   std::vector<Reader> readers_;
   std::shared_ptr<const std::vector<Group>> groups_;
