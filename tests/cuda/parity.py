@@ -5,10 +5,12 @@ With `quantize="nf4"`, PEFT gets the same weights, widened.
 """
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import tiny
 import torch
+from peft import PeftModel
 
 from lorakit import Engine, Request
 from lorakit.base.errors import ModelError
@@ -38,8 +40,9 @@ pytestmark = pytest.mark.timeout(1800)
 def full(tmp_path_factory):
     assert DEVICE == "cpu" or torch.cuda.is_available(), "torch finds no NVIDIA GPU"
     folder = tmp_path_factory.mktemp("parity")
-    model = tiny.make_model(folder / "model", dtype=torch.bfloat16, **SHAPE)
-    return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in KINDS.items()}
+    with torch.device(DEVICE):
+        model = tiny.make_model(folder / "model", dtype=torch.bfloat16, **SHAPE)
+        return model, {name: tiny.make_adapter(model, folder / name, **config) for name, config in KINDS.items()}
 
 
 @pytest.fixture(scope="module", params=[None, "nf4"])
@@ -48,11 +51,21 @@ def quantize(request):
 
 
 @pytest.fixture(scope="module")
-def sources(full, quantize):
-    """What the oracle loads."""
+def oracles(full, quantize):
+    """PEFT with all the adapters, in float32 and in bfloat16."""
     model, adapters = full
-    if quantize is None:
-        return full
+    if quantize:
+        model = widened_copy(model)
+    loaded = []
+    for dtype in (torch.float32, torch.bfloat16):
+        tuned = PeftModel.from_pretrained(tiny.oracle(model, dtype=dtype).to(DEVICE), adapters["plain"])
+        for name, folder in adapters.items():
+            tuned.load_adapter(folder, name)
+        loaded.append(tuned.eval())
+    return loaded
+
+
+def widened_copy(model):
     checkpoint = Checkpoint(Repository(model, ModelError, None))
 
     def rounded(key, weight):
@@ -64,7 +77,7 @@ def sources(full, quantize):
     widened = shutil.copytree(model, model.with_name("widened"))
     for path in widened.glob("*.safetensors"):
         tiny.edit_tensors(path, lambda tensors: {key: rounded(key, each) for key, each in tensors.items()})
-    return widened, adapters
+    return widened
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
@@ -75,49 +88,49 @@ def engine(full, quantize, request):
         yield opened
 
 
-def oracle_scores(model, adapter, dtype, completions):
-    oracle, scores = tiny.oracle(model, adapter, dtype).to(DEVICE), []
+def oracle_scores(oracle, name, completions):
+    oracle.set_adapter(name or "default")
+    scores = []
     for completion in completions:
         ids, count = torch.tensor([completion.prompt_token_ids + completion.token_ids]), len(completion.token_ids)
-        with torch.no_grad():
-            logits = oracle(input_ids=ids[:, :-1].to(DEVICE), logits_to_keep=count).logits[0].float().cpu()
-        scores.append(logits.log_softmax(1).gather(1, ids[0, -count:, None])[:, 0])
+        with torch.no_grad(), nullcontext() if name else oracle.disable_adapter():
+            logits = oracle(input_ids=ids[:, :-1].to(DEVICE), logits_to_keep=count).logits[0].float()
+        scores.append(logits.log_softmax(1).cpu().gather(1, ids[0, -count:, None])[:, 0])
     return torch.cat(scores)
 
 
-def assert_as_close_as_peft(sources, completions):
-    model, adapters = sources
+def assert_as_close_as_peft(oracles, completions):
     for name in {completion.adapter for completion in completions}:
         own = [completion for completion in completions if completion.adapter == name]
         got = torch.tensor([score for completion in own for score in completion.logprobs])
-        exact, narrow = (
-            oracle_scores(model, adapters.get(name), each, own) for each in (torch.float32, torch.bfloat16)
-        )
-        allowed = 2 * (narrow - exact).abs().mean()
-        assert (got - exact).abs().mean() <= allowed
-        assert name is None or (got - oracle_scores(model, None, torch.float32, own)).abs().mean() > 3 * allowed
+        exact, narrow = (oracle_scores(oracle, name, own) for oracle in oracles)
+        error, error_of_peft = (got - exact).abs().mean(), (narrow - exact).abs().mean()
+        print(f"{name}: off by {error:.4f}, and PEFT's bfloat16 by {error_of_peft:.4f}")
+        allowed = 2 * error_of_peft
+        assert error <= allowed
+        assert name is None or (got - oracle_scores(oracles[0], None, own)).abs().mean() > 3 * allowed
 
 
 SETTINGS = {"max_tokens": 32, "ignore_eos": True, "logprobs": True}
 
 
 @pytest.mark.parametrize("count", [1, 7, 40, 300])
-def test_mixed_batches_of_each_size(engine, sources, count):
+def test_mixed_batches_of_each_size(engine, oracles, count):
     names = [*KINDS, None]
     requests = [Request(tiny.tokens(5 + 37 * index % 200, index), adapter=names[index % 4]) for index in range(count)]
-    assert_as_close_as_peft(sources, engine.generate(requests, **SETTINGS))
+    assert_as_close_as_peft(oracles, engine.generate(requests, **SETTINGS))
 
 
-def test_many_questions_on_a_long_document(engine, sources):
+def test_many_questions_on_a_long_document(engine, oracles):
     document = tiny.tokens(4100, 1)
     prompts = [document + tiny.tokens(9, index) for index in range(32)]
     completions = engine.generate(prompts, adapter="plain", temperature=1.0, top_p=0.9, seed=0, **SETTINGS)
     assert all(completion.cached_tokens >= 4096 for completion in completions[1:])
-    assert_as_close_as_peft(sources, completions)
+    assert_as_close_as_peft(oracles, completions)
 
 
-def test_verified_drafts(engine, sources):
+def test_verified_drafts(engine, oracles):
     steered = {"logit_bias": {5: 40, 6: 40}, "frequency_penalty": 0.5}
     completions = engine.generate([[5, 6] * 9, [5, 5, 6] * 7], adapter="wide", **steered, **SETTINGS)
     assert any(completion.drafted for completion in completions)
-    assert_as_close_as_peft(sources, completions)
+    assert_as_close_as_peft(oracles, completions)
