@@ -38,6 +38,7 @@ nanobind_add_module(_core NOMINSIZE
   ${source}/adapter.cpp ${source}/levels.cpp ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp
   ${source}/pass_attention.cpp ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/team.cpp
   ${source}/weights.cpp ${source}/workspace.cpp ${source}/rounded/integer_weights.cpp ${source}/rounded/run_codes.cpp
+  ${source}/experts/experts.cpp ${source}/experts/mixture.cpp ${source}/experts/pass_experts.cpp
   ${source}/narrow/balancing.cpp ${source}/narrow/codes.cpp ${source}/narrow/exact_packing.cpp
   ${source}/narrow/integer_packing.cpp ${source}/recurrent/pass_recurrent.cpp ${source}/recurrent/recurrence.cpp)
 target_compile_options(_core PRIVATE -Wall -Wextra -fopenmp-simd)

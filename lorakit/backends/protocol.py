@@ -25,6 +25,7 @@ Activation: TypeAlias = Any
 ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
 EncoderActivationName: TypeAlias = Literal["gelu_tanh", "quick_gelu"]
 ImageMemory: TypeAlias = Any
+Experts: TypeAlias = Any
 PackedRecurrence: TypeAlias = Any
 Rows: TypeAlias = Any  # an activation, [rows, width]
 Logits: TypeAlias = Any  # [logit rows, vocabulary], wherever the backend samples. A list of rows can index it
@@ -88,6 +89,22 @@ class AttentionStyle:
         """For each pair, which of a span's three `rotary` positions turns it."""
         runs = self.sections or (len(self.frequencies),)
         return [index % 3 for index, length in enumerate(runs) for _ in range(length)]
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertsStyle:
+    """How a mixture chooses a row's experts, weights them, and activates them."""
+
+    active: int  # how many experts a row takes: those with the best scores, and of equals the first
+    activation: ActivationName
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # from the router's logits to scores
+    normalizes: bool = True  # whether the chosen scores are divided by their sum
+    choice_bias: torch.Tensor | None = None  # [experts], added to the scores only in order to choose
+    scales: torch.Tensor | None = None  # [experts], on each one's weight
+    is_interleaved: bool = False  # an expert's gates and ups alternate, instead of being two halves
+    # (limit, alpha), in the place of `activation`: with gate at most limit, and up within it on both sides,
+    # gate * sigmoid(alpha * gate) * (up + 1).
+    clamp: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -184,6 +201,21 @@ class Pass(Protocol):
 
     def gated_activation(self, rows: Rows, activation: Activation) -> Rows:
         """The activation of the first half of each row, times the second half."""
+
+    def experts(
+        self,
+        rows: Rows,
+        logits: Rows,
+        experts: Experts,
+        first_site: int,
+        shared: Rows | None,
+        shared_gate: Rows | None,
+    ) -> Rows:
+        """The weighted sum of the experts that each row's `logits` choose.
+
+        Expert e has the sites first_site + 2 * e, for its gate and up, and the next, for its down.
+        `shared` is added to the sum, times the sigmoid of the one column of `shared_gate` if that is given.
+        """
 
     def select(self, rows: Rows, indices: Sequence[int]) -> Rows: ...
 
@@ -294,6 +326,9 @@ class Backend(Protocol):
     def pack_activation(self, name: ActivationName) -> Activation: ...
 
     def pack_recurrence(self, recurrence: Recurrence) -> PackedRecurrence: ...
+
+    def pack_experts(self, matrices: Sequence[tuple[Matrix, Matrix]], style: ExpertsStyle) -> Experts:
+        """From each expert's packed gate and up, and its packed down. Those stay usable, as for `unpack_matrix`."""
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
 

@@ -107,6 +107,11 @@ class Checkpoint:
 
     def read(self, key: str, *shape: int) -> torch.Tensor:
         """A tensor that is not quantised."""
+        self.check(key, *shape)
+        return self.read_any(key)
+
+    def check(self, key: str, *shape: int) -> None:
+        """That the tensor is there, with this shape, and is not quantised."""
         if key not in self:
             module, _, leaf = key.rpartition(".")
             if leaf == "weight" and self.has_matrix(module):
@@ -119,7 +124,6 @@ class Checkpoint:
             raise self.error(
                 f"has {key} of shape {stored.shape}, but its config.json says {list(shape)}.",
             )
-        return self.read_any(key)
 
     def read_any(self, key: str) -> torch.Tensor:
         """Whatever its type and shape."""
@@ -185,6 +189,11 @@ class StoredModule:
         if self.is_transposed:
             return self.checkpoint.read(self._key("weight"), self.inputs, self.outputs).T
         return self.checkpoint.read(self._key("weight"), self.outputs, self.inputs)
+
+    def reread(self, first: int, count: int) -> torch.Tensor | None:
+        """Some rows of a whole matrix, unless its file is gone or holds another model by now."""
+        key = self._key("weight")
+        return self.checkpoint.read_rows(key, first, count) if self.checkpoint.is_unchanged(key) else None
 
     def shape_of(self, leaf: str) -> list[int]:
         return self.checkpoint.shape_of(self._key(leaf))

@@ -67,7 +67,7 @@ class Packer:
         self, input_tokens: int, output_tokens: int, hidden_size: int, tied: bool
     ) -> tuple[Packed, Packed]:
         table = self.checkpoint.read(f"{EMBEDDING}.weight", input_tokens, hidden_size)
-        head_module = self._stored_module(HEAD, output_tokens, hidden_size)
+        head_module = self.stored_module(HEAD, output_tokens, hidden_size)
         stored_head: Weights = table
         if self.checkpoint.has_matrix(HEAD) or not tied:
             stored_head = self._read_matrix(head_module)
@@ -83,7 +83,7 @@ class Packer:
         matrix = embedding.weights if shares_table else self._pack_stack([stored_head])
         head = Packed(matrix, next(self._sites))
 
-        read_table = self._row_reader(embedding, EMBEDDING)
+        read_table = self._row_reader(embedding, self.stored_module(EMBEDDING, input_tokens, hidden_size))
         self.targets[EMBEDDING] = Target(
             "embedding",
             embedding.site,
@@ -100,18 +100,29 @@ class Packer:
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Packed:
         """Modules that read the same input, each with its number of outputs, as one product."""
-        modules = [self._stored_module(name, size, inputs) for name, size in outputs.items()]
-        parts = [self._read_matrix(module) for module in modules]
+        modules = {name: self.stored_module(name, size, inputs) for name, size in outputs.items()}
         biases = {}
         if has_bias:
             biases = {name: self.checkpoint.read(f"{name}.bias", size) for name, size in outputs.items()}
-        bias = torch.cat(list(biases.values())) if has_bias else None
-        packed = Packed(self._pack_stack(parts, bias), next(self._sites))
+        return self.stack(modules, biases)
+
+    def stack(
+        self,
+        modules: Mapping[str, StoredModule],
+        biases: Mapping[str, torch.Tensor],
+        exactly: bool = False,
+    ) -> Packed:
+        """As `linear`, for modules that are stored under other names than those that adapters know them by.
+
+        Either all have a bias or none has. With `exactly`, whole weights are not rounded.
+        """
+        parts = [self._read_matrix(module) for module in modules.values()]
+        bias = torch.cat(list(biases.values())) if biases else None
+        packed = Packed(self._pack_stack(parts, bias, exactly), next(self._sites))
 
         first_row = 0
-        for module, part in zip(modules, parts, strict=True):
-            target = self._linear_target(packed, module, part, biases.get(module.name), first_row)
-            self.targets[module.name] = target
+        for (name, module), part in zip(modules.items(), parts, strict=True):
+            self.targets[name] = self._linear_target(packed, module, part, biases.get(name), first_row)
             first_row += module.outputs
         return packed
 
@@ -142,7 +153,7 @@ class Packer:
         self.targets[module] = Target(kind, site, len(weight), 0, unpack, bias)
         return site
 
-    def _stored_module(self, name: str, outputs: int, inputs: int) -> StoredModule:
+    def stored_module(self, name: str, outputs: int, inputs: int) -> StoredModule:
         return StoredModule(self.checkpoint, name, outputs, inputs, self.backend.dtype)
 
     def _read_matrix(self, module: StoredModule) -> Weights:
@@ -162,7 +173,7 @@ class Packer:
         if isinstance(part, NarrowWeights):
             read_rows = self._narrow_row_reader(packed, module)
         else:
-            read_rows = self._row_reader(packed, module.name, first_row)
+            read_rows = self._row_reader(packed, module, first_row)
             fingerprint = Fingerprint.of(part if module.name == HEAD else part[:1])
         return Target(
             "linear",
@@ -186,29 +197,26 @@ class Packer:
     def _row_reader(
         self,
         packed: Packed,
-        module: str,
+        module: StoredModule,
         first_row: int = 0,
     ) -> Callable[[int, int], torch.Tensor]:
         """Adapters were trained on the unrounded weights, so they are computed against those."""
         unpack = partial(self.backend.unpack_matrix, packed.weights)
         if self._bits is None:
             return unpack
-        checkpoint = self.checkpoint
         dtype = self.backend.dtype
-        key = f"{module}.weight"
 
         def read_rows(first: int, count: int) -> torch.Tensor:
+            rows = module.reread(first - first_row, count)
             # Once the file is gone or holds another model, the rounded weights are the only true ones.
-            if not checkpoint.is_unchanged(key):
-                return unpack(first, count)
-            return checkpoint.read_rows(key, first - first_row, count).to(dtype).float()
+            return unpack(first, count) if rows is None else rows.to(dtype).float()
 
         return read_rows
 
-    def _pack_stack(self, parts: list[Weights], bias: torch.Tensor | None = None) -> Matrix:
+    def _pack_stack(self, parts: list[Weights], bias: torch.Tensor | None = None, exactly: bool = False) -> Matrix:
         whole = [part for part in parts if isinstance(part, torch.Tensor)]
         if len(whole) == len(parts):
-            return self._pack_matrix(whole, bias)
+            return self._pack_exactly(whole, bias) if exactly else self._pack_matrix(whole, bias)
         matrix = self.backend.pack_narrow(parts, bias)
         self.weight_bytes += matrix.nbytes
         return matrix

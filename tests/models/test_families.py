@@ -34,8 +34,8 @@ FAMILIES = {
 }
 FOREIGN = {
     "gpt2": ({}, ["c_attn", "c_proj", "c_fc"], "wte", ["ln_1", "ln_f"]),
-    "mixtral": (
-        {**WINDOW, "num_local_experts": 3, "intermediate_size": 104},
+    "olmoe": (
+        {"num_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 104},
         ["q_proj", "v_proj", "o_proj"],
         "embed_tokens",
         ["norm"],

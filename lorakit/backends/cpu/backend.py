@@ -18,6 +18,7 @@ from lorakit.backends.protocol import (
     CacheShape,
     CacheSizes,
     EncoderActivationName,
+    ExpertsStyle,
     Floats,
     Network,
     Update,
@@ -127,6 +128,19 @@ class CpuBackend:
 
     def pack_recurrence(self, recurrence: Recurrence) -> _core.Recurrence:
         return recurrences.pack(recurrence)
+
+    def pack_experts(self, matrices: Sequence[tuple[_core.Matrix, _core.Matrix]], style: ExpertsStyle) -> _core.Experts:
+        core_style = _core.ExpertsStyle(
+            style.active,
+            self.pack_activation(style.activation),
+            style.scoring == "sigmoid",
+            style.normalizes,
+            _floats(style.choice_bias),
+            _floats(style.scales),
+            style.is_interleaved,
+            style.clamp,
+        )
+        return _core.Experts(matrices, core_style)
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _core.Adapter:
         return _core.Adapter([self._core_update(site, update) for site, update in updates.items()])

@@ -13,10 +13,11 @@ from torch.nn import functional
 from lorakit.backends import devices
 from lorakit.backends.devices import LOWER_THE_SIZES, DeviceProfile
 from lorakit.backends.narrow import NarrowWeights, Weights
-from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, PackedAdapter, Update
+from lorakit.backends.protocol import ActivationName, AttentionStyle, CacheShape, ExpertsStyle, PackedAdapter, Update
 from lorakit.backends.recurrence import Recurrence
 from lorakit.backends.sampling import on_device, on_host
 from lorakit.backends.sampling.plan import Sampled, SamplingPlan
+from lorakit.backends.torch.experts import TorchExperts, place_style
 from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import TorchActivation, TorchNorm, adapted_linear
 from lorakit.base.batch import Terms
@@ -69,6 +70,9 @@ class TorchBackend(ABC):
 
     def pack_recurrence(self, recurrence: Recurrence) -> Recurrence:
         return recurrence.to(self.device)
+
+    def pack_experts(self, matrices: Sequence[tuple[AnyMatrix, AnyMatrix]], style: ExpertsStyle) -> Any:
+        return TorchExperts(matrices, place_style(style, self.device), self.pack_activation(style.activation))
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> Any:
         cure = "Unload others, or lower adapter_memory or kv_cache_tokens."

@@ -15,6 +15,7 @@ from lorakit.backends.protocol import AttentionStyle, Floats
 from lorakit.backends.recurrence import Recurrence
 from lorakit.backends.torch.attention import cross_attention, rope_turns, rotate
 from lorakit.backends.torch.cache import TorchCache
+from lorakit.backends.torch.experts import TorchExperts, add_shared, route
 from lorakit.backends.torch.matrices import AnyMatrix, TorchMatrix
 from lorakit.backends.torch.recurrence import RecurrentOperation, Scanner
 from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
@@ -176,6 +177,30 @@ class TorchPass(ABC):
     def gated_activation(self, rows: TorchRows, activation: TorchActivation) -> TorchRows:
         gate, up = rows.values.chunk(2, dim=1)
         return rows.with_values(activation(gate) * up)
+
+    def experts(
+        self,
+        rows: TorchRows,
+        logits: TorchRows,
+        experts: TorchExperts,
+        first_site: int,
+        shared: TorchRows | None,
+        shared_gate: TorchRows | None,
+    ) -> TorchRows:
+        chosen, weights = route(logits.values, experts.style)
+        choices = chosen.cpu().numpy()
+        mixed = torch.zeros_like(rows.values)
+        for expert in np.unique(choices).tolist():
+            gate_up, down = experts.matrices[expert]
+            site = first_site + 2 * expert
+            indices, places = np.nonzero(choices == expert)
+            inner = self.linear(self.select(rows, indices.tolist()), gate_up, site)
+            outputs = self.linear(inner.with_values(experts.activate(inner.values)), down, site + 1)
+            own_rows, own_places = send(np.stack([indices, places]), self._device)
+            mixed[own_rows] += weights[own_rows, own_places, None] * outputs.values
+        if shared is not None:
+            mixed = add_shared(mixed, shared.values, shared_gate.values if shared_gate else None)
+        return rows.with_values(mixed)
 
     def select(self, rows: TorchRows, indices: Sequence[int]) -> TorchRows:
         values = rows.values[send(indices, self._device, np.int64)]

@@ -6,14 +6,17 @@ from lorakit.models.families.base import Family, stated_layer_types
 from lorakit.models.families.gemma2 import Gemma2
 from lorakit.models.families.gemma3 import Gemma3
 from lorakit.models.families.granite import Granite
+from lorakit.models.families.granite_moe import GraniteMoe
 from lorakit.models.families.lfm2 import Lfm2
 from lorakit.models.families.llama import Llama
 from lorakit.models.families.mistral import Mistral
+from lorakit.models.families.mixtral import Mixtral
 from lorakit.models.families.mllama import Mllama
 from lorakit.models.families.phi3 import Phi3
 from lorakit.models.families.qwen2 import Qwen2
 from lorakit.models.families.qwen2_5_vl import Qwen25VL
 from lorakit.models.families.qwen3 import Qwen3
+from lorakit.models.families.qwen3_moe import Qwen3Moe
 from lorakit.models.families.smollm3 import SmolLM3
 
 # By the model_type in config.json, or in its text_config.
@@ -22,13 +25,16 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
     "granite": Granite,
     "lfm2": Lfm2,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "mllama_text_model": Mllama,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen2_5_vl_text": Qwen25VL,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLM3,
 }
 

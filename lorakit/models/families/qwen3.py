@@ -2,7 +2,7 @@
 
 from lorakit.models.families.base import Family
 from lorakit.models.layers.attention import SelfAttention
-from lorakit.models.layers.block import Block
+from lorakit.models.layers.block import Block, FeedForward
 from lorakit.models.packing import Packer
 
 
@@ -18,5 +18,7 @@ class Qwen3(Family):
             qkv_bias=self.config.attention_bias,
             output_bias=self.config.attention_bias,
         )
-        mlp = self.gated_mlp(packer, layer)
-        return Block(attention, mlp)
+        return Block(attention, self.feed_forward(packer, layer, index))
+
+    def feed_forward(self, packer: Packer, layer: str, index: int) -> FeedForward:
+        return self.gated_mlp(packer, layer)

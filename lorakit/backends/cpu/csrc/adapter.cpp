@@ -46,7 +46,38 @@ Index bytes_of(const Update& update) {
   return bytes;
 }
 
+UpdateShape shape_of(Index site, const Update& update) {
+  UpdateShape shape{.site = site, .outputs = std::ssize(update.gain)};
+  const auto take = [&](const Matrix& projection, Index outputs) {
+    shape.inputs = shape.fits(projection.inputs(), shape.outputs) ? projection.inputs() : -1;
+    shape.outputs = std::max(shape.outputs, outputs);
+    shape.widest = std::max(shape.widest, projection.outputs());
+  };
+  if (update.replacement) take(update.replacement->rows, update.replacement->indices.back() + Index{1});
+  if (const auto& lora = update.lora) {
+    take(lora->down, lora->ups.back().first_output + lora->ups.back().matrix.outputs());
+    if (lora->down.outputs() != lora->rank()) shape.inputs = -1;
+  }
+  return shape;
+}
+
 }  // namespace
+
+Product LoraUp::product(const float* ranks, Index ranks_stride, Index rows, float* output, Index output_stride,
+                        float weight) const {
+  Product product = matrix.product(ranks + first_rank, ranks_stride, rows, output + first_output, output_stride);
+  product.accumulate = true;
+  product.scale = scale * weight;
+  return product;
+}
+
+void Replacement::scatter(const float* values, float* output) const {
+  for (std::size_t i = 0; i < indices.size(); ++i) output[indices[i]] = values[i];
+}
+
+void Update::apply_gain(float* output) const {
+  for (std::size_t i = 0; i < gain.size(); ++i) output[i] = output[i] * gain[i] + shift[i];
+}
 
 Adapter::Adapter(const std::vector<UpdateSource>& sources) {
   Index arena_bytes = 0;
@@ -58,8 +89,15 @@ Adapter::Adapter(const std::vector<UpdateSource>& sources) {
     if (source.replacement) update.replacement = pack_replacement(arena, *source.replacement);
     if (!source.pairs.empty()) update.lora = pack_lora(arena, source.pairs);
     bytes_ += bytes_of(update);
+    shapes_.push_back(shape_of(source.site, update));
     require(sites_.emplace(source.site, std::move(update)).second, "a site is given twice");
   }
+  std::ranges::sort(shapes_, {}, &UpdateShape::site);
+}
+
+std::span<const UpdateShape> Adapter::shapes(Index first_site, Index count) const {
+  const auto from = [this](Index site) { return std::ranges::lower_bound(shapes_, site, {}, &UpdateShape::site); };
+  return {from(first_site), from(first_site + count)};
 }
 
 const Update* Adapter::find(Index site) const {

@@ -35,6 +35,10 @@ struct LoraUp {
   Index first_rank;
   Index first_output;
   float scale;
+
+  // Adds this module's part of an update to `output`, from the `ranks` of all the modules.
+  Product product(const float* ranks, Index ranks_stride, Index rows, float* output, Index output_stride,
+                  float weight) const;
 };
 
 // The modules of a projection share their input, so one product serves all their downs. At an
@@ -42,12 +46,17 @@ struct LoraUp {
 struct Lora {
   Matrix down;
   std::vector<LoraUp> ups;
+
+  Index rank() const { return ups.back().first_rank + ups.back().matrix.inputs(); }
 };
 
 // Rows that stand in for the base's at these ascending indices, or that extend them.
 struct Replacement {
   std::vector<std::int32_t> indices;
   Matrix rows;
+
+  // Puts the outputs of `rows` in their places in one row of a projection's.
+  void scatter(const float* values, float* output) const;
 };
 
 // Applied in this order. Each part may be absent.
@@ -56,6 +65,20 @@ struct Update {
   std::optional<Lora> lora;
   std::vector<float> gain, shift;  // output = output * gain + shift
   std::vector<float> norm;         // at a norm, the weight to use instead
+
+  void apply_gain(float* output) const;
+};
+
+// What an update asks of the projection at its site.
+struct UpdateShape {
+  Index site;
+  Index inputs = 0;   // 0 if any number will do, and -1 if none will
+  Index outputs = 0;  // at least
+  Index widest = 0;   // of its ranks and its replaced rows
+
+  bool fits(Index matrix_inputs, Index matrix_outputs) const {
+    return (inputs == 0 || inputs == matrix_inputs) && outputs <= matrix_outputs;
+  }
 };
 
 class Adapter {
@@ -63,10 +86,13 @@ class Adapter {
   explicit Adapter(const std::vector<UpdateSource>& sources);
 
   const Update* find(Index site) const;
+  // Of its updates at `count` neighbouring sites. Reading them is much quicker than finding each update.
+  std::span<const UpdateShape> shapes(Index first_site, Index count) const;
   Index bytes() const { return bytes_; }
 
  private:
   std::unordered_map<Index, Update> sites_;
+  std::vector<UpdateShape> shapes_;  // in the order of their sites
   Index bytes_ = 0;
 };
 

@@ -8,6 +8,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "experts/experts.h"
 #include "pass.h"
 #include "recurrent/bindings.h"
 
@@ -206,6 +207,12 @@ NB_MODULE(_core, module) {
   nb::class_<AttentionStyle>(module, "AttentionStyle")
       .def(nb::init<Floats, Floats, Indices, float, float, Index, float>(), "frequencies"_a, "long_frequencies"_a,
            "axes"_a, "amplitude"_a, "scale"_a, "window"_a, "cap"_a);
+  nb::class_<ExpertsStyle>(module, "ExpertsStyle")
+      .def(nb::init<Index, Activation, bool, bool, Floats, Floats, bool, std::optional<std::pair<float, float>>>(),
+           "active"_a, "activation"_a, "scores_by_sigmoid"_a, "normalizes"_a, "choice_bias"_a, "scales"_a,
+           "is_interleaved"_a, "clamp"_a.none());
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<std::vector<Experts::Pair>, ExpertsStyle>(), "matrices"_a, "style"_a);
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<int, int, int, int, CacheFormat>(), "layers"_a, "heads"_a, "head_size"_a, "blocks"_a, "format"_a)
       .def("discard", &Cache::discard);
@@ -230,6 +237,8 @@ NB_MODULE(_core, module) {
       .def("gated_activation", &Pass::gated_activation, "rows"_a, "activation"_a)
       .def("bidirectional_attention", &Pass::bidirectional_attention, "rows"_a, "scale"_a)
       .def("activate", &Pass::activate, "rows"_a, "activation"_a)
+      .def("experts", &Pass::experts, "rows"_a, "logits"_a, "experts"_a, "first_site"_a, "shared"_a.none(),
+           "shared_gate"_a.none())
       .def("select", &Pass::select, "rows"_a, "indices"_a)
       .def("compute", &compute, "queue"_a)
       .def("read", &read_rows, "rows"_a);

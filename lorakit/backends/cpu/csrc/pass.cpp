@@ -4,12 +4,14 @@
 #include <cstring>
 #include <utility>
 
+#include "products.h"
+
 namespace lorakit {
 namespace {
 
 // Enough work to be worth claiming. A prompt goes by whole blocks, so that threads seldom share a cache line.
-constexpr Index kLeastTaskRows = 4;
-constexpr Index kMostTaskRows = kBlockTokens;
+constexpr Index kLeastRowwiseRows = 4;
+constexpr Index kMostRowwiseRows = kBlockTokens;
 
 void add_rows(std::vector<Group>& groups, Index rows, const std::vector<Term>& terms) {
   if (!groups.empty() && groups.back().terms == terms) {
@@ -97,8 +99,7 @@ Pass::Pass(std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache, s
 }
 
 Rows Pass::allocate(std::shared_ptr<const std::vector<Group>> groups, Index count, Index width) {
-  // An odd number of lines between rows keeps them out of each other's cache sets.
-  const Index stride = kExactAllocations ? width : (divide_up(width, kPanelWidth) | 1) * kPanelWidth;
+  const Index stride = kExactAllocations ? width : padded_stride(width);
   if (groups && groups != groups_) kept_.push_back(groups);
   return {workspace_, workspace_->borrow(checked_product(count, stride)), std::move(groups), count, width, stride};
 }
@@ -120,7 +121,7 @@ void Pass::queue_phase(Index tasks, Index scratch_floats, std::function<void(Ind
 }
 
 void Pass::queue_rows(Index rows, std::function<void(Index)> run) {
-  const Index share = std::clamp(divide_up(rows, workspace_->threads), kLeastTaskRows, kMostTaskRows);
+  const Index share = std::clamp(divide_up(rows, workspace_->threads), kLeastRowwiseRows, kMostRowwiseRows);
   queue_phase(divide_up(rows, share), 0, [rows, share, run = std::move(run)](Index task, float*) {
     const Index end = std::min(rows, (task + 1) * share);
     for (Index row = task * share; row < end; ++row) run(row);

@@ -90,6 +90,9 @@ struct Reader {
   Index shared_blocks;  // with the one before it, in the past of both
 };
 
+class Experts;
+class Mixture;
+
 class Pass {
  public:
   // A pass without a cache can do all but attention. Layers with a window use `window_cache`.
@@ -124,6 +127,9 @@ class Pass {
   // A recurrent layer, between its projections.
   Rows recur(const Rows& input, Index layer, std::shared_ptr<const Recurrence> recurrence);
   Rows gated_activation(const Rows& input, Activation activation);
+  // The weighted sum of the experts that each row's logits choose, plus `shared` times the sigmoid of its gate.
+  Rows experts(const Rows& input, const Rows& logits, std::shared_ptr<const Experts> experts, Index first_site,
+               const std::optional<Rows>& shared, const std::optional<Rows>& shared_gate);
   void activate(const Rows& rows, Activation activation);
   Rows select(const Rows& input, std::vector<std::int32_t> rows);
 
@@ -148,6 +154,8 @@ class Pass {
   void queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output);
   void queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Rows>& ranks, const Rows& output);
   void queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output);
+  void queue_whole_jobs(const Mixture& work);
+  void queue_shared_jobs(const Mixture& work, Index slots);
   const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
   const std::vector<Reader>& readers();
   const Cache& require_cache(const Rows& input, Index layer, Index window) const;

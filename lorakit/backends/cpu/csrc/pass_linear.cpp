@@ -9,8 +9,6 @@ namespace {
 
 constexpr const char* kMismatch = "an adapter does not match the matrix at its site";
 
-Index rank_of(const Lora& lora) { return lora.ups.back().first_rank + lora.ups.back().matrix.inputs(); }
-
 // How many rows the matrix has for this update, which may add some.
 Index extent(const Matrix& matrix, const Update& update) {
   return update.replacement ? std::max<Index>(matrix.outputs(), update.replacement->indices.back() + Index{1})
@@ -54,7 +52,7 @@ Rows Pass::linear(const Rows& input, std::shared_ptr<const Matrix> matrix, Index
     const auto& lora = use.update->lora;
     check_update(*use.update, *matrix, extent(*matrix, *use.update));
     require(!lora || lora->down.inputs() == input.width, kMismatch);
-    require(!lora || lora->down.outputs() == rank_of(*lora), "the two halves of a LoRA pair differ in rank");
+    require(!lora || lora->down.outputs() == lora->rank(), "the two halves of a LoRA pair differ in rank");
     width = std::max(width, extent(*matrix, *use.update));
   }
   const Rows output = allocate(input.groups, input.count, width);
@@ -116,13 +114,13 @@ Rows Pass::embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> 
   for (const GroupUpdate& use : uses) {
     const auto& [replacement, lora, gain, shift, norm] = *use.update;
     check_update(*use.update, *table, output.width);
-    require(!lora || lora->down.inputs() == rank_of(*lora), "the two halves of a LoRA pair differ in rank");
+    require(!lora || lora->down.inputs() == lora->rank(), "the two halves of a LoRA pair differ in rank");
     std::vector<Lookup> downs;
     for (Index row = use.first_row; row < use.first_row + use.rows; ++row) {
       if (replacement) lookups[row] = look_up(*replacement, {table.get(), token_ids[row]});
       if (lora) downs.push_back({&lora->down, token_ids[row]});
     }
-    ranks.push_back(lora ? allocate(nullptr, use.rows, rank_of(*lora)) : Rows{});
+    ranks.push_back(lora ? allocate(nullptr, use.rows, lora->rank()) : Rows{});
     if (lora) gather(std::move(downs), ranks.back());
   }
   kept_.push_back(table);
@@ -133,12 +131,10 @@ Rows Pass::embed(std::shared_ptr<const Matrix> table, std::vector<std::int32_t> 
 }
 
 void Pass::queue_replacement(const GroupUpdate& use, const Rows& values, const Rows& output) {
-  queue_rows(use.rows,
-             [&indices = use.update->replacement->indices, source = values.data(), source_stride = values.stride,
-              target = output.data() + use.first_row * output.stride, stride = output.stride](Index row) {
-               for (std::size_t i = 0; i < indices.size(); ++i)
-                 target[row * stride + indices[i]] = source[row * source_stride + i];
-             });
+  queue_rows(use.rows, [&replacement = *use.update->replacement, source = values.data(), source_stride = values.stride,
+                        target = output.data() + use.first_row * output.stride, stride = output.stride](Index row) {
+    replacement.scatter(source + row * source_stride, target + row * stride);
+  });
 }
 
 // The terms of a blend add to the same outputs, so each gets a phase of its own.
@@ -148,14 +144,10 @@ void Pass::queue_ups(const std::vector<GroupUpdate>& uses, const std::vector<Row
     const GroupUpdate& use = uses[index];
     if (!use.update->lora) continue;
     rounds.resize(std::max(std::ssize(rounds), use.order + 1));
-    for (const LoraUp& up : use.update->lora->ups) {
-      float* target = output.data() + use.first_row * output.stride + up.first_output;
-      Product product =
-          up.matrix.product(ranks[index].data() + up.first_rank, ranks[index].stride, use.rows, target, output.stride);
-      product.accumulate = true;
-      product.scale = up.scale * use.weight;
-      rounds[use.order].push_back(product);
-    }
+    const Rows& own = ranks[index];
+    float* target = output.data() + use.first_row * output.stride;
+    for (const LoraUp& up : use.update->lora->ups)
+      rounds[use.order].push_back(up.product(own.data(), own.stride, use.rows, target, output.stride, use.weight));
   }
   for (const auto& products : rounds) queue_products(products);
 }
@@ -169,10 +161,7 @@ void Pass::queue_gains(const std::vector<GroupUpdate>& uses, const Rows& output)
   }
   if (updates.empty()) return;
   queue_rows(output.count, [updates = std::move(updates), data = output.data(), stride = output.stride](Index row) {
-    if (const Update* update = updates[row]) {
-      float* values = data + row * stride;
-      for (std::size_t i = 0; i < update->gain.size(); ++i) values[i] = values[i] * update->gain[i] + update->shift[i];
-    }
+    if (updates[row]) updates[row]->apply_gain(data + row * stride);
   });
 }
 

@@ -2,12 +2,12 @@
 #include <algorithm>
 
 #include "pass.h"
+#include "products.h"
 
 namespace lorakit {
 namespace {
 
-// A tall task fetches and widens each weight for many rows. Shorter ones are made only to occupy every thread.
-constexpr Index kMostTaskRows = 264;
+// Tasks shorter than the tallest are made only to occupy every thread.
 constexpr Index kFewTaskRows = 48;
 constexpr Index kTasksForThread = 8;
 // Multiples of every level's tile.
@@ -24,16 +24,6 @@ constexpr Index kMostWidenedFloats = 1 << 17;
 // Below four rows or so, fetching the weights takes longer than using them.
 double cost_of(const Product& product) {
   return double(std::max<Index>(product.rows, 4)) * product.depth * product.columns;
-}
-
-// `first` is where a panel begins, and `end` may lie beyond the product.
-Product columns_of(Product product, Index first, Index end) {
-  product.panels += first / kPanelWidth * product.panel_bytes;
-  product.output += first;
-  product.integers.first_output += first;
-  if (product.bias) product.bias += first;
-  product.columns = std::min(product.columns, end) - first;
-  return product;
 }
 
 void split_columns(const Product& whole, Index threads, std::vector<Product>& tasks) {
@@ -65,11 +55,6 @@ void split(const Product& whole, Index threads, std::vector<Product>& tasks) {
   }
 }
 
-Index rounded_floats(const Product& product) {
-  const Index runs = divide_up(product.depth, product.integers.run_inputs);
-  return checked_product(product.rows, runs * Index{sizeof(InputRun) / sizeof(float)});
-}
-
 // How many outputs of an exact narrow product are widened at once.
 Index widened_columns(const Product& task) {
   Index columns = kWidestTile;
@@ -78,7 +63,7 @@ Index widened_columns(const Product& task) {
 }
 
 Index scratch_floats_of(const Product& task) {
-  if (is_exact_narrow(task)) return task.rows * kWidestTile + widened_columns(task) * task.depth;
+  if (is_exact_narrow(task)) return task.rows * kWidestTile + widened_floats(task);
   const bool rounds_itself = is_integer(task) && !task.integers.rounded;
   return task.rows * kWidestTile + (rounds_itself ? rounded_floats(task) : 0);
 }
@@ -121,6 +106,30 @@ void multiply_exactly(const Kernels& kernels, const Product& task, float* scratc
 
 }  // namespace
 
+Product columns_of(Product product, Index first, Index end) {
+  product.panels += first / kPanelWidth * product.panel_bytes;
+  product.output += first;
+  product.integers.first_output += first;
+  if (product.bias) product.bias += first;
+  product.columns = std::min(product.columns, end) - first;
+  return product;
+}
+
+Index rounded_floats(const Product& product) {
+  const Index runs = divide_up(product.depth, product.integers.run_inputs);
+  return checked_product(product.rows, runs * Index{sizeof(InputRun) / sizeof(float)});
+}
+
+Index widened_floats(const Product& product) {
+  return is_exact_narrow(product) ? widened_columns(product) * product.depth : 0;
+}
+
+void run_product(const Workspace& workspace, const Product& task, float* scratch) {
+  if (is_integer(task)) return multiply_integers(workspace.integers, task, scratch);
+  if (is_exact_narrow(task)) return multiply_exactly(workspace.kernels, task, scratch);
+  workspace.kernels.multiply(task, scratch);
+}
+
 // Rounds an integer product's input once for all of its tasks. The result must be held until those are queued.
 std::shared_ptr<Memory> Pass::round_ahead(Product& product) {
   if (!is_integer(product) || product.rows < kRowsWorthRounding) return nullptr;
@@ -141,12 +150,8 @@ void Pass::queue_products(const std::vector<Product>& products) {
   Index scratch_floats = 0;
   for (const Product& task : tasks) scratch_floats = std::max(scratch_floats, scratch_floats_of(task));
   const Index count = std::ssize(tasks);
-  auto run = [&kernels = workspace_->kernels, &integers = workspace_->integers, tasks = std::move(tasks)](
-                 Index index, float* scratch) {
-    const Product& task = tasks[index];
-    if (is_integer(task)) return multiply_integers(integers, task, scratch);
-    if (is_exact_narrow(task)) return multiply_exactly(kernels, task, scratch);
-    kernels.multiply(task, scratch);
+  auto run = [&workspace = *workspace_, tasks = std::move(tasks)](Index index, float* scratch) {
+    run_product(workspace, tasks[index], scratch);
   };
   queue_phase(count, scratch_floats, std::move(run));
 }

@@ -1,0 +1,128 @@
+"""Finds a mixture's router and experts in a checkpoint, and packs them an expert at a time.
+
+Files have either a module for each projection of each expert, or one 3-D tensor for each projection
+of all the experts. Adapters see the first form in both cases, under the names that transformers has now.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from lorakit.backends.protocol import ExpertsStyle
+from lorakit.models.checkpoint import StoredModule
+from lorakit.models.packing import Packed, Packer
+
+
+@dataclass(frozen=True)
+class ExpertsShape:
+    experts: int
+    hidden_size: int
+    intermediate_size: int  # of one expert
+    has_bias: bool = False  # the router too
+    is_transposed: bool = False  # the 3-D tensors are [experts, inputs, outputs]
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    router: str
+    experts: str
+    # Patterns with their replacements, which turn these names into those of published files.
+    renamings: tuple[tuple[str, str], ...] = ()
+
+    def older(self, name: str) -> str:
+        for pattern, replacement in self.renamings:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredExpert(StoredModule):
+    """Some of one expert's outputs in a 3-D tensor. `name` is the tensor's whole key."""
+
+    expert: int
+    first_output: int
+    tensor_shape: tuple[int, int, int]  # experts, outputs, inputs
+
+    def whole(self) -> torch.Tensor:
+        experts, outputs, inputs = self.tensor_shape
+        if self.is_transposed:
+            self.checkpoint.check(self.name, experts, inputs, outputs)
+        else:
+            self.checkpoint.check(self.name, experts, outputs, inputs)
+        return self._rows(0, self.outputs)
+
+    def reread(self, first: int, count: int) -> torch.Tensor | None:
+        return self._rows(first, count) if self.checkpoint.is_unchanged(self.name) else None
+
+    def _rows(self, first: int, count: int) -> torch.Tensor:
+        matrix = self.checkpoint.read_rows(self.name, self.expert, 1)[0]
+        if self.is_transposed:
+            matrix = matrix.T
+        return matrix[self.first_output + first :][:count].contiguous()
+
+
+def pack_router(packer: Packer, names: ExpertNames, shape: ExpertsShape) -> Packed:
+    """It is never rounded: it is small, and a small error in it can choose another expert."""
+    checkpoint = packer.checkpoint
+    stored_name = names.router if checkpoint.has_matrix(names.router) else names.older(names.router)
+    module = packer.stored_module(stored_name, shape.experts, shape.hidden_size)
+    biases = {}
+    if shape.has_bias:
+        biases[names.router] = checkpoint.read(f"{stored_name}.bias", shape.experts)
+    return packer.stack({names.router: module}, biases, exactly=True)
+
+
+def pack_experts(packer: Packer, names: ExpertNames, shape: ExpertsShape, style: ExpertsStyle) -> Packed:
+    """The result's site is the first expert's first."""
+    inner = shape.intermediate_size
+    gate_and_up = {"gate_up_proj": 2 * inner} if style.is_interleaved else {"gate_proj": inner, "up_proj": inner}
+    gate_ups = _pack_each(packer, names, shape, "gate_up_proj", gate_and_up, shape.hidden_size)
+    downs = _pack_each(packer, names, shape, "down_proj", {"down_proj": shape.hidden_size}, inner)
+    # Packed in turn, so that an expert's two sites are neighbours.
+    pairs = list(zip(gate_ups, downs, strict=True))
+    matrices = [(gate_up.weights, down.weights) for gate_up, down in pairs]
+    return Packed(packer.backend.pack_experts(matrices, style), pairs[0][0].site)
+
+
+def _pack_each(
+    packer: Packer,
+    names: ExpertNames,
+    shape: ExpertsShape,
+    fused_leaf: str,
+    outputs: dict[str, int],
+    inputs: int,
+) -> Iterator[Packed]:
+    """One product for each expert. It stacks the projections in `outputs`, as the 3-D tensor `fused_leaf` does."""
+    checkpoint = packer.checkpoint
+    fused_name = f"{names.experts}.{fused_leaf}"
+    fused_key = next((key for key in (fused_name, names.older(fused_name)) if key in checkpoint), None)
+    all_outputs = sum(outputs.values())
+    fused_bias = checkpoint.read(f"{fused_name}_bias", shape.experts, all_outputs) if shape.has_bias else None
+    for expert in range(shape.experts):
+        modules = {}
+        biases = {}
+        first = 0
+        for leaf, size in outputs.items():
+            name = f"{names.experts}.{expert}.{leaf}"
+            module = packer.stored_module(name, size, inputs)
+            if fused_key:
+                module = StoredExpert(
+                    checkpoint,
+                    fused_key,
+                    size,
+                    inputs,
+                    module.dtype,
+                    shape.is_transposed,
+                    expert=expert,
+                    first_output=first,
+                    tensor_shape=(shape.experts, all_outputs, inputs),
+                )
+            elif not checkpoint.has_matrix(name):
+                module = replace(module, name=names.older(name))
+            modules[name] = module
+            if fused_bias is not None:
+                biases[name] = fused_bias[expert, first : first + size]
+            first += size
+        yield packer.stack(modules, biases)

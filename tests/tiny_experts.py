@@ -1,0 +1,26 @@
+"""The configs of tiny mixtures of experts, for `tiny.make_model`."""
+
+# transformers' grouped products take only sizes that are multiples of 16 bytes.
+_SIZES = {"num_experts_per_tok": 2, "intermediate_size": 40}
+CONFIGS = {
+    "qwen3_moe": _SIZES
+    | {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 5,
+        "moe_intermediate_size": 24,
+        "norm_topk_prob": False,
+        "head_dim": 128,
+    },
+    "mixtral": _SIZES | {"num_local_experts": 4, "sliding_window": 24, "head_dim": 128},
+    "granitemoe": _SIZES
+    | {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "head_dim": 64,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 2.0,
+    },
+}
