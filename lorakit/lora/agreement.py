@@ -21,6 +21,8 @@ def check_agreement(found: Found, config: AdapterConfig, base: Base, generates: 
         return
     targeting = _with_default_targets(config.targeting, base)
     targets = [name for name in base.modules.targets if generates or name != base.modules.head]
+    # An expert is no module of transformers', so no name in the config can mean it unless the adapter has it as one.
+    targets = [name for name in targets if name in found or not base.modules.targets[name].stack]
     _check_lora_is_targeted(found, targeting, config, base)
     _check_saved_modules(found, targets, config, base)
     _check_whole_weights_are_not_targeted(found, targeting, config, base)
@@ -33,7 +35,7 @@ def check_agreement(found: Found, config: AdapterConfig, base: Base, generates: 
 
 
 def _with_default_targets(targeting: Targeting, base: Base) -> Targeting:
-    if targeting.included or targeting.all_linear:
+    if not targeting.takes_defaults:
         return targeting
     # PEFT takes seconds to import, and a config that it saved always names its targets.
     from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
@@ -48,7 +50,7 @@ def _check_lora_is_targeted(found: Found, targeting: Targeting, config: AdapterC
         follows_its_twin = is_table and shares_lora
         if not module.has_lora or module.is_tinker_head or follows_its_twin:
             continue
-        setting = targeting.setting_against(module.name, name, is_table)
+        setting = None if module.parameter else targeting.setting_against(module.name, name, is_table)
         if setting is None and config.names_as_saved(module.name):
             setting = "modules_to_save"
         if setting:
@@ -119,7 +121,8 @@ def _check_targets_have_lora(
         has_lora = name in found and found[name].has_lora
         if has_lora or target.kind not in ("linear", "embedding") or config.names_as_saved(name):
             continue
-        if targeting.setting_against(name, name, _is_table(name, base)) is None:
+        is_target = targeting.setting_against(name, name, _is_table(name, base)) is None
+        if is_target or config.targets_parameter(f"{name}.weight"):
             raise AdapterError(
                 f"the config targets {name}, but it has no tensors for that module, and with "
                 f"init_lora_weights=false PEFT would give it random ones. {_CURE}"

@@ -1,8 +1,9 @@
 """What adapters need to know of the base model."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -51,10 +52,56 @@ class Target:
     # Of a table as it is stored, or of a projection's first row. It spares a live load from unpacking them.
     fingerprint: Fingerprint | None = None
     is_quantized: bool = False  # in its checkpoint, or as QLoRA does it
+    # Of an expert's matrix, which is named "<holder>.<expert>.<leaf>": the holder's 3-D parameter that it is part of.
+    stack: str | None = None
 
     def weight(self, first: int, stop: int) -> torch.Tensor:
         assert self.unpack is not None
         return self.unpack(self.first_row + first, stop - first)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One projection of all of a layer's experts, which transformers keeps in one 3-D parameter."""
+
+    name: str  # the parameter's
+    experts: list[dict[str, Target]]  # the targets at each expert's site
+
+    @property
+    def sites(self) -> list[int]:
+        return [next(iter(expert.values())).site for expert in self.experts]
+
+    @property
+    def rows(self) -> int:
+        return sum(target.rows for target in self.experts[0].values())
+
+    @property
+    def columns(self) -> int:
+        return self._first.columns
+
+    @property
+    def transposed(self) -> bool:
+        return self._first.transposed
+
+    @property
+    def has_bias(self) -> bool:
+        return self._first.bias is not None
+
+    @property
+    def shape(self) -> list[int]:
+        matrix = [self.columns, self.rows] if self.transposed else [self.rows, self.columns]
+        return [len(self.experts), *matrix]
+
+    def split(self, tensor: torch.Tensor) -> Iterator[tuple[str, Target, torch.Tensor]]:
+        """Each target with its part of the parameter or of its bias, as a module of its own would store it."""
+        axis = -1 if self.transposed else 0
+        for expert, values in zip(self.experts, tensor, strict=True):
+            for name, target in expert.items():
+                yield name, target, values.narrow(axis, target.first_row, target.rows)
+
+    @property
+    def _first(self) -> Target:
+        return next(iter(self.experts[0].values()))
 
 
 @dataclass(frozen=True)
@@ -77,6 +124,25 @@ class Modules:
     def input_only_tokens(self) -> int:
         """How many more rows the embedding has than the head. Mllama's image token is one of them."""
         return self.targets[self.embedding].rows - self.vocabulary_size
+
+    @cached_property
+    def stacks(self) -> dict[str, dict[str, Stack]]:
+        """By the module that holds them, and then by their own names, in the order of its parameters."""
+        stacks: dict[str, dict[str, Stack]] = {}
+        for name, target in self.targets.items():
+            if target.stack is None:
+                continue
+            holder, expert, _ = name.rsplit(".", 2)
+            stack = stacks.setdefault(holder, {}).setdefault(target.stack, Stack(f"{holder}.{target.stack}", []))
+            if int(expert) == len(stack.experts):
+                stack.experts.append({})
+            stack.experts[-1][name] = target
+        return stacks
+
+    @cached_property
+    def expert_leaves(self) -> frozenset[str]:
+        """The last parts of the names of experts' targets."""
+        return frozenset(name.rpartition(".")[2] for name, target in self.targets.items() if target.stack)
 
     def find(self, saved_name: str) -> str | None:
         """Our name for a module that was saved inside another wrapper, or without the model's own."""

@@ -1,6 +1,7 @@
 """Reads `adapter_config.json`, and refuses by name what lorakit would not compute as PEFT does."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError
 from lorakit.base.events import TaskName
 from lorakit.lora.quantization import NF4
-from lorakit.lora.targeting import Pattern, Targeting, without_wrappers
+from lorakit.lora.targeting import Pattern, Targeting, selects, without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
 MAX_RANK = 4096
@@ -25,6 +26,8 @@ _FIELDS_READ = {
     "rank_pattern",
     "alpha_pattern",
     "target_modules",
+    "target_parameters",
+    "peft_version",
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
@@ -44,7 +47,6 @@ _FIELDS_READ = {
 # These steer training, or say what the tensors tell more surely.
 _FIELDS_WITHOUT_EFFECT = {
     "auto_mapping",
-    "peft_version",
     "inference_mode",
     "runtime_config",
     "lora_dropout",
@@ -71,7 +73,6 @@ _UNSUPPORTED_VARIANTS = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
     "layer_replication": "replicated layers",
-    "target_parameters": "LoRA on bare parameters",
 }
 # By PEFT's task_type.
 _TASKS: dict[str, TaskName] = {
@@ -81,6 +82,8 @@ _TASKS: dict[str, TaskName] = {
 }
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _TRAINING_ONLY_VARIANTS = ("velora", "monteclora")
+_NOT_ON_PARAMETERS = ("use_dora", "lora_bias", "alora_invocation_tokens")
+_VERSION = re.compile(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})")
 
 _check = Checker(AdapterError)
 _Value = TypeVar("_Value")
@@ -99,6 +102,8 @@ class AdapterConfig:
     rank_pattern: Mapping[Pattern, int]
     alpha_pattern: Mapping[Pattern, float]
     targeting: Targeting | None  # None where PEFT never reads this config, so that the tensors alone decide
+    target_parameters: frozenset[str]  # the ends of their names
+    peft_version: tuple[int, ...] | None  # of the PEFT that wrote it
     starts_random: bool  # lora_B was not zero before training
     dora: bool
     lora_bias: bool
@@ -117,6 +122,9 @@ class AdapterConfig:
         rank = self.rank_of(module)
         alpha = _first_match(self.alpha_pattern, module, self.alpha)
         return alpha / (math.sqrt(rank) if self.rank_stabilised else rank)
+
+    def targets_parameter(self, name: str) -> bool:
+        return selects(self.target_parameters, name)
 
     def tokens_of(self, module: str) -> tuple[int, ...]:
         for name, tokens in self.trainable_tokens.items():
@@ -151,6 +159,8 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
         rank_pattern=_patterns(fields, "rank_pattern", _rank),
         alpha_pattern=_patterns(fields, "alpha_pattern", _alpha),
         targeting=Targeting.parse(fields),
+        target_parameters=_names(fields, "target_parameters"),
+        peft_version=_version(fields.get("peft_version")),
         starts_random=fields.get("init_lora_weights") is False,
         dora=_flag(fields, "use_dora"),
         lora_bias=_flag(fields, "lora_bias"),
@@ -184,6 +194,9 @@ def _refuse_unsupported_variants(fields: Mapping[str, Any]) -> None:
         if fields.get(name):
             cure = "Merge it into its base with PEFT, and serve that."
             raise AdapterError(f"{name} ({meaning}) is not supported. {cure}")
+    for name in _NOT_ON_PARAMETERS:
+        if fields.get(name) and fields.get("target_parameters"):
+            raise AdapterError(f"{name} is not supported with target_parameters, nor is it by PEFT.")
 
 
 def _refuse_unknown_fields(fields: Mapping[str, Any]) -> None:
@@ -216,6 +229,15 @@ def _list(name: str, value: object) -> list[Any]:
     if not isinstance(value, list | None):
         raise _check.refuse(name, "a list", value)
     return value or []
+
+
+def _names(fields: Mapping[str, Any], name: str) -> frozenset[str]:
+    return frozenset(without_wrappers(_check.text(f"A name in {name}", each)) for each in _list(name, fields.get(name)))
+
+
+def _version(value: object) -> tuple[int, ...] | None:
+    match = _VERSION.match(str(value))
+    return tuple(map(int, match.groups())) if match else None
 
 
 def _token_ids(name: str, value: object) -> tuple[int, ...]:

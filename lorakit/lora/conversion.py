@@ -12,8 +12,9 @@ from lorakit.base.errors import AdapterError, Detail, first_line
 from lorakit.base.hub import Repository
 from lorakit.base.outputs import new_folder
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig
+from lorakit.lora.experts.wrappers import sort_without_base
 from lorakit.lora.files import Tensors, shapes_of
-from lorakit.lora.keys import PEFT_PREFIX, Role, SavedModule, sort_keys
+from lorakit.lora.keys import PEFT_PREFIX, Role, SavedModule
 from lorakit.lora.source import WEIGHTS_FILE, AdapterSource, errors_about, text_files
 from lorakit.lora.targeting import without_wrappers
 from lorakit.lora.tasks.files import TASK_FILES
@@ -28,7 +29,14 @@ _ENDINGS: dict[Role, str] = {
     "magnitude": "lora_magnitude_vector",
     "tokens": "token_adapter.trainable_tokens_delta",
 }
-_SETTINGS_WITH_NAMES = ("target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "alpha_pattern")
+_SETTINGS_WITH_NAMES = (
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "modules_to_save",
+    "rank_pattern",
+    "alpha_pattern",
+)
 
 
 def convert(source: AdapterSource, output: Path, allow_unknown_fields: bool = False, model: str | None = None) -> None:
@@ -44,7 +52,7 @@ def _write(source: AdapterSource, folder: Path, allow_unknown_fields: bool, mode
     config = source.config(allow_unknown_fields)
     tensors = _read_tensors(source, config, model)
     with errors_about(source.weights_path):
-        modules = sort_keys(shapes_of(tensors), config)
+        modules = sort_without_base(shapes_of(tensors), config)
         plain = {}
         for module in modules:
             for role, key in module.keys.items():
@@ -97,12 +105,15 @@ def _plain_fields(source: AdapterSource, config: AdapterConfig, modules: list[Sa
     for setting in fields.keys() & _SETTINGS_WITH_NAMES:
         fields[setting] = json.loads(without_wrappers(json.dumps(fields[setting])))
     adapted = [module for module in modules if module.has_lora]
-    if not fields.get("target_modules") or any(module.is_tinker_head for module in adapted):
-        fields["target_modules"] = sorted(module.name for module in adapted)
+    names_targets = fields.get("target_modules") or config.target_parameters
+    if not names_targets or any(module.is_tinker_head for module in adapted):
+        fields["target_modules"] = sorted(module.name for module in adapted if not module.parameter)
     return fields
 
 
 def _plain_key(module: SavedModule, role: Role) -> str:
+    if role == "parameter":
+        return f"{PEFT_PREFIX}{module.name}"
     if role in _ENDINGS:
         ending = _ENDINGS[role]
     elif "tokens" in module.keys:

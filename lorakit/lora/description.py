@@ -11,6 +11,8 @@ from lorakit.base.errors import AdapterError
 from lorakit.base.events import TaskName
 from lorakit.base.hub import ModelIdentity
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.experts.pairs import by_expert
+from lorakit.lora.experts.wrappers import sort_without_base
 from lorakit.lora.files import Tensors, shapes_of
 from lorakit.lora.keys import SavedModule, kinds_of, sort_keys, split_classifier_head
 from lorakit.lora.source import AdapterSource, errors_about, text_files
@@ -25,6 +27,7 @@ Description = dict[str, Any]
 
 _LAYER = re.compile(r"\.(\d+)\.")
 _NO_LAYER = -1
+_EXPERT = re.compile(r"(?<=\.experts)\.\d+(?=\.)")
 
 
 def summarize(source: AdapterSource, model: str | None, allow_unknown_fields: bool) -> Description:
@@ -32,16 +35,16 @@ def summarize(source: AdapterSource, model: str | None, allow_unknown_fields: bo
     config = source.config(allow_unknown_fields)
     shapes = source.shapes()
     with errors_about(source.weights_path):
-        modules = sort_keys(shapes, config)
-    adapted = [module.name for module in modules if module.has_lora]
+        modules = sort_without_base(shapes, config)
+    adapted = [module for module in modules if module.has_lora]
     wrong_base = describe_wrong_base(config, ModelIdentity.of(model)) if model else None
     return {
         "path": str(source.weights_path),
         "task": _task(source, config, modules),
         "kind": ["rsLoRA" if config.rank_stabilised else "LoRA", *kinds_of(modules, config)],
         "base": config.base_name,
-        "ranks": sorted({config.rank_of(name) for name in adapted}),
-        "targets": sorted({name.rpartition(".")[2] for name in adapted}),
+        "ranks": sorted({config.rank_of(module.pattern_name) for module in adapted}),
+        "targets": sorted({_label(module).rpartition(".")[2] for module in adapted}),
         "parameters": sum(math.prod(shape) for shape in shapes.values()),
         "bytes": source.weights_path.stat().st_size if source.weights_path else None,
         "suspicious": [wrong_base] if wrong_base else [],
@@ -56,15 +59,23 @@ def describe(source: AdapterSource, model: str | None, allow_unknown_fields: boo
     with errors_about(source.weights_path):
         for key, tensor in tensors.items():
             checked_bits(key, tensor)
-        adapted = [module for module in sort_keys(shapes_of(tensors), config) if module.has_lora]
-        norms = {module.name: _update_norm(module, tensors, config) for module in adapted}
+        adapted = [module for module in sort_without_base(shapes_of(tensors), config) if module.has_lora]
+        squares: dict[str, float] = defaultdict(float)
+        for module in adapted:
+            squares[_label(module)] += _update_norm(module, tensors, config) ** 2
+    norms = {name: math.sqrt(square) for name, square in squares.items()}
     description["suspicious"] += _suspicions(norms, config)
-    description["scales"] = sorted({config.scale_of(name) for name in norms})
+    description["scales"] = sorted({config.scale_of(module.pattern_name) for module in adapted})
     description["own_files"] = list(text_files(source.repository))
     description["update_norms"] = _by_layer(norms)
     if description["task"] != "generate":
         _describe_task(description, source, config, tensors)
     return description
+
+
+def _label(module: SavedModule) -> str:
+    """One for the same projection of all of a layer's experts."""
+    return _EXPERT.sub("", module.pattern_name.removesuffix(".weight"))
 
 
 def _task(source: AdapterSource, config: AdapterConfig, modules: list[SavedModule]) -> TaskName:
@@ -134,10 +145,12 @@ def _update_norm(module: SavedModule, tensors: Tensors, config: AdapterConfig) -
     up_key = module.keys.get("up") or module.keys["table_up"]
     down = tensors[down_key].double()
     up = tensors[up_key].double()
-    rank = config.rank_of(module.name)
-    if down.ndim != 2 or up.ndim != 2 or len(down) != rank or up.shape[1] != rank:
+    rank = config.rank_of(module.pattern_name)
+    experts = len(down) // rank if module.parameter and down.ndim else 1
+    if down.ndim != 2 or up.ndim != 2 or len(down) != experts * rank or up.shape[1] != len(down):
         raise AdapterError(
             f"{down_key} and {up_key} are not a pair of the config's rank. Is the config from another run?"
         )
-    square = float(((down @ down.T) * (up.T @ up)).sum())
-    return abs(config.scale_of(module.name)) * math.sqrt(max(0.0, square))
+    downs, ups = by_expert(down, up, experts)
+    square = float(((downs @ downs.mT) * (ups.mT @ ups)).sum())
+    return abs(config.scale_of(module.pattern_name)) * math.sqrt(max(0.0, square))

@@ -8,6 +8,8 @@ from lorakit.base.hub import label_of
 from lorakit.lora.agreement import check_agreement
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.experts.fit import SavedStack, check_stacks, split_stacks
+from lorakit.lora.experts.names import find_module
 from lorakit.lora.files import Shapes
 from lorakit.lora.keys import Role, SavedModule, sort_keys, split_classifier_head
 
@@ -20,6 +22,7 @@ _WIDTH_AXIS: dict[Role, int] = {"down": 1, "table_down": 1, "up": 0, "table_up":
 @dataclass(frozen=True)
 class Fit:
     modules: dict[str, SavedModule]  # by the base's names, in the base's order
+    stacks: list[SavedStack]
     vocabulary_size: int
     tasks: frozenset[TaskName]
     classifier_head: SavedModule | None
@@ -30,7 +33,9 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
     tasks = _tasks(config, classifier_head, base)
     if classifier_head:
         _check_classifier_head(classifier_head, shapes, base)
+    modules, stacks = split_stacks(modules, shapes, config, base)
     found = _find_in_base(modules, base)
+    check_stacks(stacks, found, config, base.modules)
     generates = "generate" in tasks
     check_agreement(found, config, base, generates)
     if base.modules.tied:
@@ -50,7 +55,7 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
         rows = table_rows.get(name, target.rows)
         _check_shapes(module, shapes, _expected_shapes(module, target, rows, config))
     in_order = {name: found[name] for name in base.modules.targets if name in found}
-    return Fit(in_order, vocabulary_size, tasks, classifier_head)
+    return Fit(in_order, stacks, vocabulary_size, tasks, classifier_head)
 
 
 def _tasks(config: AdapterConfig, classifier_head: SavedModule | None, base: Base) -> frozenset[TaskName]:
@@ -90,7 +95,7 @@ def _find_in_base(modules: list[SavedModule], base: Base) -> dict[str, SavedModu
     found: dict[str, SavedModule] = {}
     for module in modules:
         key = module.first_key
-        name = base.modules.find(module.name)
+        name = find_module(base.modules, module.name)
         if name is None:
             raise AdapterError(f"the tensor {key} matches no module of ", label_of(base.name), f". {_ANOTHER_BASE}")
         if name in found:
@@ -159,7 +164,7 @@ def _expected_shapes(module: SavedModule, target: Target, rows: int, config: Ada
     if target.kind in ("norm", "fixed"):
         return expected | {"weight": [rows]}
     columns = target.columns
-    rank = config.rank_of(module.name)
+    rank = config.rank_of(module.pattern_name)
     expected["weight"] = [columns, rows] if target.transposed else [rows, columns]
     if "tokens" in module.keys:
         expected["tokens"] = [len(config.tokens_of(module.name)), columns]

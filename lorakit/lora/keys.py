@@ -11,10 +11,16 @@ from lorakit.lora.files import Shapes
 from lorakit.lora.targeting import without_wrappers
 
 # "down" and "up" are LoRA's A and B. On an embedding they are "table_down" and "table_up".
-Role: TypeAlias = Literal["down", "up", "table_down", "table_up", "up_bias", "magnitude", "tokens", "weight", "bias"]
+# A "parameter" is saved whole and is not called weight or bias. It counts as a module of its own.
+Role: TypeAlias = Literal[
+    "down", "up", "table_down", "table_up", "up_bias", "magnitude", "tokens", "weight", "bias", "parameter"
+]
 
 LORA_ROLES: tuple[Role, ...] = ("down", "up", "table_down", "table_up")
 
+# What some routers have beside their weight.
+ROUTER_VECTORS = ("e_score_correction_bias", "scale", "per_expert_scale")
+_PARAMETERS = "|".join([r"(?:gate_up|up|down)_proj(?:_bias)?", *ROUTER_VECTORS])
 # The adapter's name, which a plain `state_dict()` leaves in.
 _NAME = r"(?:\.[^.]+)"
 _OWN_TENSOR = rf"(?:token_adapter\.)?(?:base_layer\.|modules_to_save{_NAME}\.)?"
@@ -28,6 +34,7 @@ _ENDINGS: dict[Role, str] = {
     "tokens": rf"(?:token_adapter\.)?trainable_tokens_delta{_NAME}?",
     "weight": rf"{_OWN_TENSOR}weight",
     "bias": rf"{_OWN_TENSOR}bias",
+    "parameter": rf"(?:modules_to_save{_NAME}\.)?(?P<leaf>{_PARAMETERS})",
 }
 _ANY_ENDING = "|".join(f"(?P<{role}>{ending})" for role, ending in _ENDINGS.items())
 _KEY = re.compile(rf"(?P<module>.+?)\.(?:{_ANY_ENDING})")
@@ -52,6 +59,12 @@ _LONGEST_KEY = 1000
 class SavedModule:
     name: str  # as it was when saved, which is what the config's patterns were matched against
     keys: dict[Role, str] = field(default_factory=dict)
+    parameter: str | None = None  # the one that its LoRA is on, if that is in target_parameters
+
+    @property
+    def pattern_name(self) -> str:
+        """What rank_pattern and alpha_pattern are matched against."""
+        return self.parameter or self.name
 
     @property
     def has_lora(self) -> bool:
@@ -106,7 +119,7 @@ def kinds_of(modules: list[SavedModule], config: AdapterConfig) -> list[str]:
     """What it has beyond plain LoRA and a classifier's head, as far as the keys and the config show."""
     modules, _ = split_classifier_head(modules)
     roles = {role for module in modules for role in module.keys}
-    with_weight = [module.name for module in modules if "weight" in module.keys]
+    with_weight = [module.name for module in modules if module.keys.keys() & {"weight", "parameter"}]
     kinds = {
         "DoRA": config.dora,
         "activated LoRA": bool(config.invocation),
@@ -132,6 +145,8 @@ def _parse_key(key: str, training_extras: tuple[str, ...]) -> tuple[str, Role] |
     module = match["module"]
     if module.endswith(_TINKER_HEAD):
         module = "lm_head"
+    if match["leaf"]:
+        module = f"{module}.{match['leaf']}"
     role = next(role for role in _ENDINGS if match[role])
     return module, role
 
@@ -144,7 +159,7 @@ def _check_gathered(key: str, role: Role, shape: list[int]) -> None:
             "the weights. Save with trainer.save_model() on every rank, and for ZeRO-3 set "
             "stage3_gather_16bit_weights_on_model_save."
         )
-    if role in LORA_ROLES and len(shape) == 1:
+    if role in LORA_ROLES and len(shape) < 2:
         raise AdapterError(
             f"the tensor {key} has shape {shape}, and is not a matrix. Is it one rank's piece of a "
             "sharded model? Under FSDP, save a full state dict."

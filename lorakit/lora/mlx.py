@@ -49,6 +49,11 @@ def peft_tensors(tensors: Tensors, tied_head: str | None) -> Tensors:
     converted = {}
     for key, tensor in tensors.items():
         module, _, role = key.rpartition(".")
+        if tensor.ndim == 3:
+            raise AdapterError(
+                f"{key} is mlx-lm's LoRA on experts, which is not supported. "
+                "Fuse it into its base with mlx_lm.fuse, and serve that."
+            )
         is_embedding = module.endswith(_EMBEDDING)
         if is_embedding and role == "m":
             raise AdapterError(

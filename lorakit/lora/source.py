@@ -43,7 +43,8 @@ class AdapterSource:
         with errors_about(self.config_path or self.label):
             config = parse_config(self.fields, allow_unknown_fields)
         if self.live:
-            config = replace(config, base_quantization=name_of_live(self.live.model))
+            # Its layers are those of the installed PEFT, whichever wrote its config.
+            config = replace(config, base_quantization=name_of_live(self.live.model), peft_version=None)
         return replace(config, targeting=None) if self.live or self.from_mlx else config
 
     def tensors(self, tied_head: str | None = None) -> Tensors:

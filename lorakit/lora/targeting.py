@@ -58,6 +58,7 @@ def names_a_table(selector: Selector) -> bool:
 class Targeting:
     included: Selector  # empty for PEFT's default, and with `all_linear`
     all_linear: bool
+    takes_defaults: bool
     excluded: Selector
     layers: frozenset[int]  # empty for all
     layer_patterns: tuple[Pattern, ...]  # each finds the index of a module's layer
@@ -71,6 +72,7 @@ class Targeting:
         return cls(
             included=_selector("target_modules", None if all_linear else targets),
             all_linear=all_linear,
+            takes_defaults=targets is None or not (targets or fields.get("target_parameters")),
             excluded=_selector("exclude_modules", fields.get("exclude_modules")),
             layers=frozenset(_check.whole("A layer in layers_to_transform", layer, -(2**31)) for layer in layers),
             layer_patterns=tuple(map(_layer_pattern, layer_lists)),
@@ -78,11 +80,11 @@ class Targeting:
 
     def setting_against(self, module: str, alias: str, is_table: bool) -> str | None:
         """The setting that keeps LoRA off this module, if one does. `alias` is its name in another layout."""
-        if _selects(self.excluded, module):
+        if selects(self.excluded, module):
             return "exclude_modules"
         if self.all_linear:
             return "target_modules" if is_table else None
-        if not (_selects(self.included, module) or _selects(self.included, alias)):
+        if not (selects(self.included, module) or selects(self.included, alias)):
             return "target_modules"
         # The layers narrow only those targets that are given by the end of a name.
         if not self.layers or isinstance(self.included, Pattern) or module in self.included:
@@ -97,7 +99,7 @@ class Targeting:
         return None
 
 
-def _selects(selector: Selector, module: str) -> bool:
+def selects(selector: Selector, module: str) -> bool:
     if isinstance(selector, Pattern):
         return selector.fullmatch(module) is not None
     while module and module not in selector:

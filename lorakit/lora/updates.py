@@ -14,6 +14,8 @@ from lorakit.base.errors import AdapterError
 from lorakit.base.events import TaskName
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.experts.fit import SavedStack
+from lorakit.lora.experts.pairs import by_expert
 from lorakit.lora.files import Tensors, shapes_of
 from lorakit.lora.fit import Fit, fit_to_base
 from lorakit.lora.keys import Role, kinds_of
@@ -55,14 +57,13 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
     for name, module in fit.modules.items():
         target = base.modules.targets[name]
         saved = {role: tensors[key] for role, key in sorted(module.keys.items())}
-        scale = config.scale_of(module.name) if module.has_lora else 0.0
+        scale = config.scale_of(module.pattern_name) if module.has_lora else 0.0
         token_ids = config.tokens_of(module.name) if "tokens" in saved else ()
-
-        bits = {role: checked_bits(module.keys[role], tensor) for role, tensor in saved.items()}
-        layout = [(role, saved[role].dtype, array.shape) for role, array in bits.items()]
-        identity.append(repr((name, scale, token_ids, layout)).encode())
-        identity.extend(array.data for array in bits.values())
+        identity += _checked_identity((name, scale, token_ids), module.keys, tensors)
         _AdaptedModule(target, saved, scale, token_ids, base.dtype).add_to(updates[target.site])
+    for stack in fit.stacks:
+        identity += _checked_identity((stack.stack.name, stack.scale, stack.is_crossed), stack.keys, tensors)
+        _add_stack(stack, tensors, base.dtype, updates)
     _check_tied_tables(tensors, fit, config, base)
 
     classifier_head = {}
@@ -82,6 +83,24 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
     if config.invocation and sees_images:
         raise AdapterError("activated LoRA on a vision tower is not supported: an image has no invocation.")
     return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds), sees_images, fit.tasks, classifier_head)
+
+
+def _checked_identity(facts: tuple[object, ...], keys: dict[Role, str], tensors: Tensors) -> list[bytes | memoryview]:
+    bits = {role: checked_bits(key, tensors[key]) for role, key in sorted(keys.items())}
+    layout = [(role, tensors[keys[role]].dtype, array.shape) for role, array in bits.items()]
+    return [repr((*facts, layout)).encode(), *(array.data for array in bits.values())]
+
+
+def _add_stack(saved: SavedStack, tensors: Tensors, dtype: torch.dtype, updates: dict[int, Update]) -> None:
+    stack = saved.stack
+    for role in saved.keys.keys() & {"weight", "bias"}:
+        for _, target, part in stack.split(tensors[saved.keys[role]]):
+            _AdaptedModule(target, {role: part}, 0.0, (), dtype).add_to(updates[target.site])
+    if "down" in saved.keys:
+        pair = tensors[saved.keys["down"]], tensors[saved.keys["up"]]
+        downs, ups = by_expert(*pair, len(stack.experts), saved.is_crossed)
+        for site, down, up in zip(stack.sites, downs, ups, strict=True):
+            updates[site].pairs.append(LoraPair(down, up, 0, saved.scale))
 
 
 def checked_bits(key: str, tensor: torch.Tensor) -> np.ndarray:
@@ -112,6 +131,8 @@ def _check_tied_tables(tensors: Tensors, fit: Fit, config: AdapterConfig, base: 
 def _kinds(fit: Fit, updates: dict[int, Update], config: AdapterConfig, base: Base) -> list[str]:
     """Those that the keys show, and one for saved weights that the config does not announce."""
     kinds = kinds_of(list(fit.modules.values()), config)
+    if "saved biases" not in kinds and any("bias" in stack.keys for stack in fit.stacks):
+        kinds.append("saved biases")
     is_resized = fit.vocabulary_size != base.modules.vocabulary_size
     replaces = any(update.replacement or update.norm is not None for update in updates.values())
     is_announced = "modules_to_save" in kinds or "trainable tokens" in kinds

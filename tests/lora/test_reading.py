@@ -112,7 +112,7 @@ def assert_refused(engine, source, message):
         ({"task_type": "TOKEN_CLS"}, "TOKEN_CLS"),
         ({"use_qalora": True}, "use_qalora"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ({"target_parameters": ["experts"]}, "target_parameters"),
+        ({"target_parameters": "experts"}, "target_parameters"),
         ({"init_lora_weights": "pissa_niter_4"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "olora"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "loftq"}, "base that LoftQ saved"),

@@ -6,12 +6,14 @@ packed copy is slow, so it is done only when a hash matches neither the base's f
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 
 import torch
 
 from lorakit.lora.base import Base, Target
+from lorakit.lora.experts.fit import find_stack
 from lorakit.lora.fingerprint import Fingerprint, in_parts, is_rounded_from
-from lorakit.lora.keys import PEFT_PREFIX
+from lorakit.lora.keys import PEFT_PREFIX, ROUTER_VECTORS
 from lorakit.lora.targeting import without_wrappers
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -46,15 +48,36 @@ class BaseChanges:
                 continue  # quantised, sharded or offloaded
             if self._has_changed(name, role, tensor, is_table, equal_tables):
                 changed[key] = tensor
+        if modules.stacks:
+            changed |= {key: tensor for key, tensor in state.items() if self._is_changed_stack(key, tensor)}
         # One table alone would be taken for both, if the engine's base ties them.
         return changed | tables if changed.keys() & tables.keys() else changed
 
     def _base_weights(self, state: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str, str]]:
         for key in state:
             saved_name, role = _module_and_role(key)
+            if role in ROUTER_VECTORS:
+                saved_name = f"{saved_name}.{role}"
+                role = "weight"
             name = self._base.modules.find(saved_name) if role in ("weight", "bias") else None
             if name:
                 yield key, name, role
+
+    def _is_changed_stack(self, key: str, tensor: torch.Tensor) -> bool:
+        holder, leaf = _module_and_role(key)
+        if leaf in ("weight", "bias") or not _is_plain(tensor):
+            return False
+        stack = find_stack(self._base.modules, f"{holder}.{leaf.removesuffix('_bias')}")
+        if stack is None:
+            return False
+        is_bias = leaf.endswith("_bias")
+        if list(tensor.shape) != ([len(stack.experts), stack.rows] if is_bias else stack.shape):
+            return False  # of another base, which the adapter's own shapes will show
+        parts = stack.split(tensor)
+        if not (is_bias or tensor.requires_grad or tensor._version):
+            parts = islice(parts, 1)
+        role = "bias" if is_bias else "weight"
+        return any(self._has_changed(name, role, part, False, {}) for name, _, part in parts)
 
     def _has_changed(
         self, name: str, role: str, tensor: torch.Tensor, is_table: bool, equal_tables: dict[int, Fingerprint]
