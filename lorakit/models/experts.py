@@ -125,4 +125,7 @@ def _pack_each(
             if fused_bias is not None:
                 biases[name] = fused_bias[expert, first : first + size]
             first += size
-        yield packer.stack(modules, biases)
+        packed = packer.stack(modules, biases)
+        for name in modules:
+            packer.targets[name] = replace(packer.targets[name], stack=fused_leaf, transposed=shape.is_transposed)
+        yield packed
