@@ -36,7 +36,8 @@ find_package(nanobind CONFIG REQUIRED)
 set(source lorakit/backends/cpu/csrc)
 nanobind_add_module(_core NOMINSIZE
   ${source}/adapter.cpp ${source}/levels.cpp ${source}/memory.cpp ${source}/module.cpp ${source}/pass.cpp
-  ${source}/pass_attention.cpp ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/team.cpp
+  ${source}/pass_attention.cpp ${source}/pass_linear.cpp ${source}/pass_products.cpp ${source}/pass_rows.cpp
+  ${source}/team.cpp
   ${source}/weights.cpp ${source}/workspace.cpp ${source}/rounded/integer_weights.cpp ${source}/rounded/run_codes.cpp
   ${source}/experts/experts.cpp ${source}/experts/mixture.cpp ${source}/experts/pass_experts.cpp
   ${source}/narrow/balancing.cpp ${source}/narrow/codes.cpp ${source}/narrow/exact_packing.cpp

@@ -24,6 +24,11 @@ def row_long_rope(spans: Sequence[BatchSpan]) -> list[bool]:
     return [span.long_rope for span in spans for _ in range(span.rows)]
 
 
+def row_lookahead(spans: Sequence[BatchSpan]) -> list[int]:
+    """How many later tokens each row sees, in a layer that looks ahead."""
+    return [later * span.bidirectional for span in spans for later in reversed(range(span.rows))]
+
+
 def rotary_positions(spans: Sequence[BatchSpan]) -> NDArray[np.int64]:
     """[rows, 3]. Without M-RoPE, each of the three is the row's position in its sequence."""
     positions: list[int] = []

@@ -22,8 +22,9 @@ Matrix: TypeAlias = Any
 Norm: TypeAlias = Any
 Attention: TypeAlias = Any
 Activation: TypeAlias = Any
-ActivationName: TypeAlias = Literal["silu", "gelu_tanh"]
+ActivationName: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid"]
 EncoderActivationName: TypeAlias = Literal["gelu_tanh", "quick_gelu"]
+Sinks: TypeAlias = Any
 ImageMemory: TypeAlias = Any
 Experts: TypeAlias = Any
 PackedRecurrence: TypeAlias = Any
@@ -83,10 +84,18 @@ class AttentionStyle:
     cap: float = 0.0  # scores become cap * tanh(score / cap), unless it is 0
     # With M-RoPE, the lengths of the runs of pairs that each position turns in turn.
     sections: tuple[int, ...] = ()
+    interleaved: bool = False  # then the positions take turns pair by pair, as far as their sections last
+    looks_ahead: bool = False  # whether it honours a span's `bidirectional`
+    # A query is multiplied by 1 + query_growth * log(1 + position // growth_length).
+    query_growth: float = 0.0
+    growth_length: int = 1
 
     @property
     def axes(self) -> list[int]:
         """For each pair, which of a span's three `rotary` positions turns it."""
+        if self.interleaved:
+            pairs = range(len(self.frequencies))
+            return [pair % 3 if pair < 3 * self.sections[pair % 3] else 0 for pair in pairs]
         runs = self.sections or (len(self.frequencies),)
         return [index % 3 for index, length in enumerate(runs) for _ in range(length)]
 
@@ -187,10 +196,16 @@ class Pass(Protocol):
     def scale_rows(self, rows: Rows, factors: Sequence[float]) -> None:
         """Multiply each row in place. A factor of 0 clears its row, whatever that holds."""
 
-    def attention(self, rows: Rows, layer: int, style: Attention) -> Rows:
+    def attention(self, rows: Rows, layer: int, style: Attention, sinks: Sinks | None = None) -> Rows:
         """[rows, (heads + 2 * kv heads) * head size] to [rows, heads * head size].
 
         Writes to the cache. The style's window picks the group of layers, and `layer` counts within it.
+        """
+
+    def shared_attention(self, queries: Rows, indices: Sequence[int], layer: int, style: Attention) -> Rows:
+        """Reads what `attention` has written for `layer`, and writes nothing.
+
+        The queries are those of the batch's rows at `indices`.
         """
 
     def cross_attention(self, rows: Rows, layer: int, scale: float) -> Rows:
@@ -216,6 +231,15 @@ class Pass(Protocol):
         Expert e has the sites first_site + 2 * e, for its gate and up, and the next, for its down.
         `shared` is added to the sum, times the sigmoid of the one column of `shared_gate` if that is given.
         """
+
+    def add(self, rows: Rows, other: Rows, scale: float) -> None:
+        """Add scale * other in place."""
+
+    def gate(self, rows: Rows, gates: Rows, activation: Activation) -> None:
+        """Multiply in place by the activation of `gates`. If those are fewer, each covers a run of neighbours."""
+
+    def columns(self, rows: Rows, ranges: Sequence[tuple[int, int]]) -> Rows:
+        """A copy of these runs of columns, side by side. Each is a first column and a count."""
 
     def select(self, rows: Rows, indices: Sequence[int]) -> Rows: ...
 
@@ -329,6 +353,9 @@ class Backend(Protocol):
 
     def pack_experts(self, matrices: Sequence[tuple[Matrix, Matrix]], style: ExpertsStyle) -> Experts:
         """From each expert's packed gate and up, and its packed down. Those stay usable, as for `unpack_matrix`."""
+
+    def pack_sinks(self, scores: torch.Tensor) -> Sinks:
+        """For each query head, a score that takes its share of the softmax and has no value."""
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter: ...
 

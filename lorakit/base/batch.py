@@ -61,6 +61,7 @@ class BatchSpan:
     image: ImageView | None = None
     window_blocks: tuple[int, ...] = ()  # as `blocks`, for the layers with a sliding window
     state: StateSlots | None = None
+    bidirectional: bool = False  # in layers that look ahead, each row also sees the later ones of this span
     own_cache: OwnCache | None = None
 
 

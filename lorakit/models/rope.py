@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 FULL_ATTENTION = "full_attention"
 
 

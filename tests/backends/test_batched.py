@@ -3,7 +3,7 @@
 import attention_cases as cases
 import pytest
 import torch
-from caches import allocate
+from caches import allocate, in_both_groups
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,7 +28,7 @@ def random(*shape, seed=0):
 
 
 def batch_of(spans):
-    return Batch((0,) * sum(span.rows for span in spans), tuple(spans), ())
+    return Batch((0,) * sum(span.rows for span in spans), in_both_groups(spans), ())
 
 
 @pytest.mark.parametrize(("window", "cap"), [(0, 0.0), (17, 0.0), (16, 2.0)])

@@ -32,7 +32,7 @@ class Setup:
 
     def begin(self, *spans):
         full = [
-            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False, [], None, blocks)
+            (rows, position, blocks, [(adapter, 1.0)] if adapter else [], False, [], None, blocks, False)
             for rows, position, blocks, adapter in spans
         ]
         return self.core.Pass(self.workspace, self.cache, full, self.cache)
@@ -49,7 +49,7 @@ class Setup:
         return ops.linear(rows, self.matrix(8, 16), 0)
 
     def attend_without_first_block(self, window):
-        ops = self.core.Pass(self.workspace, None, [(1, 16, [], [], False, [], None, [-1, 0])], self.cache)
+        ops = self.core.Pass(self.workspace, None, [(1, 16, [], [], False, [], None, [-1, 0], False)], self.cache)
         return ops.attention(ops.embed(self.matrix(1, 16), [0], 9), 0, self.style([1.0], window))
 
     def with_norm(self, weight):
@@ -73,6 +73,12 @@ MISTAKES = {
     "past its blocks": lambda s: s.begin((2, 2**63 - 1, [0], None)),
     "block is outside": lambda s: s.begin((1, 0, [2], None)),
     "inside the window is gone": lambda s: s.attend_without_first_block(window=2),
+    "one sink for each": lambda s: s.ops.attention(s.rows, 0, s.rope, s.core.Sinks([0.0])),
+    "one index for each": lambda s: s.ops.shared_attention(s.rows, [0], 0, s.rope),
+    "row does not exist": lambda s: s.ops.shared_attention(s.rows, [0, 1, 3], 0, s.rope),
+    "columns run past": lambda s: s.ops.columns(s.rows, [(0, 4), (15, 2)]),
+    "gates do not match": lambda s: s.ops.gate(s.rows, s.ops.columns(s.rows, [(0, 3)]), s.silu),
+    "the update does not": lambda s: s.ops.add(s.rows, s.ops.select(s.rows, [0]), 1.0),
     "one token for each row": lambda s: s.ops.embed(s.matrix(5, 16), [0], 9),
     "outside the table": lambda s: s.ops.embed(s.matrix(5, 16), [0, 1, 5], 9),
     "do not match the matrix": lambda s: s.ops.linear(s.rows, s.matrix(4, 15), 0),
@@ -159,6 +165,9 @@ def random_pass(setup, generator):
         lambda rows: ops.attention(rows, generator.randrange(-1, 2), setup.rope),
         lambda rows: ops.select(rows, [size() - 2 for _ in range(generator.randrange(3))]),
         lambda rows: ops.gated_activation(rows, setup.silu),
+        lambda rows: ops.shared_attention(rows, [size() - 2] * count, 0, setup.style([1.0], size() - 1)),
+        lambda rows: ops.columns(rows, [(size() - 2, size())]),
+        lambda rows: ops.gate(rows, generator.choice(known), setup.silu) or rows,
         lambda rows: ops.embed(setup.matrix(size(), size()), [size() - 2] * count, generator.randrange(2)),
         lambda rows: ops.normalize(rows, setup.core.Norm([1.0] * size(), 0.1), 0, size() - 2, 1) or rows,
     ]

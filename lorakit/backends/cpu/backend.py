@@ -121,7 +121,13 @@ class CpuBackend:
             style.scale,
             style.window,
             style.cap,
+            style.looks_ahead,
+            style.query_growth,
+            style.growth_length,
         )
+
+    def pack_sinks(self, scores: torch.Tensor) -> _core.Sinks:
+        return _core.Sinks(scores.tolist())
 
     def pack_activation(self, name: ActivationName | EncoderActivationName) -> _core.Activation:
         return _core.Activation[name]
@@ -267,6 +273,7 @@ def _core_span(span: BatchSpan) -> Any:
         span.rotary,
         image,
         span.window_blocks,
+        span.bidirectional,
     )
 
 

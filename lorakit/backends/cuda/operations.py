@@ -15,7 +15,7 @@ from lorakit.backends.cuda.inputs import StepInputs
 from lorakit.backends.cuda.lora_kernels import LoraTables
 from lorakit.backends.cuda.tiles import tiling_of
 from lorakit.backends.indexing import row_terms
-from lorakit.backends.protocol import AttentionStyle, Floats
+from lorakit.backends.protocol import AttentionStyle, BackendUnavailableError, Floats
 from lorakit.backends.torch.attention import cross_attention, rope_turns
 from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import (
@@ -113,7 +113,13 @@ class CudaPass:
     def scale_rows(self, rows: CudaRows, factors: Sequence[float]) -> None:
         scale_rows(rows.values, factors)
 
-    def attention(self, rows: CudaRows, layer: int, style: AttentionStyle) -> CudaRows:
+    def attention(
+        self, rows: CudaRows, layer: int, style: AttentionStyle, sinks: torch.Tensor | None = None
+    ) -> CudaRows:
+        if sinks is not None or style.query_growth:
+            raise BackendUnavailableError(
+                "the CUDA kernels have no attention sinks, and do not scale queries by position"
+            )
         inputs = self._inputs
         group = self._cache.group(style.window)
         head_size = group.shape.head_size

@@ -23,14 +23,29 @@ def rope_turns(
     long_rope: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """From positions [rows, 3] and flags [rows] to cosines and sines, each [rows, pairs]."""
-    sections = style.sections or (len(style.frequencies),)
-    # By slices, since a CUDA graph cannot capture an index that comes from the host.
-    columns = [rotary[:, index % 3, None].expand(-1, length) for index, length in enumerate(sections)]
     frequencies = torch.where(long_rope[:, None], style.long_frequencies, style.frequencies)
-    angles = torch.cat(columns, dim=1).float() * frequencies
+    angles = _pair_positions(style, rotary).float() * frequencies
     cosines = angles.cos() * style.amplitude
     sines = angles.sin() * style.amplitude
     return cosines.contiguous(), sines.contiguous()
+
+
+def _pair_positions(style: AttentionStyle, rotary: torch.Tensor) -> torch.Tensor:
+    """`rotary[:, style.axes]` by slices, since a CUDA graph cannot capture an index that comes from the host."""
+    if style.interleaved:
+        positions = rotary[:, :1].repeat(1, len(style.frequencies))
+        for axis in (1, 2):
+            positions[:, axis : 3 * style.sections[axis] : 3] = rotary[:, axis, None]
+        return positions
+    sections = style.sections or (len(style.frequencies),)
+    columns = [rotary[:, index % 3, None].expand(-1, length) for index, length in enumerate(sections)]
+    return torch.cat(columns, dim=1)
+
+
+def query_factors(style: AttentionStyle, positions: torch.Tensor) -> torch.Tensor:
+    """What each row's queries are multiplied by, as [rows, 1, 1]."""
+    stretches = (positions // style.growth_length).float()
+    return (1 + style.query_growth * stretches.log1p())[:, None, None]
 
 
 def rotate(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
@@ -48,13 +63,14 @@ def rotate(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> t
     )
 
 
-def visible_tokens(distances: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
-    """The mask, from how far each token lies behind each query.
+def visible_tokens(distances: torch.Tensor, lookahead: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
+    """The mask, from how far each token lies behind each query, and how far ahead each query may see.
 
     torch's `is_causal` aligns its mask to the first key, which is wrong for a span with a past.
     """
+    nearest = -lookahead[..., None] if style.looks_ahead else 0
     reach = style.window or distances.shape[-1]
-    return (distances >= 0) & (distances < reach)
+    return (distances >= nearest) & (distances < reach)
 
 
 def masked_attention(
@@ -63,10 +79,11 @@ def masked_attention(
     values: torch.Tensor,
     visible: torch.Tensor,
     style: AttentionStyle,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Queries, keys and values are each [spans, heads, tokens, head size]."""
+    """Queries, keys and values are each [spans, heads, tokens, head size], and sinks [heads, 1 or queries, 1]."""
     group = queries.shape[1] // keys.shape[1]
-    if not style.cap:
+    if not style.cap and sinks is None:
         with without_cudnn_attention():
             return functional.scaled_dot_product_attention(
                 queries,
@@ -79,8 +96,12 @@ def masked_attention(
     keys = keys.repeat_interleave(group, dim=1)
     values = values.repeat_interleave(group, dim=1)
     scores = queries.float() @ keys.mT.float() * style.scale
-    scores = (scores / style.cap).tanh() * style.cap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    if style.cap:
+        scores = (scores / style.cap).tanh() * style.cap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
     return weights.to(values.dtype) @ values
 
 

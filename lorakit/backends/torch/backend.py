@@ -64,6 +64,8 @@ class TorchBackend(ABC):
         )
 
     def pack_activation(self, name: ActivationName) -> TorchActivation:
+        if name == "sigmoid":
+            return torch.sigmoid
         if name == "silu":
             return functional.silu
         return partial(functional.gelu, approximate="tanh")
@@ -73,6 +75,9 @@ class TorchBackend(ABC):
 
     def pack_experts(self, matrices: Sequence[tuple[AnyMatrix, AnyMatrix]], style: ExpertsStyle) -> Any:
         return TorchExperts(matrices, place_style(style, self.device), self.pack_activation(style.activation))
+
+    def pack_sinks(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores.to(self.device, torch.float32)
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> Any:
         cure = "Unload others, or lower adapter_memory or kv_cache_tokens."

@@ -40,6 +40,7 @@ class _SpanGroup(NamedTuple):
     rows: torch.Tensor  # [spans, rows], of the batch
     slots: torch.Tensor  # [spans, tokens], of the cache
     distances: torch.Tensor  # [spans, rows, tokens], from each row back to each token
+    lookahead: torch.Tensor  # [spans, rows]
 
 
 class _AttentionPlan(NamedTuple):
@@ -78,33 +79,32 @@ class BatchedPass(TorchPass):
     def make_scanner(self) -> ChunkScanner:
         return ChunkScanner(self._spans, self._device)
 
-    def attend(
-        self,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        layer: int,
-        style: AttentionStyle,
+    def _store(self, keys: torch.Tensor, values: torch.Tensor, layer: int, window: int) -> None:
+        cached_keys, cached_values = self._cache.slots(window)[layer]
+        new_slots = self._plan(window).new_slots
+        cached_keys[new_slots] = keys.to(cached_keys.dtype)
+        cached_values[new_slots] = values.to(cached_values.dtype)
+
+    def _mix(
+        self, queries: torch.Tensor, layer: int, style: AttentionStyle, sinks: torch.Tensor | None
     ) -> torch.Tensor:
-        plan = self._plan(style.window)
         cached_keys, cached_values = self._cache.slots(style.window)[layer]
-        dtype = cached_keys.dtype
-        cached_keys[plan.new_slots] = keys.to(dtype)
-        cached_values[plan.new_slots] = values.to(dtype)
-        queries = queries.to(dtype)
+        queries = queries.to(cached_keys.dtype)
         outputs = torch.empty_like(queries)
-        kv_heads = keys.shape[1]
+        kv_heads = cached_keys.shape[1]
         heads_per_key = queries.shape[1] // kv_heads
-        for group in plan.groups:
+        for group in self._plan(style.window).groups:
             # torch's fast kernels take a mask or grouped heads, not both. So the heads that share
             # keys become further rows: [spans, kv heads, heads per key, rows, head size].
             folded = queries[group.rows].unflatten(2, (kv_heads, heads_per_key)).permute(0, 2, 3, 1, 4)
+            visible = visible_tokens(group.distances, group.lookahead, style)
             mixed = masked_attention(
                 folded.flatten(2, 3),
                 cached_keys[group.slots].transpose(1, 2),
                 cached_values[group.slots].transpose(1, 2),
-                visible_tokens(group.distances, style).repeat(1, heads_per_key, 1)[:, None],
+                visible.repeat(1, heads_per_key, 1)[:, None],
                 style,
+                None if sinks is None else sinks.repeat_interleave(group.rows.shape[1]).view(kv_heads, -1, 1),
             )
             unfolded = mixed.unflatten(2, (heads_per_key, -1)).permute(0, 3, 1, 2, 4)
             outputs[group.rows] = unfolded.flatten(2, 3)
@@ -162,7 +162,7 @@ class BatchedPass(TorchPass):
         firsts = send([first_seen(span, window) for span in spans], self._device, np.int32)
         seen = firsts[:, None, None] + torch.arange(longest, dtype=torch.int32, device=self._device)
         distances = self.positions[rows].int()[..., None] - seen
-        return _SpanGroup(rows, send(padded, self._device), distances)
+        return _SpanGroup(rows, send(padded, self._device), distances, self._lookahead[rows])
 
 
 def _size_class(count: int) -> int:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lorakit.backends.indexing import rotary_positions, row_long_rope, row_positions, row_terms
+from lorakit.backends.indexing import rotary_positions, row_long_rope, row_lookahead, row_positions, row_terms
 from lorakit.backends.protocol import AttentionStyle, Floats
 from lorakit.backends.recurrence import Recurrence
-from lorakit.backends.torch.attention import cross_attention, rope_turns, rotate
+from lorakit.backends.torch.attention import cross_attention, query_factors, rope_turns, rotate
 from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.experts import TorchExperts, add_shared, route
 from lorakit.backends.torch.matrices import AnyMatrix, TorchMatrix
@@ -76,6 +76,15 @@ def scale_rows(values: torch.Tensor, factors: Sequence[float]) -> None:
     values.mul_(column)
 
 
+def gate(values: torch.Tensor, gates: torch.Tensor, activation: TorchActivation) -> None:
+    count = gates.shape[1]
+    values.unflatten(1, (count, values.shape[1] // count)).mul_(activation(gates)[..., None])
+
+
+def columns_of(values: torch.Tensor, ranges: Sequence[tuple[int, int]]) -> torch.Tensor:
+    return torch.cat([values.narrow(1, first, count) for first, count in ranges], dim=1)
+
+
 class TorchPass(ABC):
     """The operations that treat all rows alike.
 
@@ -92,6 +101,17 @@ class TorchPass(ABC):
     def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows: ...
 
     @abstractmethod
+    def _store(self, keys: torch.Tensor, values: torch.Tensor, layer: int, window: int) -> None: ...
+
+    @abstractmethod
+    def _mix(
+        self, queries: torch.Tensor, layer: int, style: AttentionStyle, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Each row's attention to what is stored."""
+
+    @abstractmethod
+    def make_scanner(self) -> Scanner: ...
+
     def attend(
         self,
         queries: torch.Tensor,
@@ -99,14 +119,18 @@ class TorchPass(ABC):
         values: torch.Tensor,
         layer: int,
         style: AttentionStyle,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Attention after RoPE, with the write to the cache.
 
-        Each tensor is [rows, heads, head size].
+        Each tensor is [rows, heads, head size], but `sinks` is [heads].
         """
+        self._store(keys, values, layer, style.window)
+        return self._mix(queries, layer, style, sinks)
 
-    @abstractmethod
-    def make_scanner(self) -> Scanner: ...
+    @cached_property
+    def _lookahead(self) -> torch.Tensor:
+        return send(row_lookahead(self._spans), self._device)
 
     @cached_property
     def _scanner(self) -> Scanner:
@@ -156,15 +180,33 @@ class TorchPass(ABC):
     def scale_rows(self, rows: TorchRows, factors: Sequence[float]) -> None:
         scale_rows(rows.values, factors)
 
-    def attention(self, rows: TorchRows, layer: int, style: AttentionStyle) -> TorchRows:
+    def attention(
+        self, rows: TorchRows, layer: int, style: AttentionStyle, sinks: torch.Tensor | None = None
+    ) -> TorchRows:
         kv_heads, head_size = self._cache.slots(style.window).shape[-2:]
         heads = rows.values.unflatten(1, (-1, head_size))
-        cosines, sines = rope_turns(style, self._rotary, self._long_rope)
-        rotated = rotate(heads[:, :-kv_heads], cosines, sines)
-        queries = rotated[:, :-kv_heads]
+        rotated = self._rotated(heads[:, :-kv_heads], style)
+        queries = self._grown(rotated[:, :-kv_heads], style)
         keys = rotated[:, -kv_heads:]
         values = heads[:, -kv_heads:]
-        return rows.with_values(self.attend(queries, keys, values, layer, style).flatten(1))
+        return rows.with_values(self.attend(queries, keys, values, layer, style, sinks).flatten(1))
+
+    def shared_attention(
+        self, queries: TorchRows, indices: Sequence[int], layer: int, style: AttentionStyle
+    ) -> TorchRows:
+        """The other rows attend too, with queries of zero, and are dropped."""
+        head_size = self._cache.slots(style.window).shape[-1]
+        wanted = send(indices, self._device, np.int64)
+        padded = queries.values.new_zeros(len(self.terms), queries.values.shape[1])
+        padded[wanted] = queries.values
+        heads = self._grown(self._rotated(padded.unflatten(1, (-1, head_size)), style), style)
+        return queries.with_values(self._mix(heads, layer, style, None).flatten(1)[wanted])
+
+    def _rotated(self, heads: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
+        return rotate(heads, *rope_turns(style, self._rotary, self._long_rope))
+
+    def _grown(self, queries: torch.Tensor, style: AttentionStyle) -> torch.Tensor:
+        return queries * query_factors(style, self.positions) if style.query_growth else queries
 
     def cross_attention(self, rows: TorchRows, layer: int, scale: float) -> TorchRows:
         return rows.with_values(cross_attention(rows.values, self._spans, layer, scale))
@@ -201,6 +243,15 @@ class TorchPass(ABC):
         if shared is not None:
             mixed = add_shared(mixed, shared.values, shared_gate.values if shared_gate else None)
         return rows.with_values(mixed)
+
+    def add(self, rows: TorchRows, other: TorchRows, scale: float) -> None:
+        rows.values.add_(other.values, alpha=scale)
+
+    def gate(self, rows: TorchRows, gates: TorchRows, activation: TorchActivation) -> None:
+        gate(rows.values, gates.values, activation)
+
+    def columns(self, rows: TorchRows, ranges: Sequence[tuple[int, int]]) -> TorchRows:
+        return rows.with_values(columns_of(rows.values, ranges))
 
     def select(self, rows: TorchRows, indices: Sequence[int]) -> TorchRows:
         values = rows.values[send(indices, self._device, np.int64)]

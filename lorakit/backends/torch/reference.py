@@ -35,29 +35,29 @@ class ReferencePass(TorchPass):
     def make_scanner(self) -> TokenScanner:
         return TokenScanner(self._spans)
 
-    def attend(
-        self,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        layer: int,
-        style: AttentionStyle,
+    def _store(self, keys: torch.Tensor, values: torch.Tensor, layer: int, window: int) -> None:
+        cached_keys, cached_values = self._cache.slots(window)[layer]
+        for (rows, span), slots in zip(span_rows(self._spans), self._span_slots(window), strict=True):
+            new_slots = slots[-span.rows :]
+            cached_keys[new_slots] = keys[rows].to(cached_keys.dtype)
+            cached_values[new_slots] = values[rows].to(cached_values.dtype)
+
+    def _mix(
+        self, queries: torch.Tensor, layer: int, style: AttentionStyle, sinks: torch.Tensor | None
     ) -> torch.Tensor:
         cached_keys, cached_values = self._cache.slots(style.window)[layer]
         dtype = cached_keys.dtype
         outputs = []
         for (rows, span), slots in zip(span_rows(self._spans), self._span_slots(style.window), strict=True):
-            new_slots = slots[-span.rows :]
-            cached_keys[new_slots] = keys[rows].to(dtype)
-            cached_values[new_slots] = values[rows].to(dtype)
             seen = torch.arange(len(slots), device=self._device) + first_seen(span, style.window)
             distances = self.positions[rows, None] - seen
             mixed = masked_attention(
                 _heads_first(queries[rows].to(dtype)),
                 _heads_first(cached_keys[slots]),
                 _heads_first(cached_values[slots]),
-                visible_tokens(distances, style),
+                visible_tokens(distances, self._lookahead[rows], style),
                 style,
+                None if sinks is None else sinks[:, None, None],
             )
             outputs.append(mixed[0].transpose(0, 1))
         return torch.cat(outputs)

@@ -65,10 +65,10 @@ class Family(ABC):
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        fused: bool = False,
+        kind: type[SelfAttention] = SelfAttention,
     ) -> SelfAttention:
         """Attention and the norm before it, under the names that Llama's checkpoints use."""
-        return SelfAttention(
+        return kind(
             packer,
             f"{layer}.self_attn",
             self.attention_shape(),
@@ -76,7 +76,6 @@ class Family(ABC):
             norm=self.norm(packer, f"{layer}.input_layernorm"),
             qkv_bias=qkv_bias,
             output_bias=output_bias,
-            fused=fused,
         )
 
     def gated_mlp(self, packer: Packer, layer: str, *, bias: bool = False, fused: bool = False) -> GatedMlp:

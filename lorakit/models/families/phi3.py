@@ -2,13 +2,14 @@
 
 from lorakit.models import rope
 from lorakit.models.families.base import Family, uniform_layer_types
+from lorakit.models.layers.attention import FusedAttention
 from lorakit.models.layers.block import Block
 from lorakit.models.packing import Packer
 
 
 class Phi3(Family):
     def block(self, packer: Packer, layer: str, index: int) -> Block:
-        attention = self.self_attention(packer, layer, index, fused=True)
+        attention = self.self_attention(packer, layer, index, kind=FusedAttention)
         mlp = self.gated_mlp(packer, layer, fused=True)
         return Block(attention, mlp)
 

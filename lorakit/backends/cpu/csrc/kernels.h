@@ -23,7 +23,7 @@ enum class Format { float32, bfloat16, int12, int8, codebook, affine4, affine8, 
 // What some libraries round a quantised weight to, after they have multiplied it by its scale.
 enum class HalfType { none, bfloat16, float16 };
 
-enum class Activation { silu, gelu_tanh, quick_gelu };
+enum class Activation { silu, gelu_tanh, quick_gelu, sigmoid };
 
 struct InputRun;
 struct LevelTable;
@@ -108,11 +108,15 @@ struct Queries {
   Index tokens;
   Index group;
   Index first_position;
-  Index advance;  // 1 if each token sees one key more than the last, and 0 if all see the same
+  Index advance;    // 1 if each token sees one key more than the last, and 0 if all see the same
+  Index least_end;  // every token sees the keys before this position, even those after its own
   const std::int32_t* blocks;
   float scale;
-  Index window;  // how many tokens a query sees, its own included, or 0 for all
-  float cap;     // on the scores, or 0 for none
+  float growth;  // a query is multiplied by 1 + growth * log(1 + position / growth_length)
+  Index growth_length;
+  const float* sinks;  // null, or for each head of the group a score that has no value
+  Index window;        // how many tokens a query sees, its own included, or 0 for all
+  float cap;           // on the scores, or 0 for none
   float* output;
   Index output_stride;
 };

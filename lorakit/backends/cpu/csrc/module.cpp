@@ -31,7 +31,7 @@ using RowsArray = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device
 using NarrowArrays = std::tuple<BytesArray, RowsArray, std::optional<BytesArray>>;
 using ViewTuple = std::tuple<std::shared_ptr<Cache>, Index, Index>;
 using SpanTuple = std::tuple<Index, Index, Indices, std::vector<std::pair<std::shared_ptr<Adapter>, float>>, bool,
-                             Indices, std::optional<ViewTuple>, Indices>;
+                             Indices, std::optional<ViewTuple>, Indices, bool>;
 
 // NumPy has no bfloat16, so those arrays arrive as their bits.
 MatrixSource to_source(const MatrixArray& array) {
@@ -115,12 +115,13 @@ void make_adapter(Adapter* self, const std::vector<UpdateTuple>& tuples) {
 void make_pass(Pass* self, std::shared_ptr<Workspace> workspace, std::shared_ptr<Cache> cache,
                std::vector<SpanTuple> tuples, std::shared_ptr<Cache> window_cache) {
   std::vector<Span> spans;
-  for (auto& [rows, position, blocks, terms, long_rope, rotary, image, window_blocks] : tuples) {
+  for (auto& [rows, position, blocks, terms, long_rope, rotary, image, window_blocks, bidirectional] : tuples) {
     Span& span = spans.emplace_back();
     span.rows = rows;
     span.first_position = position;
     span.blocks = std::move(blocks);
     span.window_blocks = std::move(window_blocks);
+    span.bidirectional = bidirectional;
     span.long_rope = long_rope;
     span.rotary = std::move(rotary);
     if (image) span.image = {std::get<0>(*image), std::get<1>(*image), std::get<2>(*image)};
@@ -181,6 +182,7 @@ NB_MODULE(_core, module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid)
       .value("quick_gelu", Activation::quick_gelu);
   nb::enum_<Format>(module, "NarrowFormat")
       .value("codebook", Format::codebook)
@@ -205,8 +207,10 @@ NB_MODULE(_core, module) {
       .def_prop_ro("nbytes", &Adapter::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<Floats, float, Floats>(), "weight"_a, "epsilon"_a, "bias"_a = Floats());
   nb::class_<AttentionStyle>(module, "AttentionStyle")
-      .def(nb::init<Floats, Floats, Indices, float, float, Index, float>(), "frequencies"_a, "long_frequencies"_a,
-           "axes"_a, "amplitude"_a, "scale"_a, "window"_a, "cap"_a);
+      .def(nb::init<Floats, Floats, Indices, float, float, Index, float, bool, float, Index>(), "frequencies"_a,
+           "long_frequencies"_a, "axes"_a, "amplitude"_a, "scale"_a, "window"_a, "cap"_a, "looks_ahead"_a = false,
+           "query_growth"_a = 0.0f, "growth_length"_a = 1);
+  nb::class_<Sinks>(module, "Sinks").def(nb::init<Floats>(), "scores"_a);
   nb::class_<ExpertsStyle>(module, "ExpertsStyle")
       .def(nb::init<Index, Activation, bool, bool, Floats, Floats, bool, std::optional<std::pair<float, float>>>(),
            "active"_a, "activation"_a, "scores_by_sigmoid"_a, "normalizes"_a, "choice_bias"_a, "scales"_a,
@@ -231,7 +235,8 @@ NB_MODULE(_core, module) {
       .def("add_norm", &Pass::add_norm, "hidden"_a, "update"_a.none(), "scale"_a, "norm"_a, "site"_a)
       .def("normalize", &Pass::normalize, "rows"_a, "norm"_a, "site"_a, "first_head"_a, "heads"_a)
       .def("rescale", &Pass::rescale, "rows"_a, "scale"_a, "cap"_a)
-      .def("attention", &Pass::attention, "rows"_a, "layer"_a, "style"_a)
+      .def("attention", &Pass::attention, "rows"_a, "layer"_a, "style"_a, "sinks"_a = nb::none())
+      .def("shared_attention", &Pass::shared_attention, "queries"_a, "indices"_a, "layer"_a, "style"_a)
       .def("use_state", &use_state, "state"_a, "slots"_a)
       .def("recur", &Pass::recur, "rows"_a, "layer"_a, "recurrence"_a)
       .def("gated_activation", &Pass::gated_activation, "rows"_a, "activation"_a)
@@ -239,6 +244,9 @@ NB_MODULE(_core, module) {
       .def("activate", &Pass::activate, "rows"_a, "activation"_a)
       .def("experts", &Pass::experts, "rows"_a, "logits"_a, "experts"_a, "first_site"_a, "shared"_a.none(),
            "shared_gate"_a.none())
+      .def("add", &Pass::add, "rows"_a, "other"_a, "scale"_a)
+      .def("gate", &Pass::gate, "rows"_a, "gates"_a, "activation"_a)
+      .def("columns", &Pass::columns, "rows"_a, "ranges"_a)
       .def("select", &Pass::select, "rows"_a, "indices"_a)
       .def("compute", &compute, "queue"_a)
       .def("read", &read_rows, "rows"_a);

@@ -33,6 +33,7 @@ struct Span {
   bool long_rope;
   std::vector<std::int32_t> rotary;  // kRotaryAxes positions for each row, or none if they are the cache's
   std::optional<ImageView> image;
+  bool bidirectional;      // whether each row sees the later ones too, in a layer that looks ahead
   Index forgotten_blocks;  // how many of `window_blocks` are gone. The pass works it out
 
   const std::vector<std::int32_t>& blocks_for(Index window) const { return window ? window_blocks : blocks; }
@@ -83,10 +84,12 @@ struct AttentionPlan {
   std::vector<Task> tasks;
 };
 
-// A span, in an order that puts those with a common prefix side by side.
+// Neighbouring rows of a span that attend. Readers are in an order that puts those with a common prefix side by side.
 struct Reader {
   const Span* span;
-  Index first_row;
+  Index first_row;    // among the queries
+  Index first_token;  // among the pass's rows
+  Index rows;
   Index shared_blocks;  // with the one before it, in the past of both
 };
 
@@ -115,7 +118,12 @@ class Pass {
   // A factor of zero clears its row, whatever that holds.
   void scale_rows(const Rows& rows, std::vector<float> factors);
   // Takes fused queries, keys and values, and writes the last two to the cache.
-  Rows attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style);
+  Rows attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style,
+                 std::shared_ptr<const Sinks> sinks);
+  // Takes the queries of the pass's rows at `indices`. It reads what `attention` wrote for the layer, and writes
+  // nothing.
+  Rows shared_attention(const Rows& input, const std::vector<std::int32_t>& indices, Index layer,
+                        std::shared_ptr<const AttentionStyle> style);
   // The same for an encoder: without RoPE, and each row sees all of its span. It uses the cache's first layer.
   Rows bidirectional_attention(const Rows& input, float scale);
   // Only writes fused keys and values to the cache, without RoPE.
@@ -131,6 +139,11 @@ class Pass {
   Rows experts(const Rows& input, const Rows& logits, std::shared_ptr<const Experts> experts, Index first_site,
                const std::optional<Rows>& shared, const std::optional<Rows>& shared_gate);
   void activate(const Rows& rows, Activation activation);
+  void add(const Rows& rows, const Rows& other, float scale);
+  // Multiplies in place by the activation of `gates`. If those are fewer, each covers a run of neighbours.
+  void gate(const Rows& rows, const Rows& gates, Activation activation);
+  // Copies runs of columns side by side. Each is a first column and a count.
+  Rows columns(const Rows& input, std::vector<std::pair<Index, Index>> ranges);
   Rows select(const Rows& input, std::vector<std::int32_t> rows);
 
   // Computes all that is queued, and all that `queue_more` adds while the other threads already work.
@@ -158,7 +171,12 @@ class Pass {
   void queue_shared_jobs(const Mixture& work, Index slots);
   const float* rotations(const std::shared_ptr<const AttentionStyle>& style);
   const std::vector<Reader>& readers();
-  const Cache& require_cache(const Rows& input, Index layer, Index window) const;
+  void order_by_prefix(std::vector<Reader>& readers) const;
+  const Cache& require_cache(Index layer, Index window) const;
+  const Cache& require_style(Index layer, const AttentionStyle& style) const;
+  void require_every_row(const Rows& input) const;
+  AttentionPlan plan_attention(const Rows& input, const Rows& output, const std::vector<Reader>& readers, Index layer,
+                               const std::shared_ptr<const AttentionStyle>& style, const Sinks* sinks);
   void queue_store(const Rows& input, Index layer, Index window, Rotation rotation);
   void queue_attention(AttentionPlan plan);
   Rows queue_convolution(const Rows& input, Index layer, const Recurrence& recurrence);

@@ -21,6 +21,7 @@ void check_style(const AttentionStyle& style, Index size) {
   require(2 * pairs <= size && std::ssize(style.long_frequencies) == pairs, "the RoPE does not match the head size");
   require(std::ssize(style.axes) == pairs, "each pair needs an axis");
   for (Index axis : style.axes) require(axis >= 0 && axis < kRotaryAxes, "an axis does not exist");
+  require(style.growth_length > 0, "the length over which queries grow must be positive");
 }
 
 void check_window(const Span& span, Index window) {
@@ -53,10 +54,10 @@ void add_tasks(const HeadCache& cache, const Queries& whole, AttentionPlan& plan
 // How many of the first readers go into one task, and how many blocks they all share. One that shares less than
 // half of what the others do would take more from them than it gains.
 std::pair<Index, Index> first_prefix_group(std::span<const Reader> readers, Index most_tokens) {
-  Index count = 1, tokens = readers[0].span->rows, shared = 0;
+  Index count = 1, tokens = readers[0].rows, shared = 0;
   for (; count < std::ssize(readers); ++count) {
     const Reader& next = readers[count];
-    tokens += next.span->rows;
+    tokens += next.rows;
     if (tokens > most_tokens || 2 * next.shared_blocks <= shared) break;
     shared = count == 1 ? next.shared_blocks : std::min(shared, next.shared_blocks);
   }
@@ -103,21 +104,28 @@ const float* Pass::rotations(const std::shared_ptr<const AttentionStyle>& style)
 const std::vector<Reader>& Pass::readers() {
   if (!readers_.empty()) return readers_;
   Index row = 0;
-  for (const Span& span : spans_) readers_.push_back({&span, std::exchange(row, row + span.rows), 0});
-  if (!cache_) return readers_;  // layers with a window share nothing
-  std::stable_sort(readers_.begin(), readers_.end(),
-                   [](const Reader& a, const Reader& b) { return a.span->blocks < b.span->blocks; });
-  for (std::size_t index = 1; index < readers_.size(); ++index) {
-    const Span &before = *readers_[index - 1].span, &span = *readers_[index].span;
-    const auto first = span.blocks.begin(),
-               last = first + std::min(before.first_position, span.first_position) / kBlockTokens;
-    readers_[index].shared_blocks = std::mismatch(first, last, before.blocks.begin()).first - first;
+  for (const Span& span : spans_) {
+    readers_.push_back({&span, row, row, span.rows, 0});
+    row += span.rows;
   }
+  order_by_prefix(readers_);
   return readers_;
 }
 
+void Pass::order_by_prefix(std::vector<Reader>& readers) const {
+  if (!cache_) return;  // layers with a window share nothing
+  std::stable_sort(readers.begin(), readers.end(),
+                   [](const Reader& a, const Reader& b) { return a.span->blocks < b.span->blocks; });
+  for (std::size_t index = 1; index < readers.size(); ++index) {
+    const Span &before = *readers[index - 1].span, &span = *readers[index].span;
+    const auto first = span.blocks.begin(),
+               last = first + std::min(before.first_position, span.first_position) / kBlockTokens;
+    readers[index].shared_blocks = std::mismatch(first, last, before.blocks.begin()).first - first;
+  }
+}
+
 void Pass::queue_store(const Rows& input, Index layer, Index window, Rotation rotation) {
-  const Cache* cache = &require_cache(input, layer, window);
+  const Cache* cache = &require_cache(layer, window);
   const Index size = cache->head_size, key_width = cache->heads * size;
   const float* keys = input.data() + input.width - 2 * key_width;
   queue_rows(input.count, [=, this, stride = input.stride](Index row) {
@@ -132,13 +140,26 @@ void Pass::queue_store(const Rows& input, Index layer, Index window, Rotation ro
   });
 }
 
-const Cache& Pass::require_cache(const Rows& input, Index layer, Index window) const {
-  require_own(input);
+const Cache& Pass::require_cache(Index layer, Index window) const {
   require(window >= 0, "a window cannot be negative");
   const Cache* cache = (window ? window_cache_ : cache_).get();
   require(cache && layer >= 0 && layer < cache->layers, "the layer is outside the cache");
-  require(input.groups == groups_, "attention needs every row of the pass");
   return *cache;
+}
+
+// Gives the cache of the layer.
+const Cache& Pass::require_style(Index layer, const AttentionStyle& style) const {
+  const Cache& cache = require_cache(layer, style.window);
+  check_style(style, cache.head_size);
+  if (style.window) {
+    for (const Span& span : spans_) check_window(span, style.window);
+  }
+  return cache;
+}
+
+void Pass::require_every_row(const Rows& input) const {
+  require_own(input);
+  require(input.groups == groups_, "attention needs every row of the pass");
 }
 
 void Pass::queue_attention(AttentionPlan plan) {
@@ -147,7 +168,7 @@ void Pass::queue_attention(AttentionPlan plan) {
     Index rows = 0, longest = 0;
     for (const Queries& queries : std::span(plan.queries).subspan(task.first, task.count)) {
       rows += queries.tokens * queries.group;
-      longest = std::max(longest, queries.first_position + queries.tokens);
+      longest = std::max({longest, queries.first_position + queries.tokens, queries.least_end});
     }
     scratch_floats = std::max(scratch_floats, rows * (longest + task.cache.head_size + kAttentionSlack));
   }
@@ -159,24 +180,25 @@ void Pass::queue_attention(AttentionPlan plan) {
   });
 }
 
-Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style) {
-  const Cache& cache = require_cache(input, layer, style->window);
-  if (style->window) {
-    for (const Span& span : spans_) check_window(span, style->window);
-  }
-  const Index width = query_width(input, cache);
-  const Index group = width / (cache.heads * cache.head_size);
-  check_style(*style, cache.head_size);
+AttentionPlan Pass::plan_attention(const Rows& input, const Rows& output, const std::vector<Reader>& readers,
+                                   Index layer, const std::shared_ptr<const AttentionStyle>& style,
+                                   const Sinks* sinks) {
+  const Cache& cache = require_cache(layer, style->window);
+  const Index group = output.width / (cache.heads * cache.head_size);
   const Rotation rotation{rotations(style), std::ssize(style->frequencies)};
-  const Rows output = allocate(groups_, input.count, width);
 
   const auto queries_of = [&](const Reader& reader, Index head) {
-    Queries queries = queries_at(input, output, reader.first_row, reader.span->rows, head, cache);
-    queries.rotation = of_row(rotation, reader.first_row);
-    queries.first_position = reader.span->first_position;
+    const Span& span = *reader.span;
+    Queries queries = queries_at(input, output, reader.first_row, reader.rows, head, cache);
+    queries.rotation = of_row(rotation, reader.first_token);
+    queries.first_position = tokens_[reader.first_token].position;
     queries.advance = 1;
-    queries.blocks = reader.span->blocks_for(style->window).data();
+    queries.least_end = span.bidirectional && style->looks_ahead ? span.first_position + span.rows : 0;
+    queries.blocks = span.blocks_for(style->window).data();
     queries.scale = style->scale;
+    queries.growth = style->query_growth;
+    queries.growth_length = style->growth_length;
+    queries.sinks = sinks ? sinks->scores.data() + head * group : nullptr;
     queries.window = style->window;
     queries.cap = style->cap;
     return queries;
@@ -186,7 +208,7 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Atten
   const Index most_tokens = style->window ? 0 : std::min(kQueryRowsPerTask / group, for_threads);
   AttentionPlan plan;
   for (Index head = 0; head < cache.heads; ++head) {
-    for (std::span rest(readers()); !rest.empty();) {
+    for (std::span rest(readers); !rest.empty();) {
       const auto [count, shared] = first_prefix_group(rest, most_tokens);
       if (count == 1) {
         add_tasks(cache.head(layer, head), queries_of(rest[0], head), plan);
@@ -197,13 +219,48 @@ Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const Atten
       rest = rest.subspan(count);
     }
   }
-  queue_store(input, layer, style->window, rotation);
+  return plan;
+}
+
+Rows Pass::attention(const Rows& input, Index layer, std::shared_ptr<const AttentionStyle> style,
+                     std::shared_ptr<const Sinks> sinks) {
+  require_every_row(input);
+  const Cache& cache = require_style(layer, *style);
+  const Rows output = allocate(groups_, input.count, query_width(input, cache));
+  if (sinks) {
+    require(std::ssize(sinks->scores) == output.width / cache.head_size, "there must be one sink for each query head");
+    kept_.push_back(sinks);
+  }
+  AttentionPlan plan = plan_attention(input, output, readers(), layer, style, sinks.get());
+  queue_store(input, layer, style->window, {rotations(style), std::ssize(style->frequencies)});
   queue_attention(std::move(plan));
   return output;
 }
 
+Rows Pass::shared_attention(const Rows& input, const std::vector<std::int32_t>& indices, Index layer,
+                            std::shared_ptr<const AttentionStyle> style) {
+  require_own(input);
+  const Cache& cache = require_style(layer, *style);
+  require(input.width % (cache.heads * cache.head_size) == 0, "the rows do not match the heads of the cache");
+  require(std::ssize(indices) == input.count, "there must be one index for each query");
+  std::vector<Reader> runs;
+  for (Index row = 0; row < input.count; ++row) {
+    const Index token = indices[row];
+    require(token >= 0 && token < std::ssize(tokens_), "a selected row does not exist");
+    const Span* span = tokens_[token].span;
+    const bool continues = row > 0 && token == indices[row - 1] + 1 && span == runs.back().span;
+    if (!continues) runs.push_back({span, row, token, 0, 0});
+    ++runs.back().rows;
+  }
+  order_by_prefix(runs);
+  const Rows output = allocate(input.groups, input.count, input.width);
+  queue_attention(plan_attention(input, output, runs, layer, style, nullptr));
+  return output;
+}
+
 Rows Pass::bidirectional_attention(const Rows& input, float scale) {
-  const Cache& cache = require_cache(input, 0, 0);
+  require_every_row(input);
+  const Cache& cache = require_cache(0, 0);
   const Rows output = allocate(groups_, input.count, query_width(input, cache));
   AttentionPlan plan;
   for (const Reader& reader : readers()) {
@@ -223,14 +280,14 @@ Rows Pass::bidirectional_attention(const Rows& input, float scale) {
 }
 
 void Pass::store(const Rows& input, Index layer) {
-  const Cache& cache = require_cache(input, layer, 0);
+  require_every_row(input);
+  const Cache& cache = require_cache(layer, 0);
   require(input.width == 2 * cache.heads * cache.head_size, "the rows do not match the heads of the cache");
   queue_store(input, layer, 0, {});
 }
 
 Rows Pass::cross_attention(const Rows& input, Index layer, float scale) {
-  require_own(input);
-  require(input.groups == groups_, "attention needs every row of the pass");
+  require_every_row(input);
   const Rows output = allocate(groups_, input.count, input.width);
   AttentionPlan plan;
   Index next_row = 0;

@@ -80,6 +80,14 @@ struct AttentionStyle {
   float scale;
   Index window;
   float cap;
+  bool looks_ahead;  // in a bidirectional span
+  float query_growth;
+  Index growth_length;
+};
+
+// For each query head, a score that takes its share of the softmax and has no value.
+struct Sinks {
+  std::vector<float> scores;
 };
 
 }  // namespace lorakit

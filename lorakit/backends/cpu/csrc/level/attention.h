@@ -11,8 +11,16 @@
 namespace lorakit {
 namespace {
 
-Index window_start(const Queries& queries, Index end) {
-  return queries.window ? end - smaller(end, queries.window) : 0;
+Index position_of(const Queries& queries, Index token) { return queries.first_position + token * queries.advance; }
+
+Index window_start(const Queries& queries, Index token) {
+  return queries.window ? larger(position_of(queries, token) + 1 - queries.window, 0) : 0;
+}
+
+float scale_for(const Queries& queries, Index token) {
+  if (queries.growth == 0) return queries.scale;
+  const float stretches = position_of(queries, token) / queries.growth_length;
+  return queries.scale * (1 + queries.growth * __builtin_logf(1 + stretches));
 }
 
 // Attention for one task. `Products` is FloatAttention or IntegerAttention.
@@ -57,13 +65,11 @@ class AttentionTask {
  private:
   static Index aligned(Index blocks) { return blocks - blocks % Products::kAlignedBlocks; }
 
-  static Index skipped_blocks(const Queries& queries) {
-    return aligned(window_start(queries, queries.first_position + 1) / kBlockTokens);
-  }
+  static Index skipped_blocks(const Queries& queries) { return aligned(window_start(queries, 0) / kBlockTokens); }
 
   // How many tokens after the skipped blocks a query sees.
   static Index end_for(const Queries& queries, Index token) {
-    return queries.first_position + 1 + token * queries.advance - skipped_blocks(queries) * kBlockTokens;
+    return larger(position_of(queries, token) + 1, queries.least_end) - skipped_blocks(queries) * kBlockTokens;
   }
 
   // Calls body(queries, its rows with all that they see, its first row) for each member.
@@ -89,17 +95,20 @@ class AttentionTask {
       float* query = rows.heads + row * rows.head_stride;
       const Rotation rotation{queries.rotation.values + token * 2 * queries.rotation.pairs, queries.rotation.pairs};
       rotate(queries.input + token * queries.input_stride + head * size, rotation, size,
-             [query, scale = queries.scale](Index i, float value) { query[i] = value * scale; });
+             [query, scale = scale_for(queries, token)](Index i, float value) { query[i] = value * scale; });
       Products::prepare_query(query, size, rows.head_stride);
     }
   }
 
   void soften_rows(const Queries& queries, const AttentionRows& rows, float* totals) const {
     for (Index row = 0; row < rows.count; ++row) {
-      const Index end = end_for(queries, row / queries.group);
+      const Index token = row / queries.group;
+      const Index first = window_start(queries, token) - skipped_blocks(queries) * kBlockTokens;
+      const Index end = end_for(queries, token);
+      const float sink = queries.sinks ? queries.sinks[row % queries.group] : kNoSink;
       float* scores = rows.scores + row * rows.score_stride;
       if (queries.cap != 0) rescale(scores, 1, queries.cap, end);
-      totals[row] = Products::soften(cache_, rows, scores, window_start(queries, end), end);
+      totals[row] = Products::soften(cache_, rows, scores, first, end, sink);
     }
   }
 

@@ -55,6 +55,13 @@ float mask_scores(float* scores, Index first, Index end, Index width) {
   return fold(high, higher);
 }
 
+constexpr float kNoSink = -__builtin_inff();
+
+// What a sink adds to the sum of the weights. If that overflows, the result is rightly zero.
+LORAKIT_INLINE float sink_weight(float sink, float highest) {
+  return sink == kNoSink ? 0 : __builtin_expf(sink - highest);
+}
+
 // The softmax's weights, not yet normalised, for kSoftenedScores scores.
 LORAKIT_INLINE void weigh(const float* scores, float highest, Floats (&weights)[kSoftenedTogether]) {
   LORAKIT_UNROLL

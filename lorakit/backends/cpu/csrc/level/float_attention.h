@@ -30,7 +30,7 @@ struct FloatAttention {
   }
 
   // Turns one row's scores into weights, and gives what its mixed values must be divided by.
-  static float soften(const HeadCache&, const AttentionRows& rows, float* scores, Index first, Index end) {
+  static float soften(const HeadCache&, const AttentionRows& rows, float* scores, Index first, Index end, float sink) {
     const Index width = parts_of(rows.length, kSoftenedScores) * kSoftenedScores;
     const float highest = mask_scores(scores, first, end, width);
     Floats sum{};
@@ -43,7 +43,7 @@ struct FloatAttention {
         sum += weights[vector];
       }
     }
-    return lane_sum(sum);
+    return lane_sum(sum) + sink_weight(sink, highest);
   }
 
   static void mix(const HeadCache& cache, const AttentionRows& rows) {

@@ -82,7 +82,8 @@ struct IntegerAttention {
   }
 
   // Turns one row's scores into weights, and gives what its mixed values must be divided by.
-  static float soften(const HeadCache& cache, const AttentionRows& rows, float* scores, Index first, Index end) {
+  static float soften(const HeadCache& cache, const AttentionRows& rows, float* scores, Index first, Index end,
+                      float sink) {
     const Index width = parts_of(rows.length, kRunTokens) * kRunTokens;
     const float highest = mask_scores(scores, first, end, width);
     Floats sum{};
@@ -108,7 +109,7 @@ struct IntegerAttention {
       last_sum = lane_sum(run_sum);
     }
     round_run(scores + width - kRunTokens, last_sum);
-    return lane_sum(sum) * kFullScale;
+    return (lane_sum(sum) + sink_weight(sink, highest)) * kFullScale;
   }
 
   // One run at a time, so that its values stay in the first cache for all the rows.

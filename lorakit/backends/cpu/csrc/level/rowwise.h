@@ -49,7 +49,7 @@ inline void layer_norm(const float* row, const float* weight, const float* bias,
   add(output, bias, 1, width);
 }
 
-// Each activation is x times the sigmoid of this. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
+// Each activation but the plain sigmoid is x times the sigmoid of this. GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
 LORAKIT_INLINE Floats sigmoid_argument(Activation activation, Floats x) {
   if (activation == Activation::gelu_tanh) return 1.59576912f * (x + 0.044715f * x * x * x);
   return activation == Activation::quick_gelu ? 1.702f * x : x;
@@ -59,7 +59,8 @@ inline void activate(Activation activation, const float* gate, const float* up, 
   for (Index i = 0; i < width; i += kLanes) {
     const Floats x = load_part(gate + i, width - i);
     const Floats decay = exponential_of_minus_size(sigmoid_argument(activation, x));
-    const Floats activated = x * ((x < Floats{} ? decay : splat(1)) / (decay + 1));
+    const Floats sigmoid = (x < Floats{} ? decay : splat(1)) / (decay + 1);
+    const Floats activated = activation == Activation::sigmoid ? sigmoid : x * sigmoid;
     save_part(output + i, up ? activated * load_part(up + i, width - i) : activated, width - i);
   }
 }
