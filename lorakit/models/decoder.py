@@ -6,6 +6,7 @@ from lorakit.backends.protocol import Pass, Rows
 from lorakit.base.batch import Batch
 from lorakit.models.layers.block import Block, ResidualStream
 from lorakit.models.packing import Packed, Packer
+from lorakit.models.traffic import WeightTraffic
 
 _NO_CAP = 0.0
 
@@ -32,6 +33,7 @@ class Decoder:
         self.image_memory_shape = packer.image_memory.shape
         self.modules = packer.modules()
         self.weight_bytes = packer.weight_bytes
+        self.traffic = WeightTraffic(packer.weight_bytes, packer.expert_bytes, packer.active_share)
         self._parts = parts
 
     def logits(self, ops: Pass, batch: Batch) -> Rows:

@@ -48,6 +48,8 @@ class Packer:
         self.checkpoint = checkpoint
         self.backend = backend
         self.weight_bytes = 0
+        self.expert_bytes = 0  # those among them that only some rows read
+        self.active_share = 1.0  # of the experts, that one row reads
         self.targets: dict[str, Target] = {}
         self.caches = SequenceCaches()  # of a sequence's own tokens
         self.image_memory = CacheLayers()  # of its images, for cross-attention

@@ -1,7 +1,7 @@
 """Learns what a step costs for its number of rows, and chooses the draft lengths that pay."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 # Below this, a gain could be an error of the estimates.
@@ -27,16 +27,19 @@ class StepCosts:
 
     Past a knee, each row costs its arithmetic. Only the place of that knee is kept. It is learnt
     from pairs of neighbouring steps, so a machine whose speed drifts cannot mislead it.
+
+    In a mixture of experts, more rows also read more weights. `traffic` says how many, relative to one row.
     """
 
-    def __init__(self, round_cost: float) -> None:
+    def __init__(self, round_cost: float, traffic: Callable[[int], float] = lambda rows: 1.0) -> None:
         self.knee = 4.0  # in rows
         self.round_cost = round_cost  # of one guess by the drafter, as a share of a one-row step
+        self._traffic = traffic
         self._last_step: _TimedStep | None = None
 
     def cost(self, rows: int) -> float:
-        """Relative to a step that only reads the weights."""
-        return math.hypot(1, rows / self.knee)
+        """Relative to a step that only reads the weights for one row."""
+        return math.hypot(self._traffic(rows), rows / self.knee)
 
     def is_saturated(self, rows: int) -> bool:
         """Whether even guesses that were all right could gain nothing."""
@@ -50,7 +53,7 @@ class StepCosts:
         expected_ratio = self.cost(rows) / self.cost(last.rows)
         error = _clamp(math.log(seconds / last.seconds / expected_ratio), -0.5, 0.5)
         # How fast the expected ratio falls as the knee rises, both on a log scale.
-        slope = self.cost(last.rows) ** -2 - self.cost(rows) ** -2
+        slope = self._arithmetic_share(rows) - self._arithmetic_share(last.rows)
         knee = self.knee * math.exp(-_KNEE_LEARNING_RATE * error * slope)
         self.knee = _clamp(knee, 1.0, 256.0)
 
@@ -95,6 +98,9 @@ class StepCosts:
                 best_count = count
         # A sequence's guesses are in the order of depth, so its deepest one is the one that stays.
         return {key: depth for _, depth, key in guesses[:best_count]}
+
+    def _arithmetic_share(self, rows: int) -> float:
+        return (rows / self.knee / self.cost(rows)) ** 2
 
 
 def _clamp(value: float, least: float, most: float) -> float:

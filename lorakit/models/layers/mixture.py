@@ -24,6 +24,28 @@ class SharedExpert:
         return output, ops.linear(rows, *self.gate) if self.gate else None
 
 
+class RoutedExperts:
+    """A router and its experts."""
+
+    def __init__(self, packer: Packer, names: ExpertNames, shape: ExpertsShape, style: ExpertsStyle) -> None:
+        if not 1 <= style.active <= shape.experts:
+            problem = f"gives each token {style.active} of its {shape.experts} experts"
+            raise packer.checkpoint.error(f"has a config.json that {problem}.")
+        if style.clamp and min(style.clamp) <= 0:
+            problem = "the limit and the alpha of its experts' activation must be positive"
+            raise packer.checkpoint.error(f"has a config.json that cannot be used: {problem}.")
+        self._router = pack_router(packer, names, shape)
+        bytes_before = packer.weight_bytes
+        self._experts = pack_experts(packer, names, shape, style)
+        packer.expert_bytes += packer.weight_bytes - bytes_before
+        packer.active_share = style.active / shape.experts
+
+    def mix(self, ops: Pass, rows: Rows, router_rows: Rows, shared: SharedExpert | None = None) -> Rows:
+        shared_rows, shared_gate = shared.forward(ops, rows) if shared else (None, None)
+        logits = ops.linear(router_rows, *self._router)
+        return ops.experts(rows, logits, *self._experts, shared_rows, shared_gate)
+
+
 class Mixture:
     def __init__(
         self,
@@ -36,13 +58,9 @@ class Mixture:
         shared: SharedExpert | None = None,
     ) -> None:
         self._norm = norm
-        self._router = pack_router(packer, names, shape)
-        self._experts = pack_experts(packer, names, shape, style)
+        self._experts = RoutedExperts(packer, names, shape, style)
         self._shared = shared
 
     def forward(self, stream: ResidualStream) -> None:
-        ops = stream.ops
         rows = stream.normalized(self._norm)
-        shared, shared_gate = self._shared.forward(ops, rows) if self._shared else (None, None)
-        logits = ops.linear(rows, *self._router)
-        stream.layer_output = ops.experts(rows, logits, *self._experts, shared, shared_gate)
+        stream.layer_output = self._experts.mix(stream.ops, rows, rows, self._shared)
