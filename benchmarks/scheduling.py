@@ -11,6 +11,7 @@ from lorakit.base.batch import BLOCK_TOKENS
 from lorakit.base.hooks import Hooks
 from lorakit.base.settings import Sampling
 from lorakit.engine.cache.manager import CacheManager
+from lorakit.engine.cache.records import CachePlan
 from lorakit.engine.images.cache import ImageCache
 from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.loop.reporter import Reporter
@@ -62,7 +63,7 @@ def run(scheduler: Scheduler, sequences: list[Sequence]) -> int:
 def microseconds_a_token(size: Size, seed: int) -> float:
     """The cache starts full of cached blocks, so that every new block evicts one."""
     words, reporter = partial(random.Random(seed).choices, range(30_000)), Reporter(Hooks())
-    cache_manager = CacheManager(size.cached_blocks * BLOCK_TOKENS, True, reporter)
+    cache_manager = CacheManager(CachePlan(size.cached_blocks), True, reporter)
     images = ImageEncoder(None, ImageCache(0), reporter, 1)
     scheduler = Scheduler(cache_manager, AdapterMemory(0, reporter.hooks), images, reporter, 256, 256)
     run(scheduler, [sequence_of(words(k=100 * BLOCK_TOKENS), 1) for _ in range(size.cached_blocks // 100)])

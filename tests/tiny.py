@@ -135,4 +135,5 @@ def tokens(count, seed=0):
 def assert_nothing_held(engine):
     stats = engine.stats()
     held = ("requests_running", "requests_waiting", "kv_blocks_in_use", "adapters_pinned", "image_tiles_pinned")
+    held += ("window_blocks_in_use", "state_slots_in_use")
     assert {name: stats[name] for name in held} == dict.fromkeys(held, 0)

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, TypeAlias
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
 TaskName: TypeAlias = Literal["generate", "classify", "embed"]
 EvictionReason: TypeAlias = Literal["full", "cleared"]
+# The layers with full attention, those with a sliding window, and the recurrent ones.
+GroupName: TypeAlias = Literal["kv", "window", "state"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +38,9 @@ class AdmitEvent(Event):
     image_positions: tuple[int, ...] = ()  # the first token that depends on each image
     image_digests: tuple[str, ...] = ()  # of their pixels
     task: TaskName = "generate"
+    # Tokens after the hit whose blocks were cached too, and what was missing to resume from there.
+    stranded_tokens: int = 0
+    lacking: GroupName | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +51,10 @@ class _SpanEvent(Event):
     kv_blocks_in_use: int
     kv_blocks_cached: int
     kv_blocks_total: int
+    window_blocks_in_use: int = 0
+    window_blocks_cached: int = 0
+    state_slots_in_use: int = 0
+    state_slots_cached: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,7 +102,7 @@ class EvictEvent(Event):
     """Something left a cache. `request_id` needed the room that `owner_request_id` had."""
 
     kind: ClassVar[str] = "evict"
-    cache: Literal["kv", "image", "adapter"]
+    cache: Literal["kv", "window", "state", "image", "adapter"]
     reason: EvictionReason
     owner_request_id: str | None = None
     block_keys: tuple[str, ...] = ()

@@ -82,6 +82,10 @@ class EngineView:
             ),
             ("KV cache", kv_cache),
         ]
+        if stats.get("state_slots"):
+            slots = f"{stats['state_slots_in_use']:,} in use and {stats['state_slots_cached']:,} cached"
+            total = counted(stats["state_slots"], "slot")
+            rows.append(("Recurrent state", f"{byte_size(stats['state_bytes'])}: {slots}, of {total}"))
         if stats["image_cache_memory"]:
             limit = byte_size(stats["image_cache_memory"])
             rows.append(("Image cache", f"{byte_size(stats['image_bytes'])} of {limit}"))

@@ -8,11 +8,10 @@ import numpy as np
 
 from lorakit.backends.protocol import Backend, CacheSizes, Executor, Floats
 from lorakit.backends.sampling.plan import NOT_FINITE, RequestPlan, Sampled
-from lorakit.base.batch import Batch, BatchSpan, blocks_for
+from lorakit.base.batch import Batch, BatchSpan
 from lorakit.base.errors import GenerationError, LorakitError
-from lorakit.base.options import EngineOptions
 from lorakit.base.sampling import Choice
-from lorakit.engine import sizes
+from lorakit.engine.cache.records import CachePlan
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.models.loading import AnyDecoder
 
@@ -78,10 +77,9 @@ class Runner:
             results[index] = result
 
 
-def make_runner(decoder: AnyDecoder, kv_cache_tokens: int, options: EngineOptions) -> Runner:
-    max_rows = sizes.max_batch_tokens(decoder, options)
-    blocks = blocks_for(kv_cache_tokens)
-    executor = decoder.backend.start(decoder, CacheSizes(blocks, window_blocks=blocks), max_rows)
+def make_runner(decoder: AnyDecoder, plan: CachePlan) -> Runner:
+    sizes = CacheSizes(plan.blocks, plan.window_blocks, plan.state_slots)
+    executor = decoder.backend.start(decoder, sizes, max_rows=plan.span_tokens)
     return Runner(decoder.backend, executor)
 
 
@@ -122,7 +120,7 @@ def _build_batch(spans: list[Span]) -> Batch:
         offset = len(token_ids) - span.start  # from a position in the sequence to a row
         token_ids += span.token_ids
         for start, stop in pairwise(_boundaries(span)):
-            batch_spans.append(_batch_span(span.sequence, start, stop))
+            batch_spans.append(_batch_span(span, start, stop))
         positions = span.logit_positions
         logit_rows += range(offset + positions.start, offset + positions.stop)
         if span.sequence.task:
@@ -153,14 +151,26 @@ def _boundaries(span: Span) -> list[int]:
     return [span.start, *inside, span.stop]
 
 
-def _batch_span(sequence: Sequence, start: int, stop: int) -> BatchSpan:
+def _batch_span(span: Span, start: int, stop: int) -> BatchSpan:
+    """A part of the span, or all of one that has a state."""
+    sequence = span.sequence
     images = sequence.images
     lease = sequence.lease if start >= sequence.adapter_start else None
     terms = lease.packed if lease else ()
     rotary = images.rotary_in(start, stop) if images else ()
     view = images.view_at(start) if images else None
-    blocks = tuple(sequence.blocks)
-    return BatchSpan(stop - start, start, blocks, terms, sequence.long_rope, rotary, view, window_blocks=blocks)
+    return BatchSpan(
+        rows=stop - start,
+        first_position=start,
+        blocks=tuple(sequence.blocks),
+        terms=terms,
+        long_rope=sequence.long_rope,
+        rotary=rotary,
+        image=view,
+        window_blocks=tuple(sequence.window_blocks),
+        state=span.state,
+        own_cache=sequence.own_cache,
+    )
 
 
 def _is_masked(sequence: Sequence) -> bool:

@@ -23,12 +23,13 @@ class _StepPlan:
 
     tokens_left: int
     prompt_logits_left: int
+    cache_manager: CacheManager
     image_encoder: ImageEncoder
     spans: list[Span] = field(default_factory=list)
 
     @property
     def is_full(self) -> bool:
-        return self.tokens_left == 0 or self.prompt_logits_left == 0
+        return self.tokens_left <= 0 or self.prompt_logits_left <= 0
 
     def add(self, sequence: Sequence) -> None:
         """Give the sequence as long a span as the budgets allow, which may be none."""
@@ -38,6 +39,8 @@ class _StepPlan:
         scores_prompt = first_logit < len(sequence.tokens) - 1
         if scores_prompt:
             stop = min(stop, first_logit + self.prompt_logits_left)
+        if stop > start + 1:
+            stop = self.cache_manager.reach(sequence, start, stop)
         if sequence.images and stop > start:
             stop = self.image_encoder.reach(sequence, start, stop)
         if scores_prompt:
@@ -77,6 +80,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
+        self.cache_manager.expect(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
@@ -88,7 +92,7 @@ class Scheduler:
         """The spans of the next step. The cache has room for each."""
         for sequence in list(self.running):
             self._reserve_or_preempt(sequence)
-        plan = _StepPlan(self.max_batch_tokens, self._max_prompt_logits, self.image_encoder)
+        plan = _StepPlan(self.max_batch_tokens, self._max_prompt_logits, self.cache_manager, self.image_encoder)
         self._plan_running(plan)
         self.awaiting_adapter = []
         if self.waiting:
@@ -107,7 +111,7 @@ class Scheduler:
         self._reporter.preempted(sequence, in_favor_of)
         self.remove(sequence)
         sequence.queued_at = time.perf_counter()
-        self.waiting[sequence] = None
+        self.add(sequence)
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
 
@@ -148,7 +152,7 @@ class Scheduler:
                 self.awaiting_adapter.append(sequence)
                 continue
             prefix = cache_manager.match(sequence)
-            if prefix.missed_key and prefix.missed_key in keys_in_progress:
+            if not keys_in_progress.isdisjoint(prefix.awaited_keys):
                 continue  # waiting for another sequence's work is cheaper than repeating it
             if not self._admit(sequence, prefix):
                 break  # smaller requests may not overtake it, or it could starve

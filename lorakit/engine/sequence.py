@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from lorakit.base.batch import OwnCache
+from lorakit.base.batch import OwnCache, StateSlots
 from lorakit.base.errors import LorakitError
 from lorakit.base.events import FinishReason, short
 from lorakit.base.sampling import Choice
@@ -65,6 +65,7 @@ class Sequence:
     # The cache manager.
     computed: int = 0  # how many tokens have their keys and values in `blocks`
     blocks: list[int] = field(default_factory=list)  # of the KV cache
+    window_blocks: list[int] = field(default_factory=list)  # the same, for the layers with a window
     block_keys: list[bytes] = field(default_factory=list)
     own_cache: OwnCache = field(default_factory=OwnCache)
 
@@ -203,6 +204,7 @@ class Span:
     start: int
     stop: int
     drafts: tuple[int, ...] = ()
+    state: StateSlots | None = None  # from the cache manager, just before it runs
 
     @property
     def token_ids(self) -> list[int]:

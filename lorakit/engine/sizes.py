@@ -1,15 +1,21 @@
 """The sizes that an engine's options leave open, fitted to what its backend says of the device."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from lorakit.backends.devices import gibibytes
 from lorakit.base.batch import BLOCK_TOKENS, blocks_for
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
+from lorakit.engine.cache.costs import CacheCosts, CachePlanner
+from lorakit.engine.cache.records import CachePlan
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.loading import AnyDecoder, Model
 
 _MOST_CONTEXTS = 64
+# Without keys and values, only the records of blocks take memory: about 50 MB for these.
+_MOST_STATE_ONLY_TOKENS = 2**21
+_STATE_SHARE = 0.5  # of the caches' default memory
 _ADAPTER_SHARE = 0.25  # of free memory
 _IMAGE_SHARE = 0.1
 _IMAGE_CACHE_BYTES = 256 * 2**20
@@ -20,7 +26,8 @@ class MemoryPlan:
     """How the memory that the weights and the first adapters have left is shared out."""
 
     kv_cache_tokens: int
-    draft_cache_tokens: int
+    cache: CachePlan
+    draft_cache: CachePlan | None
     adapter_bytes: int
     image_bytes: int
 
@@ -48,34 +55,29 @@ def plan_memory(
         claims["image_cache_memory"] = image_bytes
     room = usable - sum(claims.values())
 
-    bytes_per_token = token_bytes(model.decoder)
-    draft_bytes_per_token = token_bytes(draft_model.decoder) if draft_model else 0
     budget = int(profile.cache_share * free)
+    models = [model, draft_model] if draft_model else [model]
+    planners = [_planner(each, options, int(_STATE_SHARE * budget / len(models))) for each in models]
     context = model.lengths.context
-    kv_cache_tokens = options.kv_cache_tokens or _default_tokens(
-        budget,
-        room,
-        bytes_per_token + draft_bytes_per_token,
-        context,
-    )
-    draft_cache_tokens = 0
+    kv_cache_tokens = options.kv_cache_tokens or _default_tokens(planners, min(budget, room), context)
+    kv_bytes = planners[0].bytes_for(kv_cache_tokens)
+    draft_cache = None
     if draft_model:
-        affordable = _default_tokens(budget, room, draft_bytes_per_token, context)
-        draft_cache_tokens = min(kv_cache_tokens, affordable)
+        draft_tokens = min(kv_cache_tokens, _default_tokens(planners[1:], min(budget, room), context))
+        draft_cache = planners[1].plan(draft_tokens)
+        if profile.has_own_memory:
+            kv_bytes += planners[1].bytes_for(draft_tokens)
 
     # Checked on a CPU too: untouched pages cost nothing now, but once they filled, the system
     # would kill the process.
-    kv_bytes = kv_cache_tokens * bytes_per_token
-    if profile.has_own_memory:
-        kv_bytes += draft_cache_tokens * draft_bytes_per_token
     if kv_bytes > room:
-        most_tokens = room // (bytes_per_token + draft_bytes_per_token)
+        most_tokens = _tokens_that_fit(planners, room, kv_cache_tokens)
         raise _does_not_fit(kv_cache_tokens, kv_bytes, claims, free, most_tokens)
 
     adapter_bytes = registry.memory.limit
     if profile.has_own_memory and not options.adapter_memory:
         adapter_bytes = min(adapter_bytes, loaded_bytes + room - kv_bytes)
-    return MemoryPlan(kv_cache_tokens, draft_cache_tokens, adapter_bytes, image_bytes)
+    return MemoryPlan(kv_cache_tokens, planners[0].plan(kv_cache_tokens), draft_cache, adapter_bytes, image_bytes)
 
 
 def default_adapter_bytes(decoder: AnyDecoder) -> int:
@@ -83,9 +85,14 @@ def default_adapter_bytes(decoder: AnyDecoder) -> int:
     return int(_ADAPTER_SHARE * decoder.backend.free_memory())
 
 
-def token_bytes(decoder: AnyDecoder) -> int:
+def cache_costs(decoder: AnyDecoder) -> CacheCosts:
     layout = decoder.cache_layout
-    return sum(decoder.backend.token_bytes(group) for group in (layout.full, layout.windowed) if group)
+    return CacheCosts(
+        full_token_bytes=decoder.backend.token_bytes(layout.full) if layout.full else 0,
+        window_token_bytes=decoder.backend.token_bytes(layout.windowed) if layout.windowed else 0,
+        window=layout.window if layout.windowed else 0,
+        slot_bytes=layout.state.slot_bytes if layout.state else 0,
+    )
 
 
 def max_batch_tokens(decoder: AnyDecoder, options: EngineOptions) -> int:
@@ -98,10 +105,31 @@ def max_prompt_logits(decoder: AnyDecoder) -> int:
     return max(BLOCK_TOKENS, decoder.backend.profile.logit_bytes // row_bytes)
 
 
-def _default_tokens(budget: int, room: int, bytes_per_token: int, context: int) -> int:
-    wanted_blocks = blocks_for(min(budget // bytes_per_token, _MOST_CONTEXTS * context))
-    fitting_blocks = room // (bytes_per_token * BLOCK_TOKENS)
-    return max(1, min(wanted_blocks, fitting_blocks)) * BLOCK_TOKENS
+def _planner(model: Model, options: EngineOptions, state_bytes: int) -> CachePlanner:
+    decoder = model.decoder
+    return CachePlanner(
+        cache_costs(decoder),
+        context=model.lengths.context,
+        span_tokens=max_batch_tokens(decoder, options),
+        state_bytes=state_bytes,
+        is_resident=decoder.backend.profile.has_own_memory,
+    )
+
+
+def _default_tokens(planners: list[CachePlanner], nbytes: int, context: int) -> int:
+    most_tokens = _MOST_CONTEXTS * context
+    if not any(planner.costs.kv_bytes(1, 1) for planner in planners):
+        most_tokens = min(most_tokens, max(context, _MOST_STATE_ONLY_TOKENS))
+    return max(BLOCK_TOKENS, _tokens_that_fit(planners, nbytes, most_tokens))
+
+
+def _tokens_that_fit(planners: list[CachePlanner], nbytes: int, most_tokens: int) -> int:
+    """In whole blocks, with a cache of that size for each planner."""
+
+    def needed_bytes(blocks: int) -> int:
+        return sum(planner.bytes_for(blocks * BLOCK_TOKENS) for planner in planners)
+
+    return bisect_right(range(1, blocks_for(most_tokens) + 1), nbytes, key=needed_bytes) * BLOCK_TOKENS
 
 
 def _default_image_bytes(model: Model, free: int) -> int:

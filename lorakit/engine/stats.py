@@ -3,10 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
+from lorakit.engine.cache.costs import CacheCosts
+from lorakit.engine.cache.records import CacheUsage
 from lorakit.engine.images.encoder import ImageEncoder
 from lorakit.engine.intake.limits import LengthLimits
 from lorakit.engine.loop.stepper import Stepper
-from lorakit.engine.sizes import token_bytes
+from lorakit.engine.sizes import cache_costs
 from lorakit.engine.speculation.speculator import Speculator
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.models.loading import Model
@@ -21,7 +23,6 @@ def gather_stats(
     """Does not wait for a running step, so figures that are read during one may be a step apart."""
     backend = model.decoder.backend
     scheduler = stepper.scheduler
-    usage = scheduler.cache_manager.usage()
     vision_bytes = model.vision.weight_bytes if model.vision else 0
     return {
         "model": model.name,
@@ -41,12 +42,28 @@ def gather_stats(
         **_speculation_stats(stepper.speculator),
         "weight_bytes": model.decoder.weight_bytes + vision_bytes,
         "kv_cache_tokens": limits.kv_cache_tokens,
-        "kv_blocks_in_use": usage.blocks_in_use,
-        "kv_blocks_cached": usage.blocks_cached,
-        "kv_blocks_evicted": usage.blocks_evicted,
-        "kv_bytes": usage.tokens_held * token_bytes(model.decoder),
+        **_cache_stats(scheduler.cache_manager.usage(), cache_costs(model.decoder)),
         **_image_stats(scheduler.image_encoder),
         **_adapter_stats(registry, stepper),
+    }
+
+
+def _cache_stats(usage: CacheUsage, costs: CacheCosts) -> dict[str, Any]:
+    blocks, window_blocks, state_slots = usage
+    return {
+        "kv_blocks_in_use": blocks.in_use,
+        "kv_blocks_cached": blocks.cached,
+        "kv_blocks_evicted": blocks.evicted,
+        "kv_bytes": costs.kv_bytes(blocks.held, window_blocks.held),
+        "window_blocks": window_blocks.total,
+        "window_blocks_in_use": window_blocks.in_use,
+        "window_blocks_cached": window_blocks.cached,
+        "window_blocks_evicted": window_blocks.evicted,
+        "state_slots": state_slots.total,
+        "state_slots_in_use": state_slots.in_use,
+        "state_slots_cached": state_slots.cached,
+        "state_slots_evicted": state_slots.evicted,
+        "state_bytes": state_slots.held * costs.slot_bytes,
     }
 
 

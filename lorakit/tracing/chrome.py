@@ -16,7 +16,7 @@ _COUNTER = "C"
 
 
 def chrome_trace(events: list[Event], model: str) -> dict[str, Any]:
-    """A thread for each request, one for the engine, and a counter for the KV cache. No token ids."""
+    """A thread for each request, one for the engine, and a counter for each cache. No token ids."""
     histories = gather_histories(events)
     times = [history.start for history in histories] + [event.time for event in events]
     origin = min(times, default=0.0)
@@ -59,13 +59,23 @@ def _instants_and_counters(
         if isinstance(event, PrefillEvent | DecodeEvent):
             if event.step != counted_step:
                 counted_step = event.step
-                blocks = {"in use": event.kv_blocks_in_use, "cached": event.kv_blocks_cached}
-                yield _record(_COUNTER, "K/V blocks", _ENGINE_THREAD, blocks, ts=time)
+                yield from _counters(event, time)
             continue
         thread = _ENGINE_THREAD
         if not isinstance(event, EvictEvent):
             thread = threads.get(event.request_id, _ENGINE_THREAD)
         yield _record(_INSTANT, event.kind, thread, _scalar_fields(event), ts=time, s="t")
+
+
+def _counters(event: PrefillEvent | DecodeEvent, time: int) -> Iterator[dict[str, Any]]:
+    counts = {
+        "K/V blocks": (event.kv_blocks_in_use, event.kv_blocks_cached),
+        "Window blocks": (event.window_blocks_in_use, event.window_blocks_cached),
+        "State slots": (event.state_slots_in_use, event.state_slots_cached),
+    }
+    for name, (in_use, cached) in counts.items():
+        if in_use:  # a step uses each cache that its model has
+            yield _record(_COUNTER, name, _ENGINE_THREAD, {"in use": in_use, "cached": cached}, ts=time)
 
 
 def _record(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lorakit.base.errors import LorakitError
 
 FORMAT = "lorakit-trace"
-VERSION = 2  # which added the task to an admission
+VERSION = 3  # 2 added the task to an admission, and 3 sliding windows and recurrent state
 
 
 class TraceError(LorakitError):

@@ -24,6 +24,39 @@ class CacheMiss:
     dropped: int
 
     def explain(self) -> list[str]:
+        if not self.admit.stranded_tokens:
+            return self._why_no_more_blocks()
+        if self._position >= self.admit.reusable_tokens:
+            return self._why_stranded()
+        return [*self._why_stranded(), *self._why_no_more_blocks()]
+
+    def _why_stranded(self) -> list[str]:
+        """Why the hit ends before the cached blocks do."""
+        missing = "a snapshot of the recurrent state"
+        if self.admit.lacking == "window":
+            missing = "the last blocks of the layers with a sliding window"
+        opening = f"Its first {self._position:,} tokens had been computed before. What was missing there was {missing}"
+        lines = [f"{opening}, so {counted(self.admit.stranded_tokens, 'token')} ran again."]
+        if event := self._eviction_of_stranded():
+            lines.append(f"Request {short_id(event.owner_request_id)} had kept that, {_fate(event)}")
+        else:
+            lines.append("That is kept at only some places, and this request adds one there.")
+        return lines
+
+    def _eviction_of_stranded(self) -> EvictEvent | None:
+        """The latest that took something from which a longer hit could have resumed."""
+        matcher = PromptMatcher(self.admit, self.header.block_tokens)
+        earlier = self._earlier_requests(matcher)
+        shared_tokens = {each.admit.request_id: each.shared_tokens for each in earlier if each.shares_cache}
+        for event in reversed(self.earlier_events):
+            if not (isinstance(event, EvictEvent) and event.cache == self.admit.lacking):
+                continue
+            useful_stop = min(self._position, shared_tokens.get(event.owner_request_id, 0))
+            if event.start < useful_stop and event.stop > self.admit.cached_tokens:
+                return event
+        return None
+
+    def _why_no_more_blocks(self) -> list[str]:
         certain_cause = self._by_rule() or self._by_eviction()
         if certain_cause:
             return [certain_cause]
@@ -31,8 +64,8 @@ class CacheMiss:
 
     @property
     def _position(self) -> int:
-        """Of the first token that missed."""
-        return self.admit.cached_tokens
+        """Of the first token whose block was not cached."""
+        return self.admit.cached_tokens + self.admit.stranded_tokens
 
     def _by_rule(self) -> str | None:
         admit = self.admit
@@ -54,16 +87,9 @@ class CacheMiss:
 
     def _by_eviction(self) -> str | None:
         for event in reversed(self.earlier_events):
-            if not (isinstance(event, EvictEvent) and self.admit.missed_key in event.block_keys):
-                continue
-            owner = short_id(event.owner_request_id)
-            opening = f"Request {owner} had cached the block at token {self._position}"
-            if event.reason == "cleared":
-                return f"{opening}, but the cache was cleared at step {event.step}."
-            return (
-                f"{opening}, but it was evicted at step {event.step} for request "
-                f"{short_id(event.request_id)}. A larger kv_cache_tokens would keep more."
-            )
+            if isinstance(event, EvictEvent) and event.cache == "kv" and self.admit.missed_key in event.block_keys:
+                owner = short_id(event.owner_request_id)
+                return f"Request {owner} had cached the block at token {self._position}, {_fate(event)}"
         return None
 
     def _by_earlier_requests(self) -> list[str]:
@@ -185,3 +211,12 @@ class CacheMiss:
         if first_step:
             return [f"The trace began at step {first_step}, after other requests had run, {doubt}."]
         return []
+
+
+def _fate(event: EvictEvent) -> str:
+    if event.reason == "cleared":
+        return f"but the cache was cleared at step {event.step}."
+    return (
+        f"but it was evicted at step {event.step} for request "
+        f"{short_id(event.request_id)}. A larger kv_cache_tokens would keep more."
+    )

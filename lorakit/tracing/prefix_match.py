@@ -63,8 +63,8 @@ class PromptMatcher:
 
         One that is alike again after the difference goes first: it is most likely the same prompt.
         """
-        cached_tokens = self._admit.cached_tokens
-        candidates = [each for each in reversed(earlier) if each.shared_tokens >= cached_tokens]
+        matched_tokens = self._admit.cached_tokens + self._admit.stranded_tokens
+        candidates = [each for each in reversed(earlier) if each.shared_tokens >= matched_tokens]
         candidates.sort(key=_rank, reverse=True)
         for candidate in candidates[:_MOST_COMPARED_IN_FULL]:
             if self.rest_is_alike(candidate):

@@ -3,34 +3,16 @@
 import subprocess
 import sys
 
+from cache_simulation import make_sequence
+
 from lorakit.base.hooks import Hooks
-from lorakit.base.settings import Sampling
 from lorakit.engine.cache.manager import CacheManager
+from lorakit.engine.cache.records import CachePlan
 from lorakit.engine.loop.reporter import Reporter
-from lorakit.engine.sequence import Sequence
 
 
 def make_manager(kv_cache_tokens=128, prefix_caching=True):
-    return CacheManager(kv_cache_tokens, prefix_caching, Reporter(Hooks()))
-
-
-def make_sequence(tokens):
-    return Sequence(
-        id="request",
-        tokens=list(tokens),
-        prompt_length=len(tokens),
-        max_tokens=50,
-        end_tokens=frozenset(),
-        sampling=Sampling(),
-        seed=0,
-        adapter=None,
-        lease=None,
-        adapter_start=0,
-        vocabulary_size=1000,
-        long_rope=False,
-        text=None,
-        tokenizer=None,
-    )
+    return CacheManager(CachePlan(kv_cache_tokens // 16), prefix_caching, Reporter(Hooks()))
 
 
 def admit(manager, sequence):
@@ -49,7 +31,7 @@ def test_a_prefix_is_found_once_it_is_committed_and_never_covers_the_last_token(
     assert (full.cached_tokens, full.reusable_tokens, full.missed_key) == (32, 32, None)
     assert admit(manager, second)
     assert (second.computed, second.blocks[:2]) == (32, first.blocks[:2])
-    assert manager.usage().blocks_in_use == 4
+    assert manager.usage().blocks.in_use == 4
 
 
 def test_a_reservation_that_does_not_fit_changes_nothing():
@@ -67,9 +49,9 @@ def test_committing_frees_the_room_of_rejected_drafts_and_publishes_none_of_it()
     manager, sequence = make_manager(), make_sequence(range(30))
     assert admit(manager, sequence)
     assert manager.reserve(sequence, 30 + 20)
-    assert manager.usage().blocks_in_use == 4
+    assert manager.usage().blocks.in_use == 4
     manager.commit(sequence, 30)
-    assert manager.usage().blocks_in_use == 2
+    assert manager.usage().blocks.in_use == 2
     assert manager.match(make_sequence(range(60))).cached_tokens == 16
 
 
@@ -78,7 +60,7 @@ def test_without_prefix_caching_nothing_outlives_its_sequence():
     assert admit(manager, sequence)
     manager.commit(sequence, 40)
     manager.release(sequence)
-    assert manager.usage().tokens_held == 0
+    assert manager.usage().blocks.held == 0
     assert manager.match(make_sequence(range(40))).cached_tokens == 0
 
 

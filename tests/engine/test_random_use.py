@@ -98,4 +98,4 @@ def test_every_answer_is_cold_and_every_block_and_pin_is_accounted_for(
         proposed, accepted = (sum(each[name] for each in stats["drafts"].values()) for name in ("proposed", "accepted"))
         assert 0 < accepted < proposed
     if drafter == "model":
-        assert engine._core.driver.stepper.speculator.drafter.cache_manager.usage().blocks_in_use == 0
+        assert engine._core.driver.stepper.speculator.drafter.cache_manager.usage().blocks.in_use == 0

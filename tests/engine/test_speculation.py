@@ -8,7 +8,6 @@ import tiny
 from rich.console import Console
 
 from lorakit import Engine, LorakitError, Request
-from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.speculation.costs import StepCosts
 from lorakit.engine.speculation.ngram import _NgramIndex
 
@@ -162,13 +161,6 @@ def test_drafting_stops_where_guesses_fail_and_in_a_full_batch(make_engine, tmp_
     assert totals(engine) == (0, 0)
     engine.generate([5] * 9, logit_bias={5: 100}, max_tokens=100)
     assert totals(engine)[0] > 85
-
-
-def test_a_cache_that_cannot_rewind_gets_no_drafts(make_engine, monkeypatch):
-    monkeypatch.setattr(CacheManager, "can_rewind", False)
-    engine = make_engine(speculative="ngram", speculative_tokens=4)
-    assert engine.generate([5] * 9, logit_bias={5: 100}, max_tokens=20).drafted == []
-    assert engine.stats()["speculative"] == "off"
 
 
 @pytest.mark.parametrize("knee", [1.5, 12.0])

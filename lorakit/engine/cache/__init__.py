@@ -1,1 +1,1 @@
-"""The KV cache: which blocks each sequence holds, and which prefixes can be found again."""
+"""What each sequence holds of keys, values and recurrent state, and which prefixes can be found again."""

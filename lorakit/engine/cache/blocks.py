@@ -1,26 +1,27 @@
-"""The KV cache's accounts: which blocks are in use, and which prefix each one holds."""
+"""A cache's accounts: which blocks or slots are in use, and which prefix each one holds."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from lorakit.engine.cache.records import CachedBlock
-
-
-class Allocation(NamedTuple):
-    blocks: list[int]
-    evicted: list[CachedBlock]
+from lorakit.engine.cache.records import CachedBlock, PoolUsage
 
 
 class BlockPool:
     """A block is in use, idle (unused, but still findable by its key) or free.
 
+    An *expendable* block is one that few will look for. Once more than `most_expendable` of those
+    are idle, they are used again before any other, and even before memory that is still untouched.
+
     Every method takes constant time for each block that it is given.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, most_expendable: int = 0) -> None:
         self.capacity = capacity
-        self.evictions = 0
+        self.evicted: list[CachedBlock] = []  # for want of room, until its owner has reported them
+        self._evictions = 0
+        self._most_expendable = most_expendable
+        self._expendable: set[int] = set()
+        self._idle_expendable: OrderedDict[int, None] = OrderedDict()
         self._ref_counts: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
         self._free: list[int] = []
@@ -32,9 +33,11 @@ class BlockPool:
     def in_use(self) -> int:
         return len(self._ref_counts)
 
-    @property
-    def idle(self) -> int:
-        return len(self._idle)
+    def usage(self) -> PoolUsage:
+        return PoolUsage(self.in_use, len(self._idle), self.capacity, self._evictions)
+
+    def get(self, key: bytes) -> int | None:
+        return self._block_by_key.get(key)
 
     def find(self, keys: list[bytes]) -> list[int]:
         """The blocks of the longest cached run at the start of `keys`."""
@@ -46,16 +49,15 @@ class BlockPool:
             found.append(block)
         return found
 
-    def acquire(self, hits: list[int], new_blocks: int) -> Allocation | None:
-        """Take the hits and then that many new blocks. If they do not fit, take nothing."""
-        idle_hits = sum(block in self._idle for block in hits)
-        if self.in_use + idle_hits + new_blocks > self.capacity:
-            return None
+    def has_room(self, hits: list[int], new_blocks: int) -> bool:
+        idle_hits = sum(block in self._idle for block in hits) if hits else 0
+        return len(self._ref_counts) + idle_hits + new_blocks <= self.capacity
+
+    def acquire(self, hits: list[int], new_blocks: int) -> list[int]:
+        """Take the hits and then that many new blocks. There must be room."""
         for block in hits:  # first, or making room could evict them
             self._pin(block)
-        evicted: list[CachedBlock] = []
-        allocated = [self._allocate(evicted) for _ in range(new_blocks)]
-        return Allocation(hits + allocated, evicted)
+        return hits + [self._allocate() for _ in range(new_blocks)]
 
     def release(self, blocks: list[int]) -> None:
         # Tails become idle first and so are evicted first: a tail is useless without its head.
@@ -66,10 +68,12 @@ class BlockPool:
             del self._ref_counts[block]
             if block in self._contents:
                 self._idle[block] = None
+                if block in self._expendable:
+                    self._idle_expendable[block] = None
             else:
                 self._free.append(block)
 
-    def publish(self, block: int, contents: CachedBlock) -> int:
+    def publish(self, block: int, contents: CachedBlock, is_expendable: bool = False) -> int:
         """Make a full block findable, and return the block that the caller holds from now on.
 
         That is another one if the same contents were published before.
@@ -79,13 +83,25 @@ class BlockPool:
         if published != block:
             self._pin(published)
             self.release([block])
+            if not is_expendable:
+                self.favor([published])
+        elif is_expendable:
+            self._expendable.add(block)
         return published
+
+    def favor(self, blocks: list[int]) -> None:
+        """They are no longer expendable."""
+        for block in blocks:
+            self._expendable.discard(block)
+            self._idle_expendable.pop(block, None)
 
     def forget(self) -> list[CachedBlock]:
         """Make every block unfindable. Those in use stay with their users."""
         forgotten = list(self._contents.values())
         self._free.extend(self._idle)
         self._idle.clear()
+        self._expendable.clear()
+        self._idle_expendable.clear()
         self._block_by_key.clear()
         self._contents.clear()
         if not self._ref_counts:
@@ -99,27 +115,36 @@ class BlockPool:
         for key in keys:
             block = self._block_by_key.get(key)
             if block is not None and block in self._idle:
-                del self._idle[block]
-                del self._block_by_key[key]
-                forgotten.append(self._contents.pop(block))
+                forgotten.append(self._unpublish(block))
                 self._free.append(block)
         return forgotten
 
     def _pin(self, block: int) -> None:
         self._idle.pop(block, None)
+        self._idle_expendable.pop(block, None)
         self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
-    def _allocate(self, evicted: list[CachedBlock]) -> int:
+    def _allocate(self) -> int:
         if self._free:
             block = self._free.pop()
+        elif len(self._idle_expendable) > self._most_expendable:
+            block = next(iter(self._idle_expendable))
+            self._unpublish(block)
         elif self._first_untouched < self.capacity:
             block = self._first_untouched
             self._first_untouched += 1
         else:
-            block, _ = self._idle.popitem(last=False)
-            contents = self._contents.pop(block)
-            del self._block_by_key[contents.key]
-            evicted.append(contents)
-            self.evictions += 1
+            block = next(iter(self._idle))
+            self.evicted.append(self._unpublish(block))
+            self._evictions += 1
         self._ref_counts[block] = 1
         return block
+
+    def _unpublish(self, block: int) -> CachedBlock:
+        """It must be idle, and is then neither that nor free."""
+        del self._idle[block]
+        if block in self._expendable:
+            self.favor([block])
+        contents = self._contents.pop(block)
+        del self._block_by_key[contents.key]
+        return contents

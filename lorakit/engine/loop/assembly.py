@@ -24,7 +24,7 @@ def make_stepper(
     reporter: Reporter,
 ) -> Stepper:
     decoder = model.decoder
-    cache_manager = CacheManager(memory_plan.kv_cache_tokens, options.prefix_caching, reporter)
+    cache_manager = CacheManager(memory_plan.cache, options.prefix_caching, reporter)
     image_cache = ImageCache(memory_plan.image_bytes)
     tiles_per_step = decoder.backend.profile.tiles_per_step
     image_encoder = ImageEncoder(model.vision, image_cache, reporter, tiles_per_step)
@@ -39,7 +39,7 @@ def make_stepper(
         max_prompt_logits,
     )
     speculator = None
-    if drafter and cache_manager.can_rewind:
+    if drafter:
         speculator = Speculator(
             drafter,
             cache_manager,
@@ -48,5 +48,5 @@ def make_stepper(
             fixed_length=options.speculative_tokens,
             image_token=model.vision.token if model.vision else None,
         )
-    runner = make_runner(decoder, memory_plan.kv_cache_tokens, options)
+    runner = make_runner(decoder, memory_plan.cache)
     return Stepper(scheduler, runner, speculator, reporter)

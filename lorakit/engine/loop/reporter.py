@@ -12,6 +12,7 @@ from lorakit.base.events import (
     EvictEvent,
     EvictionReason,
     FinishEvent,
+    GroupName,
     ImageEvent,
     PreemptEvent,
     PrefillEvent,
@@ -48,6 +49,8 @@ class Reporter:
             cached_tokens=prefix.cached_tokens,
             reusable_tokens=prefix.reusable_tokens,
             missed_key=short(prefix.missed_key) if prefix.missed_key else None,
+            stranded_tokens=prefix.matched_tokens - prefix.cached_tokens,
+            lacking=prefix.lacking,
             prefix_caching=prefix_caching,
             scores_prompt=_needs_many_outputs(sequence),
             task=sequence.task.name if sequence.task else "generate",
@@ -68,9 +71,13 @@ class Reporter:
             "seconds": seconds,
             "batch_requests": len(spans),
             "batch_tokens": sum(span.stop - span.start for span in spans),
-            "kv_blocks_in_use": usage.blocks_in_use,
-            "kv_blocks_cached": usage.blocks_cached,
-            "kv_blocks_total": usage.blocks_total,
+            "kv_blocks_in_use": usage.blocks.in_use,
+            "kv_blocks_cached": usage.blocks.cached,
+            "kv_blocks_total": usage.blocks.total,
+            "window_blocks_in_use": usage.window_blocks.in_use,
+            "window_blocks_cached": usage.window_blocks.cached,
+            "state_slots_in_use": usage.state_slots.in_use,
+            "state_slots_cached": usage.state_slots.cached,
         }
         for span in spans:
             identity = _identity(span.sequence)
@@ -110,6 +117,7 @@ class Reporter:
 
     def blocks_evicted(
         self,
+        cache: GroupName,
         blocks: list[CachedBlock],
         reason: EvictionReason,
         in_favor_of: Sequence | None,
@@ -124,7 +132,7 @@ class Reporter:
                 EvictEvent,
                 request_id=in_favor_of.id if in_favor_of else None,
                 adapter=adapter,
-                cache="kv",
+                cache=cache,
                 reason=reason,
                 owner_request_id=owner,
                 block_keys=tuple(short(block.key) for block in run),

@@ -93,7 +93,7 @@ class Stepper:
             self._finish(sequence, "cancelled")
 
     def clear_cache(self) -> None:
-        self._reporter.blocks_evicted(self._cache_manager.clear(), "cleared", None)
+        self._cache_manager.clear()
         self.scheduler.image_encoder.clear()
         if self._runner and not self.scheduler.running:
             self._runner.cache.discard()
@@ -101,14 +101,13 @@ class Stepper:
             self.speculator.drafter.clear_cache()
 
     def forget_blocks(self, keys: set[bytes]) -> None:
-        forgotten = sorted(self._cache_manager.forget(keys), key=lambda block: block.request_id)
-        self._reporter.blocks_evicted(forgotten, "cleared", None)
+        self._cache_manager.forget(keys)
 
     def close(self) -> None:
         self.cancel(self.sequences())
         self._runner = None
         self.speculator = None
-        self._cache_manager.clear()
+        self._cache_manager.close()
         self.scheduler.image_encoder.close()
 
     def _fail_unreadable_adapters(self) -> None:
@@ -129,6 +128,7 @@ class Stepper:
     def _compute(self, runner: Runner, spans: list[Span], step_started: float) -> None:
         if self.speculator:
             spans = self.speculator.add_drafts(spans)
+        spans = self._cache_manager.assign_state(spans)
         run_started = time.perf_counter()
         outcomes = runner.run(spans)
         now = time.perf_counter()

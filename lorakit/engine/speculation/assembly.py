@@ -48,11 +48,12 @@ def make_drafter(
 
     decoder = draft_model.decoder
     silent_hooks = Hooks()  # what the draft model caches and loads is in no trace
-    tokens = memory_plan.draft_cache_tokens
+    cache_plan = memory_plan.draft_cache
+    assert cache_plan is not None
     drafter = ModelDrafter(
         draft_model.name,
-        make_runner(decoder, tokens, options),
-        CacheManager(tokens, options.prefix_caching, Reporter(silent_hooks)),
+        make_runner(decoder, cache_plan),
+        CacheManager(cache_plan, options.prefix_caching, Reporter(silent_hooks)),
         decoder.modules.vocabulary_size,
         context=draft_model.lengths.context,
         max_batch_tokens=sizes.max_batch_tokens(decoder, options),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from lorakit.base.batch import OwnCache
 from lorakit.engine.cache.manager import CacheManager
 from lorakit.engine.runner import Outcome, Runner
 from lorakit.engine.sequence import Sequence, Span
@@ -91,7 +92,7 @@ class ModelDrafter:
 
         spans = [Span(sequence, sequence.computed, len(sequence.tokens)) for sequence in drafts]
         while spans:
-            outcomes = self._runner.run(spans)
+            outcomes = self._run(spans)
             spans = []
             for outcome in outcomes:
                 next_span = drafts[outcome.span.sequence].extend(outcome, may_stop_early)
@@ -107,8 +108,11 @@ class ModelDrafter:
 
     def clear_cache(self) -> None:
         self.cache_manager.clear()
-        if not self.cache_manager.usage().blocks_in_use:
+        if not self.cache_manager.usage().blocks.in_use:
             self._runner.cache.discard()
+
+    def _run(self, spans: list[Span]) -> list[Outcome]:
+        return self._runner.run(self.cache_manager.assign_state(spans))
 
     def _shadow_of(self, request: Sequence) -> _Shadow:
         if request not in self._shadows:
@@ -122,10 +126,14 @@ class ModelDrafter:
         last_token = sequence.vocabulary_size - 1
         new_tokens = request.tokens[len(sequence.tokens) :]
         sequence.tokens += [min(token, last_token) for token in new_tokens]
+        if not sequence.blocks:
+            return
 
         confirmed = sequence.computed
-        # The last token is left out: computing it is what gives the next guess.
-        for fed, actual in zip(shadow.unconfirmed, sequence.tokens[confirmed:-1], strict=False):
+        # The newest token is left out: computing it is what gives the next guess. A request that has
+        # gained none gets no more guesses, and a recurrent state could not go back by that token.
+        stop = -1 if new_tokens else None
+        for fed, actual in zip(shadow.unconfirmed, sequence.tokens[confirmed:stop], strict=False):
             if fed != actual:
                 break
             confirmed += 1
@@ -137,13 +145,18 @@ class ModelDrafter:
         cache_manager = self.cache_manager
         length = len(sequence.tokens)
         prefix = None if sequence.blocks else cache_manager.match(sequence)
-        if not cache_manager.reserve(sequence, length, prefix):
-            return False
-        while length - sequence.computed > self._max_batch_tokens:
-            stop = sequence.computed + self._max_batch_tokens
-            self._runner.run([Span(sequence, sequence.computed, stop)])
+        with_draft = length + draft_length - 1
+        while cache_manager.reserve(sequence, length, prefix):
+            prefix = None
+            start = sequence.computed
+            # There is room for a step's rows at a time, and the guesses count among the last step's.
+            farthest = start + self._max_batch_tokens
+            stop = cache_manager.reach(sequence, start, length if with_draft <= farthest else min(farthest, length - 1))
+            if stop in (start, length):
+                return with_draft <= farthest and cache_manager.reserve(sequence, with_draft)
+            self._run([Span(sequence, start, stop)])
             cache_manager.commit(sequence, stop)
-        return cache_manager.reserve(sequence, length + draft_length - 1)
+        return False
 
     def _copy(self, request: Sequence) -> Sequence:
         adapter = None
@@ -171,5 +184,7 @@ class ModelDrafter:
             images=None,  # it guesses from the text alone
             computed=0,
             blocks=[],
+            window_blocks=[],
             block_keys=[],
+            own_cache=OwnCache(),
         )

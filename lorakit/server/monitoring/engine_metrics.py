@@ -31,6 +31,12 @@ _GAUGES = {
     "requests_waiting": "Answers in the queue.",
     "kv_blocks_in_use": "KV cache blocks that running answers hold.",
     "kv_blocks_cached": "KV cache blocks that hold only cached prefixes.",
+    "window_blocks": "Blocks for the layers with a sliding window.",
+    "window_blocks_in_use": "Blocks of windowed layers that running answers hold.",
+    "window_blocks_cached": "Blocks of windowed layers that hold only cached prefixes.",
+    "state_slots": "Slots for recurrent state.",
+    "state_slots_in_use": "Slots of recurrent state that running answers hold.",
+    "state_slots_cached": "Slots of recurrent state that hold only snapshots.",
     "adapters_resident": "Adapter versions in memory.",
     "adapters_pinned": "Adapter versions that answers hold.",
     "adapter_bytes": "Memory that adapters take.",
@@ -59,7 +65,7 @@ class EngineMetrics:
         self._proposed = self._counter("draft_tokens_proposed", "Tokens guessed by speculation.", "adapter")
         self._accepted = self._counter("draft_tokens_accepted", "Guesses that were right.", "adapter")
         self._tiles = self._counter("image_tiles", "Tiles that were needed, by where they came from.", "source")
-        self._evictions = self._counter("evictions", "Cache blocks, adapters or tiles evicted.", "cache", "reason")
+        self._evictions = self._counter("evictions", "Blocks, snapshots, adapters or tiles.", "cache", "reason")
 
     def observe(self, event: Event) -> None:
         match event:
