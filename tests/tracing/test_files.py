@@ -48,7 +48,7 @@ def test_a_file_that_a_crash_cut_short_gives_its_whole_lines(path):
     [
         ("", "is empty"),
         ('{"prompt": "Hello"}\n', "is not a lorakit trace"),
-        (edited(1, version=3), "has trace format 4, and this lorakit reads up to 3. Upgrade"),
+        (edited(1, version=4), "has trace format 4, and this lorakit reads up to 3. Upgrade"),
         (edited(1, version="one"), "damaged at line 1"),
         (LINES[0][:40], r"damaged at line 1 \(it is not JSON"),
         ("".join([*LINES[:3], "\0\0\0\n", *LINES[3:]]), r"damaged at line 4 \(it is not JSON\). Delete that line"),
