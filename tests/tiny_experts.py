@@ -23,4 +23,13 @@ CONFIGS = {
         "attention_multiplier": 0.1,
         "logits_scaling": 2.0,
     },
+    "gpt_oss": _SIZES
+    | {
+        "num_local_experts": 4,
+        "head_dim": 64,
+        "sliding_window": 24,
+        "swiglu_limit": 1.5,  # low enough to be reached
+        "swiglu_alpha": 1.3,
+        "max_position_embeddings": 131072,
+    },
 }

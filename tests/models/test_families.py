@@ -99,7 +99,6 @@ def test_another_model_runs_on_transformers_layers_and_says_so_once(make_engine,
     ("family", "config", "message"),
     [
         ("mamba", {"num_attention_heads": None}, "no ordinary attention"),
-        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 104}, "attention sinks"),
         ("bert", {"is_decoder": False}, "not ordinary|paged KV"),
     ],
 )

@@ -5,6 +5,7 @@ from typing import Any
 from lorakit.models.families.base import Family, stated_layer_types
 from lorakit.models.families.gemma2 import Gemma2
 from lorakit.models.families.gemma3 import Gemma3
+from lorakit.models.families.gpt_oss import GptOss
 from lorakit.models.families.granite import Granite
 from lorakit.models.families.granite_moe import GraniteMoe
 from lorakit.models.families.lfm2 import Lfm2
@@ -23,6 +24,7 @@ from lorakit.models.families.smollm3 import SmolLM3
 FAMILIES: dict[str, type[Family]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "lfm2": Lfm2,
     "granitemoe": GraniteMoe,
