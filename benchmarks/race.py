@@ -1,6 +1,6 @@
 """Time the same workloads on lorakit and its peers, one contender after another.
 
-All run 16 seeded rank-16 adapters on all seven projections, greedy and without speculation. Keep the machine idle.
+All run 16 seeded rank-16 adapters on the --targets, greedy and without speculation. Keep the machine idle.
 llama1, llama16 and openvino need benchmarks/install-llama. openvino runs no adapter, and also needs openvino-genai.
 Q4_K_M and Q8_0 are llama1 on quantised weights.
 int8 and nf4 are lorakit with --quantize, and baseline is the lorakit command that LORAKIT_BASELINE names.
@@ -12,8 +12,8 @@ import json
 import statistics
 from contextlib import ExitStack
 
-from harness import contenders, workloads
-from harness.files import Files, prepare
+from harness import contenders, llama, workloads
+from harness.files import TARGETS, Files, prepare
 from harness.measuring import ratios, report
 from harness.workloads import time_workload
 
@@ -75,7 +75,9 @@ def compare(times: Times) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("who", nargs="+", choices=contenders.ALL)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub id or a folder")
+    parser.add_argument("--targets", default="all", choices=TARGETS, help="all is every linear layer but the head")
+    parser.add_argument("--prepare", action="store_true", help="only write the adapters and the GGUF files")
     parser.add_argument("--workloads", nargs="+", default=workloads.NAMES, choices=workloads.NAMES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
@@ -83,7 +85,12 @@ def main() -> None:
     parser.add_argument("--contested", action="store_true", help="skip a peer where it is known to be far behind")
     arguments = parser.parse_args()
 
-    files = prepare(arguments.model)
+    files = prepare(arguments.model, arguments.targets)
+    if arguments.prepare:
+        if any(who.startswith("llama") for who in arguments.who):
+            llama.base(files)
+            llama.adapters(files)
+        return
     seeds = range(arguments.seed, arguments.seed + arguments.rounds)
     times: Times = {}
     for together in [arguments.who] if arguments.interleave else [[who] for who in arguments.who]:

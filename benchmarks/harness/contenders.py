@@ -6,7 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,7 +52,7 @@ def baseline(files: Files) -> AbstractContextManager[Server]:
 
 
 def llama_server(files: Files, slots: int, kind: str | None = None) -> AbstractContextManager[Server]:
-    adapters = ",".join(str(llama.adapter(files, name)) for name in ADAPTER_NAMES)
+    adapters = ",".join(map(str, llama.adapters(files)))
     flags = ["--lora", adapters, "--lora-init-without-apply"]
     flags += ["--parallel", str(slots), "--ctx-size", str(_SLOT_TOKENS * slots)]
     return llama.server(files, flags, _llama_adapter_fields, kind=kind)
@@ -72,12 +74,22 @@ def vllm(files: Files) -> AbstractContextManager[Server]:
 
 @contextmanager
 def peft(files: Files) -> Iterator[Run]:
-    """transformers + PEFT in this process, all calls as one mixed-adapter batch, in its faster dtype."""
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
-    yield peft_runner(files.model, files.adapters, dtype, "cpu")
+    """transformers + PEFT in this process, all calls as one mixed-adapter batch where PEFT can mix them."""
+    yield peft_runner(files.model, files.adapters, peft_dtype(), "cpu")
+
+
+def peft_dtype() -> torch.dtype:
+    """The faster one on this processor."""
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def peft_runner(model: Path, adapters: dict[str, Path], dtype: torch.dtype, device: str) -> Run:
+    tuned = load_in_peft(model, adapters, dtype, device)
+    is_on_experts = bool(tuned.active_peft_config.target_parameters)
+    return lambda calls, clients: (generate_merged if is_on_experts else generate_in_peft)(tuned, calls)
+
+
+def load_in_peft(model: Path, adapters: dict[str, Path], dtype: torch.dtype, device: str) -> Any:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
@@ -86,18 +98,29 @@ def peft_runner(model: Path, adapters: dict[str, Path], dtype: torch.dtype, devi
     tuned = PeftModel.from_pretrained(base, adapters[first], adapter_name=first, autocast_adapter_dtype=False)
     for name in others:
         tuned.load_adapter(adapters[name], adapter_name=name, autocast_adapter_dtype=False)
-    tuned.to(device).eval()
+    return tuned.to(device).eval()
 
-    @torch.inference_mode()
-    def run(calls: list[Call], clients: int) -> list[str]:
-        prompts, count = torch.tensor([call.prompt for call in calls], device=device), calls[0].new_tokens
-        settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count}
-        if any(call.adapter != first for call in calls):  # the active adapter alone takes a faster path
-            settings["adapter_names"] = [call.adapter for call in calls]
-        made = tuned.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **settings)
-        return [str(row[-count:]) for row in made.tolist()]
 
-    return run
+@torch.inference_mode()
+def generate_in_peft(tuned: Any, calls: list[Call]) -> list[str]:
+    prompts = torch.tensor([call.prompt for call in calls], device=tuned.device)
+    count = calls[0].new_tokens
+    settings = {"do_sample": False, "min_new_tokens": count, "max_new_tokens": count}
+    if any(call.adapter != tuned.active_adapter for call in calls):  # the active adapter alone takes a faster path
+        settings["adapter_names"] = [call.adapter for call in calls]
+    made = tuned.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **settings)
+    return [str(row[-count:]) for row in made.tolist()]
+
+
+def generate_merged(tuned: Any, calls: list[Call]) -> list[str]:
+    """PEFT's best for adapters on experts. It cannot mix them, and unmerged it folds one in again for each token."""
+    answers = []
+    for name, batch in groupby(calls, lambda call: call.adapter):
+        tuned.set_adapter(name, inference_mode=True)
+        tuned.merge_adapter()
+        answers += generate_in_peft(tuned, list(batch))
+        tuned.unmerge_adapter()
+    return answers
 
 
 @contextmanager

@@ -2,15 +2,19 @@
 
 import os
 import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 
 from harness.files import CACHE, Files
 from harness.servers import Server, serving
+from harness.workloads import ADAPTER_NAMES
 from lorakit.base.machine import usable_cores
 
 PACKAGE = Path(os.environ.get("LLAMA_CPP", CACHE / "llama-cpp-python"))
+SOURCE = Path(os.environ.get("LLAMA_CPP_SOURCE", CACHE / "llama-cpp-source/vendor/llama.cpp"))
 _VARIABLES = {"LD_LIBRARY_PATH": str(PACKAGE / "lib")}
 
 
@@ -27,7 +31,15 @@ def server(
 
 
 def base(files: Files) -> Path:
+    if not _is_smollm(files):
+        return _converted(files, {"base": files.model})[0]
     return _written(files, "base", lambda path: _writer().write_base(files.model, path))
+
+
+def adapters(files: Files) -> list[Path]:
+    if not _is_smollm(files):
+        return _converted(files, files.adapters)
+    return [adapter(files, name) for name in ADAPTER_NAMES]
 
 
 def adapter(files: Files, name: str) -> Path:
@@ -42,6 +54,28 @@ def converted_base(files: Files, kind: str) -> Path:
         subprocess.run(command, env=os.environ | _VARIABLES, check=True, capture_output=True)
 
     return _written(files, f"base-{kind}", write)
+
+
+def _is_smollm(files: Files) -> bool:
+    return "SmolLM2" in files.work.name
+
+
+def _converted(files: Files, folders: dict[str, Path]) -> list[Path]:
+    """By llama.cpp's own scripts, which know every model that it runs."""
+    paths = {folder: files.work / f"{name}.gguf" for name, folder in folders.items()}
+    unfinished = {folder: path.with_suffix(".unfinished") for folder, path in paths.items() if not path.exists()}
+    if unfinished:
+        if not SOURCE.exists():
+            raise SystemExit(f"There is no {SOURCE}. Run benchmarks/install-llama first.")
+        script = Path(__file__).with_name("llama_converters.py")
+        command = [sys.executable, "-P", script, SOURCE, files.model, *chain.from_iterable(unfinished.items())]
+        log = files.work / "conversion.log"
+        with log.open("w") as output:
+            if subprocess.run(command, stdout=output, stderr=output, check=False).returncode:
+                raise SystemExit(f"llama.cpp cannot convert this model or its adapters: see {log}")
+    for folder, path in unfinished.items():
+        path.rename(paths[folder])
+    return list(paths.values())
 
 
 def _written(files: Files, name: str, write: Callable[[Path], None]) -> Path:
