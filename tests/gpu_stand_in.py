@@ -14,8 +14,9 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from lorakit.backends.cuda import launching, lora_kernels, narrow_kernels, row_kernels
+from lorakit.backends.cuda import expert_kernels, launching, lora_kernels, narrow_kernels, row_kernels, state_kernels
 
 TABLE = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 
@@ -49,6 +50,7 @@ def attend(q, keys, values, table, out, lse, *, causal, window_left, sm_scale, l
 def merge(v, s, v_other, s_other, mask):
     share = torch.sigmoid((s_other - s) * math.log(2))[..., None]
     v.copy_(torch.where(mask[:, None, None], v * (1 - share) + v_other * share, v))
+    s.copy_(torch.where(mask[:, None], torch.logaddexp2(s, s_other), s))
 
 
 class Planned:
@@ -85,14 +87,14 @@ class _Recorder(TorchDispatchMode):
         result = call()
         if not isinstance(result, torch.Tensor | list | tuple) or "lift_fresh" in str(operation):
             raise RuntimeError(f"{operation} crosses between the host and the GPU, which a capture forbids")
-        if isinstance(result, torch.Tensor):  # the others are splits, which are views
-            self._steps.append(partial(_repeat, call, result))
+        self._steps.append(partial(_repeat, call, result))
         return result
 
 
 def _repeat(call, result):
-    if (again := call()).data_ptr() != result.data_ptr():
-        result.copy_(again)
+    for first, again in zip(tree_leaves(result), tree_leaves(call()), strict=True):
+        if again.data_ptr() != first.data_ptr():
+            first.copy_(again)
 
 
 class StandInGpu:
@@ -148,6 +150,8 @@ class StandInGpu:
                 mock.patch.object(row_kernels, "launch", launch),
                 mock.patch.object(lora_kernels, "launch", launch),
                 mock.patch.object(narrow_kernels, "launch", launch),
+                mock.patch.object(expert_kernels, "launch", launch),
+                mock.patch.object(state_kernels, "launch", launch),
                 mode(steps),
             ):
                 run()

@@ -1,7 +1,8 @@
 """Compiles the Triton kernels for real GPUs, with the arguments that Llama-3-8B gives them, and prints what came out.
 
 An argument is a GPU and a type, as in `80:float16`. With a layout, a group size and a number of rows after them, as in
-`80:float16:codebook:64:1`, it stands for the kernels of a quantised matrix instead.
+`80:float16:codebook:64:1`, it stands for the kernels of a quantised matrix instead. `90:bfloat16:experts:whole:1`
+stands for those of experts, whole or in a layout, on so many rows, and `90:float32:state` for recurrent layers'.
 
 It is a program of its own, because a process whose Triton interprets cannot also compile.
 """
@@ -15,9 +16,10 @@ import triton
 from narrow_weights import random_weights
 from triton.backends.compiler import GPUTarget
 
-from lorakit.backends.cuda import lora_kernels, narrow_kernels, row_kernels
+from lorakit.backends.cuda import expert_kernels, lora_kernels, narrow_kernels, row_kernels, state_kernels
 from lorakit.backends.cuda.tiles import RowTile, TileTerm
-from lorakit.backends.torch.matrices import NarrowMatrix
+from lorakit.backends.torch.matrices import NarrowMatrix, TorchMatrix
+from lorakit.backends.torch.recurrence import ScanInputs
 
 
 class AbsentGpu:
@@ -69,12 +71,46 @@ def call_narrow_kernels(dtype, kind, group_size, rows):
     narrow_kernels.multiply(torch.empty(int(rows), 4096, dtype=dtype), matrix)
 
 
+def call_expert_kernels(dtype, kind, rows):
+    """At gpt-oss's sizes."""
+    rows, width, active = int(rows), 2880, 4
+    bias = torch.empty(width, dtype=dtype)
+    if kind == "whole":
+        matrix = TorchMatrix(torch.empty(width, width, dtype=dtype), bias)
+    else:
+        matrix = NarrowMatrix((random_weights(kind, 64, width, 32),), bias, dtype)
+    chosen, inputs = torch.empty(rows, active, dtype=torch.long), torch.empty(rows, width, dtype=dtype)
+    groups = expert_kernels.group(chosen, 32)
+    outputs = expert_kernels.multiply(inputs, expert_kernels.ExpertMatrices([matrix] * 32, inputs.device), groups)
+    if kind == "whole" and rows == 1:
+        tiles, terms = (torch.empty(8, len(each._fields), dtype=torch.long) for each in (RowTile, TileTerm))
+        tables = lora_kernels.by_row(lora_kernels.LoraTables(tiles, terms, 8, 48), rows)
+        lora_kernels.add_lora(inputs, outputs, tables, 3, chosen)
+        row_kernels.gated_activation(outputs, is_silu=True, is_interleaved=True, clamp=(7.0, 1.702))
+        expert_kernels.mix(outputs, torch.empty(rows, active), inputs, inputs[:, :1])
+
+
+def call_state_kernels():
+    """At Qwen3.5's sizes, and Granite's."""
+    scanner = state_kernels.KernelScanner(torch.empty(8, 5, dtype=torch.long), torch.empty(24, 2, dtype=torch.long))
+    scanner.convolve(torch.empty(8, 8224)[:, :6144], torch.empty(6144, 4), torch.empty(2, 3, 6144))
+    for heads, key_heads, value_size, is_delta in [(16, 16, 128, True), (48, 1, 64, False)]:
+        keys, by_head = torch.empty(8, key_heads, 128), torch.empty(8, heads)
+        inputs = ScanInputs(keys, keys, torch.empty(8, heads, value_size), by_head, by_head, is_delta)
+        scanner.scan(inputs, torch.empty(2, heads, value_size, 128))
+
+
 if __name__ == "__main__":
-    lora_kernels.launch = narrow_kernels.launch = row_kernels.launch = compile_instead
+    for module in (expert_kernels, lora_kernels, narrow_kernels, row_kernels, state_kernels):
+        module.launch = compile_instead
     for variant in sys.argv[1:]:
         architecture, dtype, *product = variant.split(":")
         triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
-        if product:
+        if product == ["state"]:
+            call_state_kernels()
+        elif "experts" in product:
+            call_expert_kernels(getattr(torch, dtype), *product[1:])
+        elif product:
             call_narrow_kernels(getattr(torch, dtype), *product)
         else:
             call_each_kernel(getattr(torch, dtype))

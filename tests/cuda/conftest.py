@@ -11,6 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from lorakit import Engine
+from lorakit.backends import devices
+from lorakit.backends.choice import reference_backend
+from lorakit.models import loading
+
 FOLDER = Path(__file__).parent
 HAS_TRITON = importlib.util.find_spec("triton") is not None  # it is built for Linux only
 
@@ -78,3 +83,49 @@ def gpu(make_gpu):
 def narrow(gpu):
     """Triton's interpreter cannot multiply in bfloat16."""
     return torch.bfloat16 if gpu.device.type == "cuda" else torch.float16
+
+
+@pytest.fixture(scope="module")
+def open_engine(make_gpu):
+    from lorakit.backends.cuda import warm_up
+    from lorakit.backends.cuda.backend import CudaBackend
+    from lorakit.backends.cuda.buckets import Bucket
+
+    engines = []
+
+    def make(source, bucket_rows=(1,), gpu_dtype=torch.float16, **options):
+        gpu = make_gpu()
+        dtype = gpu_dtype if gpu.device.type == "cuda" else torch.float32
+
+        def choose(options, stored):
+            return reference_backend(options, stored) if options.backend == "reference" else CudaBackend(gpu, dtype)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(loading, "choose_backend", choose)
+            if gpu.device.type == "cpu":
+                patch.setattr(devices, "profile_of", lambda device: devices.GPU)
+                patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**32, 2**33))
+            # The interpreter would take minutes to check every bucket.
+            patch.setattr(warm_up, "buckets_up_to", lambda most: [Bucket(rows) for rows in bucket_rows])
+            defaults = {"backend": "cuda", "speculative": "off", "kv_cache_tokens": 2048, "max_batch_tokens": 64}
+            engines.append(Engine(source, **defaults | options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def variants(monkeypatch):
+    """Of each step: the rows of its graph or None, whether it had adapters, and whether it cascaded."""
+    from lorakit.backends.cuda.graphs import Graphs
+
+    seen, run = [], Graphs.run
+
+    def watched(graphs, batch, variant):
+        seen.append((variant.bucket and variant.bucket.rows, variant.adapted, variant.cascading))
+        return run(graphs, batch, variant)
+
+    monkeypatch.setattr(Graphs, "run", watched)
+    return seen

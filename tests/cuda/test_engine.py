@@ -9,48 +9,18 @@ import tiny_tasks
 import tiny_vision
 import torch
 
-from lorakit import Engine, LorakitError, LorakitWarning, Request
+from lorakit import LorakitError, LorakitWarning, Request
 from lorakit.backends import devices
-from lorakit.backends.choice import reference_backend
 from lorakit.backends.cuda import attention, lora_kernels, narrow_kernels, row_kernels, warm_up
 from lorakit.backends.cuda.backend import CudaBackend
-from lorakit.backends.cuda.buckets import Bucket
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.inputs import InputBuffers
 from lorakit.backends.sampling import on_device
 from lorakit.base.batch import Batch, BatchSpan
 from lorakit.engine.loop.streams import Call, complete
-from lorakit.models import loading
 
 SHORT = tiny.SCORED | {"max_tokens": 3}
 TOLERANCE = 0.05 if torch.cuda.is_available() else 1e-3
-
-
-@pytest.fixture(scope="module")
-def open_engine(make_gpu):
-    engines = []
-
-    def make(source, bucket_rows=(1,), **options):
-        gpu = make_gpu()
-        dtype = torch.float16 if gpu.device.type == "cuda" else torch.float32
-
-        def choose(options, stored):
-            return reference_backend(options, stored) if options.backend == "reference" else CudaBackend(gpu, dtype)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loading, "choose_backend", choose)
-            if gpu.device.type == "cpu":
-                patch.setattr(devices, "profile_of", lambda device: devices.GPU)
-                patch.setattr(torch.cuda, "mem_get_info", lambda device: (2**32, 2**33))
-            # The interpreter would take minutes to check every bucket.
-            patch.setattr(warm_up, "buckets_up_to", lambda most: [Bucket(rows) for rows in bucket_rows])
-            defaults = {"backend": "cuda", "speculative": "off", "kv_cache_tokens": 2048, "max_batch_tokens": 64}
-            engines.append(Engine(source, **defaults | options))
-        return engines[-1]
-
-    yield make
-    for engine in engines:
-        engine.close()
 
 
 @pytest.fixture(scope="module")
@@ -59,19 +29,6 @@ def shared(open_engine, model, adapters):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(warm_up, "_cascade_threshold", lambda graphs, bucket: 16)
         return open_engine(model, (1, 8), adapters=adapters, speculative="ngram", speculative_tokens=2)
-
-
-@pytest.fixture
-def variants(monkeypatch):
-    """Of each step: the rows of its graph or None, whether it had adapters, and whether it cascaded."""
-    seen, run = [], Graphs.run
-
-    def watched(graphs, batch, variant):
-        seen.append((variant.bucket and variant.bucket.rows, variant.adapted, variant.cascading))
-        return run(graphs, batch, variant)
-
-    monkeypatch.setattr(Graphs, "run", watched)
-    return seen
 
 
 def assert_equals_peft(completion, model, adapter=None):
@@ -250,9 +207,9 @@ def test_a_failure_falls_back_aloud_on_a_reference_that_batches(open_engine, mod
     lack_nvcc(monkeypatch)
     first_try, start, free_memory = [], CudaBackend.start, devices.free_memory
 
-    def watched_start(backend, network, *others):
+    def watched_start(backend, network, *others, **options):
         first_try.append(weakref.ref(network))
-        return start(backend, network, *others)
+        return start(backend, network, *others, **options)
 
     def free_once_the_first_try_is_gone(*arguments):
         assert not any(network() for network in first_try)

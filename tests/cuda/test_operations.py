@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from caches import allocate, in_both_groups
 from narrow_weights import random_weights
 
 from lorakit.backends.cuda.backend import CudaBackend
@@ -18,6 +19,7 @@ from lorakit.backends.torch.reference import ReferenceBackend
 from lorakit.base.batch import Batch, BatchSpan, blocks_for
 
 SITE = 3
+EXPERTS_AND_STATE = -12  # where their kernels begin, among those that are compiled
 
 
 def random(*shape, seed=0, scale=1.0):
@@ -26,17 +28,17 @@ def random(*shape, seed=0, scale=1.0):
 
 @pytest.fixture
 def compare(gpu, narrow):
-    """Runs `operate(backend, ops, rows)` on both backends. A group is a span's rows and weighted updates."""
+    """Runs `operate(backend, ops, rows)` on both backends. A group is a span's rows, updates and other fields."""
 
     def run(backend, values, groups, operate, shape):
         spans, blocks = [], 0
-        for count, blend, *others in groups:
+        for count, blend, *fields in groups:
             terms = tuple((backend.pack_adapter(updates), weight) for updates, weight in blend)
             spans.append(
-                BatchSpan(count, 0, tuple(range(blocks, blocks := blocks + blocks_for(count))), terms, *others)
+                BatchSpan(count, 0, tuple(range(blocks, blocks := blocks + blocks_for(count))), terms, **dict(*fields))
             )
-        batch = Batch(tuple(range(len(values))), tuple(spans), ())
-        ops = backend.begin(batch, backend.allocate_cache(CacheLayout(shape), CacheSizes(blocks)))
+        batch = Batch(tuple(range(len(values))), in_both_groups(spans), ())
+        ops = backend.begin(batch, allocate(backend, shape, blocks))
         return ops.read(operate(backend, ops, ops.embed(backend.pack_matrix([values]), batch.token_ids, 0)))
 
     def both(width, groups, operate, shape=CacheShape(1, 1, 2)):  # noqa: B008
@@ -170,7 +172,60 @@ def test_rope_and_the_write_to_the_cache(compare, head_size, pairs, sections):
     def operate(backend, ops, rows):
         return ops.attention(project(10 * head_size)(backend, ops, rows), 1, backend.pack_attention(style))
 
-    compare(16, [(18, []), (3, [], True), (5, [], False, rotary)], operate, CacheShape(2, 2, head_size))
+    compare(
+        16, [(18, []), (3, [], {"long_rope": True}), (5, [], {"rotary": rotary})], operate, CacheShape(2, 2, head_size)
+    )
+
+
+def style_of(pairs, scale, **fields):
+    frequencies = 1 / 50 ** (torch.arange(pairs) / pairs)
+    return AttentionStyle(frequencies, frequencies, 1.0, scale, **fields)
+
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_sinks_and_growing_queries(compare, window):
+    style = style_of(32, 0.1, window=window, query_growth=0.3, growth_length=4)
+
+    def operate(backend, ops, rows):
+        sinks = backend.pack_sinks(2 + random(4))
+        return ops.attention(project(8 * 64)(backend, ops, rows), 0, backend.pack_attention(style), sinks)
+
+    compare(16, [(18, []), (1, [])], operate, CacheShape(1, 2, 64))
+
+
+@pytest.mark.parametrize("indices", [range(21), (4, 17, 20)])
+@pytest.mark.parametrize(("head_size", "window"), [(256, 7), (512, 0)])
+def test_a_layer_reads_the_keys_of_another(compare, indices, head_size, window):
+    def operate(backend, ops, rows):
+        style = backend.pack_attention(style_of(64, 0.03, window=window))
+        projected = project(10 * head_size)(backend, ops, rows)
+        ops.attention(projected, 1, style)
+        queries = ops.select(ops.columns(projected, [(head_size, 8 * head_size)]), indices)
+        return ops.shared_attention(queries, indices, 1, style)
+
+    compare(16, [(18, []), (3, [])], operate, CacheShape(2, 1, head_size))
+
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_the_rows_of_an_image_see_each_other(compare, window):
+    style = style_of(16, 0.1, window=window, looks_ahead=True, sections=(6, 5, 5), interleaved=True)
+    image = {"bidirectional": True, "rotary": tuple(np.random.default_rng(0).integers(0, 40, 57).tolist())}
+
+    def operate(backend, ops, rows):
+        return ops.attention(project(8 * 48)(backend, ops, rows), 0, backend.pack_attention(style), None)
+
+    compare(16, [(3, []), (19, [], image), (2, [])], operate, CacheShape(1, 2, 48))
+
+
+def test_gates_and_sums(compare):
+    def operate(backend, ops, rows):
+        projected = project(44)(backend, ops, rows)
+        gated = ops.columns(projected, [(0, 10), (14, 30)])
+        ops.gate(gated, ops.columns(projected, [(10, 4)]), backend.pack_activation("sigmoid"))
+        ops.add(rows, gated, 1.5)
+        return rows
+
+    compare(40, [(3, [])], operate)
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +235,7 @@ def compiled(tmp_path_factory):
         *("80:float16", "90:bfloat16"),
         *("80:float16:codebook:64:1", "80:float16:affine8:7:1", "80:float16:float8:128:300"),
         *("90:bfloat16:codebook:64:300", "90:bfloat16:affine4:32:64", "90:bfloat16:float8:4096:1"),
+        *("90:bfloat16:experts:whole:1", "80:float16:experts:codebook:99", "90:float32:state"),
     ]
     variables = os.environ | {
         "TRITON_INTERPRET": "0",
@@ -191,7 +247,7 @@ def compiled(tmp_path_factory):
 
 
 def test_the_kernels_for_quantised_matrices_compile_for_ampere_and_hopper(compiled):
-    reports = compiled[12:]
+    reports = compiled[12:EXPERTS_AND_STATE]
     names = ("_narrow_product", "_sum_splits", "_widen")
     assert {(report["target"], report["kernel"]) for report in reports} == set(product(("sm_80", "sm_90"), names))
     for report in reports:
@@ -199,6 +255,15 @@ def test_the_kernels_for_quantised_matrices_compile_for_ampere_and_hopper(compil
         assert report["shared_bytes"] <= 99 * 1024  # the least that a GPU since Ampere gives a program
         assert report["narrow_loads"] == 0
         assert report["tensor_cores"] == (report["kernel"] == "_narrow_product")
+
+
+def test_the_kernels_for_experts_and_state_compile(compiled):
+    reports = compiled[EXPERTS_AND_STATE:]
+    assert {"_group", "_expert_product", "_split_tiles", "_mix", "_convolve", "_scan"} < {r["kernel"] for r in reports}
+    for report in reports:
+        assert report["binary_bytes"] > 0
+        assert report["shared_bytes"] <= 99 * 1024
+        assert report["tensor_cores"] == (report["kernel"] in ("_expert_product", "_shrink", "_expand"))
 
 
 def test_the_kernels_compile_for_ampere_and_hopper(compiled):

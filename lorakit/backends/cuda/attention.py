@@ -4,6 +4,7 @@ One wrapper serves prompts, decoding and verification. FlashInfer's own decode w
 query group size, but cannot take the ragged rows of drafts.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,7 @@ class PagedAttention:
         layer: int,
         style: AttentionStyle,
         is_shared: torch.Tensor,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """[rows, heads, padded head size] to the same.
 
@@ -71,14 +73,19 @@ class PagedAttention:
             self._plan(kind)
         arguments = {"q": queries, "paged_kv_cache": (keys, values)}
         out = torch.empty_like(queries)
-        if not (self._cascade and self._can_cascade(kind)):
+        cascades = self._cascade is not None and self._can_cascade(kind)
+        if not cascades and sinks is None:
             self._own[kind].wrapper.run(**arguments, out=out)
             return out
-        shared = torch.empty_like(out)
+        # For each row and head, the logarithm in base 2 of the softmax's denominator.
         _, sums = self._own[kind].wrapper.run(**arguments, out=out, return_lse=True)
-        _, shared_sums = self._shared[kind].wrapper.run(**arguments, out=shared, return_lse=True)
-        merge = self._cache.gpu.flashinfer.merge_state_in_place
-        merge(v=out, s=sums, v_other=shared, s_other=shared_sums, mask=is_shared)
+        if cascades:
+            shared = torch.empty_like(out)
+            _, shared_sums = self._shared[kind].wrapper.run(**arguments, out=shared, return_lse=True)
+            merge = self._cache.gpu.flashinfer.merge_state_in_place
+            merge(v=out, s=sums, v_other=shared, s_other=shared_sums, mask=is_shared)
+        if sinks is not None:  # a sink only adds to that denominator
+            out.mul_((sums * math.log(2) - sinks).sigmoid_()[..., None])
         return out
 
     def _can_cascade(self, kind: _LayerKind) -> bool:

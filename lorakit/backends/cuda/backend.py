@@ -10,6 +10,8 @@ import torch
 
 from lorakit.backends.cuda.adapter import CudaAdapter
 from lorakit.backends.cuda.cache import CudaCache
+from lorakit.backends.cuda.expert_kernels import ExpertMatrices
+from lorakit.backends.cuda.experts import CudaExperts
 from lorakit.backends.cuda.gpu import Gpu
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.inputs import InputBuffers
@@ -20,9 +22,9 @@ from lorakit.backends.cuda.start_up import failure_of
 from lorakit.backends.cuda.warm_up import warm_up
 from lorakit.backends.devices import GPU, LOWER_THE_SIZES
 from lorakit.backends.narrow import Weights
-from lorakit.backends.protocol import CacheLayout, CacheShape, CacheSizes, Floats, Network, Update
+from lorakit.backends.protocol import CacheLayout, CacheShape, CacheSizes, ExpertsStyle, Floats, Network, Update
 from lorakit.backends.torch.backend import TorchBackend
-from lorakit.backends.torch.matrices import NarrowMatrix
+from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix
 from lorakit.base.batch import Batch
 from lorakit.base.errors import OptionError
 
@@ -36,6 +38,11 @@ class CudaBackend(TorchBackend):
 
     def pack_narrow(self, parts: Sequence[Weights], bias: torch.Tensor | None = None) -> NarrowMatrix:
         return super().pack_narrow(join_alike(parts), bias)
+
+    def pack_experts(self, matrices: Sequence[tuple[AnyMatrix, AnyMatrix]], style: ExpertsStyle) -> CudaExperts:
+        plain = super().pack_experts(matrices, style)
+        gate_ups, downs = (ExpertMatrices(each, self.device) for each in zip(*matrices, strict=True))
+        return CudaExperts(plain.matrices, plain.style, plain.activation, gate_ups, downs)
 
     def token_bytes(self, shape: CacheShape) -> int:
         padded = replace(shape, head_size=padded_head_size(shape.head_size))

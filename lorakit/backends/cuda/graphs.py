@@ -38,7 +38,7 @@ class Graphs:
         self.buffers = {bucket: InputBuffers(cache, bucket) for bucket in (None, *buckets)}
         self._replays: dict[Variant, Callable[[], None]] = {}
         self._logits: torch.Tensor | None = None
-        self._embedding_site = -1
+        self._sites_without_kernels: set[int] = set()
         self._sites: set[int] = set()  # a vision tower's are not among them
 
     def choose(self, batch: Batch) -> Variant:
@@ -70,7 +70,7 @@ class Graphs:
         def run() -> None:
             ops = CudaPass(inputs)
             logits = self.layers(ops, inputs.batch).values
-            self._embedding_site = ops.embedding_site
+            self._sites_without_kernels = ops.sites_without_kernels
             self._sites = ops.sites
             # One for all graphs, which would otherwise each keep their own.
             if self._logits is None:
@@ -95,9 +95,9 @@ class Graphs:
 
     def _needs_only_kernels(self, batch: Batch, tiling: Tiling) -> bool:
         """What runs through torch operations depends on the batch, so no graph has it."""
-        if batch.image_rows or any(span.image for span in batch.spans):
+        if batch.image_rows or any(span.image or span.bidirectional for span in batch.spans):
             return False
         for adapter in tiling.adapters:
-            if adapter.torch_sites & self._sites or self._embedding_site in adapter.updates:
+            if adapter.torch_sites & self._sites or adapter.updates.keys() & self._sites_without_kernels:
                 return False
         return True

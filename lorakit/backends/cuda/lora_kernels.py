@@ -8,7 +8,7 @@ Among experts, a row has a site for each expert that it chose. A tile is then a 
 its choices has programs of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -35,7 +35,7 @@ _LEAST_SPLIT_INPUTS = 512
 _MOST_RANK_PROGRAMS = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoraTables:
     tiles: torch.Tensor  # int64 [tiles, fields]
     terms: torch.Tensor  # int64 [terms, fields]
@@ -79,6 +79,42 @@ def add_lora(
     )
     grid = len(tables.tiles) * choices, triton.cdiv(columns, _COLUMNS.value)
     launch(_expand, grid, outputs, *common, tables.tiles, columns, splits=splits, choices=choices)
+
+
+def by_row(tables: LoraTables, rows: int) -> LoraTables:
+    """The same adapters on the same rows, in tiles of one row each."""
+    tiles = tables.tiles.new_zeros(rows, len(RowTile._fields))
+    terms = tables.terms.new_zeros(tables.shrunk_rows, len(TileTerm._fields))
+    launch(_split_tiles, (len(tables.tiles),), tables.tiles, tables.terms, tiles, terms)
+    return replace(tables, tiles=tiles, terms=terms)
+
+
+@triton.jit
+def _split_tiles(tiles, terms, row_tiles, row_terms):
+    """A tile has a shrunk row for each of its rows and terms, so the new terms take those rows' numbers."""
+    tile = tiles + tl.program_id(0) * _TILE_FIELDS
+    offset = tl.arange(0, _ROWS)
+    row = tl.load(tile) + offset
+    is_row = offset < tl.load(tile + 1)
+    first_term = terms + tl.load(tile + 2) * _TERM_FIELDS
+    term_count = tl.load(tile + 3)
+    first_new_term = tl.load(first_term + 4) + offset * term_count
+    new_tile = row_tiles + row * _TILE_FIELDS
+    tl.store(new_tile, row, is_row)
+    tl.store(new_tile + 1, 1, is_row)
+    tl.store(new_tile + 2, first_new_term, is_row)
+    tl.store(new_tile + 3, term_count, is_row)
+    index = 0
+    while index < term_count:
+        term = first_term + index * _TERM_FIELDS
+        new_term = row_terms + (first_new_term + index) * _TERM_FIELDS
+        tl.store(new_term, row, is_row)
+        tl.store(new_term + 1, 1, is_row)
+        tl.store(new_term + 2, tl.load(term + 2), is_row)
+        tl.store(new_term + 3, tl.load(term + 3), is_row)
+        tl.store(new_term + 4, first_new_term + index, is_row)
+        tl.store(new_term + 5, tl.load(term + 5), is_row)
+        index += 1
 
 
 @triton.jit

@@ -11,20 +11,28 @@ import torch
 from torch.nn import functional
 
 from lorakit.backends.cuda import lora_kernels, narrow_kernels, row_kernels
+from lorakit.backends.cuda.experts import CudaExperts
 from lorakit.backends.cuda.inputs import StepInputs
 from lorakit.backends.cuda.lora_kernels import LoraTables
+from lorakit.backends.cuda.self_attention import StepAttention
 from lorakit.backends.cuda.tiles import tiling_of
 from lorakit.backends.indexing import row_terms
-from lorakit.backends.protocol import AttentionStyle, BackendUnavailableError, Floats
-from lorakit.backends.torch.attention import cross_attention, rope_turns
+from lorakit.backends.protocol import AttentionStyle, Floats
+from lorakit.backends.recurrence import Recurrence, Scan
+from lorakit.backends.torch.attention import cross_attention
+from lorakit.backends.torch.batched import BatchedPass
 from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
 from lorakit.backends.torch.operations import (
     TorchActivation,
     TorchNorm,
+    TorchRows,
     adapted_norm,
+    columns_of,
+    gate,
     head_columns,
     scale_rows,
 )
+from lorakit.backends.torch.recurrence import RecurrentOperation
 from lorakit.backends.torch.updates import adapt_linear, embed
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Terms
@@ -39,23 +47,28 @@ class CudaRows:
     def with_values(self, values: torch.Tensor) -> "CudaRows":
         return replace(self, values=values)
 
+    def for_torch(self) -> TorchRows:
+        """A copy, for a pass in plain torch."""
+        return TorchRows(self.values.to(torch.float32, copy=True), self.terms)
+
 
 class CudaPass:
     """What a graph captures reads the step's tensors and never its batch, since a replay runs no Python."""
 
     def __init__(self, inputs: StepInputs) -> None:
-        self.embedding_site = -1
         self.sites: set[int] = set()  # of the projections and norms that have run
+        self.sites_without_kernels: set[int] = set()  # where any update is applied by torch
         self._inputs = inputs
         self._cache = inputs.buffers.cache
         self._dtype = self._cache.dtype
         self._torch_sites = {site for adapter in inputs.tiling.adapters for site in adapter.torch_sites}
-        self._turns: dict[AttentionStyle, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._attention = StepAttention(inputs)
+        self._tables_by_row: dict[LoraTables, LoraTables] = {}
 
     def embed(self, table: TorchMatrix, token_ids: Sequence[int], site: int) -> CudaRows:
         inputs = self._inputs
         assert token_ids is inputs.batch.token_ids
-        self.embedding_site = site
+        self.sites_without_kernels.add(site)
         terms = row_terms(inputs.batch.spans)
         return CudaRows(embed(table.weight, inputs.token_ids, terms, site), terms, inputs.tables)
 
@@ -71,7 +84,7 @@ class CudaPass:
             outputs = matrix.multiply(values)
         if site in self._torch_sites:
             outputs = adapt_linear(values, outputs, rows.terms, site).to(self._dtype)
-        elif rows.tables and len(values) and self._may_adapt(site):
+        elif rows.tables and len(values) and self._may_adapt([site]):
             lora_kernels.add_lora(values, outputs, rows.tables, site)
         return rows.with_values(outputs)
 
@@ -114,35 +127,82 @@ class CudaPass:
         scale_rows(rows.values, factors)
 
     def attention(
-        self, rows: CudaRows, layer: int, style: AttentionStyle, sinks: torch.Tensor | None = None
+        self,
+        rows: CudaRows,
+        layer: int,
+        style: AttentionStyle,
+        sinks: torch.Tensor | None = None,
     ) -> CudaRows:
-        if sinks is not None or style.query_growth:
-            raise BackendUnavailableError(
-                "the CUDA kernels have no attention sinks, and do not scale queries by position"
-            )
-        inputs = self._inputs
-        group = self._cache.group(style.window)
-        head_size = group.shape.head_size
-        if style not in self._turns:
-            self._turns[style] = rope_turns(style, inputs.rotary.T, inputs.long_rope)
-        cosines, sines = self._turns[style]
-        heads = rows.values.unflatten(1, (-1, head_size))
-        queries = row_kernels.rotate_and_store(
-            heads,
-            cosines,
-            sines,
-            inputs.slots[1 if style.window else 0],
-            group.pages[layer],
-        )
-        with self._cache.gpu.current():
-            padded = inputs.buffers.attention.run(queries, layer, style, inputs.is_shared)
-        return rows.with_values(padded[..., :head_size].flatten(1).contiguous())
+        return rows.with_values(self._attention.run(rows.values, layer, style, sinks, has_keys=True))
+
+    def shared_attention(
+        self,
+        queries: CudaRows,
+        indices: Sequence[int],
+        layer: int,
+        style: AttentionStyle,
+    ) -> CudaRows:
+        """The step has one plan, for all of its rows. So the others attend too, with queries of zero."""
+        values = queries.values
+        rows = len(self._inputs.batch.token_ids)
+        if tuple(indices) == tuple(range(rows)):  # as in every graph
+            return queries.with_values(self._attention.run(values, layer, style, None, has_keys=False))
+        wanted = send(indices, values.device, np.int64)
+        padded = values.new_zeros(rows, values.shape[1])
+        padded[wanted] = values
+        return queries.with_values(self._attention.run(padded, layer, style, None, has_keys=False)[wanted])
 
     def cross_attention(self, rows: CudaRows, layer: int, scale: float) -> CudaRows:
         return rows.with_values(cross_attention(rows.values, self._inputs.batch.spans, layer, scale))
 
     def gated_activation(self, rows: CudaRows, activation: TorchActivation) -> CudaRows:
         return rows.with_values(row_kernels.gated_activation(rows.values, activation is functional.silu))
+
+    def experts(
+        self,
+        rows: CudaRows,
+        logits: CudaRows,
+        experts: CudaExperts,
+        first_site: int,
+        shared: CudaRows | None,
+        shared_gate: CudaRows | None,
+    ) -> CudaRows:
+        sites = experts.sites(first_site)
+        self.sites.update(sites)
+        inputs = rows.values.to(self._dtype)
+        if not len(inputs):
+            return rows.with_values(inputs)
+        if not self._torch_sites.isdisjoint(sites):
+            optional = [each.for_torch() if each else None for each in (shared, shared_gate)]
+            plain = BatchedPass(self._inputs.batch, self._cache.for_torch())
+            mixed = plain.experts(rows.for_torch(), logits.for_torch(), experts, first_site, *optional)
+            return rows.with_values(mixed.values.to(self._dtype))
+        tables = None
+        if rows.tables and self._may_adapt(sites):
+            if rows.tables not in self._tables_by_row:
+                self._tables_by_row[rows.tables] = lora_kernels.by_row(rows.tables, len(inputs))
+            tables = self._tables_by_row[rows.tables]
+        others = [each.values if each else None for each in (shared, shared_gate)]
+        return rows.with_values(experts.mix(inputs, logits.values, tables, first_site, *others))
+
+    def recur(self, rows: CudaRows, layer: int, recurrence: Recurrence) -> CudaRows:
+        scanner = self._inputs.scanner
+        assert scanner is not None
+        assert self._cache.state is not None
+        self.sites_without_kernels.add(recurrence.convolution.site)
+        if isinstance(recurrence, Scan):
+            self.sites_without_kernels.add(recurrence.norm.site)
+        operation = RecurrentOperation(scanner, self._cache.state[layer], rows.terms)
+        return rows.with_values(operation.run(rows.values.float(), recurrence).to(self._dtype))
+
+    def add(self, rows: CudaRows, other: CudaRows, scale: float) -> None:
+        rows.values.add_(other.values, alpha=scale)
+
+    def gate(self, rows: CudaRows, gates: CudaRows, activation: TorchActivation) -> None:
+        gate(rows.values, gates.values, activation)
+
+    def columns(self, rows: CudaRows, ranges: Sequence[tuple[int, int]]) -> CudaRows:
+        return rows.with_values(columns_of(rows.values, ranges))
 
     def select(self, rows: CudaRows, indices: Sequence[int]) -> CudaRows:
         if tuple(indices) == tuple(range(len(rows.values))):  # as in every graph
@@ -156,7 +216,7 @@ class CudaPass:
     def read(self, rows: CudaRows) -> Floats:
         return rows.values.float().cpu().numpy()
 
-    def _may_adapt(self, site: int) -> bool:
+    def _may_adapt(self, sites: Sequence[int]) -> bool:
         if self._inputs.buffers.bucket is not None:
             return True  # a graph will run for adapters that nobody has loaded yet
-        return any(site in adapter.updates for adapter in self._inputs.tiling.adapters)
+        return any(not adapter.updates.keys().isdisjoint(sites) for adapter in self._inputs.tiling.adapters)

@@ -78,15 +78,17 @@ def rotate_and_store(
     sines: torch.Tensor,
     slots: torch.Tensor,
     cache: torch.Tensor,
+    has_keys: bool = True,
 ) -> torch.Tensor:
     """Turn queries and keys by RoPE, write keys and values to their slots, and give the queries. All are padded.
 
     heads: [rows, query heads + 2 * kv heads, head size]. cosines, sines: [rows, pairs].
-    cache: [2, blocks, block tokens, kv heads, padded size].
+    cache: [2, blocks, block tokens, kv heads, padded size]. Without `has_keys`, there are only queries.
     """
     rows, count, size = heads.shape
-    kv_heads, padded = cache.shape[-2:]
-    queries = heads.new_empty(rows, count - 2 * kv_heads, padded)
+    kv_heads = cache.shape[-2] if has_keys else 0
+    padded = cache.shape[-1]
+    queries = cache.new_empty(rows, count - 2 * kv_heads, padded)
     at_once = _PROGRAM_ELEMENTS // padded
     launch(
         _rotate_and_store,
@@ -129,13 +131,13 @@ def _gated_activation(
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     inside = index < rows.to(tl.int64) * width
     if is_interleaved:
-        gates = values + 2 * index
-        ups = gates + 1
+        place = tl.program_id(0).to(tl.int64) * (2 * block) + tl.arange(0, 2 * block)
+        both = tl.load(values + place, place < rows.to(tl.int64) * (2 * width), 0.0).to(tl.float32)
+        gate, up = tl.split(tl.reshape(both, (block, 2)))
     else:
         gates = values + index // width * (2 * width) + index % width
-        ups = gates + width
-    gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    up = tl.load(ups, inside, 0.0).to(tl.float32)
+        gate = tl.load(gates, inside, 0.0).to(tl.float32)
+        up = tl.load(gates + width, inside, 0.0).to(tl.float32)
     if limit is not None:
         # Unlike a GPU's minimum and maximum, these keep a NaN.
         gate = tl.where(gate > limit, limit, gate)

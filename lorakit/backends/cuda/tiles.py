@@ -43,7 +43,7 @@ class Tiling:
         return max((adapter.max_ranks for adapter in self.adapters), default=0)
 
 
-def tiling_of(row_terms: Sequence[Terms], tile_rows: int = TILE_ROWS) -> Tiling:
+def tiling_of(row_terms: Sequence[Terms]) -> Tiling:
     tiles: list[RowTile] = []
     terms: list[TileTerm] = []
     adapters = set()
@@ -51,8 +51,8 @@ def tiling_of(row_terms: Sequence[Terms], tile_rows: int = TILE_ROWS) -> Tiling:
     for run, blend in equal_runs(row_terms):
         if not blend:
             continue  # rows on the base model are in no tile, and so cost nothing
-        for first in range(run.start, run.stop, tile_rows):
-            rows = min(tile_rows, run.stop - first)
+        for first in range(run.start, run.stop, TILE_ROWS):
+            rows = min(TILE_ROWS, run.stop - first)
             tiles.append(RowTile(first, rows, len(terms), len(blend)))
             for adapter, weight in blend:
                 terms.append(

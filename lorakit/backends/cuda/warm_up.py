@@ -8,8 +8,8 @@ from transformers.utils.logging import tqdm
 
 from lorakit.backends.cuda.buckets import Bucket, buckets_up_to
 from lorakit.backends.cuda.cache import CudaCache
+from lorakit.backends.cuda.checking.self_check import SelfCheck
 from lorakit.backends.cuda.graphs import Graphs, Layers, Variant
-from lorakit.backends.cuda.self_check import SelfCheck
 from lorakit.backends.torch.backend import TorchBackend
 from lorakit.base.batch import BLOCK_TOKENS, Batch
 

@@ -7,22 +7,13 @@ from typing import Any
 import torch
 
 from lorakit.backends.cuda import narrow_kernels
-from lorakit.backends.cuda.cache import LEAST_BLOCKS, CudaCache
+from lorakit.backends.cuda.cache import LEAST_BLOCKS, LEAST_STATE_SLOTS, CudaCache
+from lorakit.backends.cuda.checking.lockstep import Lockstep, compare
 from lorakit.backends.cuda.graphs import Graphs, Variant
-from lorakit.backends.cuda.narrow_parts import layout_of
-from lorakit.backends.cuda.operations import CudaPass, CudaRows
-from lorakit.backends.protocol import AttentionStyle, LoraPair, Update
+from lorakit.backends.protocol import LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
-from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix, TorchMatrix
-from lorakit.backends.torch.operations import TorchRows
-from lorakit.backends.torch.reference import ReferencePass
-from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, Terms
-
-# Of a row's length. Rounding to bfloat16 gives about a tenth of this, and a fault far more.
-_TOLERANCE = 0.05
-# Where scores are huge, one key that rounds the other way moves a head's whole result. That is
-# rare, so it is allowed of a row, and not of the mean.
-_ATTENTION_TOLERANCE = 0.25
+from lorakit.backends.torch.matrices import AnyMatrix, NarrowMatrix
+from lorakit.base.batch import BLOCK_TOKENS, Batch, BatchSpan, StateSlots, Terms
 
 _SEQUENCES = 8
 _BLEND = 1  # the sequence that runs on a blend
@@ -31,14 +22,12 @@ _LONG_ROPE = 2  # the sequence that has long RoPE
 _PAST_BLOCKS = 8
 _OWN_BLOCKS = (LEAST_BLOCKS - _PAST_BLOCKS) // _SEQUENCES
 _PROMPT_ROWS = (19, 1, 3, 1, 2, 17, 1, 1)
-# FlashInfer has other kernels for over 16 and over 64 query rows a request.
+# FlashInfer has other kernels for over 16 and over 64 query rows a request, and so do experts for over 64.
 _TALL_SPANS = (17, 65)
 _PAST_TOKENS = 272  # enough for FlashInfer to split it
 _MOST_PAST_TOKENS = 8400  # of the last sequence, whose past reaches beyond the window
-
-
-class MismatchError(Exception):
-    """The GPU's result is not the reference's."""
+# A row of fewer outputs is too often nearly zero, which makes its rounding look like a fault.
+_LEAST_ADAPTED_OUTPUTS = 4
 
 
 class SelfCheck:
@@ -61,11 +50,11 @@ class SelfCheck:
         for matrix in seen.matrices.values():
             if isinstance(matrix, NarrowMatrix):
                 self._check_narrow(matrix, backend.device)
-        self._make_up_pasts(graphs.cache, max(style.window for style in seen.styles))
+        self._make_up_pasts(graphs.cache, max((style.window for style in seen.styles), default=0))
         for rows in _TALL_SPANS:
             self._step(Variant(), [rows])
             self._computed[0] = 0
-        self._make_up_adapters(backend, seen.matrices)
+        self._make_up_adapters(backend, seen)
         self._step(Variant(adapted=True), _PROMPT_ROWS)
 
     def check(self, variant: Variant) -> None:
@@ -86,19 +75,29 @@ class SelfCheck:
         expected = matrix.multiply(inputs)
         for rows in counts:
             got = narrow_kernels.multiply(inputs[:rows], matrix)
-            _compare(f"a quantised matrix of {list(matrix.shape)} on {rows} rows", got, expected[:rows])
+            compare(f"a quantised matrix of {list(matrix.shape)} on {rows} rows", got, expected[:rows])
 
-    def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> "_Lockstep":
+    def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> Lockstep:
         graphs = self._graphs
         batch = self._batch(rows, variant.adapted)
+        state = None if graphs.cache.state is None else graphs.cache.state[:, :LEAST_STATE_SLOTS]
+        earlier_state = None if state is None else state.clone()
         # The graph runs first. The other run would write keys and values that it may fail to.
         replayed = graphs.run(batch, variant).clone() if variant.bucket else None
+        replayed_state = None
+        if variant.bucket and state is not None and earlier_state is not None:
+            replayed_state = state.clone()
+            state.copy_(earlier_state)
         inputs = graphs.load(batch, variant)
-        lockstep = _Lockstep(CudaPass(inputs), ReferencePass(inputs.batch, graphs.cache.for_torch()))
+        lockstep = Lockstep(inputs, earlier_state)
         logits = graphs.layers(lockstep, inputs.batch).values
         if variant.bucket and replayed is not None:
             logits = logits[list(batch.logit_rows)]
-            _compare(f"the graph for {variant.bucket.rows} rows", replayed, logits)
+            subject = f"the graph for {variant.bucket.rows} rows"
+            compare(subject, replayed, logits)
+            if replayed_state is not None and state is not None:
+                for own, other in zip(replayed_state, state, strict=True):
+                    compare(f"the state after {subject}", own, other)
         for index, token in enumerate(logits.argmax(1).tolist()):
             self._tokens[index] = token
             self._computed[index] += rows[index] if keeps_all else 1
@@ -115,6 +114,7 @@ class SelfCheck:
                 blocks=self._blocks(index),
                 window_blocks=self._blocks(index),
                 terms=self._terms[index] if adapted else (),
+                state=_state_slots(index, count),
                 long_rope=index == _LONG_ROPE,
             )
             spans.append(span)
@@ -141,7 +141,13 @@ class SelfCheck:
         self._pasts = [_PAST_TOKENS] * (_SEQUENCES - 1) + [longest]
         self._computed = [0] * _SEQUENCES
 
-    def _make_up_adapters(self, backend: TorchBackend, matrices: dict[int, AnyMatrix]) -> None:
+    def _make_up_adapters(self, backend: TorchBackend, seen: Lockstep) -> None:
+        matrices = {site: each for site, each in seen.matrices.items() if each.shape[0] >= _LEAST_ADAPTED_OUTPUTS}
+        for first_site, experts in seen.experts.items():
+            for expert in range(0, len(experts.matrices), 2):  # so that a row has experts with and without
+                site = first_site + 2 * expert
+                matrices[site], matrices[site + 1] = experts.matrices[expert]
+
         def adapter(*ranks: int, has_gain: bool = False) -> Any:
             updates = {site: self._update(matrix, ranks, has_gain) for site, matrix in matrices.items()}
             return backend.pack_adapter(updates)
@@ -170,73 +176,8 @@ class SelfCheck:
         return torch.randn(shape, generator=self._generator, device="cpu")
 
 
-class _Lockstep:
-    """A pass that repeats an operation on the reference pass, the first time that it has these shapes.
-
-    Both start from the same rows, so rounding does not add up, and a mismatch names its operation.
-    """
-
-    def __init__(self, ops: CudaPass, reference: ReferencePass) -> None:
-        self.matrices: dict[int, AnyMatrix] = {}  # by site, one of each shape and layout
-        self.styles: list[AttentionStyle] = []
-        self._ops = ops
-        self._reference = reference
-        self._checked: set[tuple[object, ...]] = set()
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *arguments: self._call(name, arguments)
-
-    def _call(self, name: str, arguments: tuple[Any, ...]) -> Any:
-        operation = getattr(self._ops, name)
-        signature = (name, *map(_outline, arguments))
-        if name == "normalize":
-            signature += arguments[3:]  # which heads
-        if signature in self._checked:
-            return operation(*arguments)
-        self._checked.add(signature)
-        if name == "linear":
-            _, matrix, site = arguments
-            self.matrices[site] = matrix
-        self.styles += [each for each in arguments if isinstance(each, AttentionStyle)]
-
-        copies = [_for_reference(each) for each in arguments]
-        got = operation(*arguments)
-        expected = getattr(self._reference, name)(*copies)
-        # The arguments too, since some operations work in place.
-        for own, other in zip((got, *arguments), (expected, *copies), strict=True):
-            if isinstance(own, CudaRows):
-                subject = f"{name} on {list(own.values.shape)}"
-                _compare(subject, own.values, other.values, is_attention=name == "attention")
-        return got
-
-
-def _for_reference(argument: object) -> Any:
-    if isinstance(argument, CudaRows):
-        return TorchRows(argument.values.to(torch.float32, copy=True), argument.terms)
-    return argument
-
-
-def _outline(argument: object) -> object:
-    """What of an argument decides which kernel runs."""
-    match argument:
-        case CudaRows():
-            return argument.values.shape
-        case TorchMatrix():
-            return argument.shape
-        case NarrowMatrix():
-            return tuple((part.shape, layout_of(part)) for part in argument.parts)
-        case AttentionStyle():
-            return id(argument)
-        case int() | tuple():  # sites, layers, token ids and norms
-            return None
-    return argument
-
-
-def _compare(subject: str, got: torch.Tensor, expected: torch.Tensor, is_attention: bool = False) -> None:
-    lengths = expected.float().norm(dim=1)
-    errors = (got.float() - expected.float()).norm(dim=1) / (lengths + 1e-6)
-    # A row that the model's own numbers make infinite, as float16 can, says nothing about a kernel.
-    errors = errors[lengths.isfinite()]
-    row_tolerance = _ATTENTION_TOLERANCE if is_attention else _TOLERANCE
-    if len(errors) and not (errors.mean() <= _TOLERANCE and errors.max() <= row_tolerance):
-        raise MismatchError(f"{subject} is off by {float(errors.max()):.0%} in the self-check")
+def _state_slots(sequence: int, rows: int) -> StateSlots:
+    """The first sequence overwrites its state before it takes a snapshot. The second starts anew."""
+    if sequence == 0:
+        return StateSlots(0, ((1, 0), (rows, 1)))
+    return StateSlots(None, ((rows, 2),) if sequence == 1 else ())

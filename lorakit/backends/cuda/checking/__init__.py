@@ -1,0 +1,1 @@
+"""The check that the CUDA backend makes of itself at every start."""
