@@ -1,5 +1,9 @@
 """Tiny random vision models of each family, and transformers with PEFT as their oracle."""
 
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
 import numpy as np
 import tiny
 import torch
@@ -81,6 +85,104 @@ def mllama(tokenizer):
     return config, hf.MllamaProcessor(images, tokenizer, chat_template=TEMPLATE)
 
 
+GEMMA = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": 2}
+# The two tokens around an image's own.
+OPENING, CLOSING = IMAGE - 4, IMAGE - 3
+
+
+def gemma3(tokenizer, **text):
+    """Its placeholder is the token that opens an image, so "<image>" is that one here."""
+    names = {"boi_token": "<image>", "eoi_token": SPECIALS[1], "image_token": "<video>"}
+    tokenizer._set_model_specific_special_tokens(names)
+    config = hf.Gemma3Config(
+        text_config=TEXT | GEMMA | {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 16} | text,
+        vision_config=TOWER | {"num_attention_heads": 2, "image_size": 40, "vision_use_head": False},
+        mm_tokens_per_image=25,
+        boi_token_index=IMAGE,
+        eoi_token_index=CLOSING,
+        image_token_index=IMAGE - 1,
+    )
+    images = pil_processor("Gemma3", size={"height": 40, "width": 40})
+    return config, hf.Gemma3Processor(images, tokenizer, TEMPLATE, image_seq_length=25)
+
+
+class Gemma4WithoutVideo(hf.Gemma4Processor):
+    def __init__(self, image_processor, tokenizer, chat_template):
+        self.image_token, self.image_token_id = "<image>", IMAGE
+        self.boi_token, self.eoi_token = self.boa_token, self.eoa_token = SPECIALS[:2]
+        self.video_token = self.video_token_id = self.audio_token = self.audio_token_id = None
+        hf.ProcessorMixin.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+
+def gemma4(tokenizer, audio=None, **text):
+    per_layer = {"vocab_size_per_layer_input": IMAGE + 1, "hidden_size_per_layer_input": 10}
+    own = {"global_head_dim": 16, "final_logit_softcapping": 5.0, "use_bidirectional_attention": "vision"}
+    vision = {"hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 2, "patch_size": 2, "head_dim": 12}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pooling_kernel_size": 2, "standardize": True}
+    vision |= {"position_embedding_size": 160, "use_clipped_linears": True, "initializer_range": 0.15}
+    config = hf.Gemma4Config(
+        text_config=TEXT | GEMMA | per_layer | own | text,
+        vision_config=vision,
+        audio_config=audio,
+        boi_token_id=OPENING,
+        eoi_token_id=CLOSING,
+        image_token_id=IMAGE,
+        video_token_id=IMAGE - 1,
+        audio_token_id=IMAGE - 2,
+    )
+    images = pil_processor("Gemma4", patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
+    return config, Gemma4WithoutVideo(images, tokenizer, TEMPLATE)
+
+
+def mistral3(tokenizer, **text):
+    tokenizer.add_special_tokens({"additional_special_tokens": [*SPECIALS, "[IMG_BREAK]", "[IMG_END]"]})
+    config = hf.Mistral3Config(
+        text_config=TEXT | {"model_type": "mistral", "vocab_size": IMAGE + 3, "sliding_window": None} | text,
+        vision_config=TOWER | {"model_type": "pixtral", "num_attention_heads": 2, "head_dim": 12},
+        image_token_index=IMAGE,
+    )
+    images = pil_processor("Pixtral", patch_size=4, size={"longest_edge": 40})
+    return config, pixtral_processor()(images, tokenizer, 4, 2, TEMPLATE, image_token="<image>")
+
+
+def pixtral_processor():
+    """It imports one function from a module that needs torchvision. Its twin for Pillow has the same."""
+    name = "transformers.models.pixtral.image_processing_pixtral"
+    if not find_spec("torchvision"):
+        sys.modules[name] = import_module("transformers.models.pixtral.image_processing_pil_pixtral")
+    return import_module("transformers.models.pixtral.processing_pixtral").PixtralProcessor
+
+
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+DELTA_NET |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+
+
+def qwen3_vl(tokenizer, kind="Qwen3VL", **text):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
+    vision = {"depth": 2, "hidden_size": 24, "intermediate_size": 37, "num_heads": 2, "patch_size": 2}
+    vision |= {"out_hidden_size": 72, "num_position_embeddings": 25, "initializer_range": 0.15}
+    if "VL" in kind:
+        vision["deepstack_visual_indexes"] = [0, 1]
+    config = getattr(hf, f"{kind}Config")(
+        text_config=TEXT | {"rope_parameters": rope} | text,
+        vision_config=vision,
+        image_token_id=IMAGE,
+        video_token_id=IMAGE - 1,
+    )
+    images = pil_processor("Qwen2VL", patch_size=2, size={"shortest_edge": 64, "longest_edge": 640})
+    return config, QwenWithoutVideo(images, tokenizer, TEMPLATE)
+
+
+def qwen3_5(tokenizer, kind="Qwen3_5", **text):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+    return qwen3_vl(tokenizer, kind, **DELTA_NET | {"rope_parameters": rope} | text)
+
+
 class Oracle:
     def __init__(self, folder, processor):
         self.folder, self.processor = folder, processor
@@ -99,7 +201,7 @@ class Oracle:
         inputs = dict(self.processor(text=text, images=[images] if images else None, return_tensors="pt"))
         assert inputs["input_ids"][0].tolist() == completion.prompt_token_ids
         tokens, added = torch.tensor(completion.prompt_token_ids + completion.token_ids), len(completion.token_ids)
-        for name in {"attention_mask", "cross_attention_mask", "mm_token_type_ids"} & set(inputs):
+        for name in {"attention_mask", "cross_attention_mask", "mm_token_type_ids", "token_type_ids"} & set(inputs):
             inputs[name] = torch.cat([inputs[name], *[inputs[name][:, -1:]] * added], dim=1)
         with torch.no_grad():
             logits = self.oracle(adapter)(**inputs | {"input_ids": tokens[None]}).logits[0]
@@ -121,6 +223,11 @@ class Model(Oracle):
                 parameter.add_(
                     (0.2 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter) + ("gate" in name[-5:])
                 )
+            for name, buffer in model.named_buffers():
+                if name.endswith(("_min", "_max")):  # what Gemma 4's tower clips to
+                    buffer.fill_(2 if name.endswith("_max") else -1.5)
+                elif name.endswith(("std_bias", "std_scale", "layer_scalar")):
+                    buffer.add_(0.2 * torch.randn_like(buffer))
         model.save_pretrained(folder)
         processor.save_pretrained(folder)
         super().__init__(folder, processor)

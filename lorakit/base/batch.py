@@ -73,6 +73,7 @@ class Batch:
     spans: tuple[BatchSpan, ...]
     logit_rows: tuple[int, ...]
     # Each is a first row, and a float32 tensor that replaces the embeddings from there on.
+    # Any columns beyond the model's width are features that its first blocks add.
     image_rows: tuple[tuple[int, Any], ...] = ()
     # Those whose last hidden states are wanted, to classify or to embed. They skip the head.
     hidden_rows: tuple[int, ...] = ()

@@ -58,7 +58,9 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     )
     placer = ImagePlacer(model.vision) if model.vision else None
     limits = LengthLimits(model.lengths, memory_plan.kv_cache_tokens)
-    intake = Intake(registry, no_adapter, default_adapter, limits, placer, options.chat_template_kwargs)
+    intake = Intake(
+        registry, no_adapter, default_adapter, limits, placer, model.obstacle_to_images, options.chat_template_kwargs
+    )
     watcher = Watcher(registry, driver.flush)
     if options.watch:
         watcher.start()

@@ -1,6 +1,7 @@
 """Computes the spans of one step on a backend, and adds no token to any sequence."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,7 +14,8 @@ from lorakit.base.errors import GenerationError, LorakitError
 from lorakit.base.sampling import Choice
 from lorakit.engine.cache.records import CachePlan
 from lorakit.engine.sequence import Sequence, Span
-from lorakit.models.loading import AnyDecoder
+from lorakit.models.loading import Model
+from lorakit.models.towers import stand_in_tokens
 
 
 @dataclass(slots=True)
@@ -27,16 +29,20 @@ class Outcome:
 
 
 class Runner:
-    def __init__(self, backend: Backend, executor: Executor) -> None:
+    def __init__(self, backend: Backend, executor: Executor, stand_ins: Mapping[int, int]) -> None:
+        """`stand_ins` gives the tokens that the model embeds in the place of some others."""
         self.cache = executor.cache
         self.executor = executor
         self._backend = backend
+        self._stand_ins = stand_ins
 
     def run(self, spans: list[Span]) -> list[Outcome]:
         if self.executor.wants_prefixes_together:
             spans = sorted(spans, key=lambda span: span.sequence.blocks)
         spans = sorted(spans, key=_adapter_digest)  # stable, so that order holds within an adapter
         batch = _build_batch(spans)
+        if self._stand_ins:
+            batch = replace(batch, token_ids=tuple(self._stand_ins.get(token, token) for token in batch.token_ids))
         plan = [_plan_sampling(span) for span in spans]
         if not batch.hidden_rows:
             return self._sample(spans, self.executor.forward(batch), plan)
@@ -77,10 +83,11 @@ class Runner:
             results[index] = result
 
 
-def make_runner(decoder: AnyDecoder, plan: CachePlan) -> Runner:
+def make_runner(model: Model, plan: CachePlan) -> Runner:
+    decoder = model.decoder
     sizes = CacheSizes(plan.blocks, plan.window_blocks, plan.state_slots)
     executor = decoder.backend.start(decoder, sizes, max_rows=plan.span_tokens)
-    return Runner(decoder.backend, executor)
+    return Runner(decoder.backend, executor, stand_in_tokens(model.config))
 
 
 def _show_logits(spans: list[Span], logits: Any, plan: list[RequestPlan]) -> None:
@@ -167,6 +174,7 @@ def _batch_span(span: Span, start: int, stop: int) -> BatchSpan:
         long_rope=sequence.long_rope,
         rotary=rotary,
         image=view,
+        bidirectional=images is not None and images.looks_ahead_at(start),
         window_blocks=tuple(sequence.window_blocks),
         state=span.state,
         own_cache=sequence.own_cache,

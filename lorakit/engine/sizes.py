@@ -107,10 +107,12 @@ def max_prompt_logits(decoder: AnyDecoder) -> int:
 
 def _planner(model: Model, options: EngineOptions, state_bytes: int) -> CachePlanner:
     decoder = model.decoder
+    # A step may overrun its budget, to finish tokens that see each other.
+    overrun = model.vision.family.longest_run if model.vision else 0
     return CachePlanner(
         cache_costs(decoder),
         context=model.lengths.context,
-        span_tokens=max_batch_tokens(decoder, options),
+        span_tokens=max_batch_tokens(decoder, options) + overrun,
         state_bytes=state_bytes,
         is_resident=decoder.backend.profile.has_own_memory,
     )

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from lorakit.base.errors import AdapterError, Detail, ModelError, first_line, warn
+from lorakit.base.errors import AdapterError, ModelError, warn
 from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.export.shards import StoredTensor, list_tensors, row_slices
 from lorakit.lora import quantization
-from lorakit.lora.base import Base, Modules, Target, plain_name
+from lorakit.lora.base import BARE_MATRIX, Base, Modules, Target, plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.wrong_base import describe_wrong_base
+from lorakit.models import towers
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
 from lorakit.models.checkpoint import Checkpoint, weight_files
 from lorakit.models.config import read_config
@@ -27,7 +27,7 @@ from lorakit.models.formats import name_full_model
 from lorakit.text.loading import TokenizerReader, load_chat_tokenizer
 from lorakit.text.tokenizer import ChatTokenizer
 
-_LANGUAGE_MODULES = ("model.layers.", "model.embed_tokens", "model.norm", "lm_head")
+_LANGUAGE_MODULES = ("model.layers.", "model.embed_tokens", "model.per_layer_", "model.norm", "lm_head")
 
 
 class BaseModel:
@@ -52,13 +52,7 @@ class BaseModel:
 
     def build_skeleton(self, config: Any) -> Any:
         """transformers' model, with shapes and no values."""
-        model_class: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
-        try:
-            with torch.device("meta"):
-                return model_class.from_config(config, trust_remote_code=False)
-        except Exception as error:  # transformers raises many kinds
-            cause = Detail(first_line(error))
-            raise ModelError(self.repository.label, " cannot be built: ", cause, ".") from error
+        return towers.build_skeleton(self.repository, config)
 
     @cached_property
     def shards(self) -> list[dict[str, StoredTensor]]:
@@ -99,6 +93,11 @@ class BaseModel:
         for module, name in names.items():
             if isinstance(getattr(module, "weight", None), torch.Tensor):
                 targets[name] = self._target(name, module, site=len(targets))
+            if hasattr(module, BARE_MATRIX):
+                inner = plain_name(f"{name}.{BARE_MATRIX}").removesuffix(".weight")
+                columns, rows = getattr(module, BARE_MATRIX).shape
+                read_rows = partial(self._read_rows, inner, True)
+                targets[inner] = Target("linear", len(targets), rows, columns, read_rows, transposed=True)
         tower = [target for name, target in targets.items() if not name.startswith(_LANGUAGE_MODULES)]
         modules = Modules(
             targets,

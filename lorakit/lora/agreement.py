@@ -7,7 +7,7 @@ from lorakit.base.errors import AdapterError
 from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.keys import SavedModule
-from lorakit.lora.targeting import Targeting, names_a_table
+from lorakit.lora.targeting import Pattern, Targeting, names_a_table
 
 # An adapter's modules, by the base's names for them.
 Found = Mapping[str, SavedModule]
@@ -23,6 +23,10 @@ def check_agreement(found: Found, config: AdapterConfig, base: Base, generates: 
     targets = [name for name in base.modules.targets if generates or name != base.modules.head]
     # An expert is no module of transformers', so no name in the config can mean it unless the adapter has it as one.
     targets = [name for name in targets if name in found or not base.modules.targets[name].stack]
+    of_text = [name for name in targets if base.modules.targets[name].site not in base.modules.image_sites]
+    if {module.name for module in found.values()} <= set(of_text):
+        # These are the names of the language model alone, so its config cannot mean a tower.
+        targets = of_text
     _check_lora_is_targeted(found, targeting, config, base)
     _check_saved_modules(found, targets, config, base)
     _check_whole_weights_are_not_targeted(found, targeting, config, base)
@@ -40,7 +44,9 @@ def _with_default_targets(targeting: Targeting, base: Base) -> Targeting:
     # PEFT takes seconds to import, and a config that it saved always names its targets.
     from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
 
-    return replace(targeting, included=frozenset(DEFAULT_TARGETS.get(base.model_type, ())))
+    defaults = DEFAULT_TARGETS.get(base.model_type, ())
+    included = Pattern("target_modules", defaults) if isinstance(defaults, str) else frozenset(defaults)
+    return replace(targeting, included=included)
 
 
 def _check_lora_is_targeted(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:

@@ -12,12 +12,15 @@ from lorakit.base.hub import ModelIdentity
 from lorakit.lora.fingerprint import Fingerprint
 from lorakit.lora.tasks.capabilities import Capabilities
 
+# Gemma 3's projector multiplies by this parameter. Its plain name is that of a linear module's weight.
+BARE_MATRIX = "mm_input_projection_weight"
+BARE_MATRIX_AS_MODULE = "mm_input_projection.weight"
 # transformers has moved the parts of vision models about. These undo every layout that it has had.
 _RENAMINGS = (
     (re.compile(r"^(?:model\.)?language_model\.lm_head"), "lm_head"),
     (re.compile(r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?"), "model."),
     (re.compile(r"^(?:model\.)?(vision_tower)\.vision_model\b"), r"model.\1"),
-    (re.compile(r"^(vision_tower|vision_model|visual|connector|multi_modal_projector)\b"), r"model.\1"),
+    (re.compile(r"^(vision_tower|vision_model|visual|connector|multi_modal_projector|embed_vision)\b"), r"model.\1"),
 )
 
 
@@ -30,7 +33,7 @@ def plain_name(name: str) -> str:
     """One name for a module or a tensor of a vision model, with its language model named as if it stood alone."""
     for pattern, replacement in _RENAMINGS:
         name = pattern.sub(replacement, name)
-    return name
+    return name.replace(BARE_MATRIX, BARE_MATRIX_AS_MODULE)
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,8 @@ class Modules:
     head: str
     tied: bool
     image_sites: frozenset[int] = frozenset()  # those that act on images and not on the prompt's rows
+    # Modules of transformers' model that no request reaches, such as an audio tower's.
+    unused: frozenset[str] = frozenset()
 
     @property
     def vocabulary_size(self) -> int:
@@ -143,6 +148,10 @@ class Modules:
     def expert_leaves(self) -> frozenset[str]:
         """The last parts of the names of experts' targets."""
         return frozenset(name.rpartition(".")[2] for name, target in self.targets.items() if target.stack)
+
+    def is_unused(self, saved_name: str) -> bool:
+        plain = plain_name(saved_name)
+        return plain in self.unused or f"model.{plain}" in self.unused
 
     def find(self, saved_name: str) -> str | None:
         """Our name for a module that was saved inside another wrapper, or without the model's own."""

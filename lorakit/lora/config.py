@@ -118,10 +118,12 @@ class AdapterConfig:
     def rank_of(self, module: str) -> int:
         return _first_match(self.rank_pattern, module, self.rank)
 
+    def alpha_of(self, module: str) -> float:
+        return _first_match(self.alpha_pattern, module, self.alpha)
+
     def scale_of(self, module: str) -> float:
         rank = self.rank_of(module)
-        alpha = _first_match(self.alpha_pattern, module, self.alpha)
-        return alpha / (math.sqrt(rank) if self.rank_stabilised else rank)
+        return self.alpha_of(module) / (math.sqrt(rank) if self.rank_stabilised else rank)
 
     def targets_parameter(self, name: str) -> bool:
         return selects(self.target_parameters, name)

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from lorakit.base.errors import AdapterError, Detail, first_line
 from lorakit.base.hub import Repository
 from lorakit.base.outputs import new_folder
+from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig
 from lorakit.lora.experts.wrappers import sort_without_base
 from lorakit.lora.files import Tensors, shapes_of
@@ -122,4 +123,4 @@ def _plain_key(module: SavedModule, role: Role) -> str:
         ending = f"base_layer.{role}"
     else:
         ending = role
-    return f"{PEFT_PREFIX}{module.name}.{ending}"
+    return f"{PEFT_PREFIX}{module.name}.{ending}".replace(BARE_MATRIX_AS_MODULE, BARE_MATRIX)

@@ -30,6 +30,7 @@ class Fit:
 
 def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
     modules, classifier_head = split_classifier_head(sort_keys(shapes, config))
+    modules = _without_unused(modules, base)
     tasks = _tasks(config, classifier_head, base)
     if classifier_head:
         _check_classifier_head(classifier_head, shapes, base)
@@ -56,6 +57,18 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
         _check_shapes(module, shapes, _expected_shapes(module, target, rows, config))
     in_order = {name: found[name] for name in base.modules.targets if name in found}
     return Fit(in_order, stacks, vocabulary_size, tasks, classifier_head)
+
+
+def _without_unused(modules: list[SavedModule], base: Base) -> list[SavedModule]:
+    """What no request reaches changes no answer, in PEFT either."""
+    used = [module for module in modules if not base.modules.is_unused(module.name)]
+    if modules and not used:
+        raise AdapterError(
+            f"it does nothing here: all of its tensors, such as {modules[0].first_key}, are on parts of ",
+            label_of(base.name),
+            " that lorakit does not run.",
+        )
+    return used
 
 
 def _tasks(config: AdapterConfig, classifier_head: SavedModule | None, base: Base) -> frozenset[TaskName]:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from lorakit.base.errors import AdapterError
+from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import Shapes
 from lorakit.lora.targeting import without_wrappers
@@ -134,7 +135,7 @@ def kinds_of(modules: list[SavedModule], config: AdapterConfig) -> list[str]:
 @lru_cache(maxsize=4096)  # adapters of one model have the same keys, and a cold one is waited for
 def _parse_key(key: str, training_extras: tuple[str, ...]) -> tuple[str, Role] | None:
     """The module and the role, or None for a tensor that inference does not use."""
-    plain = without_wrappers(key)
+    plain = without_wrappers(key).replace(BARE_MATRIX, BARE_MATRIX_AS_MODULE)
     if plain.endswith(_DUPLICATES) or any(word in key for word in training_extras):
         return None
     # Whatever stands before PEFT's prefix belongs to something that held the model in training.

@@ -5,6 +5,7 @@ from typing import Any
 
 from lorakit.base.errors import AdapterError, ModelError
 from lorakit.base.hub import Repository
+from lorakit.lora.base import plain_name
 from lorakit.lora.keys import CLASSIFIER_HEAD
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.tasks.classifier import ClassifierConfig, ClassifierHead
@@ -17,8 +18,11 @@ _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForRewardMode
 
 
 def with_decoder_prefix(key: str) -> str:
-    """A decoder that is saved without a head has no "model." before its keys."""
-    return _BARE_DECODER_KEY.sub("model.", key)
+    """A decoder that is saved without a head has no "model." before its keys.
+
+    One that was taken from a model with towers may keep "language_model" in them.
+    """
+    return _BARE_DECODER_KEY.sub("model.", plain_name(key))
 
 
 def read_model_capabilities(repository: Repository, config: Any, checkpoint: Checkpoint) -> Capabilities:
@@ -59,7 +63,7 @@ def _is_headless(checkpoint: Checkpoint, architecture: str, is_text_model: bool)
         return False
     if architecture.endswith("Model") and not architecture.endswith("HeadModel"):
         return True
-    return is_text_model and checkpoint.is_renamed(f"{EMBEDDING}.weight")
+    return is_text_model and bool(_BARE_DECODER_KEY.match(checkpoint.name_in_file(f"{EMBEDDING}.weight")))
 
 
 def _stated_in_passing(fields: dict[str, Any]) -> ClassifierConfig:

@@ -102,9 +102,6 @@ class Checkpoint:
     def name_in_file(self, key: str) -> str:
         return self._tensors[key].key if key in self else key
 
-    def is_renamed(self, key: str) -> bool:
-        return key in self and self._tensors[key].key != key
-
     def read(self, key: str, *shape: int) -> torch.Tensor:
         """A tensor that is not quantised."""
         self.check(key, *shape)

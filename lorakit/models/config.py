@@ -8,7 +8,6 @@ from transformers import AutoConfig
 from lorakit.base.errors import Detail, ModelError, first_line
 from lorakit.base.hub import Repository
 from lorakit.models import rope
-from lorakit.models.families import obstacle_to_decoder
 
 
 def read_config(repository: Repository) -> Any:
@@ -29,11 +28,12 @@ def read_config(repository: Repository) -> Any:
 
 
 def _reason_to_refuse(config: Any) -> str | None:
-    is_bidirectional = getattr(config, "use_bidirectional_attention", False)
+    # With "vision", only the tokens of an image see each other.
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if config.is_encoder_decoder or is_bidirectional or getattr(config, "is_causal", True) is False:
         return "it is not a causal language model"
     if config.get_text_config() is not config:
-        return _reason_to_refuse_composite(config)
+        return _reason_to_refuse(config.get_text_config())
     heads = getattr(config, "num_attention_heads", None)
     if not heads or not getattr(config, "max_position_embeddings", None):
         return "it has no ordinary attention over positions, so a paged KV cache cannot serve it"
@@ -44,14 +44,3 @@ def _reason_to_refuse(config: Any) -> str | None:
     if factor is not None and not (isinstance(factor, int | float) and 0 < factor < math.inf):
         return f"the factor of its RoPE scaling must be a positive number, not {factor!r}"
     return None
-
-
-def _reason_to_refuse_composite(config: Any) -> str | None:
-    # Imported here, so that a text model does not load Pillow.
-    from lorakit.models.vision.families import VISION_FAMILIES
-
-    if config.model_type not in VISION_FAMILIES:
-        known = ", ".join(VISION_FAMILIES)
-        return f"it has parts beside its language model. The vision models that run are {known}"
-    text_config = config.get_text_config()
-    return obstacle_to_decoder(text_config) or _reason_to_refuse(text_config)

@@ -57,7 +57,7 @@ class Decoder:
         hidden = ops.embed(parts.embedding.weights, batch.token_ids, parts.embedding.site)
         ops.rescale(hidden, parts.embedding_scale, _NO_CAP)
         for first_row, values in batch.image_rows:
-            ops.overwrite(hidden, first_row, values)
+            ops.overwrite(hidden, first_row, values[:, : self.modules.hidden_size].contiguous())
 
         stream = ResidualStream(ops, batch, hidden, parts.residual_scale)
         last_block = parts.blocks[-1]

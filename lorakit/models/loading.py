@@ -15,7 +15,7 @@ from lorakit.base.options import EngineOptions, Source
 from lorakit.lora import quantization
 from lorakit.lora.base import Modules, plain_name
 from lorakit.lora.tasks.capabilities import Capabilities
-from lorakit.models import families, rope
+from lorakit.models import families, rope, towers
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
 from lorakit.models.checkpoint import Checkpoint, UnfitCheckpointError, WeightFormat
 from lorakit.models.config import read_config
@@ -26,7 +26,10 @@ from lorakit.text.loading import load_chat_tokenizer
 from lorakit.text.tokenizer import ChatTokenizer
 
 if TYPE_CHECKING:
+    from lorakit.models.vision.families.base import VisionFamily
     from lorakit.models.vision.vision import Vision
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class AnyDecoder(Protocol):
@@ -54,6 +57,7 @@ class Model:
     capabilities: Capabilities
     quantization: str | None  # the option `quantize`, or how the checkpoint is quantised
     vision: "Vision | None" = None
+    obstacle_to_images: str | None = None  # why there is no `vision`
 
     @property
     def modules(self) -> Modules:
@@ -69,7 +73,7 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
         options = replace(options, quantize=None)  # which was meant for the model that it drafts for
     weight_format = choose_format(repository, config, options.quantize)
     text_config = config.get_text_config()
-    obstacle = families.obstacle_to_decoder(text_config)
+    obstacle = towers.obstacle(config)
     if obstacle and options.backend in ("cpu", "cuda"):
         raise OptionError(f"backend={options.backend!r} cannot be used: {obstacle}.")
     if obstacle and options.quantize == "int8":
@@ -78,19 +82,24 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
     chat_tokenizer = load_chat_tokenizer(repository, config)
     quantized_as = stored_as or options.quantize
 
-    decoder: AnyDecoder
-    if text_config is not config:
-        decoder, vision, capabilities = _load_with_vision(repository, config, weight_format, chat_tokenizer, options)
-        return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities, quantized_as, vision)
+    no_images = _obstacle_to_images(repository, config)
+    vision_family = None if no_images else _read_vision_family(repository, config, chat_tokenizer, options)
 
-    checkpoint, capabilities = _open_checkpoint(repository, config, with_decoder_prefix, weight_format)
+    rename = plain_name if towers.has_towers(config) else with_decoder_prefix
+    checkpoint, capabilities = _open_checkpoint(repository, config, rename, weight_format)
+    decoder: AnyDecoder
+    vision = None
     if obstacle:
         decoder = _load_foreign(repository, config, checkpoint, options)
         warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
+    elif towers.has_towers(config):
+        decoder, vision = _load_with_towers(repository, config, checkpoint, vision_family, options)
     else:
         packer = _make_packer(checkpoint, options)
         decoder = Decoder(families.family_of(config).build(packer), packer)
-    return Model(repository.name, config, decoder, chat_tokenizer, lengths, capabilities, quantized_as)
+    return Model(
+        repository.name, config, decoder, chat_tokenizer, lengths, capabilities, quantized_as, vision, no_images
+    )
 
 
 def _open_checkpoint(
@@ -133,26 +142,44 @@ def _make_packer(checkpoint: Checkpoint, options: EngineOptions) -> Packer:
     return Packer(checkpoint, backend, int8=int8)
 
 
-def _load_with_vision(
+def _obstacle_to_images(repository: Repository, config: Any) -> str | None:
+    obstacle = towers.obstacle_to_images(config)
+    if obstacle or any(map(repository.file, _PROCESSOR_FILES)):
+        return obstacle
+    # A model that was tuned on text is often saved with only its tokenizer.
+    return f"it has no {_PROCESSOR_FILES[0]}. Save its processor beside it with save_pretrained"
+
+
+def _read_vision_family(
+    repository: Repository, config: Any, chat_tokenizer: ChatTokenizer, options: EngineOptions
+) -> "VisionFamily":
+    # transformers' model code takes seconds to import, which a text model should not pay.
+    from lorakit.models.vision.vision import read_family
+
+    return read_family(repository, config, chat_tokenizer.tokenizer, options.max_image_tiles)
+
+
+def _load_with_towers(
     repository: Repository,
     config: Any,
-    weight_format: WeightFormat | None,
-    chat_tokenizer: ChatTokenizer,
+    checkpoint: Checkpoint,
+    vision_family: "VisionFamily | None",
     options: EngineOptions,
-) -> tuple[Decoder, "Vision", Capabilities]:
-    # transformers' model code takes seconds to import, which a text model should not pay.
-    from lorakit.models.vision.vision import Vision, read_family
-
-    family = read_family(repository, config, chat_tokenizer.tokenizer, options.max_image_tiles)
-    checkpoint, capabilities = _open_checkpoint(repository, config, plain_name, weight_format)
+) -> tuple[Decoder, "Vision | None"]:
     text_config = config.get_text_config()
     ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
     text_config.tie_word_embeddings = any(ties)
     packer = _make_packer(checkpoint, options)
     parts = families.family_of(text_config).build(packer)
-    # The head is the vision model's own, and lacks what Gemma's and Granite's do to the logits.
-    decoder = Decoder(replace(parts, logit_scale=1.0, logit_cap=0.0), packer)
-    return decoder, Vision(family, config, checkpoint, decoder), capabilities
+    decoder = Decoder(towers.with_own_head(parts, config), packer)
+    if vision_family is None:
+        unused = decoder.modules.unused | towers.tower_modules(repository, config)
+        decoder.modules = replace(decoder.modules, unused=unused)
+        return decoder, None
+
+    from lorakit.models.vision.vision import Vision
+
+    return decoder, Vision(vision_family, config, checkpoint, decoder)
 
 
 def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:

@@ -128,6 +128,14 @@ class Packer:
             first_row += module.outputs
         return packed
 
+    def transposed_linear(self, module: str, inputs: int, outputs: int) -> Packed:
+        """A bare parameter that rows are multiplied by. No library quantises it."""
+        weight = self.checkpoint.read(f"{module}.weight", inputs, outputs).T.contiguous()
+        packed = Packed(self._pack_exactly([weight]), next(self._sites))
+        unpack = partial(self.backend.unpack_matrix, packed.weights)
+        self.targets[module] = Target("linear", packed.site, outputs, inputs, unpack, transposed=True)
+        return packed
+
     def norm(self, module: str, size: int, epsilon: float, offset: float = 0.0) -> Packed:
         """An RMS norm. `offset` is added to each stored weight."""
         stored = self.checkpoint.read(f"{module}.weight", size)

@@ -190,6 +190,9 @@ def _parse_part(name: str, part: object) -> Part:
         case {"type": "image", **rest}:  # transformers' own form
             sources = [rest[key] for key in ("image", "path", "url") if key in rest]
             return {"type": "image", "image": sources[0] if sources else None}
+        case {"type": str(kind)} if "audio" in kind or "video" in kind:
+            medium = "audio" if "audio" in kind else "video"
+            raise RequestError(f"{name} is {medium}, which lorakit does not take on any model. Give text or images.")
         case {"type": kind}:
             raise _check.refuse(f"{name}.type", "'text' or 'image_url'", kind)
     raise _check.refuse(name, "a dict with a type", part)

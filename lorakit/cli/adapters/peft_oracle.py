@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils.logging import disable_progress_bar
 
 from lorakit.base.errors import AdapterError, first_line
 from lorakit.base.hub import ModelIdentity, Repository
 from lorakit.cli.adapters.probe_image import ProbeImage
+from lorakit.cli.adapters.renaming import ClassNames
+from lorakit.lora.base import plain_name
 from lorakit.lora.conversion import convert
 from lorakit.lora.keys import sort_keys
 from lorakit.lora.source import PICKLE_FILE, WEIGHTS_FILE, AdapterSource
+from lorakit.models import towers
 from lorakit.models.config import read_config
 from lorakit.models.formats import choose_format
 from lorakit.models.formats.in_transformers import load_quantized, widen_for_peft
@@ -32,8 +34,7 @@ def peft_scores(
     allow_unknown_fields: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Of the base, and then of the adapter."""
-    model_class = AutoModelForImageTextToText if probe else AutoModelForCausalLM
-    with in_peft(source, base, allow_unknown_fields, model_class) as (model, folder):
+    with in_peft(source, base, allow_unknown_fields) as (model, folder):
         base_scores = _scores(model, completions, probe)
         resize_for(model, source)
         return base_scores, _scores(PeftModel.from_pretrained(model, folder), completions, probe)
@@ -41,9 +42,12 @@ def peft_scores(
 
 @contextmanager
 def in_peft(
-    source: AdapterSource, base: ModelIdentity, allow_unknown_fields: bool, model_class: Any, **options: Any
+    source: AdapterSource, base: ModelIdentity, allow_unknown_fields: bool, model_class: Any = None, **options: Any
 ) -> Iterator[tuple[Any, Path]]:
-    """The base in transformers, and a folder from which PEFT reads the adapter. A failure inside is PEFT's."""
+    """The base in transformers, and a folder from which PEFT reads the adapter. A failure inside is PEFT's.
+
+    `model_class` is by default the one that generates.
+    """
     repository = Repository(base.name, AdapterError, base.revision)
     repository.file("config.json")  # which pins a hub id to the commit that is in the cache
     disable_progress_bar()
@@ -56,9 +60,24 @@ def in_peft(
         try:
             with without_load_report():
                 model = _open_base(repository, base, model_class, options)
-            yield model, folder
+            yield model, _with_names_of(model, source, folder, Path(scratch), allow_unknown_fields, base)
         except Exception as error:
             raise AdapterError(f"lorakit runs this adapter, but PEFT does not: {first_line(error)}.") from error
+
+
+def _with_names_of(
+    model: Any, source: AdapterSource, folder: Path, scratch: Path, allow_unknown_fields: bool, base: ModelIdentity
+) -> Path:
+    """`folder`, or a copy if the adapter was trained through another class."""
+    config = source.config(allow_unknown_fields)
+    saved = sort_keys(source.shapes(), config)
+    names = ClassNames.of(model)
+    if all(names.rename(module.name) == module.name for module in saved):
+        return folder
+    if folder != scratch:
+        convert(source, scratch, allow_unknown_fields, base.name)
+    names.rewrite(scratch, saved, config)
+    return scratch
 
 
 def _open_base(repository: Repository, base: ModelIdentity, model_class: Any, options: dict[str, Any]) -> Any:
@@ -67,6 +86,7 @@ def _open_base(repository: Repository, base: ModelIdentity, model_class: Any, op
     """
     options = options | {"dtype": torch.float32, "attn_implementation": "eager"}
     config = read_config(repository)
+    model_class = model_class or towers.model_class(config)
     weight_format = choose_format(repository, config, base.quantize)
     if weight_format is None:
         return repository.open_as(model_class, **options)
@@ -95,7 +115,7 @@ def resize_for(model: Any, source: AdapterSource) -> None:
     shapes = source.shapes()
     rows = len(embedding.weight)
     for module in sort_keys(shapes, config):
-        if module.name.endswith(table) and "weight" in module.keys:
+        if plain_name(module.name).endswith(plain_name(table)) and "weight" in module.keys:
             rows = shapes[module.keys["weight"]][0]
     for tokens in config.trainable_tokens.values():
         rows = max(rows, max(tokens, default=0) + 1)

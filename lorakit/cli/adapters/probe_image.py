@@ -25,6 +25,7 @@ class ProbeImage:
         self.token = vision.token
         can_be_generated = vision.token < vision.modules.vocabulary_size
         self.banned_tokens = [vision.token] if can_be_generated else []
+        self._token_types = vision.family.token_types_input
         _, (self._pixels,) = vision.family.cut(self.image)
 
     def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
@@ -35,6 +36,6 @@ class ProbeImage:
         if "aspect_ratio_mask" in self._pixels:  # Mllama's text sees the image from its token on
             sees_image = is_image.cumsum(1)[:, :, None, None]
             return self._pixels | {"cross_attention_mask": sees_image * self._pixels["aspect_ratio_mask"]}
-        if "image_grid_thw" in self._pixels:  # Qwen's positions depend on which tokens are the image
-            return self._pixels | {"mm_token_type_ids": is_image}
+        if self._token_types:
+            return self._pixels | {self._token_types: is_image}
         return self._pixels

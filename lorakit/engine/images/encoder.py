@@ -59,9 +59,14 @@ class ImageEncoder:
                 self._reporter.tile_needed(sequence, tile, "prefix_cache")
 
     def reach(self, sequence: Sequence, start: int, stop: int) -> int:
-        """How far a span can go on the tiles that are cached, or that this step will encode."""
+        """How far a span can go on the tiles that are cached, or that this step will encode.
+
+        It never ends among tokens that see each other, so one that starts there may go beyond `stop`.
+        """
         if sequence.images is None:
             return stop
+        if run := sequence.images.run_across(stop):
+            stop = run.start if start < run.start else run.stop
         for tile in sequence.images.tiles_in(start, stop):
             if not self._pin_or_schedule(sequence, sequence.images, tile):
                 return max(start, tile.positions.start)
@@ -146,7 +151,7 @@ class ImageEncoder:
             tiles = self.vision.cut_again(image.source)
             image.pixels = dict(enumerate(tiles[tile.index :], start=tile.index))
         rows = self.vision.encode(image.pixels[tile.index], terms)
-        if len(rows) != (self.vision.family.memory_tokens or len(tile.positions)):
+        if len(rows) != (self.vision.family.memory_tokens or tile.rows):
             raise GenerationError(
                 f"the tower gave {len(rows)} rows, so the processor does not go with the model",
             )

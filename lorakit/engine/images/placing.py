@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from itertools import islice
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING
 
 from lorakit.base.errors import RequestError
@@ -75,6 +75,9 @@ class ImagePlacer:
             return PromptImages(images, [self._memory_tile(tiles)], visible_ranges=visible_ranges)
         if images[0].layout.grid:
             return PromptImages(images, tiles, rotary=_rotary_positions(tiles, len(tokens)))
+        if self._vision.family.longest_run:
+            _require_apart(tiles)
+            return PromptImages(images, tiles, bidirectional=True)
         return PromptImages(images, tiles)
 
     def _visible_ranges(self, images: list[PromptImage]) -> list[VisibleRange]:
@@ -105,16 +108,23 @@ def _place_tiles(images: list[PromptImage], positions: list[int], key_suffix: by
     for image in images:
         for index, count in enumerate(image.layout.tile_tokens):
             filled = list(islice(remaining, count))
-            run = range(filled[0], filled[-1] + 1)
-            if len(run) != count:
+            length = image.layout.run_tokens or count
+            runs = tuple(range(filled[first], filled[first + length - 1] + 1) for first in range(0, count, length))
+            if any(len(run) != length for run in runs):
                 raise RequestError(
                     f"The tokens of image {image.index} are split by others. Give the prompt as text.",
                 )
             if index == 0:
-                image.position = run.start
+                image.position = filled[0]
             key = hashlib.sha256(b"tile" + image.digest + index.to_bytes(4) + key_suffix).digest()
-            tiles.append(Tile(key, run, image, index))
+            tiles.append(Tile(key, range(filled[0], filled[-1] + 1), image, index, runs=runs))
     return tiles
+
+
+def _require_apart(tiles: list[Tile]) -> None:
+    """transformers would take two neighbouring images for one, and let the first see the second."""
+    if any(first.positions.stop == second.positions.start for first, second in pairwise(tiles)):
+        raise RequestError("The tokens of two images have no other between them. Give the prompt as text.")
 
 
 def _rotary_positions(tiles: list[Tile], length: int) -> list[int]:

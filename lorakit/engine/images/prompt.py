@@ -50,6 +50,11 @@ class Tile:
     index: int = 0  # among the tiles of its image
     parts: tuple[Tile, ...] = ()
     nbytes: int = 0  # where that is known beforehand
+    runs: tuple[range, ...] = ()  # the tokens that its rows fill. Others may stand between them
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.runs))
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class PromptImages:
     tiles: list[Tile]  # in the order of their positions
     rotary: list[int] = field(default_factory=list)  # with M-RoPE, three for each prompt token
     visible_ranges: list[VisibleRange] = field(default_factory=list)  # with cross-attention
+    bidirectional: bool = False  # whether the tokens of a tile see each other's later ones too
     pinned: dict[Tile, CachedTile] = field(default_factory=dict)  # in the image cache
 
     @property
@@ -89,7 +95,9 @@ class PromptImages:
 
     @property
     def span_breaks(self) -> list[int]:
-        """The positions at which `view_at` changes, so that a span of a batch must end there."""
+        """The positions at which `view_at` or `looks_ahead_at` changes, so that a span of a batch must end there."""
+        if self.bidirectional:
+            return [edge for tile in self.tiles for edge in (tile.positions.start, tile.positions.stop)]
         return [visible.position for visible in self.visible_ranges]
 
     def tiles_in(self, start: int, stop: int) -> Iterator[Tile]:
@@ -100,6 +108,15 @@ class PromptImages:
                 return
             yield tile
 
+    def looks_ahead_at(self, position: int) -> bool:
+        return self.bidirectional and any(self.tiles_in(position, position + 1))
+
+    def run_across(self, edge: int) -> range | None:
+        """The tokens that see each other from both sides of the start of this position, if any do."""
+        if not self.bidirectional:
+            return None
+        return next((tile.positions for tile in self.tiles_in(edge, edge)), None)
+
     def key_of(self, start: int, stop: int) -> bytes:
         """What these tokens' keys and values depend on, besides the tokens."""
         tiles = self.tiles_in(start, stop)
@@ -108,10 +125,14 @@ class PromptImages:
     def rows_in(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
         """The tower's rows that stand in for embeddings, each run with its first position."""
         for tile in self.tiles_in(start, stop):
-            if tile.image:
-                origin = tile.positions.start
-                first = max(start, origin)
-                yield first, self.pinned[tile].value[first - origin : stop - origin]
+            first_row = 0
+            for run in tile.runs:
+                first = max(start, run.start)
+                last = min(stop, run.stop)
+                if first < last:
+                    offset = first_row - run.start  # from a position to a row of the tile
+                    yield first, self.pinned[tile].value[first + offset : last + offset]
+                first_row += len(run)
 
     def rotary_in(self, start: int, stop: int) -> tuple[int, ...]:
         if not self.rotary:

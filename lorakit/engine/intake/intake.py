@@ -34,6 +34,7 @@ class Intake:
     given_as_model: str | None  # the name of an adapter that was given in the model's place
     limits: LengthLimits
     placer: ImagePlacer | None
+    obstacle_to_images: str | None  # why there is no placer
     template_variables: Mapping[str, Any]  # for requests that do not set them
     grammar_compilers: GrammarCompilers = field(default_factory=GrammarCompilers)
 
@@ -76,7 +77,10 @@ class Intake:
     def parse(self, prompt: object, settings: Mapping[str, Any], chat: bool) -> Item:
         item = parse_item(prompt, {"adapter": self.default_adapter, **settings}, chat, self.template_variables)
         if item.images and self.placer is None:
-            raise RequestError("This model takes only text. For images, load one such as SmolVLM-256M-Instruct.")
+            raise RequestError(
+                f"This model takes only text, and no image: {self.obstacle_to_images}. "
+                "For images, load one such as SmolVLM-256M-Instruct."
+            )
         return item
 
     def sequences(
@@ -111,6 +115,8 @@ class Intake:
             if copy > 0:  # each has its own lease
                 selection = selector.select(item.adapter, request_id)
             images = self.placer.place(tokens, pictures, selection.lease, sampling.cache_salt) if self.placer else None
+            if images and adapter_start and images.run_across(adapter_start):
+                raise RequestError("The adapter's invocation begins inside an image, whose tokens run as one.")
             yield Sequence(
                 id=request_id,
                 tokens=list(tokens),

@@ -77,7 +77,7 @@ class PromptEncoder:
             return EncodedPrompt([], images)
         # A template writes the special tokens itself, but a vision model's may leave the start
         # token to the tokenizer.
-        add_special_tokens = self.placer is not None and not _has_start_token(masked_text, tokenizer)
+        add_special_tokens = chat_tokenizer.has_images and not _has_start_token(masked_text, tokenizer)
         prompt = replace(prompt, masked_text=masked_text)
         tokens = encode_chat(tokenizer, prompt, add_special_tokens, self.limits.most_tokens)
         return EncodedPrompt(tokens, images, prompt.thought)

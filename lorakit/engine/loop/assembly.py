@@ -48,5 +48,5 @@ def make_stepper(
             fixed_length=options.speculative_tokens,
             image_token=model.vision.token if model.vision else None,
         )
-    runner = make_runner(decoder, memory_plan.cache)
+    runner = make_runner(model, memory_plan.cache)
     return Stepper(scheduler, runner, speculator, reporter)

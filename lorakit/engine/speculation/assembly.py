@@ -52,7 +52,7 @@ def make_drafter(
     assert cache_plan is not None
     drafter = ModelDrafter(
         draft_model.name,
-        make_runner(decoder, cache_plan),
+        make_runner(draft_model, cache_plan),
         CacheManager(cache_plan, options.prefix_caching, Reporter(silent_hooks)),
         decoder.modules.vocabulary_size,
         context=draft_model.lengths.context,

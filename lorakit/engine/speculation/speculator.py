@@ -103,7 +103,7 @@ class Speculator:
 
     def _choose_lengths(self, spans: list[Span]) -> dict[Sequence, int]:
         rows = _count_rows(spans)
-        spare_rows = self._max_batch_tokens - rows
+        spare_rows = max(0, self._max_batch_tokens - rows)  # an image may have overrun the budget
         if self._fixed_length is not None:
             return _longest_that_fit(self._estimate(spans), spare_rows)
         if self._costs.is_saturated(rows):

@@ -10,7 +10,7 @@ from itertools import islice
 
 import torch
 
-from lorakit.lora.base import Base, Target
+from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE, Base, Target
 from lorakit.lora.experts.fit import find_stack
 from lorakit.lora.fingerprint import Fingerprint, in_parts, is_rounded_from
 from lorakit.lora.keys import PEFT_PREFIX, ROUTER_VECTORS
@@ -132,7 +132,8 @@ class BaseChanges:
 
 @lru_cache(maxsize=8192)  # each load has the same keys
 def _module_and_role(key: str) -> tuple[str, str]:
-    module, _, role = without_wrappers(key).removeprefix(PEFT_PREFIX).rpartition(".")
+    plain = without_wrappers(key).replace(BARE_MATRIX, BARE_MATRIX_AS_MODULE)
+    module, _, role = plain.removeprefix(PEFT_PREFIX).rpartition(".")
     return module.removesuffix(".base_layer").removesuffix(".token_adapter"), role
 
 

@@ -18,6 +18,7 @@ from lorakit.models.families.qwen2 import Qwen2
 from lorakit.models.families.qwen2_5_vl import Qwen25VL
 from lorakit.models.families.qwen3 import Qwen3
 from lorakit.models.families.qwen3_moe import Qwen3Moe
+from lorakit.models.families.qwen3_vl import Qwen3VL
 from lorakit.models.families.smollm3 import SmolLM3
 
 # By the model_type in config.json, or in its text_config.
@@ -37,6 +38,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_5_vl_text": Qwen25VL,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl_text": Qwen3VL,
     "smollm3": SmolLM3,
 }
 

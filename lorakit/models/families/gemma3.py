@@ -14,5 +14,5 @@ class Gemma3(Gemma2):
         return Block(self.attention(packer, layer, index, head_norms), self.mlp(packer, layer))
 
     def make_style(self, layer_type: str, uses_rope: bool) -> AttentionStyle:
-        """transformers' layers ignore a cap in the config."""
-        return replace(super().make_style(layer_type, uses_rope), cap=0.0)
+        """transformers' layers ignore a cap in the config. The tokens of an image all see each other."""
+        return replace(super().make_style(layer_type, uses_rope), cap=0.0, looks_ahead=True)

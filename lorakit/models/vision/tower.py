@@ -13,9 +13,10 @@ from transformers import AutoModel
 from lorakit.backends.protocol import Backend, Encoding
 from lorakit.backends.torch.attention import without_cudnn_attention
 from lorakit.base.batch import Terms
-from lorakit.lora.base import plain_name
+from lorakit.lora.base import BARE_MATRIX, plain_name
 from lorakit.models.packing import Packed, Packer
 from lorakit.models.vision.encoder_layer import EncoderLayer, is_encoder_layer
+from lorakit.models.vision.families.base import VisionFamily
 
 _LANGUAGE_MODELS = ("language_model", "text_model")
 
@@ -28,8 +29,9 @@ class _ActiveAdapters:
 
 
 class _Projection(nn.Module):
-    def __init__(self, backend: Backend, packed: Packed, active: _ActiveAdapters) -> None:
+    def __init__(self, backend: Backend, packed: Packed, active: _ActiveAdapters, dtype: torch.dtype) -> None:
         super().__init__()
+        self.weight = torch.empty(0, dtype=dtype)  # some towers ask it what type their inputs should have
         self._backend = backend
         self._packed = packed
         self._active = active
@@ -41,9 +43,9 @@ class _Projection(nn.Module):
 
 
 class Tower:
-    """Holds everything but the language model, and of that the modules named in `image_modules`."""
+    """Holds all that acts on images: the parts beside the language model, and the family's `image_modules`."""
 
-    def __init__(self, config: Any, image_modules: tuple[str, ...], packer: Packer) -> None:
+    def __init__(self, config: Any, family: VisionFamily, packer: Packer) -> None:
         self._backend = packer.backend
         self._active = _ActiveAdapters()
         # On a CPU only the packed weights are narrow, as in the decoder.
@@ -52,15 +54,17 @@ class Tower:
 
         with torch.device("meta"):
             self._model = AutoModel.from_config(config, dtype=self.dtype, trust_remote_code=False)
+        self.unused = self._remove(family.unused_parts)
         if isinstance(self._backend, Encoding):
             self._pack_encoder_layers(packer)
         modules = {
             path: module
             for path, module in self._model.named_modules()
-            if not path.startswith(_LANGUAGE_MODELS) or path.endswith(image_modules)
+            if not path.startswith(_LANGUAGE_MODELS) or path.endswith(family.image_modules)
         }
         _compute_buffers(self._model, list(modules.values()))
         self._model.eval()
+        self._pack_bare_matrices(packer)
         for path, module in modules.items():
             name = plain_name(f"model.{path}")
             if type(module) is nn.Linear:
@@ -88,6 +92,23 @@ class Tower:
             self._active.terms = ()
             torch.set_num_threads(threads)
 
+    def _remove(self, parts: tuple[str, ...]) -> frozenset[str]:
+        """Gives the names of their modules."""
+        paths = [path for path, _ in self._model.named_modules() if path.partition(".")[0] in parts]
+        for part in parts:
+            setattr(self._model, part, None)
+        return frozenset(plain_name(f"model.{path}") for path in paths)
+
+    def _pack_bare_matrices(self, packer: Packer) -> None:
+        """A parameter that `plain_name` calls the weight of a module becomes that module."""
+        for path, parameter in list(self._model.named_parameters()):
+            if path.endswith(BARE_MATRIX):
+                owner = self._model.get_submodule(path.rpartition(".")[0])
+                name = plain_name(f"model.{path}").removesuffix(".weight")
+                packed = packer.transposed_linear(name, *parameter.shape)
+                delattr(owner, BARE_MATRIX)
+                setattr(owner, name.rpartition(".")[2], _Projection(self._backend, packed, self._active, self.dtype))
+
     def _pack_encoder_layers(self, packer: Packer) -> None:
         """Each keeps its module, because transformers collects hidden states by the module's class."""
         for path, module in list(self._model.named_modules()):
@@ -100,7 +121,7 @@ class Tower:
     def _pack_linear(self, module: nn.Linear, name: str, packer: Packer) -> _Projection:
         has_bias = module.bias is not None
         packed = packer.linear({name: module.out_features}, module.in_features, has_bias)
-        return _Projection(self._backend, packed, self._active)
+        return _Projection(self._backend, packed, self._active, self.dtype)
 
     def _load_in_torch(self, module: nn.Module, name: str, packer: Packer) -> None:
         device = self._backend.device
@@ -110,7 +131,9 @@ class Tower:
             parameter = nn.Parameter(stored[leaf].to(device, self.dtype), requires_grad=False)
             setattr(module, leaf, parameter)
             self.torch_bytes += parameter.nbytes
-        for leaf, buffer in module.named_buffers(recurse=False):
+        for leaf, buffer in list(module.named_buffers(recurse=False)):
+            if leaf not in module._non_persistent_buffers_set:  # such as the bounds that Gemma 4 clips to
+                buffer = packer.checkpoint.read(f"{name}.{leaf}", *buffer.shape).to(buffer.dtype)
             setattr(module, leaf, buffer.to(device))
         if "weight" in stored:
             site = packer.vector_site(name, stored["weight"], stored.get("bias"))
@@ -146,7 +169,7 @@ def _adapted_forward(
 
 
 def _compute_buffers(model: Any, modules: list[nn.Module]) -> None:
-    """Buffers are in no checkpoint. Initialising computes them, and skips what has no memory."""
+    """Most buffers are in no checkpoint. Initialising computes them, and skips what has no memory."""
     for module in modules:
         if list(module.buffers(recurse=False)):
             module.to_empty(device="cpu", recurse=False)

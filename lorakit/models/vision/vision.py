@@ -34,10 +34,7 @@ def read_family(
     try:
         # Left to choose, transformers gives other pixels wherever torchvision is installed.
         processor = repository.open_as(AutoImageProcessor, backend="pil")
-        placeholder = tokenizer.convert_ids_to_tokens(config.image_token_id)
-        if not isinstance(placeholder, str):
-            raise ModelError(f"its tokenizer lacks the image token {config.image_token_id}")
-        return VISION_FAMILIES[config.model_type](config, processor, placeholder, max_tiles)
+        return VISION_FAMILIES[config.model_type](config, processor, tokenizer, max_tiles)
     except OptionError:
         raise
     except Exception as error:
@@ -58,13 +55,15 @@ class Vision:
         self._backend = decoder.backend
         self._memory_shape = decoder.image_memory_shape
 
-        packer = Packer(checkpoint, self._backend, first_site=len(decoder.modules.targets))
-        self._tower = Tower(config, family.image_modules, packer)
+        next_site = 1 + max(target.site for target in decoder.modules.targets.values())
+        packer = Packer(checkpoint, self._backend, first_site=next_site)
+        self._tower = Tower(config, family, packer)
         self.weight_bytes = packer.weight_bytes + self._tower.torch_bytes
         self.modules = replace(
             decoder.modules,
             targets={**decoder.modules.targets, **packer.targets},
             image_sites=frozenset(target.site for target in packer.targets.values()),
+            unused=decoder.modules.unused | self._tower.unused,
         )
 
     @property
@@ -100,7 +99,7 @@ class Vision:
             return self.family.cut(source)[1]  # a request's own copy, which is upright already
 
     def warn_if_slow(self, layout: Layout) -> None:
-        is_large = layout.grid is not None and layout.tile_tokens[0] > _SLOW_TILE_TOKENS
+        is_large = self.family.grows_with_image and layout.tile_tokens[0] > _SLOW_TILE_TOKENS
         if is_large and self._backend.device.type == "cpu":
             warn(
                 f"An image of over {_SLOW_TILE_TOKENS} tokens is encoded in one step, which on a "

@@ -3,8 +3,8 @@
 from typing import Any
 
 from PIL import Image
+from transformers import PreTrainedTokenizerBase
 
-from lorakit.base.errors import ModelError
 from lorakit.models.vision.families.base import (
     MAX_ASPECT_RATIO,
     Layout,
@@ -22,20 +22,21 @@ class Llava(VisionFamily):
         self,
         config: Any,
         processor: Any,
-        placeholder: str,
+        tokenizer: PreTrainedTokenizerBase,
         max_tiles: int | None,
     ) -> None:
-        super().__init__(config, processor, placeholder, max_tiles)
+        super().__init__(config, processor, tokenizer, max_tiles)
         tower = config.vision_config
-        if tower.model_type not in (_CLIP, _SIGLIP):
-            raise ModelError(
-                f"its tower is {tower.model_type}, and lorakit knows CLIP and SigLIP there",
-            )
         self._tokens: int = (tower.image_size // tower.patch_size) ** 2
         if tower.model_type == _CLIP:
             self._tokens += 1  # the class token
         if config.vision_feature_select_strategy == "default":
             self._tokens -= 1  # it drops the first token, whatever that is
+
+    @classmethod
+    def obstacle(cls, config: Any) -> str | None:
+        tower = config.vision_config.model_type
+        return None if tower in (_CLIP, _SIGLIP) else f"its tower is {tower}, and lorakit knows CLIP and SigLIP there"
 
     def cut(self, image: Image.Image) -> tuple[Layout, list[TilePixels]]:
         width, height = within_aspect_ratio(image)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from transformers import PreTrainedTokenizerBase
 
 from lorakit.base.errors import OptionError
 from lorakit.models.vision.families.base import Layout, TilePixels, VisionFamily
@@ -22,10 +23,10 @@ class Mllama(VisionFamily):
         self,
         config: Any,
         processor: Any,
-        placeholder: str,
+        tokenizer: PreTrainedTokenizerBase,
         max_tiles: int | None,
     ) -> None:
-        super().__init__(config, processor, placeholder, max_tiles)
+        super().__init__(config, processor, tokenizer, max_tiles)
         tower = config.vision_config
         tiles = tower.max_num_tiles
         if max_tiles is not None and max_tiles < tiles:

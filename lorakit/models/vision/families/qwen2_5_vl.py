@@ -1,19 +1,20 @@
-"""Qwen2.5-VL: the whole image at its own shape, with a rotary position for each row and column."""
+"""Qwen2.5-VL and Qwen3.5: the whole image at its own shape, with a rotary position for each row and column."""
 
 from PIL import Image
 
 from lorakit.models.vision.families.base import (
+    TILE_PIXELS,
     Layout,
     TilePixels,
     VisionFamily,
     within_aspect_ratio,
 )
 
-# Qwen has no tiles, so this area counts as one.
-_TILE_PIXELS = 448 * 448
-
 
 class Qwen25VL(VisionFamily):
+    token_types_input = "mm_token_type_ids"
+    grows_with_image = True
+
     def cut(self, image: Image.Image) -> tuple[Layout, list[TilePixels]]:
         size = within_aspect_ratio(image)
         if size != image.size:
@@ -35,5 +36,5 @@ class Qwen25VL(VisionFamily):
         smallest = self._processor.size["shortest_edge"]
         largest = self._processor.size["longest_edge"]
         if self._max_tiles:
-            largest = min(largest, self._max_tiles * _TILE_PIXELS)
+            largest = min(largest, self._max_tiles * TILE_PIXELS)
         return min(smallest, largest), largest

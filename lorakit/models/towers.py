@@ -1,0 +1,149 @@
+"""Models that are published with towers: what runs of each, judged from its config alone."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lorakit.base.errors import Detail, ModelError, first_line
+from lorakit.base.hub import Repository
+from lorakit.lora.base import plain_name
+from lorakit.models import families
+from lorakit.models.decoder import DecoderParts
+
+# Without an image or audio, each of these is its language model and a head. Others may change
+# positions, masks or embeddings, so they run on transformers' own layers.
+PLAIN_ON_TEXT = (
+    "audioflamingo3",
+    "cosmos3_omni",
+    "deepseek_vl",
+    "deepseek_vl_hybrid",
+    "fast_vlm",
+    "fun_asr_nano",
+    "glmasr",
+    "got_ocr2",
+    "granite_speech",
+    "granite_speech_plus",
+    "idefics2",
+    "internvl",
+    "janus",
+    "lfm2_vl",
+    "lfm3_vl",
+    "lighton_ocr",
+    "llava_next",
+    "llava_next_video",
+    "llava_onevision",
+    "llava_onevision1_5",
+    "minicpm_ocr",
+    "minicpmv4_6",
+    "minicpmv4_7",
+    "moss_transcribe_diarize",
+    "musicflamingo",
+    "omniasr",
+    "ovis2",
+    "ovis2_5",
+    "perception_lm",
+    "pp_chart2table",
+    "qianfan_ocr",
+    "qwen2_audio",
+    "qwen3_asr",
+    "vibevoice_asr",
+    "video_llama_3",
+    "video_llava",
+    "vipllava",
+    "voxtral",
+)
+# The head is the whole model's own. Only these do to the logits what their language model's head would.
+_SCALES_LOGITS = ("granite_speech", "granite_speech_plus", "llava_next")
+_CAPS_LOGITS = ("gemma4",)
+# transformers' classes for a model that writes text, the most usual first.
+_AUTO_CLASSES = (
+    "AutoModelForImageTextToText",
+    "AutoModelForMultimodalLM",
+    "AutoModelForCausalLM",
+    "AutoModelForSeq2SeqLM",
+)
+
+
+def has_towers(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def obstacle(config: Any) -> str | None:
+    """Why lorakit's decoder cannot run the text of a model, with towers or without, if it cannot."""
+    text_obstacle = families.obstacle_to_decoder(config.get_text_config())
+    if text_obstacle or not has_towers(config):
+        return text_obstacle
+    if config.model_type in PLAIN_ON_TEXT or config.model_type in _vision_families():
+        return None
+    return f"lorakit's decoder does not know the model type {config.model_type!r}"
+
+
+def obstacle_to_images(config: Any) -> str | None:
+    """Why the model takes only text, if it does."""
+    if not has_towers(config):
+        return "it has no vision tower"
+    family = _vision_families().get(config.model_type)
+    if family is None:
+        known = ", ".join(_vision_families())
+        return f"lorakit does not run the towers of {config.model_type}, only those of {known}"
+    if config.vision_config is None:
+        return "it has no vision tower"
+    return obstacle(config) or family.obstacle(config)
+
+
+def takes_images(config: Any) -> bool:
+    return obstacle_to_images(config) is None
+
+
+def with_own_head(parts: DecoderParts, config: Any) -> DecoderParts:
+    if config.model_type not in _SCALES_LOGITS:
+        parts = replace(parts, logit_scale=1.0)
+    if config.model_type not in _CAPS_LOGITS:
+        parts = replace(parts, logit_cap=0.0)
+    return parts
+
+
+def stand_in_tokens(config: Any) -> dict[int, int]:
+    """Placeholders that the model embeds as another token."""
+    if config.model_type == "gemma4":  # which shows in the embeddings that it has for each layer
+        placeholders = config.image_token_id, config.video_token_id, config.audio_token_id
+        return dict.fromkeys(placeholders, config.text_config.pad_token_id or 0)
+    if config.model_type == "gemma3" and config.image_token_id >= config.text_config.vocab_size:
+        return {config.image_token_id: 0}
+    return {}
+
+
+def model_class(config: Any) -> Any:
+    """transformers' auto class for the whole model with its head."""
+    import transformers
+
+    if has_towers(config):
+        for name in _AUTO_CLASSES:
+            auto_class = getattr(transformers, name)
+            if type(config) in auto_class._model_mapping:
+                return auto_class
+    return transformers.AutoModelForCausalLM
+
+
+def build_skeleton(repository: Repository, config: Any) -> Any:
+    """transformers' whole model, with shapes and no values."""
+    try:
+        with torch.device("meta"):
+            return model_class(config).from_config(config, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds
+        raise ModelError(repository.label, " cannot be built: ", Detail(first_line(error)), ".") from error
+
+
+def tower_modules(repository: Repository, config: Any) -> frozenset[str]:
+    """The plain names of all modules beside the language model and its head."""
+    skeleton = build_skeleton(repository, config)
+    of_text = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
+    return frozenset(plain_name(name) for name, module in skeleton.named_modules() if module not in of_text)
+
+
+def _vision_families() -> dict[str, Any]:
+    # Imported here, so that a text model does not load Pillow.
+    from lorakit.models.vision.families import VISION_FAMILIES
+
+    return VISION_FAMILIES
