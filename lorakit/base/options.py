@@ -123,6 +123,7 @@ class EngineOptions(Settings):
         None,
         TOKEN_COUNT,
         "How many tokens the KV cache holds. That is the memory for the attention keys and values of all requests. "
+        "It also sizes the smaller caches of sliding windows and recurrent state. "
         "On a CPU, only the part that has been used takes memory.",
         shown="a quarter of the free memory (half on a GPU), and at most 64 full contexts",
     )

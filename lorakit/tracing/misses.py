@@ -35,12 +35,12 @@ class CacheMiss:
         missing = "a snapshot of the recurrent state"
         if self.admit.lacking == "window":
             missing = "the last blocks of the layers with a sliding window"
-        opening = f"Its first {self._position:,} tokens had been computed before. What was missing there was {missing}"
-        lines = [f"{opening}, so {counted(self.admit.stranded_tokens, 'token')} ran again."]
+        opening = f"Its first {self._position:,} tokens had been computed before, but it lacked {missing} there"
+        lines = [f"{opening}. So {counted(self.admit.stranded_tokens, 'token')} ran again."]
         if event := self._eviction_of_stranded():
             lines.append(f"Request {short_id(event.owner_request_id)} had kept that, {_fate(event)}")
         else:
-            lines.append("That is kept at only some places, and this request adds one there.")
+            lines.append("That is kept at only some places. From now on, this is one of them.")
         return lines
 
     def _eviction_of_stranded(self) -> EvictEvent | None:

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tiny
 import torch
 
 from lorakit import LorakitError
@@ -60,6 +61,18 @@ def test_adapters_that_are_loaded_count_once(open_on_gpu, adapters):
 def test_a_draft_models_cache_counts_too(open_on_gpu, model):
     with pytest.raises(LorakitError, match=r"kv_cache_tokens=7200 needs"):
         open_on_gpu(kv_cache_tokens=7200, speculative=model)
+
+
+def test_windows_and_state_come_out_of_the_same_half(open_on_gpu, tmp_path):
+    stats = open_on_gpu(source=tiny.make_model(tmp_path / "windowed", "mistral", sliding_window=24)).stats()
+    assert stats["window_blocks"] * 16 * TOKEN_BYTES == pytest.approx(FREE / 2, abs=16 * TOKEN_BYTES)
+
+    layers = {"layer_types": ["conv", "full_attention"], "conv_L_cache": 201, "block_auto_adjust_ff_dim": False}
+    stats = open_on_gpu(source=tiny.make_model(tmp_path / "recurrent", "lfm2", **layers)).stats()
+    slot_bytes = 200 * 72 * 4
+    assert stats["state_slots"] == FREE // 4 // slot_bytes
+    taken = stats["kv_cache_tokens"] * TOKEN_BYTES / 2 + stats["state_slots"] * slot_bytes
+    assert FREE / 2 - slot_bytes < taken <= FREE / 2
 
 
 def test_on_a_cpu_adapter_memory_is_only_a_bound(make_engine):

@@ -28,6 +28,7 @@ REQUESTS = [
     Request(DOCUMENT[:101] + INVOCATION + DOCUMENT[:30], adapter="activated", **ANSWER),
     Request(DOCUMENT[:40], adapter="plain", prompt_logprobs=True, **ANSWER),
     Request(DOCUMENT[:1], **ANSWER),
+    Request(DOCUMENT + tiny.tokens(20, 2), **ANSWER),  # a copy, as `n` makes them
 ]
 
 
@@ -81,7 +82,7 @@ def run(make_engine, family):
 def test_batched_chunked_and_cached(run):
     _, completions, events = run(max_batch_tokens=37)
     # Only the base's requests share, and an activated LoRA up to its invocation.
-    assert [completion.cached_tokens for completion in completions] == [0, 144, 0, 0, 96, 0, 0]
+    assert [completion.cached_tokens for completion in completions] == [0, 144, 0, 0, 96, 0, 0, 160]
     prefills = [event for event in events if event.kind == "prefill"]
     assert any(event.start % 16 and event.batch_requests > 2 for event in prefills)
 
@@ -109,6 +110,28 @@ def test_a_draft_model_that_is_the_model_guesses_everything(make_engine, family)
     engine.generate(DOCUMENT + first.token_ids + [3, 4], **ANSWER)
     totals = engine.stats()["drafts"][None]
     assert totals["accepted"] == totals["proposed"] > 50
+
+
+def test_a_guess_that_overflows_leaves_the_state_as_it_was(make_engine, families, tmp_path):
+    model = shutil.copytree(families("lfm2").model, tmp_path / "model")
+    settings = ANSWER | {"logit_bias": {5: 100}}
+    expected = make_engine(model).generate([5, 6], **settings)
+
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][9] = float("nan")
+        return tensors
+
+    tiny.edit_tensors(model / "model.safetensors", poison)
+    engine, guessed = make_engine(model, speculative="ngram", speculative_tokens=2), []
+
+    def propose(lengths, may_stop_early):
+        guessed.extend(lengths)
+        return dict.fromkeys(lengths, (5, 9))
+
+    engine._core.driver.stepper.speculator.drafter.propose = propose
+    assert tiny.essence(engine.generate([5, 6], **settings)) == tiny.essence(expected)
+    assert guessed
+    tiny.assert_nothing_held(engine)
 
 
 def test_a_long_prompt_holds_only_its_window(make_engine, families):
@@ -143,7 +166,7 @@ def test_explain_says_when_a_snapshot_was_missing(make_engine, families):
             engine.generate(tiny.tokens(17, seed), max_tokens=1)
         evicted = engine.generate(DOCUMENT, max_tokens=1)
     explanation = trace.explain(unsaved.id)
-    assert "first 96 tokens had been computed before. What was missing there was a snapshot" in explanation
+    assert "first 96 tokens had been computed before, but it lacked a snapshot" in explanation
     assert "32 tokens ran again.\nThat is kept at only some places" in explanation
     assert "had kept that, but it was evicted at step" in trace.explain(evicted.id)
 
@@ -156,5 +179,5 @@ def test_explain_says_when_a_window_was_missing(make_engine, families):
         second, third = (engine.generate(document[:70] + [token] * 40, max_tokens=1) for token in (3, 4))
     assert (second.cached_tokens, third.cached_tokens) == (0, 64)
     explanation = trace.explain(second.id)
-    assert "missing there was the last blocks of the layers with a sliding window" in explanation
+    assert "it lacked the last blocks of the layers with a sliding window" in explanation
     assert "It differs from an earlier prompt" in explanation

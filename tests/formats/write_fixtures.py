@@ -158,6 +158,23 @@ def write_task_trace(out):
             engine.embed(tiny.TEXT, pooling=pooling)
 
 
+def write_state_trace(out):
+    layers = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    tiny.make_model(Path("recurrent"), "lfm2", **layers)
+    with Engine("recurrent") as engine, engine.trace(out / "trace-state.jsonl"):
+        for length in (90, 50):
+            engine.generate(tiny.tokens(90)[:length], **ONE | {"max_tokens": 2})
+        engine.clear_cache()
+
+
+def write_window_trace(out):
+    tiny.make_model(Path("windowed"), "mistral", sliding_window=24)
+    with Engine("windowed", kv_cache_tokens=1024) as engine, engine.trace(out / "trace-window.jsonl"):
+        for length in (1000, 50):
+            engine.generate(tiny.tokens(1000)[:length], **ONE | {"max_tokens": 2})
+        engine.clear_cache()
+
+
 def write_chat(out):
     picture(1, (8, 6)).save("a.png")
     picture(2, (4, 4)).save("b.jpg")
@@ -216,6 +233,8 @@ if __name__ == "__main__":
             write_trace,
             write_image_traces,
             write_task_trace,
+            write_state_trace,
+            write_window_trace,
             write_chat,
             write_thoughts,
             write_controls,

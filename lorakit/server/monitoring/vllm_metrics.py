@@ -22,10 +22,12 @@ def as_vllm_metrics(metrics: list[Metric]) -> list[Metric]:
     preemptions = CounterMetricFamily("vllm:num_preemptions", "As lorakit_preemptions.", labels=list(_ENGINE))
     preemptions.add_metric(list(_ENGINE.values()), total("preemptions_total"))
     cache = {"kv_cache_size_tokens": str(int(blocks) * BLOCK_TOKENS)}
+    pools = [name for name in ("kv_blocks", "window_blocks", "state_slots") if total(name)]
+    fullest = max(total(f"{name}_in_use") / total(name) for name in pools)
     return [
         _gauge("num_requests_running", "As lorakit_requests_running.", total("requests_running")),
         _gauge("num_requests_waiting", "As lorakit_requests_waiting.", total("requests_waiting")),
-        _gauge("kv_cache_usage_perc", "The share of the KV cache that is in use.", total("kv_blocks_in_use") / blocks),
+        _gauge("kv_cache_usage_perc", "The share of the fullest cache that is in use.", fullest),
         _gauge("cache_config_info", "The size of the KV cache, in its label.", 1, cache),
         preemptions,
     ]
