@@ -51,8 +51,9 @@ def make_model(folder, model_type="llama", dtype=torch.float32, shard="1GB", **c
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | config))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms and biases start at values that would hide a mistake
+        for name, parameter in model.named_parameters():
+            # Norms and biases start at values that would hide a mistake. Experts' biases are matrices.
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter.add_(0.2 * torch.randn_like(parameter))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     make_tokenizer().save_pretrained(folder)

@@ -8,6 +8,7 @@ import tiny_experts
 import torch
 
 from lorakit import Engine, LorakitError, Request
+from lorakit.engine.speculation.assembly import traffic_of
 from lorakit.engine.speculation.costs import DraftEstimate, StepCosts
 from lorakit.models.traffic import WeightTraffic
 
@@ -102,7 +103,7 @@ def test_a_config_that_does_not_fit_its_experts_is_refused(base_of, tmp_path, mo
 
 def test_speculation_knows_that_more_rows_read_more_experts(make_engine, base_of):
     engine = make_engine(base_of("granitemoe"))
-    traffic = engine._core.model.decoder.traffic
+    traffic = traffic_of(engine._core.model)
     expert = 3 * 72 * 36 * 4
     assert traffic.step_bytes(1) == pytest.approx(engine.stats()["weight_bytes"] - 2 * (7 - 3) * expert)
     assert traffic.step_bytes(100) == pytest.approx(engine.stats()["weight_bytes"])

@@ -9,6 +9,7 @@ from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.loop.stepper import Stepper
 from lorakit.engine.runner import make_runner
 from lorakit.engine.scheduler import Scheduler
+from lorakit.engine.speculation.assembly import traffic_of
 from lorakit.engine.speculation.drafter import Drafter
 from lorakit.engine.speculation.speculator import Speculator
 from lorakit.lora.memory import AdapterMemory
@@ -47,6 +48,7 @@ def make_stepper(
             max_batch_tokens,
             fixed_length=options.speculative_tokens,
             image_token=model.vision.token if model.vision else None,
+            traffic=traffic_of(model),
         )
     runner = make_runner(model, memory_plan.cache)
     return Stepper(scheduler, runner, speculator, reporter)

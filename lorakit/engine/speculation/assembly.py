@@ -14,7 +14,15 @@ from lorakit.engine.speculation.draft_adapters import DraftAdapters
 from lorakit.engine.speculation.draft_model import ModelDrafter
 from lorakit.engine.speculation.drafter import Drafter
 from lorakit.engine.speculation.ngram import NgramDrafter
+from lorakit.models.decoder import Decoder
 from lorakit.models.loading import Model, load_model
+from lorakit.models.traffic import WeightTraffic
+
+
+def traffic_of(model: Model) -> WeightTraffic:
+    """transformers' own layers count as dense."""
+    decoder = model.decoder
+    return decoder.traffic if isinstance(decoder, Decoder) else WeightTraffic(decoder.weight_bytes)
 
 
 def load_draft_model(model: Model, options: EngineOptions) -> Model | None:
@@ -57,7 +65,7 @@ def make_drafter(
         decoder.modules.vocabulary_size,
         context=draft_model.lengths.context,
         max_batch_tokens=sizes.max_batch_tokens(decoder, options),
-        round_cost=decoder.weight_bytes / model.decoder.weight_bytes,
+        round_cost=traffic_of(draft_model).step_bytes(1) / traffic_of(model).step_bytes(1),
     )
     reader = make_reader(draft_model, replace(options, adapter_memory=None), silent_hooks)
     adapters = DraftAdapters(reader, drafter.adapters, options.draft_adapters)

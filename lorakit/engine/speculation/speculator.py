@@ -9,6 +9,7 @@ from lorakit.engine.loop.reporter import Reporter
 from lorakit.engine.sequence import Sequence, Span
 from lorakit.engine.speculation.costs import DraftEstimate, StepCosts
 from lorakit.engine.speculation.drafter import Drafter, DraftKind
+from lorakit.models.traffic import WeightTraffic
 
 _LONGEST_DRAFT = 15
 _PRIOR_WEIGHT = 2.0  # in guesses
@@ -56,6 +57,7 @@ class Speculator:
         max_batch_tokens: int,
         fixed_length: int | None,
         image_token: int | None,
+        traffic: WeightTraffic,
     ) -> None:
         self.drafter = drafter
         self.totals: dict[str | None, dict[str, int]] = {}  # by adapter
@@ -64,7 +66,7 @@ class Speculator:
         self._max_batch_tokens = max_batch_tokens
         self._fixed_length = fixed_length
         self._image_token = image_token
-        self._costs = StepCosts(drafter.round_cost)
+        self._costs = StepCosts(drafter.round_cost, traffic.growth)
         self._rates: dict[Sequence, _AcceptanceRates] = defaultdict(_AcceptanceRates)
         self._drafting_seconds = 0.0
 
