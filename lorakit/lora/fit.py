@@ -115,7 +115,7 @@ def _find_in_base(modules: list[SavedModule], base: Base) -> dict[str, SavedModu
             raise AdapterError(f"{key} and {found[name].first_key} are of the same module. Save one adapter alone.")
         if base.modules.targets[name].kind == "fixed" and set(module.keys) != {"bias"}:
             raise AdapterError(
-                f"the tensor {key} changes a vision tower's convolution or position table, which is "
+                f"the tensor {key} changes a convolution or a vision tower's position table, which is "
                 "not supported. Leave it out of target_modules and modules_to_save."
             )
         found[name] = module

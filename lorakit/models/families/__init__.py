@@ -8,7 +8,6 @@ from lorakit.models.families.gemma3 import Gemma3
 from lorakit.models.families.gpt_oss import GptOss
 from lorakit.models.families.granite import Granite
 from lorakit.models.families.granite_moe import GraniteMoe
-from lorakit.models.families.lfm2 import Lfm2
 from lorakit.models.families.llama import Llama
 from lorakit.models.families.mistral import Mistral
 from lorakit.models.families.mixtral import Mixtral
@@ -19,6 +18,11 @@ from lorakit.models.families.qwen2_5_vl import Qwen25VL
 from lorakit.models.families.qwen3 import Qwen3
 from lorakit.models.families.qwen3_moe import Qwen3Moe
 from lorakit.models.families.qwen3_vl import Qwen3VL
+from lorakit.models.families.recurrent.granite_hybrid import GraniteHybrid
+from lorakit.models.families.recurrent.lfm2 import Lfm2
+from lorakit.models.families.recurrent.lfm3 import Lfm3
+from lorakit.models.families.recurrent.qwen3_5 import Qwen35
+from lorakit.models.families.recurrent.qwen3_5_moe import Qwen35Moe
 from lorakit.models.families.smollm3 import SmolLM3
 
 # By the model_type in config.json, or in its text_config.
@@ -27,8 +31,10 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
     "gpt_oss": GptOss,
     "granite": Granite,
-    "lfm2": Lfm2,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteHybrid,
+    "lfm2": Lfm2,
+    "lfm3": Lfm3,
     "llama": Llama,
     "mistral": Mistral,
     "mixtral": Mixtral,
@@ -37,6 +43,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": Qwen2,
     "qwen2_5_vl_text": Qwen25VL,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_vl_text": Qwen3VL,
     "smollm3": SmolLM3,

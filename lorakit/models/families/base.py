@@ -108,6 +108,9 @@ class Family(ABC):
     def activation_name(self) -> str:
         return str(self.config.hidden_act)
 
+    def activation(self) -> ActivationName:
+        return _ACTIVATIONS[self.activation_name()]
+
     def input_tokens(self) -> int:
         """The rows of the embedding."""
         return int(self.config.vocab_size)
@@ -122,8 +125,7 @@ class Family(ABC):
         return query_norm, key_norm
 
     def mlp_shape(self) -> MlpShape:
-        activation = _ACTIVATIONS[self.activation_name()]
-        return MlpShape(self.config.hidden_size, self.config.intermediate_size, activation)
+        return MlpShape(self.config.hidden_size, self.config.intermediate_size, self.activation())
 
     def attention_shape(self) -> AttentionShape:
         config = self.config

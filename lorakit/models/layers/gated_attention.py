@@ -32,13 +32,15 @@ class QueryGatedAttention(SelfAttention):
 
 
 class HeadGatedAttention(SelfAttention):
-    """g_proj gives one gate for each head."""
+    """g_proj gives one gate for each head. Published files call it gate_proj."""
 
     def __init__(
         self, packer: Packer, module: str, shape: AttentionShape, style: AttentionStyle, **options: Any
     ) -> None:
         super().__init__(packer, module, shape, style, **options)
-        self._gates = packer.linear({f"{module}.g_proj": shape.heads}, shape.hidden_size)
+        name = f"{module}.g_proj"
+        stored_name = name if packer.checkpoint.has_matrix(name) else f"{module}.gate_proj"
+        self._gates = packer.stack({name: packer.stored_module(stored_name, shape.heads, shape.hidden_size)}, {})
         self._sigmoid = packer.activation("sigmoid")
 
     def mix(self, ops: Pass, inputs: Rows) -> Rows:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lorakit.backends.protocol import ActivationName
 from lorakit.backends.recurrence import Convolution, DeltaNet, GatedNorm, Heads, Mamba2, Recurrence, ShortConvolution
 from lorakit.models.layers.block import ResidualStream
 from lorakit.models.packing import Packed, Packer
@@ -20,6 +21,14 @@ class ScanShape:
     def channels(self) -> int:
         """Of the convolution, which covers the queries, the keys and the values."""
         return 2 * self.heads.key_width + self.heads.value_width
+
+    def obstacle(self, activation: ActivationName) -> str | None:
+        """Why such a layer cannot be built, if it cannot."""
+        if activation != "silu":
+            return "lorakit's recurrent layers have only the activation 'silu'"
+        if self.heads.key_heads < 1 or self.heads.count % self.heads.key_heads:
+            return "the heads of its recurrent layers are not a multiple of the groups that share their keys"
+        return None
 
 
 class RecurrentMixer:
