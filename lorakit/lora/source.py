@@ -11,7 +11,7 @@ from lorakit.base.checks import as_path
 from lorakit.base.errors import AdapterError, Detail
 from lorakit.base.files import read_json
 from lorakit.base.hub import Repository, is_path
-from lorakit.lora import files, mlx
+from lorakit.lora import files
 from lorakit.lora.checkpoints import choose_checkpoint, holds_adapter
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig, parse_config
 from lorakit.lora.files import Shapes, Tensors
@@ -19,6 +19,7 @@ from lorakit.lora.folder_state import FolderState, text_files_in
 from lorakit.lora.links import check_links
 from lorakit.lora.live.adapter import LiveAdapter, is_live
 from lorakit.lora.quantization import name_of_live
+from lorakit.lora.trainers import mlx, tinker
 from lorakit.text.loading import TEXT_FILES
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -36,6 +37,7 @@ class AdapterSource:
     weights_path: Path | None = None
     state: FolderState | None = None  # of a local folder, when its config was read
     from_mlx: bool = False
+    split_layers: tuple[str, ...] = ()  # those whose projection is saved in parts, which are joined on reading
     choice: str | None = None  # which checkpoint of a training folder it is, and why
     live: LiveAdapter | None = None
 
@@ -53,13 +55,13 @@ class AdapterSource:
             return self.live.copy_tensors()
         assert self.weights_path is not None
         tensors = files.read_tensors(self.weights_path)
-        if not self.from_mlx:
-            return tensors
         with errors_about(self.weights_path):
-            return mlx.peft_tensors(tensors, tied_head)
+            if self.from_mlx:
+                return mlx.peft_tensors(tensors, tied_head)
+            return tinker.joined_tensors(tensors, self.split_layers)
 
     def shapes(self) -> Shapes:
-        if self.weights_path is None or self.from_mlx:
+        if self.weights_path is None or self.from_mlx or self.split_layers:
             return files.shapes_of(self.tensors())
         return files.read_shapes(self.weights_path)
 
@@ -162,7 +164,21 @@ def _open_files(repository: Repository, named_weights: Path | None = None) -> Ad
         with errors_about(config_path):
             fields = mlx.peft_fields(fields)
     weights_path = named_weights or _find_weights(repository, from_mlx)
-    return AdapterSource(repository.label, fields, repository, config_path, weights_path, from_mlx=from_mlx)
+    source = AdapterSource(repository.label, fields, repository, config_path, weights_path, from_mlx=from_mlx)
+    if from_mlx or files.is_pickle(weights_path) or not tinker.may_be_split(fields):
+        return source
+    return _with_projections_joined(source)
+
+
+def _with_projections_joined(source: AdapterSource) -> AdapterSource:
+    try:
+        layers = tinker.split_layers(source.shapes())
+    except AdapterError:
+        return source  # the damage is reported when its tensors are read
+    if not layers:
+        return source
+    with errors_about(source.config_path):
+        return replace(source, fields=tinker.joined_fields(source.fields, layers), split_layers=layers)
 
 
 def _find_weights(repository: Repository, from_mlx: bool) -> Path:

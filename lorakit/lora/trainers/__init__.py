@@ -1,0 +1,1 @@
+"""Rewrites what other trainers save as PEFT would have saved it."""
