@@ -1,6 +1,7 @@
 """Whole requests on the CUDA backend = PEFT: in float32 on the stand-in, and in float16 on a GPU."""
 
 import weakref
+from dataclasses import replace
 
 import pytest
 import quantized_samples
@@ -11,7 +12,7 @@ import torch
 
 from lorakit import LorakitError, LorakitWarning, Request
 from lorakit.backends import devices
-from lorakit.backends.cuda import attention, lora_kernels, narrow_kernels, row_kernels, warm_up
+from lorakit.backends.cuda import attention, expert_kernels, inputs, lora_kernels, narrow_kernels, row_kernels, warm_up
 from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.inputs import InputBuffers
@@ -201,6 +202,32 @@ def test_the_self_check_names_a_fault(open_engine, model, monkeypatch, fault, me
     fault(monkeypatch)
     with pytest.raises(LorakitError, match=f"backend='cuda' cannot be used: .*{message}"):
         open_engine(model)
+
+
+def swap_experts(patch):
+    group = expert_kernels.group
+    patch.setattr(expert_kernels, "group", lambda chosen, count: group((chosen + 1) % count, count))
+
+
+def store_no_state(patch):
+    """Right in its first step, and wrong in the next."""
+    runs_of = inputs.runs_of
+    patch.setattr(inputs, "runs_of", lambda spans: runs_of([replace(span, state=None) for span in spans]))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "fault", "message"),
+    [
+        ("mixtral", {"num_local_experts": 3}, swap_experts, "experts on"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, store_no_state, "the state that recur stores"),
+    ],
+)
+def test_the_self_check_covers_experts_and_state(
+    open_engine, tmp_path, monkeypatch, model_type, config, fault, message
+):
+    fault(monkeypatch)
+    with pytest.raises(LorakitError, match=f"backend='cuda' cannot be used: .*{message}"):
+        open_engine(tiny.make_model(tmp_path, model_type, **config))
 
 
 def test_a_failure_falls_back_aloud_on_a_reference_that_batches(open_engine, model, adapters, monkeypatch):

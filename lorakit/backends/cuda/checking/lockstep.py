@@ -36,7 +36,7 @@ class Lockstep:
         """`state` is a copy of the slots that the step uses, for the reference pass to overwrite."""
         # By site, one of each shape and layout.
         self.matrices: dict[int, AnyMatrix] = {}
-        self.experts: dict[int, CudaExperts] = {}
+        self.mixtures: dict[int, CudaExperts] = {}
         self.styles: list[AttentionStyle] = []
         self._cache = inputs.buffers.cache
         self._state = state
@@ -75,7 +75,7 @@ class Lockstep:
             self.matrices[site] = matrix
         if name == "experts":
             experts, first_site = arguments[2:4]
-            self.experts[first_site] = experts
+            self.mixtures[first_site] = experts
         self.styles += [each for each in arguments if isinstance(each, AttentionStyle)]
 
     def _compare_states(self, layer: int) -> None:

@@ -143,7 +143,7 @@ class SelfCheck:
 
     def _make_up_adapters(self, backend: TorchBackend, seen: Lockstep) -> None:
         matrices = {site: each for site, each in seen.matrices.items() if each.shape[0] >= _LEAST_ADAPTED_OUTPUTS}
-        for first_site, experts in seen.experts.items():
+        for first_site, experts in seen.mixtures.items():
             for expert in range(0, len(experts.matrices), 2):  # so that a row has experts with and without
                 site = first_site + 2 * expert
                 matrices[site], matrices[site + 1] = experts.matrices[expert]
