@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import count
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,8 +16,10 @@ from lorakit.base.errors import AdapterError, ModelError, warn
 from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.export.shards import StoredTensor, list_tensors, row_slices
 from lorakit.lora import quantization
-from lorakit.lora.base import BARE_MATRIX, Base, Modules, Target, plain_name
+from lorakit.lora.base import BARE_MATRIX, Base, Modules, Target, plain_name, rows_of
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.experts.names import with_older_leaf
+from lorakit.lora.experts.targets import parameter_targets
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.wrong_base import describe_wrong_base
 from lorakit.models import towers
@@ -90,14 +94,17 @@ class BaseModel:
         """As a language model, from the config alone. Biases have no values, and rows are fetched on demand."""
         names = {module: plain_name(name) for name, module in self.skeleton.named_modules()}
         targets: dict[str, Target] = {}
+        sites = count()
         for module, name in names.items():
-            if isinstance(getattr(module, "weight", None), torch.Tensor):
-                targets[name] = self._target(name, module, site=len(targets))
+            if of_parameters := parameter_targets(name, module, sites):
+                targets |= {each: self._from_files(each, target) for each, target in of_parameters.items()}
+            elif isinstance(getattr(module, "weight", None), torch.Tensor):
+                targets[name] = self._target(name, module, next(sites))
             if hasattr(module, BARE_MATRIX):
                 inner = plain_name(f"{name}.{BARE_MATRIX}").removesuffix(".weight")
                 columns, rows = getattr(module, BARE_MATRIX).shape
                 read_rows = partial(self._read_rows, inner, True)
-                targets[inner] = Target("linear", len(targets), rows, columns, read_rows, transposed=True)
+                targets[inner] = Target("linear", next(sites), rows, columns, read_rows, transposed=True)
         tower = [target for name, target in targets.items() if not name.startswith(_LANGUAGE_MODULES)]
         modules = Modules(
             targets,
@@ -118,8 +125,12 @@ class BaseModel:
         targets = dict(base.modules.targets)
         for name, target in targets.items():
             is_stored = has_head or name != base.modules.head
-            if target.bias is not None and is_stored:
+            if target.bias is not None and is_stored and not target.stack:
                 targets[name] = replace(target, bias=self.stored(f"{name}.bias").read())
+        for stacks in base.modules.stacks.values():
+            for stack in filter(attrgetter("has_bias"), stacks.values()):
+                for name, target, bias in stack.split(self.stored(f"{stack.name}_bias").read()):
+                    targets[name] = replace(target, bias=bias)
         is_tied = base.modules.tied and not self._has_own_head(base.modules)
         modules = replace(base.modules, targets=targets, tied=is_tied)
         return replace(base, modules=modules, capabilities=capabilities)
@@ -133,6 +144,14 @@ class BaseModel:
             problem = f" has {name} of shape {list(tensor.shape)}, but its config.json says {list(expected)}."
             raise ModelError(self.repository.label, problem)
         return tensor
+
+    def expert_weight(self, name: str, target: Target) -> str:
+        """The name of its tensor, in files that have a module for each expert."""
+        for module in (name, with_older_leaf(name)):
+            tensor = self.tensors.get(f"{module}.weight")
+            if tensor and tensor.shape == (target.rows, target.columns):
+                return f"{module}.weight"
+        raise ModelError(self.repository.label, f" has no tensor of the right shape for the expert's matrix {name}.")
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -176,6 +195,20 @@ class BaseModel:
         if is_embedding(module):
             return Target("embedding", site, rows, columns, read_rows)
         return Target("linear", site, rows, columns, read_rows, bias, transposed=transposed)
+
+    def _from_files(self, name: str, target: Target) -> Target:
+        """A target of the skeleton's bare parameters, which have no values."""
+        if target.stack:
+            return replace(target, unpack=partial(self._read_expert_rows, name, target))
+        return replace(target, unpack=partial(self._read_rows, name, False) if target.kind == "linear" else None)
+
+    def _read_expert_rows(self, name: str, target: Target, first: int, count: int) -> torch.Tensor:
+        holder, expert, _ = name.rsplit(".", 2)
+        stack = f"{holder}.{target.stack}"
+        if stack in self.tensors:
+            matrix = self.stored(stack).read(int(expert))
+            return rows_of(matrix.T if target.transposed else matrix, first, count)
+        return rows_of(self.tensors[self.expert_weight(name, target)].read(), first - target.first_row, count)
 
     def _read_rows(self, name: str, transposed: bool, first: int, count: int) -> torch.Tensor:
         tensor = self.stored(f"{name}.weight")

@@ -121,6 +121,8 @@ def _loras(content: AdapterContent, base: Base, family: GgufFamily) -> list[_Lor
             continue
         if target.site in base.modules.image_sites:
             raise _refuse(f"LoRA on a vision tower or its projector, such as {name}")
+        if target.stack or name.endswith((".gate", ".router")):
+            raise _refuse(f"LoRA on experts or routers, such as {name}")
         tensor = family.weight_of(name)
         if tensor is None or not tensor.takes_lora:
             raise _refuse(f"LoRA on {name}, which llama.cpp does not apply")

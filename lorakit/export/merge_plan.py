@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from lorakit.backends.protocol import Update
+from lorakit.base.errors import AdapterError
 from lorakit.export.added_biases import switch_on_biases
 from lorakit.export.base_model import BaseModel
+from lorakit.export.merged_experts import MergedStack
 from lorakit.export.merged_module import MergedModule, Rounding
 from lorakit.export.shards import PlannedTensor
 from lorakit.export.task_heads import TaskHead
@@ -49,6 +51,10 @@ class MergePlan:
         for name in sorted(changed):
             self._plan_weight(name, merged[name])
         self._plan_biases(merged)
+        for stacks in modules.stacks.values():
+            for stack in stacks.values():
+                if not content.updates.keys().isdisjoint(stack.sites):
+                    self._plan_stack(MergedStack(stack, content.updates))
 
     def shards(self) -> list[list[PlannedTensor]]:
         """Divided as the base's are."""
@@ -79,11 +85,31 @@ class MergePlan:
         return changed | {modules.embedding, modules.head}
 
     def _plan_weight(self, module_name: str, module: MergedModule) -> None:
-        name = f"{module_name}.weight"
+        # A router's vector is a target under its own name.
+        name = module_name if module_name in self.tensors else f"{module_name}.weight"
         self._model.stored(name)  # which refuses one that is missing
         planned = self.tensors[name]
         parts = partial(module.weight_parts, self.rounding, planned.dtype)
         self.tensors[name] = replace(planned, shape=module.weight_shape, parts=parts)
+
+    def _plan_stack(self, merged: MergedStack) -> None:
+        stack = merged.stack
+        if merged.adds_bias:
+            raise AdapterError(f"lora_bias on {stack.name} cannot be merged: the experts have no biases.")
+        if stack.has_bias:
+            bias = f"{stack.name}_bias"
+            self._plan_values(bias, merged.bias(self._model.stored(bias).read()))
+        if stack.name in self.tensors:
+            planned = self.tensors[stack.name]
+            self.tensors[stack.name] = replace(
+                planned, parts=partial(merged.stacked_parts, self.rounding, planned.dtype)
+            )
+            return
+        for expert, targets in enumerate(stack.experts):
+            for module, target in targets.items():
+                name = self._model.expert_weight(module, target)
+                parts = partial(merged.module_parts, expert, module, self.rounding, self.tensors[name].dtype)
+                self.tensors[name] = replace(self.tensors[name], parts=parts)
 
     def _plan_biases(self, merged: dict[str, MergedModule]) -> None:
         biases = {}
@@ -111,14 +137,14 @@ class MergePlan:
 
 
 def _merged_modules(modules: Modules, content: AdapterContent) -> dict[str, MergedModule]:
-    """Those that the adapter touches, and both tables, which it may resize."""
+    """Those that the adapter touches, but for experts, and both tables, which it may resize."""
     table_rows = {
         modules.embedding: content.vocabulary_size + modules.input_only_tokens,
         modules.head: content.vocabulary_size,
     }
     merged = {}
     for name, target in modules.targets.items():
-        if target.site in content.updates or name in table_rows:
+        if not target.stack and (target.site in content.updates or name in table_rows):
             update = content.updates.get(target.site, Update())
             merged[name] = MergedModule(target, update, table_rows.get(name, target.rows))
     return merged

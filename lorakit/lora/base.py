@@ -107,6 +107,20 @@ class Stack:
         return next(iter(self.experts[0].values()))
 
 
+def stacks_in(targets: Mapping[str, Target]) -> dict[str, dict[str, Stack]]:
+    """By the module that holds them, and then by their own names, in the order of its parameters."""
+    stacks: dict[str, dict[str, Stack]] = {}
+    for name, target in targets.items():
+        if target.stack is None:
+            continue
+        holder, expert, _ = name.rsplit(".", 2)
+        stack = stacks.setdefault(holder, {}).setdefault(target.stack, Stack(f"{holder}.{target.stack}", []))
+        if int(expert) == len(stack.experts):
+            stack.experts.append({})
+        stack.experts[-1][name] = target
+    return stacks
+
+
 @dataclass(frozen=True)
 class Modules:
     targets: Mapping[str, Target]  # by transformers' name, and within a site in order
@@ -132,17 +146,7 @@ class Modules:
 
     @cached_property
     def stacks(self) -> dict[str, dict[str, Stack]]:
-        """By the module that holds them, and then by their own names, in the order of its parameters."""
-        stacks: dict[str, dict[str, Stack]] = {}
-        for name, target in self.targets.items():
-            if target.stack is None:
-                continue
-            holder, expert, _ = name.rsplit(".", 2)
-            stack = stacks.setdefault(holder, {}).setdefault(target.stack, Stack(f"{holder}.{target.stack}", []))
-            if int(expert) == len(stack.experts):
-                stack.experts.append({})
-            stack.experts[-1][name] = target
-        return stacks
+        return stacks_in(self.targets)
 
     @cached_property
     def expert_leaves(self) -> frozenset[str]:

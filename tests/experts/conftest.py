@@ -7,7 +7,8 @@ import tiny_experts
 from lorakit import Engine
 
 _CONFIGS = tiny_experts.CONFIGS | {
-    # As in the real one, gate and up together are square, so their shape does not tell inputs from outputs.
+    # As in the real ones, a matrix is square, so its shape does not tell inputs from outputs.
+    "gpt_oss": tiny_experts.CONFIGS["gpt_oss"] | {"intermediate_size": 72},
     "granitemoe": tiny_experts.CONFIGS["granitemoe"] | {"intermediate_size": 36},
 }
 

@@ -1,6 +1,7 @@
 """Adapters on experts and routers, in each layout that PEFT has written."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -8,6 +9,8 @@ import torch
 from expert_adapters import PREFIX, STACKS, by_module, by_stack, holders, save_adapter
 
 from lorakit.base.errors import AdapterError
+from lorakit.export.gguf_adapter import write_gguf
+from lorakit.export.merge import merge
 from lorakit.lora.conversion import convert
 from lorakit.lora.description import describe
 from lorakit.lora.source import open_source
@@ -45,6 +48,8 @@ def on_stacks(*parameters, **config):
         ("qwen3_moe", {"target_modules": ["q_proj"], "modules_to_save": ["mlp.gate"]}),
         ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
         ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
+        ("gpt_oss", on_stacks(*STACKS, "router.weight", bias="all")),
+        ("gpt_oss", {"target_modules": "all-linear", "modules_to_save": ["mlp.router", "0.mlp.experts"]}),
         ("granitemoe", on_stacks(*STACKS, rank_pattern={"down_proj": 7}, alpha_pattern={r"1\..*gate_up_proj": 3})),
         ("granitemoe", {"target_parameters": ["experts.gate_up_proj", "router.weight"], "init_lora_weights": False}),
     ],
@@ -79,6 +84,13 @@ def test_other_versions_and_nestings_act_as_trained(base_of, engine_of, tmp_path
     tensors = by_stack(merged, inner_first, a_axis)
     save_adapter(tmp_path, tensors, **on_stacks(*inner_first), peft_version=peft_version)
     assert_equals(answer(engine_of("granitemoe"), tmp_path), merged, base_of("granitemoe"))
+
+
+@pytest.mark.parametrize(("a_axis", "peft_version"), [(1, "0.18.0"), (2, "0.19.0"), (1, "0.19.1")])
+def test_gpt_oss_had_its_own_history(base_of, engine_of, tmp_path, a_axis, peft_version):
+    merged = tiny.oracle(base_of("gpt_oss"))
+    save_adapter(tmp_path, by_stack(merged, ["down_proj"], a_axis), **on_stacks("down_proj"), peft_version=peft_version)
+    assert_equals(answer(engine_of("gpt_oss"), tmp_path), merged, base_of("gpt_oss"))
 
 
 def test_granites_older_names(base_of, engine_of, tmp_path):
@@ -196,3 +208,28 @@ def test_what_does_not_add_up_is_refused_with_its_cause(base_of, engine_of, tmp_
     save_adapter(tmp_path, edit(tensors), **on_stacks(*STACKS) | config)
     with pytest.raises(AdapterError, match=message):
         engine_of("mixtral").load_adapter("refused", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("mixtral", {"target_modules": "all-linear"}),
+        ("granitemoe", on_stacks(*STACKS, modules_to_save=["router"])),
+        ("gpt_oss", on_stacks(*STACKS, "router.weight", bias="all")),
+    ],
+    ids=["modules in the files", "older stacks", "transposed"],
+)
+def test_a_merged_model_equals_peft(base_of, tmp_path, model_type, config):
+    tuned = tiny.make_tuned(base_of(model_type), **copy.deepcopy(config))
+    tuned.save_pretrained(tmp_path / "adapter")
+    merge(open_source(tmp_path / "adapter"), tmp_path / "merged", lambda total: nullcontext(lambda: None))
+    expected = tiny.oracle_logprobs(tuned, PROMPT)
+    assert (tiny.oracle_logprobs(tiny.oracle(tmp_path / "merged"), PROMPT) - expected).abs().max() < 1e-3
+    assert (tiny.oracle_logprobs(tiny.oracle(base_of(model_type)), PROMPT) - expected).abs().max() > 0.05
+
+
+@pytest.mark.parametrize("parameter", ["experts.down_proj", "gate.weight"])
+def test_gguf_refuses_experts_and_routers(base_of, tmp_path, parameter):
+    adapter = tiny.make_adapter(base_of("mixtral"), tmp_path / "adapter", **on_stacks(parameter))
+    with pytest.raises(AdapterError, match="GGUF adapter cannot hold LoRA on experts or routers"):
+        write_gguf(open_source(adapter), tmp_path / "it.gguf")

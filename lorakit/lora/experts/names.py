@@ -4,6 +4,7 @@ import re
 
 from lorakit.lora.base import Modules
 
+_MIXTRAL_LEAVES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _RENAMINGS = (
     # Granite
     (re.compile(r"\.block_sparse_moe\.input_linear\.weight$"), ".block_sparse_moe.experts.gate_up_proj"),
@@ -11,9 +12,7 @@ _RENAMINGS = (
     (re.compile(r"\.router\.layer$"), ".router"),
     # Mixtral and its like
     (re.compile(r"\.block_sparse_moe\.(gate$|experts\.\d)"), r".mlp.\1"),
-    (re.compile(r"(\.experts\.\d+)\.w1$"), r"\1.gate_proj"),
-    (re.compile(r"(\.experts\.\d+)\.w3$"), r"\1.up_proj"),
-    (re.compile(r"(\.experts\.\d+)\.w2$"), r"\1.down_proj"),
+    *((re.compile(rf"(\.experts\.\d+)\.{older}$"), rf"\1.{leaf}") for leaf, older in _MIXTRAL_LEAVES.items()),
 )
 
 
@@ -22,6 +21,12 @@ def current_name(name: str) -> str:
     for pattern, replacement in _RENAMINGS:
         name = pattern.sub(replacement, name)
     return name
+
+
+def with_older_leaf(name: str) -> str:
+    """One of an expert's modules, as the files of Mixtral and its like end its name."""
+    expert, _, leaf = name.rpartition(".")
+    return f"{expert}.{_MIXTRAL_LEAVES.get(leaf, leaf)}"
 
 
 def find_module(modules: Modules, saved_name: str) -> str | None:
