@@ -108,8 +108,9 @@ class EngineOptions(Settings):
     )
     quantize: str | None = setting(
         None,
-        choice("int8", "nf4"),
-        "Round the base model as it loads. nf4 gives the 4-bit base that QLoRA trains on. "
+        choice("int8", "nf4", "nf4-experts"),
+        "Round the base model as it loads. nf4 gives the 4-bit base that QLoRA trains on, "
+        "and nf4-experts also rounds the experts, which that leaves whole. "
         "int8 holds it in 8 bits, on a CPU, and changes answers slightly.",
         shown="off",
         page="quantization.md",

@@ -10,6 +10,8 @@ from lorakit.base.files import read_json
 from lorakit.base.hub import ModelIdentity
 
 NF4 = "nf4"
+NF4_WITH_EXPERTS = "nf4-experts"
+MXFP4 = "mxfp4"
 SUFFIX = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|nf4|w[48]a(8|16))\b.*$")
 # Of a model that is not on this machine, whose name does not tell the kind.
 UNKNOWN = "unknown"

@@ -12,7 +12,7 @@ from lorakit.lora import quantization
 from lorakit.lora.base import plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import FileStamp, Tensors, read_corners, stamp
-from lorakit.lora.quantization import FULL, NF4, UNKNOWN
+from lorakit.lora.quantization import FULL, MXFP4, NF4, NF4_WITH_EXPERTS, UNKNOWN
 
 _PRECISION_SUFFIX = re.compile(r"-(fp16|bf16)\b.*$")
 # A copy that was saved in bfloat16 or float16 is still the same model.
@@ -39,7 +39,11 @@ def _describe_other_rounding(config: AdapterConfig, trained: ModelIdentity | Non
     in_named_files = quantization.name_of_files(trained) if trained else None
     in_served_files = quantization.name_of_files(served)
     wanted = in_named_files or config.base_quantization
-    given = in_served_files or (NF4 if served.quantize == NF4 else FULL)
+    given = in_served_files or (served.quantize if served.quantize in (NF4, NF4_WITH_EXPERTS) else FULL)
+    if {wanted or FULL, given} <= {FULL, MXFP4}:
+        return None  # gpt-oss is trained on its MXFP4 weights widened, which loses nothing
+    if wanted == NF4 and given == NF4_WITH_EXPERTS:
+        return None  # which of them it needs depends on the version of transformers, and nothing records that
     if wanted is None:
         if trained is None or in_served_files is None or not (trained.folder or _has_owner(trained.hub_id)):
             return None

@@ -5,13 +5,13 @@ of all the experts. Adapters see the first form in both cases, under the names t
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from lorakit.backends.protocol import ExpertsStyle
-from lorakit.models.checkpoint import StoredModule
+from lorakit.models.checkpoint import Checkpoint, StoredModule
 from lorakit.models.packing import Packed, Packer
 
 
@@ -37,13 +37,49 @@ class ExpertNames:
         return name
 
 
+class StoredRouter(StoredModule):
+    """A router whose weight is a bare parameter in transformers, and no linear layer."""
+
+
+class ExpertModule(StoredModule):
+    """One projection of one expert."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class StoredExpert(StoredModule):
-    """Some of one expert's outputs in a 3-D tensor. `name` is the tensor's whole key."""
+class StoredExpert(ExpertModule):
+    """Some of one expert's outputs in a 3-D tensor. `name` is the tensor's whole key.
+
+    A quantised tensor has *twins*, whose keys are that with a suffix, and which also have the experts first.
+    """
 
     expert: int
     first_output: int
     tensor_shape: tuple[int, int, int]  # experts, outputs, inputs
+
+    @property
+    def all_outputs(self) -> int:
+        return self.tensor_shape[1]
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_output, self.first_output + self.outputs)
+
+    def has_twin(self, suffix: str) -> bool:
+        return self.name + suffix in self.checkpoint
+
+    def read_twin(self, suffix: str, dtypes: Sequence[torch.dtype], shape: Sequence[int]) -> torch.Tensor:
+        """This expert's part, which has `shape`."""
+        stored_shape = self.checkpoint.shape_of(self.name + suffix)
+        needed = [self.tensor_shape[0], *shape]
+        if stored_shape != needed:
+            raise self.damaged(suffix, f"has the shape {stored_shape}, where {needed} is needed")
+        part = self.checkpoint.read_rows(self.name + suffix, self.expert, 1)[0]
+        if part.dtype not in dtypes:
+            raise self.damaged(suffix, f"is {part.dtype}, not {dtypes[0]}".replace("torch.", ""))
+        return part
+
+    def _key(self, leaf: str) -> str:
+        return self.name + leaf
 
     def whole(self) -> torch.Tensor:
         experts, outputs, inputs = self.tensor_shape
@@ -63,11 +99,18 @@ class StoredExpert(StoredModule):
         return matrix[self.first_output + first :][:count].contiguous()
 
 
+def has_stack(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether the files have this 3-D tensor, whole or as MXFP4."""
+    return name in checkpoint or f"{name}_blocks" in checkpoint
+
+
 def pack_router(packer: Packer, names: ExpertNames, shape: ExpertsShape) -> Packed:
     """It is never rounded: it is small, and a small error in it can choose another expert."""
     checkpoint = packer.checkpoint
     stored_name = names.router if checkpoint.has_matrix(names.router) else names.older(names.router)
     module = packer.stored_module(stored_name, shape.experts, shape.hidden_size)
+    if not names.router.endswith(".proj"):  # Gemma's is a linear layer
+        module = StoredRouter(**vars(module))
     biases = {}
     if shape.has_bias:
         biases[names.router] = checkpoint.read(f"{stored_name}.bias", shape.experts)
@@ -97,7 +140,7 @@ def _pack_each(
     """One product for each expert. It stacks the projections in `outputs`, as the 3-D tensor `fused_leaf` does."""
     checkpoint = packer.checkpoint
     fused_name = f"{names.experts}.{fused_leaf}"
-    fused_key = next((key for key in (fused_name, names.older(fused_name)) if key in checkpoint), None)
+    fused_key = next((key for key in (fused_name, names.older(fused_name)) if has_stack(checkpoint, key)), None)
     all_outputs = sum(outputs.values())
     fused_bias = checkpoint.read(f"{fused_name}_bias", shape.experts, all_outputs) if shape.has_bias else None
     for expert in range(shape.experts):
@@ -106,7 +149,7 @@ def _pack_each(
         first = 0
         for leaf, size in outputs.items():
             name = f"{names.experts}.{expert}.{leaf}"
-            module = packer.stored_module(name, size, inputs)
+            module = ExpertModule(checkpoint, name, size, inputs, packer.backend.dtype)
             if fused_key:
                 module = StoredExpert(
                     checkpoint,

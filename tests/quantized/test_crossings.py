@@ -70,20 +70,6 @@ def test_a_quantised_checkpoint_runs_on_transformers_own_layers(make_engine, sam
     assert max(distance(engine, name, adapter) for adapter in ADAPTERS) < 1e-4
 
 
-def test_quantised_experts_are_refused_by_name(make_engine, tmp_path):
-    model = tiny.make_model(tmp_path, "mixtral", num_local_experts=2)
-    tiny.edit_json(model / "config.json", quantization_config={"quant_method": "fp8"})
-
-    def quantize(tensors):
-        for key in [key for key in tensors if ".experts." in key]:
-            tensors |= {key: tensors[key].to(torch.float8_e4m3fn), f"{key}_scale_inv": torch.ones(())}
-        return tensors
-
-    tiny.edit_tensors(model / "model.safetensors", quantize)
-    with pytest.raises(ModelError, match="Quantised experts"):
-        make_engine(model)
-
-
 def test_a_quantised_model_drafts_and_is_drafted_for(make_engine, sample):
     alone = make_engine(sample("full"), quantize="nf4", dtype="float32")
     drafted = make_engine(

@@ -121,7 +121,7 @@ def edit_settings(folder, **changes):
     ("settings", "name"),
     [
         ({"quant_method": "hqq"}, "hqq"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "quark"}, "quark"),
         ({"bits": 4}, "a method that its config does not name"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes in 8 bits"),
         ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "GPTQ in 3 bits"),

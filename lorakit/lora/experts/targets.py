@@ -57,14 +57,25 @@ def _expert_targets(name: str, module: Any, parameter: str, sites: Iterator[int]
     if parameter == GATE_UP and getattr(module, "is_concatenated", False) and not is_transposed:
         leaves = ["gate_proj", "up_proj"]  # as an adapter with a module for each expert has them
     size = rows // len(leaves)
+    quantized = getattr(module, "quantized_stacks", {}).get(parameter)
 
     targets = {}
     for expert, matrix in enumerate(stack):
         site = next(sites)
+        unpack = partial(quantized.rows, expert) if quantized else partial(rows_of, matrix)
         for first, leaf in zip(range(0, rows, size), leaves, strict=True):
             bias = None if biases is None else _on_host(biases[expert, first : first + size])
             targets[f"{name}.{expert}.{leaf}"] = Target(
-                "linear", site, size, columns, partial(rows_of, matrix), bias, first, is_transposed, stack=parameter
+                "linear",
+                site,
+                size,
+                columns,
+                unpack,
+                bias,
+                first,
+                is_transposed,
+                is_quantized=bool(quantized),
+                stack=parameter,
             )
     return targets
 

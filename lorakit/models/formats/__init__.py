@@ -15,6 +15,7 @@ from lorakit.models.formats.bitsandbytes import Bitsandbytes
 from lorakit.models.formats.compressed_tensors import CompressedTensors
 from lorakit.models.formats.float8 import Float8
 from lorakit.models.formats.gptq import Gptq
+from lorakit.models.formats.mxfp4 import Mxfp4
 from lorakit.models.formats.nf4 import Nf4Quantizer
 from lorakit.models.formats.stored import Settings, UnsupportedFormatError
 
@@ -25,6 +26,7 @@ FORMATS: dict[str, Callable[[Settings], WeightFormat]] = {
     "awq": Awq.parse,
     "compressed-tensors": CompressedTensors.parse,
     "fp8": Float8.parse,
+    quantization.MXFP4: Mxfp4.parse,
 }
 
 
@@ -51,7 +53,9 @@ def choose_format(repository: Repository, config: Any, quantize: str | None) -> 
     """How the model's matrices are read, under the option `quantize`."""
     stored = stored_format(repository, config)
     if stored is None:
-        return Nf4Quantizer() if quantize == quantization.NF4 else None
+        if quantize not in (quantization.NF4, quantization.NF4_WITH_EXPERTS):
+            return None
+        return Nf4Quantizer(with_experts=quantize == quantization.NF4_WITH_EXPERTS)
     name = str(quantization.name_in(config.to_dict()))
     if quantize and not name.startswith(quantize):
         raise OptionError(

@@ -18,6 +18,7 @@ from lorakit.base.errors import ModelError
 from lorakit.base.hub import Repository
 from lorakit.models.checkpoint import Checkpoint, StoredModule, WeightFormat
 from lorakit.models.formats.nf4 import Nf4Quantizer
+from lorakit.models.formats.quantized_stacks import QuantizedParameters, widen_stacks
 
 # Left over, these show a quantised part that is no linear layer. AWQ also scales some activations.
 _QUANTISED_LEAVES = (".qweight", ".scales", ".absmax", ".weight_packed", "_scale_inv", ".weight_scale")
@@ -62,7 +63,9 @@ def load_quantized(
             hollow = torch.tensor(torch.nan, dtype=dtype, device=device)
             tensors[f"{name}.weight"] = hollow.expand(skeleton.get_submodule(name).weight.shape)
     hollow_weights = dict(tensors)
-    tensors |= _whole_tensors(checkpoint, set(quantized))
+    parameters = QuantizedParameters(checkpoint, weight_format, device, dtype)
+    parameters.read(skeleton)
+    tensors |= parameters.tensors | _whole_tensors(checkpoint, {*quantized, *parameters.stored_names})
 
     model, report = type(skeleton).from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, **options
@@ -72,12 +75,15 @@ def load_quantized(
         layer.weight = nn.Parameter(hollow_weights[f"{name}.weight"], requires_grad=False)
         layer.quantized = linear
         layer.forward = partial(_multiply, layer)
+    parameters.install(model)
     return model, report
 
 
 def widen_for_peft(model: Any) -> None:
     """Gives each quantised module the weight that PEFT would get from the format's library."""
     for layer in model.modules():
+        if hasattr(layer, "quantized_stacks"):
+            widen_stacks(layer)
         if not hasattr(layer, "quantized"):
             continue
         linear = layer.quantized
@@ -90,6 +96,8 @@ def widen_for_peft(model: Any) -> None:
 def weight_bytes_of(model: Any) -> int:
     layers = [layer for layer in model.modules() if hasattr(layer, "quantized")]
     saved = sum(layer.weight.nbytes - layer.quantized.weights.nbytes for layer in layers)
+    for module in model.modules():
+        saved += sum(stack.hollow.nbytes - stack.nbytes for stack in getattr(module, "quantized_stacks", {}).values())
     return int(sum(parameter.nbytes for parameter in model.parameters()) - saved)
 
 
@@ -115,7 +123,8 @@ class _Names:
 
 def _parameter_name(names: _Names, key: str) -> str:
     """transformers' name for a key, which may be of an older layout, or lack or have a prefix."""
-    name: str = rename_source_key(key, names.renamings, [])[0]
+    stem = key.removesuffix("_scale_inv")  # FP8's scales follow their tensor, which may itself be renamed
+    name: str = rename_source_key(stem, names.renamings, [])[0] + key.removeprefix(stem)
     for candidate in (name, f"{names.prefix}.{name}", name.removeprefix(f"{names.prefix}.")):
         if _module_of(candidate) in names.modules:
             return candidate
@@ -142,12 +151,12 @@ def _linear_modules(skeleton: Any, checkpoint: Checkpoint, dtype: torch.dtype) -
 def _whole_tensors(checkpoint: Checkpoint, quantized: set[str]) -> dict[str, torch.Tensor]:
     tensors = {}
     for key in checkpoint:
-        if _module_of(key) in quantized and not key.endswith(".bias"):
+        if key in quantized or (_module_of(key) in quantized and not key.endswith(".bias")):
             continue
         if key.endswith(_QUANTISED_LEAVES):
             raise ModelError(
-                f"its {key} is quantised, but is not part of a plain linear layer. "
-                "Quantised experts and scaled activations are not supported"
+                f"its {key} is quantised, but is not part of a plain linear layer or expert. "
+                "Scaled activations, and experts in a layout of their own, are not supported"
             )
         tensors[key] = checkpoint.read_any(key)
     return tensors

@@ -13,6 +13,7 @@ from torch.nn import functional
 from lorakit.backends.narrow import CodebookWeights
 from lorakit.lora.keys import CLASSIFIER_HEAD
 from lorakit.models.checkpoint import StoredModule, WeightFormat
+from lorakit.models.experts import ExpertModule, StoredExpert, StoredRouter
 from lorakit.models.formats.bitsandbytes import NF4_VALUES, by_rows, expand_scales
 from lorakit.models.formats.stored import pieces
 from lorakit.models.packing import EMBEDDING, HEAD
@@ -29,17 +30,21 @@ _LOOKUP_STEPS = 65535
 class Nf4Quantizer(WeightFormat):
     # transformers quantises every linear layer but the head, in a vision tower too.
     skipped: frozenset[str] = frozenset({EMBEDDING, HEAD, CLASSIFIER_HEAD})
+    # Experts are no linear layers there, so it leaves them whole. Before its version 5 they were.
+    with_experts: bool = False
 
     @property
     def stores_codes(self) -> bool:
         return False
 
     def read(self, module: StoredModule) -> CodebookWeights | None:
-        if module.name in self.skipped:
+        if module.name in self.skipped or isinstance(module, StoredRouter):
+            return None
+        if isinstance(module, ExpertModule) and not self.with_experts:
             return None
         codes, scales = _quantize(module.whole().flatten(), module.dtype)
         if not scales.isfinite().all():
-            raise module.damaged("weight", "holds NaN or infinity")
+            raise module.damaged("" if isinstance(module, StoredExpert) else "weight", "holds NaN or infinity")
         return by_rows(module, codes, _quantize_scales(scales), _BLOCK, NF4_VALUES)
 
     def dtype_in_peft(self, module: StoredModule) -> torch.dtype:

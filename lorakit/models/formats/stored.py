@@ -14,7 +14,7 @@ Settings: TypeAlias = Mapping[str, Any]
 
 WHOLE_ROW = -1  # as a group size
 _DEFAULT_GROUP_SIZE = 128  # of transformers' configs. The shape of the scales confirms it.
-_SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
+SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
 
 
 class UnsupportedFormatError(ModelError):
@@ -51,7 +51,7 @@ def pieces(count: int, size: int) -> int:
 
 def read_scales(module: StoredModule, leaf: str, shape: Sequence[int]) -> torch.Tensor:
     """In float32."""
-    scales = module.read(leaf, _SCALE_TYPES, shape).float()
+    scales = module.read(leaf, SCALE_TYPES, shape).float()
     if not scales.isfinite().all():
         raise module.damaged(leaf, "holds NaN or infinity")
     return scales
