@@ -12,6 +12,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
 .PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents
+.PHONY: test-granite bench-experts
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -57,6 +58,14 @@ test-lm-eval: build/lm-eval/.installed
 # openai-agents runs its tool loop against the server. ARGS='-m "not real_model"' leaves out SmolLM2-1.7B-Instruct.
 test-agents: build/agents/.installed
 	build/agents/bin/python -m pytest tests/server/with_agents.py $(ARGS)
+
+# Trains an adapter on a real model's experts, and compares it with PEFT.
+test-granite: $(INSTALLED)
+	$(BIN)/pytest tests/experts/real_granite.py --capture=no $(ARGS)
+
+# Needs benchmarks/install-llama. ARGS=--prepare only writes its files.
+bench-experts: $(INSTALLED)
+	$(BIN)/python benchmarks/experts.py $(ARGS)
 
 test-mlx: build/mlx/.installed
 	build/mlx/bin/python -m pytest tests/lora/mlx_itself.py $(ARGS)
