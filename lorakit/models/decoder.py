@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from lorakit.backends.protocol import Pass, Rows
 from lorakit.base.batch import Batch
-from lorakit.models.layers.block import Block, ResidualStream
+from lorakit.models.layers.block import NO_CAP, Block, ResidualStream
+from lorakit.models.layers.layer_inputs import LayerEmbedding
 from lorakit.models.packing import Packed, Packer
 from lorakit.models.traffic import WeightTraffic
-
-_NO_CAP = 0.0
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,9 @@ class DecoderParts:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # on what each layer adds to the residual stream
     logit_scale: float = 1.0
-    logit_cap: float = _NO_CAP  # with a cap, logits become cap * tanh(logit / cap)
+    logit_cap: float = NO_CAP  # with a cap, logits become cap * tanh(logit / cap)
+    layer_embedding: LayerEmbedding | None = None
+    last_writer: int = -1  # the last block that writes to a cache. Later ones compute only the output rows
 
 
 class Decoder:
@@ -55,14 +56,16 @@ class Decoder:
         """Of the batch's `output_rows`, after the final norm."""
         parts = self._parts
         hidden = ops.embed(parts.embedding.weights, batch.token_ids, parts.embedding.site)
-        ops.rescale(hidden, parts.embedding_scale, _NO_CAP)
+        ops.rescale(hidden, parts.embedding_scale, NO_CAP)
         for first_row, values in batch.image_rows:
             ops.overwrite(hidden, first_row, values[:, : self.modules.hidden_size].contiguous())
 
         stream = ResidualStream(ops, batch, hidden, parts.residual_scale)
-        last_block = parts.blocks[-1]
+        if parts.layer_embedding:
+            stream.layer_inputs = parts.layer_embedding.forward(stream)
+        last_writer = parts.blocks[parts.last_writer]
         for block in parts.blocks:
-            block.forward(stream, is_last=block is last_block)
+            block.forward(stream, is_last=block is last_writer)
 
         rows = stream.normalized(parts.final_norm)
         if stream.has_only_output_rows:

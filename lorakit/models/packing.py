@@ -51,6 +51,7 @@ class Packer:
         self.expert_bytes = 0  # those among them that only some rows read
         self.active_share = 1.0  # of the experts, that one row reads
         self.targets: dict[str, Target] = {}
+        self.unused: set[str] = set()  # modules that an adapter may have tensors for, though they never run
         self.caches = SequenceCaches()  # of a sequence's own tokens
         self.image_memory = CacheLayers()  # of its images, for cross-attention
         self._int8 = int8
@@ -63,7 +64,7 @@ class Packer:
         self._activations: dict[ActivationName, Activation] = {}
 
     def modules(self) -> Modules:
-        return Modules(self.targets, EMBEDDING, HEAD, self._is_tied)
+        return Modules(self.targets, EMBEDDING, HEAD, self._is_tied, unused=frozenset(self.unused))
 
     def embedding_and_head(
         self, input_tokens: int, output_tokens: int, hidden_size: int, tied: bool
@@ -99,6 +100,17 @@ class Packer:
         else:
             self.targets[HEAD] = self._linear_target(head, head_module, stored_head)
         return embedding, head
+
+    def table(self, module: str, tokens: int, width: int) -> Packed:
+        """A further embedding."""
+        weight = self.checkpoint.read(f"{module}.weight", tokens, width)
+        pack = self._pack_matrix if self._int8 else self._pack_exactly
+        packed = Packed(pack([weight]), next(self._sites))
+        read_rows = self._row_reader(packed, self.stored_module(module, tokens, width))
+        self.targets[module] = Target(
+            "embedding", packed.site, tokens, width, read_rows, fingerprint=Fingerprint.of(weight[:1])
+        )
+        return packed
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Packed:
         """Modules that read the same input, each with its number of outputs, as one product."""
@@ -143,6 +155,10 @@ class Packer:
         site = next(self._sites)
         self.targets[module] = Target("norm", site, size, 0, partial(rows_of, stored), norm_offset=offset)
         return Packed(self.backend.pack_norm(weight, epsilon), site)
+
+    def plain_norm(self, size: int, epsilon: float) -> Packed:
+        """An RMS norm without weights. No adapter can name its site."""
+        return Packed(self.backend.pack_norm(torch.ones(size), epsilon), next(self._sites))
 
     def attention(self, style: AttentionStyle) -> Attention:
         """Layers of one style share its packed form, so that a pass plans for it once."""

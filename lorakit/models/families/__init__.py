@@ -5,10 +5,12 @@ from typing import Any
 from lorakit.models.families.base import Family, stated_layer_types
 from lorakit.models.families.gemma2 import Gemma2
 from lorakit.models.families.gemma3 import Gemma3
+from lorakit.models.families.gemma4 import Gemma4
 from lorakit.models.families.gpt_oss import GptOss
 from lorakit.models.families.granite import Granite
 from lorakit.models.families.granite_moe import GraniteMoe
 from lorakit.models.families.llama import Llama
+from lorakit.models.families.ministral3 import Ministral3
 from lorakit.models.families.mistral import Mistral
 from lorakit.models.families.mixtral import Mixtral
 from lorakit.models.families.mllama import Mllama
@@ -29,6 +31,8 @@ from lorakit.models.families.smollm3 import SmolLM3
 FAMILIES: dict[str, type[Family]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4,
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -36,6 +40,7 @@ FAMILIES: dict[str, type[Family]] = {
     "lfm2": Lfm2,
     "lfm3": Lfm3,
     "llama": Llama,
+    "ministral3": Ministral3,
     "mistral": Mistral,
     "mixtral": Mixtral,
     "mllama_text_model": Mllama,
