@@ -32,4 +32,16 @@ CONFIGS = {
         "swiglu_alpha": 1.3,
         "max_position_embeddings": 131072,
     },
+    "gemma4_text": _SIZES
+    | {
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 24,
+        "global_head_dim": 24,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+    },
 }

@@ -148,9 +148,9 @@ class Packer:
         self.targets[module] = Target("linear", packed.site, outputs, inputs, unpack, transposed=True)
         return packed
 
-    def norm(self, module: str, size: int, epsilon: float, offset: float = 0.0) -> Packed:
-        """An RMS norm. `offset` is added to each stored weight."""
-        stored = self.checkpoint.read(f"{module}.weight", size)
+    def norm(self, module: str, size: int, epsilon: float, offset: float = 0.0, key: str | None = None) -> Packed:
+        """An RMS norm. `offset` is added to each stored weight. `key` is the weight's, if it is a bare parameter."""
+        stored = self.checkpoint.read(key or f"{module}.weight", size)
         weight = stored.float() + offset
         site = next(self._sites)
         self.targets[module] = Target("norm", site, size, 0, partial(rows_of, stored), norm_offset=offset)

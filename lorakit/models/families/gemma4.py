@@ -9,6 +9,7 @@ from typing import Any
 from lorakit.models.decoder import DecoderParts
 from lorakit.models.families.base import Family
 from lorakit.models.families.gemma4_attention import Gemma4Attention, obstacle_to_attention
+from lorakit.models.families.gemma4_mixture import Gemma4Mixture
 from lorakit.models.layers.block import Block, FeedForward, ThenScaled
 from lorakit.models.layers.layer_inputs import LayerEmbedding, LayerInputShape, WithLayerInput
 from lorakit.models.layers.mlp import GatedMlp, MlpShape
@@ -57,15 +58,17 @@ class Gemma4(Family):
     def feed_forward(self, packer: Packer, layer: str, shape: MlpShape) -> FeedForward:
         norm = self.norm(packer, f"{layer}.pre_feedforward_layernorm")
         output_norm = self.norm(packer, f"{layer}.post_feedforward_layernorm")
-        return GatedMlp(packer, f"{layer}.mlp", shape, norm=norm, output_norm=output_norm)
+        if not getattr(self.config, "enable_moe_block", False):
+            return GatedMlp(packer, f"{layer}.mlp", shape, norm=norm, output_norm=output_norm)
+        dense_norm = self.norm(packer, f"{layer}.post_feedforward_layernorm_1")
+        dense = GatedMlp(packer, f"{layer}.mlp", shape, norm=norm, output_norm=dense_norm)
+        return Gemma4Mixture(packer, layer, self.config, shape.activation, dense, sum_norm=output_norm)
 
     def activation_name(self) -> str:
         return str(self.config.hidden_activation)
 
     def obstacle(self) -> str | None:
         config = self.config
-        if getattr(config, "enable_moe_block", False):
-            return "lorakit's decoder does not have Gemma 4's experts"
         if self._inputs.size and config.vocab_size_per_layer_input != config.vocab_size:
             return "its embeddings for each layer are for another vocabulary than its own"
         return obstacle_to_attention(config) or super().obstacle()
