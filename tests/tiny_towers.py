@@ -13,16 +13,20 @@ from lorakit.models.towers import model_class
 DEPTHS = ("num_hidden_layers", "depth", "encoder_layers", "num_layers", "num_res_blocks")
 
 
+def with_one_layer(config):
+    shallow = {name: 1 for name in DEPTHS if type(config.get(name)) is int}
+    return config | shallow | {name: config[name][:1] for name in ["layer_types"] if config.get(name)}
+
+
 def make_wrapper(folder, model_type, text_type, towers=None, **text):
-    """Unless `towers` gives their configs, they keep their published widths and get one layer."""
+    """`towers` changes their configs. Otherwise they keep their published widths, and get one layer."""
+    stated = hf.AutoConfig.for_model(model_type).to_dict()
+    parts = {name: with_one_layer(part) for name, part in stated.items() if name.endswith("_config") and part}
+    for name, changes in (towers or {}).items():
+        parts[name] |= changes
     config = hf.AutoConfig.for_model(
-        model_type, text_config=tiny.SHAPE | {"model_type": text_type} | text, **towers or {}
+        model_type, **parts | {"text_config": tiny.SHAPE | {"model_type": text_type} | text}
     )
-    if towers is None:
-        for name in set(config.sub_configs) - {"text_config"}:
-            for depth in DEPTHS:
-                if type(vars(getattr(config, name) or config).get(depth)) is int:
-                    setattr(getattr(config, name), depth, 1)
     torch.manual_seed(0)
     model = model_class(config).from_config(config)
     with torch.no_grad():

@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from typing import ClassVar
 
 import numpy as np
 import tiny
@@ -107,6 +108,8 @@ def gemma3(tokenizer, **text):
 
 
 class Gemma4WithoutVideo(hf.Gemma4Processor):
+    text_kwargs: ClassVar = {}  # it pads by default, and our tokenizer cannot
+
     def __init__(self, image_processor, tokenizer, chat_template):
         self.image_token, self.image_token_id = "<image>", IMAGE
         self.boi_token, self.eoi_token = self.boa_token, self.eoa_token = SPECIALS[:2]
@@ -181,6 +184,17 @@ def qwen3_vl(tokenizer, kind="Qwen3VL", **text):
 def qwen3_5(tokenizer, kind="Qwen3_5", **text):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
     return qwen3_vl(tokenizer, kind, **DELTA_NET | {"rope_parameters": rope} | text)
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+
+def qwen3_vl_moe(tokenizer):
+    return qwen3_vl(tokenizer, "Qwen3VLMoe", **EXPERTS)
+
+
+def qwen3_5_moe(tokenizer):
+    return qwen3_5(tokenizer, "Qwen3_5Moe", shared_expert_intermediate_size=20, **EXPERTS)
 
 
 class Oracle:

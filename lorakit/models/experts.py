@@ -22,6 +22,8 @@ class ExpertsShape:
     intermediate_size: int  # of one expert
     has_bias: bool = False  # the router too
     is_transposed: bool = False  # the 3-D tensors are [experts, inputs, outputs]
+    # In files they may be so, though they are not in transformers. Their shapes tell.
+    may_be_stored_transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,9 @@ def _pack_each(
     fused_name = f"{names.experts}.{fused_leaf}"
     fused_key = next((key for key in (fused_name, names.older(fused_name)) if has_stack(checkpoint, key)), None)
     all_outputs = sum(outputs.values())
+    is_stored_transposed = shape.is_transposed
+    if fused_key and shape.may_be_stored_transposed:
+        is_stored_transposed = checkpoint.shape_of(fused_key) != [shape.experts, all_outputs, inputs]
     fused_bias = checkpoint.read(f"{fused_name}_bias", shape.experts, all_outputs) if shape.has_bias else None
     for expert in range(shape.experts):
         modules = {}
@@ -157,7 +162,7 @@ def _pack_each(
                     size,
                     inputs,
                     module.dtype,
-                    shape.is_transposed,
+                    is_stored_transposed,
                     expert=expert,
                     first_output=first,
                     tensor_shape=(shape.experts, all_outputs, inputs),

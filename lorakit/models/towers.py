@@ -1,5 +1,6 @@
 """Models that are published with towers: what runs of each, judged from its config alone."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,6 @@ PLAIN_ON_TEXT = (
     "cosmos3_omni",
     "deepseek_vl",
     "deepseek_vl_hybrid",
-    "fast_vlm",
     "fun_asr_nano",
     "glmasr",
     "got_ocr2",
@@ -42,7 +42,6 @@ PLAIN_ON_TEXT = (
     "omniasr",
     "ovis2",
     "ovis2_5",
-    "perception_lm",
     "pp_chart2table",
     "qianfan_ocr",
     "qwen2_audio",
@@ -133,6 +132,23 @@ def build_skeleton(repository: Repository, config: Any) -> Any:
             return model_class(config).from_config(config, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds
         raise ModelError(repository.label, " cannot be built: ", Detail(first_line(error)), ".") from error
+
+
+def key_renamer(repository: Repository, config: Any) -> Callable[[str], str]:
+    """Gives the plain name for a key in the files of a model with towers."""
+    if config.model_type in PLAIN_ON_TEXT:  # their files have layouts that `plain_name` does not know
+        return renamer_for(build_skeleton(repository, config))
+    return plain_name
+
+
+def renamer_for(skeleton: Any) -> Callable[[str], str]:
+    """Gives the plain name of the parameter that transformers would load a key into."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [each for each in get_model_conversion_mapping(skeleton) if isinstance(each, WeightRenaming)]
+    parameters = skeleton.state_dict()
+    return lambda key: plain_name(rename_source_key(key, renamings, [], skeleton.base_model_prefix, parameters)[0])
 
 
 def tower_modules(repository: Repository, config: Any) -> frozenset[str]:

@@ -54,16 +54,17 @@ def test_mllama_gets_its_start_token_and_takes_a_penalty(vision_models, open_see
     assert model.distance(completion, "<image>Look", [A]) < 1e-3
 
 
-PROJECTORS = {"idefics3": "connector", "qwen2_5_vl": "merger"}
+PROJECTORS = {"idefics3": "connector", "gemma4": "embed_vision"}
 
 
 @pytest.mark.parametrize("kind", ["bare q_proj", "dora", "biases", "saved projector", "tables"])
 def test_kinds_of_adapter(seeing, make_engine, tmp_path, backend, kind):
+    projector = "merger" if "qwen" in seeing.family else PROJECTORS.get(seeing.family, "multi_modal_projector")
     config = {
         "bare q_proj": {"target_modules": ["q_proj", "k_proj"]},
         "dora": {"target_modules": "all-linear", "use_dora": True},
         "biases": {"bias": "all"},
-        "saved projector": {"modules_to_save": [PROJECTORS.get(seeing.family, "multi_modal_projector")]},
+        "saved projector": {"modules_to_save": [projector]},
         "tables": {"target_modules": ["embed_tokens", "lm_head"]},
     }[kind]
     adapter, (text, images) = seeing.make_adapter(tmp_path, **config), PROMPTS[0]

@@ -106,7 +106,24 @@ def test_gemma_4_leaves_out_its_audio_tower(make_engine, tmp_path):
     model = tiny_vision.Model(tmp_path / "model", "gemma4", audio=audio, use_bidirectional_attention=None)
     adapter = model.make_adapter(tmp_path / "all", target_modules="all-linear")
     engine = make_engine(model.folder, adapters={"it": adapter})
-    completion = engine.generate(TEXT, images=[A, B], adapter="it", **scored(model))
-    assert model.distance(completion, TEXT, [A, B], adapter) < 1e-3
+    text = TEXT + " <global-img> or"  # which is its token for audio, and is embedded as padding
+    completion = engine.generate(text, images=[A, B], adapter="it", **scored(model))
+    assert model.distance(completion, text, [A, B], adapter) < 1e-3
     with pytest.raises(LorakitError, match=r"does nothing here.*audio_tower"):
         engine.load_adapter("deaf", model.make_adapter(tmp_path / "audio", target_modules=r".*audio_tower.*\.linear"))
+
+
+def test_qwen3_vls_experts_are_read_as_they_are_published(vision_models, make_engine, tmp_path):
+    """Which is transposed, unlike what transformers saves."""
+    model = vision_models("qwen3_vl_moe")
+    folder = shutil.copytree(model.folder, tmp_path / "model")
+    tiny.edit_tensors(
+        folder / "model.safetensors",
+        lambda saved: {key: each.mT.contiguous() if ".experts." in key else each for key, each in saved.items()},
+    )
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapter = model.make_adapter(tmp_path / "adapter", target_modules=["qkv"], target_parameters=stacks)
+    for source in (model.folder, folder):
+        engine = make_engine(source, adapters={"it": adapter})
+        completion = engine.generate(TEXT, images=[A, B], adapter="it", **scored(model))
+        assert model.distance(completion, TEXT, [A, B], adapter) < 1e-3

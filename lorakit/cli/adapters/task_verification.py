@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from lorakit.base.hub import ModelIdentity
 from lorakit.base.task_settings import POOLING_MODES
@@ -68,12 +68,12 @@ class TaskProbe:
             return without_lora, self._outputs(PeftModel.from_pretrained(model, folder))
 
     def _model_class(self, source: AdapterSource) -> Any:
-        """PEFT finds an adapter's keys only in the kind of model that it was trained in."""
+        """The kind of model that the adapter was trained in, or None for the one that generates."""
         if self.head:
             return AutoModelForSequenceClassification
         modules = sort_keys(source.shapes(), source.config(allow_unknown_fields=True))
         has_prefix = any(module.name.startswith(f"{self.decoder_prefix}.") for module in modules)
-        return AutoModelForCausalLM if has_prefix else AutoModel
+        return None if has_prefix else AutoModel
 
     def _without_lora(self, model: Any) -> torch.Tensor:
         if self.head is None:

@@ -20,6 +20,7 @@ from lorakit.models.families.qwen2_5_vl import Qwen25VL
 from lorakit.models.families.qwen3 import Qwen3
 from lorakit.models.families.qwen3_moe import Qwen3Moe
 from lorakit.models.families.qwen3_vl import Qwen3VL
+from lorakit.models.families.qwen3_vl_moe import Qwen3VLMoe
 from lorakit.models.families.recurrent.granite_hybrid import GraniteHybrid
 from lorakit.models.families.recurrent.lfm2 import Lfm2
 from lorakit.models.families.recurrent.lfm3 import Lfm3
@@ -51,6 +52,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl_moe_text": Qwen3VLMoe,
     "qwen3_vl_text": Qwen3VL,
     "smollm3": SmolLM3,
 }

@@ -18,10 +18,18 @@ class Qwen3Moe(Qwen3):
         return Mixture(
             packer,
             ExpertNames(f"{layer}.mlp.gate", f"{layer}.mlp.experts"),
-            ExpertsShape(config.num_experts, config.hidden_size, config.moe_intermediate_size),
-            ExpertsStyle(config.num_experts_per_tok, self.mlp_shape().activation, normalizes=config.norm_topk_prob),
+            self.experts_shape(),
+            ExpertsStyle(config.num_experts_per_tok, self.mlp_shape().activation, normalizes=self.normalizes()),
             norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
         )
+
+    def experts_shape(self) -> ExpertsShape:
+        config = self.config
+        return ExpertsShape(config.num_experts, config.hidden_size, config.moe_intermediate_size)
+
+    def normalizes(self) -> bool:
+        """Whether the weights of a row's experts add up to 1."""
+        return bool(self.config.norm_topk_prob)
 
     def layer_types(self) -> list[str]:
         """transformers' layers ignore the config's layer_types."""
