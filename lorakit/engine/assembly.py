@@ -1,5 +1,6 @@
 """Builds the parts of an engine."""
 
+from dataclasses import replace
 from functools import partial
 
 from lorakit.backends.choice import with_fallback
@@ -22,7 +23,7 @@ from lorakit.engine.speculation.assembly import load_draft_model, make_drafter
 from lorakit.lora.directory import AdapterDirectory
 from lorakit.lora.registry import AdapterRegistry
 from lorakit.lora.watcher import Watcher
-from lorakit.models.loading import load_model
+from lorakit.models.loading import Model, load_model
 from lorakit.text.template_variables import refuse_reserved
 
 
@@ -35,6 +36,8 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     directory = None if folder is None else AdapterDirectory(folder, options.allow_unknown_fields)
     source, options, default_adapter = choose_model(source, options)
     model = load_model(source, options)
+    if model.has_own_cache:
+        options = _without_shared_cache(model, options)
     refuse_reserved(options.chat_template_kwargs, model.chat_tokenizer.tokenizer, OptionError)
     if default_adapter:
         warn(f"That is an adapter, so its base {model.name} is loaded. Requests use {default_adapter!r} by default.")
@@ -65,3 +68,16 @@ def _assemble(source: Source | None, options: EngineOptions) -> EngineCore:
     if options.watch:
         watcher.start()
     return EngineCore(model, registry, intake, driver, watcher, draft_adapters)
+
+
+def _without_shared_cache(model: Model, options: EngineOptions) -> EngineOptions:
+    """The defaults give way, as the model's warning says. Speculation that was asked for is refused."""
+    has_draft_model = options.speculative not in ("off", "ngram")
+    if has_draft_model or (options.speculative_tokens and options.speculative != "off"):
+        option = "speculative" if has_draft_model else "speculative_tokens"
+        raise OptionError(
+            f"{option} cannot be used: {model.name} runs on transformers' own cache, "
+            "which cannot take back a wrong guess. Leave it out.",
+            field=option,
+        )
+    return replace(options, prefix_caching=False, speculative="off")

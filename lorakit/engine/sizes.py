@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from lorakit.backends.devices import gibibytes
+from lorakit.backends.protocol import Backend, CacheLayout
 from lorakit.base.batch import BLOCK_TOKENS, blocks_for
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
@@ -86,10 +87,13 @@ def default_adapter_bytes(decoder: AnyDecoder) -> int:
 
 
 def cache_costs(decoder: AnyDecoder) -> CacheCosts:
-    layout = decoder.cache_layout
+    return costs_of_layout(decoder.cache_layout, decoder.backend)
+
+
+def costs_of_layout(layout: CacheLayout, backend: Backend) -> CacheCosts:
     return CacheCosts(
-        full_token_bytes=decoder.backend.token_bytes(layout.full) if layout.full else 0,
-        window_token_bytes=decoder.backend.token_bytes(layout.windowed) if layout.windowed else 0,
+        full_token_bytes=backend.token_bytes(layout.full) if layout.full else 0,
+        window_token_bytes=backend.token_bytes(layout.windowed) if layout.windowed else 0,
         window=layout.window if layout.windowed else 0,
         slot_bytes=layout.state.slot_bytes if layout.state else 0,
     )

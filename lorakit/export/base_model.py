@@ -26,7 +26,7 @@ from lorakit.models import towers
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
 from lorakit.models.checkpoint import Checkpoint, weight_files
 from lorakit.models.config import read_config
-from lorakit.models.foreign.hooks import is_embedding, is_linear, is_norm
+from lorakit.models.foreign.sites import is_embedding, is_linear, is_norm
 from lorakit.models.formats import name_full_model
 from lorakit.text.loading import TokenizerReader, load_chat_tokenizer
 from lorakit.text.tokenizer import ChatTokenizer

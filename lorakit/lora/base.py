@@ -57,6 +57,7 @@ class Target:
     is_quantized: bool = False  # in its checkpoint, or as QLoRA does it
     # Of an expert's matrix, which is named "<holder>.<expert>.<leaf>": the holder's 3-D parameter that it is part of.
     stack: str | None = None
+    is_bypassed: bool = False  # the model reads its weight and never calls it, so PEFT's LoRA has no effect
 
     def weight(self, first: int, stop: int) -> torch.Tensor:
         assert self.unpack is not None

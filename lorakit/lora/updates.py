@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from lorakit.backends.protocol import LoraPair, Replacement, Update
-from lorakit.base.errors import AdapterError
+from lorakit.base.errors import AdapterError, warn
 from lorakit.base.events import TaskName
 from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
@@ -54,9 +54,14 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
     fit = fit_to_base(shapes_of(tensors), config, base)
     updates: dict[int, Update] = defaultdict(Update)
     identity: list[bytes | memoryview] = [repr((fit.vocabulary_size, config.invocation)).encode()]
+    ignored = []
     for name, module in fit.modules.items():
         target = base.modules.targets[name]
         saved = {role: tensors[key] for role, key in sorted(module.keys.items())}
+        if target.is_bypassed and module.has_lora:
+            if saved["up"].any():
+                ignored.append(name)
+            saved = {role: tensor for role, tensor in saved.items() if role in ("weight", "bias")}
         scale = config.scale_of(module.pattern_name) if module.has_lora else 0.0
         token_ids = config.tokens_of(module.name) if "tokens" in saved else ()
         identity += _checked_identity((name, scale, token_ids), module.keys, tensors)
@@ -74,6 +79,8 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
             identity.append(checked_bits(key, tensors[key]).data)
 
     used = {site: update for site, update in updates.items() if not _is_empty(update)}
+    if ignored:
+        _report_ignored(ignored, has_effect=bool(used or classifier_head))
     kinds = _kinds(fit, used, config, base)
     sees_images = not base.modules.image_sites.isdisjoint(used)
     if config.invocation and len(kinds) > 1:
@@ -83,6 +90,13 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
     if config.invocation and sees_images:
         raise AdapterError("activated LoRA on a vision tower is not supported: an image has no invocation.")
     return AdapterContent(used, identity, fit.vocabulary_size, tuple(kinds), sees_images, fit.tasks, classifier_head)
+
+
+def _report_ignored(modules: list[str], has_effect: bool) -> None:
+    cause = f"the model reads the weight of {modules[0]} without calling that module, so PEFT ignores its LoRA too"
+    if not has_effect:
+        raise AdapterError(f"it does nothing: {cause}. Train it on other modules.")
+    warn(f"An adapter's LoRA has no effect on {len(modules)} of its modules: {cause}.")
 
 
 def _checked_identity(facts: tuple[object, ...], keys: dict[Role, str], tensors: Tensors) -> list[bytes | memoryview]:

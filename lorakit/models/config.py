@@ -1,6 +1,7 @@
 """Reads a model's config.json, and refuses what cannot run before any weights are fetched."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
@@ -8,15 +9,21 @@ from transformers import AutoConfig
 from lorakit.base.errors import Detail, ModelError, first_line
 from lorakit.base.hub import Repository
 from lorakit.models import rope
+from lorakit.models.families import FAMILIES
+
+# These predict a token from the whole text, although transformers lists them as causal.
+_BIDIRECTIONAL_TYPES = ("cpmant", "xlnet")
+
+
+def find_config(repository: Repository) -> Path:
+    path = repository.file("config.json")
+    if path is None:
+        raise ModelError(repository.label, " has no config.json, so it is not a transformers model.")
+    return path
 
 
 def read_config(repository: Repository) -> Any:
-    path = repository.file("config.json")
-    if path is None:
-        raise ModelError(
-            repository.label,
-            " has no config.json, so it is not a transformers model.",
-        )
+    path = find_config(repository)
     try:
         config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds for a config that it dislikes
@@ -34,13 +41,21 @@ def _reason_to_refuse(config: Any) -> str | None:
         return "it is not a causal language model"
     if config.get_text_config() is not config:
         return _reason_to_refuse(config.get_text_config())
-    heads = getattr(config, "num_attention_heads", None)
-    if not heads or not getattr(config, "max_position_embeddings", None):
-        return "it has no ordinary attention over positions, so a paged KV cache cannot serve it"
-    kv_heads = getattr(config, "num_key_value_heads", None) or 1
-    if heads % kv_heads:
+    if config.model_type not in FAMILIES and _is_encoder(config):
+        return "it is not a causal language model"
+    heads = vars(config).get("num_attention_heads") or 1
+    if config.model_type in FAMILIES and heads % (vars(config).get("num_key_value_heads") or 1):
         return "num_attention_heads is not a multiple of num_key_value_heads"
     factor = rope.parameters_of(config).get("factor")
     if factor is not None and not (isinstance(factor, int | float) and 0 < factor < math.inf):
         return f"the factor of its RoPE scaling must be a positive number, not {factor!r}"
     return None
+
+
+def _is_encoder(config: Any) -> bool:
+    """BERT and its kind are causal only if their config says so."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED_TYPES
+
+    if config.model_type in MASKED_TYPES:
+        return not getattr(config, "causal", getattr(config, "is_decoder", False))
+    return config.model_type in _BIDIRECTIONAL_TYPES

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from lorakit.backends.choice import choose_backend, reference_backend
+from lorakit.backends.choice import choose_backend
 from lorakit.backends.protocol import Backend, CacheLayout, Quantizing, Rows
 from lorakit.base.batch import Batch
-from lorakit.base.errors import Detail, ModelError, OptionError, first_line, warn
+from lorakit.base.errors import ModelError, OptionError, warn
 from lorakit.base.hub import Repository
 from lorakit.base.options import EngineOptions, Source
 from lorakit.lora import quantization
@@ -17,19 +17,17 @@ from lorakit.lora.base import Modules, plain_name
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.models import families, rope, towers
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
-from lorakit.models.checkpoint import Checkpoint, UnfitCheckpointError, WeightFormat
+from lorakit.models.checkpoint import Checkpoint, WeightFormat
 from lorakit.models.config import read_config
 from lorakit.models.decoder import Decoder
-from lorakit.models.formats import choose_format
 from lorakit.models.packing import Packer
+from lorakit.models.plan import plan_model
 from lorakit.text.loading import load_chat_tokenizer
 from lorakit.text.tokenizer import ChatTokenizer
 
 if TYPE_CHECKING:
     from lorakit.models.vision.families.base import VisionFamily
     from lorakit.models.vision.vision import Vision
-
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class AnyDecoder(Protocol):
@@ -58,6 +56,7 @@ class Model:
     quantization: str | None  # the option `quantize`, or how the checkpoint is quantised
     vision: "Vision | None" = None
     obstacle_to_images: str | None = None  # why there is no `vision`
+    has_own_cache: bool = False  # transformers', which can be neither shared nor taken back
 
     @property
     def modules(self) -> Modules:
@@ -68,37 +67,43 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
     """The cheap checks come first, so that what cannot run is refused before its download."""
     repository = Repository(source, ModelError, options.revision)
     config = read_config(repository)
-    stored_as = quantization.name_in(config.to_dict())
-    if is_draft and stored_as:
+    if is_draft and quantization.name_in(config.to_dict()):
         options = replace(options, quantize=None)  # which was meant for the model that it drafts for
-    weight_format = choose_format(repository, config, options.quantize)
-    text_config = config.get_text_config()
-    obstacle = towers.obstacle(config)
-    if obstacle and options.backend in ("cpu", "cuda"):
-        raise OptionError(f"backend={options.backend!r} cannot be used: {obstacle}.")
-    if obstacle and options.quantize == "int8":
-        raise OptionError(f"quantize='int8' cannot be used: {obstacle}.")
-    lengths = _lengths(text_config, options.max_model_len, is_foreign=obstacle is not None)
+    plan = plan_model(repository, config, options)
     chat_tokenizer = load_chat_tokenizer(repository, config)
-    quantized_as = stored_as or options.quantize
-
-    no_images = _obstacle_to_images(repository, config)
-    vision_family = None if no_images else _read_vision_family(repository, config, chat_tokenizer, options)
+    vision_family = None
+    if plan.obstacle_to_images is None:
+        vision_family = _read_vision_family(repository, config, chat_tokenizer, options)
 
     rename = plain_name if towers.has_towers(config) else with_decoder_prefix
-    checkpoint, capabilities = _open_checkpoint(repository, config, rename, weight_format)
+    checkpoint, capabilities = _open_checkpoint(repository, config, rename, plan.weight_format)
     decoder: AnyDecoder
     vision = None
-    if obstacle:
-        decoder = _load_foreign(repository, config, checkpoint, options)
-        warn(f"{repository.name} runs on transformers' own layers, which is slower: {obstacle}.")
+    has_own_cache = False
+    if plan.obstacle:
+        # It takes seconds to import, which a model on our own decoder should not pay.
+        from lorakit.models.foreign.loading import load_foreign
+
+        decoder = foreign = load_foreign(repository, config, checkpoint, options, plan.lengths.context)
+        has_own_cache = foreign.has_own_cache
+        slower = f"{repository.name} runs on transformers' own layers, which is slower: {plan.obstacle}."
+        warn(slower + foreign.describe_losses())
     elif towers.has_towers(config):
         decoder, vision = _load_with_towers(repository, config, checkpoint, vision_family, options)
     else:
         packer = _make_packer(checkpoint, options)
         decoder = Decoder(families.family_of(config).build(packer), packer)
     return Model(
-        repository.name, config, decoder, chat_tokenizer, lengths, capabilities, quantized_as, vision, no_images
+        repository.name,
+        config,
+        decoder,
+        chat_tokenizer,
+        plan.lengths,
+        capabilities,
+        plan.quantization,
+        vision,
+        plan.obstacle_to_images,
+        has_own_cache,
     )
 
 
@@ -113,24 +118,6 @@ def _open_checkpoint(
     return checkpoint, capabilities
 
 
-def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
-    lengths = rope.lengths(config)
-    cause = ""
-    if is_foreign and lengths.short_rope:
-        lengths = rope.Lengths(lengths.short_rope)
-        cause = " Past that, transformers' layers would switch LongRoPE for a whole batch at once."
-    elif rope.parameters_of(config).get("rope_type") == "dynamic":
-        cause = " Past that, dynamic RoPE would make an answer depend on how it is batched."
-    if wanted is None:
-        return lengths
-    if wanted > lengths.context:
-        raise OptionError(
-            f"max_model_len is {wanted}, but the model's context is {lengths.context} tokens.{cause}",
-            field="max_model_len",
-        )
-    return replace(lengths, context=wanted)
-
-
 def _make_packer(checkpoint: Checkpoint, options: EngineOptions) -> Packer:
     backend = choose_backend(options, checkpoint.main_dtype)
     int8 = options.quantize == "int8"
@@ -140,14 +127,6 @@ def _make_packer(checkpoint: Checkpoint, options: EngineOptions) -> Packer:
             field="quantize",
         )
     return Packer(checkpoint, backend, int8=int8)
-
-
-def _obstacle_to_images(repository: Repository, config: Any) -> str | None:
-    obstacle = towers.obstacle_to_images(config)
-    if obstacle or any(map(repository.file, _PROCESSOR_FILES)):
-        return obstacle
-    # A model that was tuned on text is often saved with only its tokenizer.
-    return f"it has no {_PROCESSOR_FILES[0]}. Save its processor beside it with save_pretrained"
 
 
 def _read_vision_family(
@@ -180,37 +159,6 @@ def _load_with_towers(
     from lorakit.models.vision.vision import Vision
 
     return decoder, Vision(vision_family, config, checkpoint, decoder)
-
-
-def _load_foreign(repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions) -> AnyDecoder:
-    # It takes seconds to import, which a model on our own decoder should not pay.
-    from lorakit.models.foreign.decoder import ForeignDecoder
-
-    backend = reference_backend(options, checkpoint.main_dtype)
-    try:
-        with without_load_report():
-            model, report = _load_in_transformers(repository, config, checkpoint, backend)
-        if report["missing_keys"]:
-            missing = min(report["missing_keys"])
-            raise ModelError(f"it lacks the tensor {missing}. Is it a causal language model?")
-        return ForeignDecoder(model, backend)
-    except UnfitCheckpointError:
-        raise
-    except Exception as error:
-        cause = Detail(first_line(error))
-        raise ModelError(repository.label, " cannot run: ", cause, ".") from error
-
-
-def _load_in_transformers(repository: Repository, config: Any, checkpoint: Checkpoint, backend: Backend) -> Any:
-    """The model, and a report on its keys."""
-    from transformers import AutoModelForCausalLM
-
-    from lorakit.models.formats.in_transformers import load_quantized
-
-    options: dict[str, Any] = {"dtype": backend.dtype, "attn_implementation": "eager"}
-    if checkpoint.format:
-        return load_quantized(AutoModelForCausalLM, repository, config, checkpoint.format, backend.device, **options)
-    return AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, output_loading_info=True, **options)
 
 
 @contextmanager

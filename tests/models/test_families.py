@@ -95,15 +95,9 @@ def test_another_model_runs_on_transformers_layers_and_says_so_once(make_engine,
         Engine(model, backend="cpu")
 
 
-@pytest.mark.parametrize(
-    ("family", "config", "message"),
-    [
-        ("mamba", {"num_attention_heads": None}, "no ordinary attention"),
-        ("bert", {"is_decoder": False}, "not ordinary|paged KV"),
-    ],
-)
-def test_what_a_paged_cache_cannot_serve_is_refused(tmp_path, family, config, message):
-    with pytest.raises(LorakitError, match=message):
+@pytest.mark.parametrize(("family", "config"), [("bert", {"is_decoder": False}), ("gemma", {"is_causal": False})])
+def test_a_model_that_is_not_causal_is_refused(tmp_path, family, config):
+    with pytest.raises(LorakitError, match="not a causal language model"):
         Engine(tiny.make_model(tmp_path, family, **config), device="cpu")
 
 

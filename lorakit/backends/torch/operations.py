@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -96,6 +96,10 @@ class TorchPass(ABC):
         self._cache = cache
         self._device = cache.device
         self.terms = row_terms(batch.spans)
+
+    def for_part(self, part: Batch) -> Self:
+        """A pass over some of the spans, on the same cache."""
+        return type(self)(part, self._cache)
 
     @abstractmethod
     def linear(self, rows: TorchRows, matrix: AnyMatrix, site: int) -> TorchRows: ...

@@ -35,6 +35,11 @@ def load_draft_model(model: Model, options: EngineOptions) -> Model | None:
         raise ModelError('speculative takes "off", "ngram" or a draft model. ', error) from None
     if "generate" not in draft_model.capabilities.tasks:
         raise ModelError(f"{draft_model.name} is {draft_model.capabilities.noun}, so it cannot draft.")
+    if draft_model.has_own_cache:
+        raise ModelError(
+            f"{draft_model.name} cannot draft: it runs on transformers' own cache, ",
+            "which cannot take back a wrong guess.",
+        )
     if draft_model.chat_tokenizer.tokenizer.get_vocab() != model.chat_tokenizer.tokenizer.get_vocab():
         raise ModelError(
             f"{draft_model.name} cannot draft for {model.name}: ",
