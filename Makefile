@@ -11,7 +11,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
 .PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
-.PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents
+.PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
 .PHONY: test-granite bench-experts
 
 serve: $(INSTALLED)
@@ -77,6 +77,10 @@ test-quantizers: build/quantizers/.installed build/packers/.unpacked
 test-llama-cpp: $(INSTALLED) build/llama-cpp/.unpacked
 	PYTHONPATH=benchmarks LLAMA_CPP_SOURCE=build/llama-cpp/vendor/llama.cpp $(BIN)/pytest tests/export/llama_cpp_itself.py $(ARGS)
 
+# Every causal model_type of transformers, as a tiny random model, against PEFT. ARGS='-k mamba' picks some.
+test-model-types: $(INSTALLED)
+	$(BIN)/pytest tests/models/every_type.py -rsfP --show-capture=stdout $(ARGS)
+
 test-schema: $(INSTALLED)
 	SCHEMA_EXAMPLES=300 $(BIN)/pytest tests/server/test_schema.py
 
@@ -112,10 +116,11 @@ test-flashinfer: $(INSTALLED)
 test-templates: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m text.callers $(ARGS)
 
-# What is written from the declarations of the settings and from the help text.
+# What is written from the declarations of the settings, from the help text and from the lists of families.
 generated: $(INSTALLED)
 	$(BIN)/python docs/scripts/make_settings.py
 	$(BIN)/python docs/scripts/make_cli_reference.py
+	$(BIN)/python docs/scripts/make_families.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -14,12 +14,13 @@ from lorakit.cli.bench.command import bench
 from lorakit.cli.chat import chat
 from lorakit.cli.evaluate import evaluate
 from lorakit.cli.generate.command import generate
+from lorakit.cli.models.command import models
 from lorakit.cli.serve import serve
 from lorakit.cli.terminal import note, report
 from lorakit.cli.trace import trace
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, generate, trace, bench):
+for command in (serve, chat, generate, trace, bench, models):
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(adapters.app, name="adapters")

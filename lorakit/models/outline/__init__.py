@@ -1,0 +1,1 @@
+"""What can be said of a model from its config alone, before any weights are fetched."""

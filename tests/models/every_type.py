@@ -1,0 +1,69 @@
+"""Every causal `model_type` of the installed transformers, as a tiny random model. Run by `make test-model-types`."""
+
+import warnings
+
+import model_type_checks
+import pytest
+import tiny
+import tiny_types
+
+from lorakit import LorakitWarning
+from lorakit.base.errors import ModelError
+from lorakit.base.options import EngineOptions
+from lorakit.cli.models.records import describe_model
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return {"built": set(), "ran": set()}
+
+
+@pytest.mark.parametrize("model_type", tiny_types.MODEL_TYPES)
+def test_it_equals_peft_or_is_refused_with_a_cause(make_engine, tmp_path, outcomes, model_type):
+    try:
+        model = tiny_types.make_model(tmp_path / "model", model_type)
+        tiny.oracle_logprobs(tiny.oracle(model), tiny.tokens(30))
+    except Exception as error:
+        pytest.skip(f"{model_type} does not build: {' '.join(str(error).split())[:200]}")
+    outcomes["built"].add(model_type)
+    outline = describe_model(str(model), EngineOptions.parse({"device": "cpu"}))
+    try:
+        engine, said = _open(make_engine, model)
+    except ModelError as error:
+        assert outline["path"] == "refused", error
+        pytest.skip(f"{model_type} is refused: {str(error).removeprefix(str(model))}")
+    assert outline["path"] == ("slow" if said else "fast")
+    print(
+        "OUTLINE",
+        model_type,
+        [each[-25:] for each in said],
+        round(outline["weight_bytes"] / engine.stats()["weight_bytes"], 2),
+        outline["cache"] and list(outline["cache"].values())[:4],
+        *vars(__import__("lorakit.engine.sizes").engine.sizes.cache_costs(engine._core.model.decoder)).values(),
+    )
+
+    adapters = model_type_checks.make_adapters(model, tmp_path)
+    for name, folder in adapters.items():
+        engine.load_adapter(name, folder)
+    model_type_checks.assert_equals_peft(engine, model, adapters)
+    # Published files are in 16 bits, where rounding could hide a wrong way to run the model.
+    assert _open(make_engine, model, dtype="bfloat16")[1] == said
+    outcomes["ran"].add(model_type)
+
+
+def test_nine_in_ten_build_and_nine_in_ten_of_those_run(outcomes):
+    built = len(outcomes["built"])
+    ran = len(outcomes["ran"])
+    print(f"\nOf {len(tiny_types.MODEL_TYPES)} types, {built} build and {ran} equal PEFT.")
+    assert built >= 0.9 * len(tiny_types.MODEL_TYPES)
+    assert ran >= 0.9 * built
+
+
+def _open(make_engine, model, **options):
+    """The engine, and its warnings, which tell how it runs the model."""
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", LorakitWarning)
+        engine = make_engine(model, max_batch_tokens=model_type_checks.CHUNK, speculative="ngram", **options)
+    return engine, [str(each.message) for each in said if each.category is LorakitWarning]
