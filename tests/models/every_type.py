@@ -29,20 +29,13 @@ def test_it_equals_peft_or_is_refused_with_a_cause(make_engine, tmp_path, outcom
         pytest.skip(f"{model_type} does not build: {' '.join(str(error).split())[:200]}")
     outcomes["built"].add(model_type)
     outline = describe_model(str(model), EngineOptions.parse({"device": "cpu"}))
-    try:
-        engine, said = _open(make_engine, model)
-    except ModelError as error:
-        assert outline["path"] == "refused", error
-        pytest.skip(f"{model_type} is refused: {str(error).removeprefix(str(model))}")
+    if outline["path"] == "refused":
+        with pytest.raises(ModelError) as refusal:
+            make_engine(model)
+        assert str(refusal.value) == outline["reason"]
+        pytest.skip(f"{model_type} is refused:{outline['reason'].removeprefix(str(model))}")
+    engine, said = _open(make_engine, model)
     assert outline["path"] == ("slow" if said else "fast")
-    print(
-        "OUTLINE",
-        model_type,
-        [each[-25:] for each in said],
-        round(outline["weight_bytes"] / engine.stats()["weight_bytes"], 2),
-        outline["cache"] and list(outline["cache"].values())[:4],
-        *vars(__import__("lorakit.engine.sizes").engine.sizes.cache_costs(engine._core.model.decoder)).values(),
-    )
 
     adapters = model_type_checks.make_adapters(model, tmp_path)
     for name, folder in adapters.items():
