@@ -57,6 +57,8 @@ class Target:
     is_quantized: bool = False  # in its checkpoint, or as QLoRA does it
     # Of an expert's matrix, which is named "<holder>.<expert>.<leaf>": the holder's 3-D parameter that it is part of.
     stack: str | None = None
+    # Of a vector with a factor for each expert, which no backend has a site for: each expert's down projection.
+    scaled: tuple["Target", ...] = ()
     is_bypassed: bool = False  # the model reads its weight and never calls it, so PEFT's LoRA has no effect
 
     def weight(self, first: int, stop: int) -> torch.Tensor:

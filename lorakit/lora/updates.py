@@ -16,6 +16,7 @@ from lorakit.lora.base import Base, Target
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.experts.fit import SavedStack
 from lorakit.lora.experts.pairs import by_expert
+from lorakit.lora.experts.scales import move_scales_to_experts
 from lorakit.lora.files import Tensors, shapes_of
 from lorakit.lora.fit import Fit, fit_to_base
 from lorakit.lora.keys import Role, kinds_of
@@ -82,6 +83,10 @@ def build_content(tensors: Tensors, config: AdapterConfig, base: Base) -> Adapte
     if ignored:
         _report_ignored(ignored, has_effect=bool(used or classifier_head))
     kinds = _kinds(fit, used, config, base)
+    for name in fit.modules:
+        target = base.modules.targets[name]
+        if target.scaled and target.site in used:
+            move_scales_to_experts(name, target, used)
     sees_images = not base.modules.image_sites.isdisjoint(used)
     if config.invocation and len(kinds) > 1:
         raise AdapterError(

@@ -60,6 +60,8 @@ def test_in_12_bits_an_answer_has_the_same_bits_alone_batched_and_with_drafts(co
     together = busy.generate(requests, **tiny.SCORED)
     assert all(done.drafted for done in together)
     assert [tiny.essence(done) for done in together] == alone
+    # Without scores of the prompt, no row of its first chunks reaches the last block's experts.
+    assert busy.generate(requests[2], **ANSWER).logprobs == together[2].logprobs
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "granitemoe"])
@@ -71,6 +73,20 @@ def test_files_may_have_the_names_that_transformers_uses_inside(make_engine, bas
     tiny.edit_tensors(inner / "model.safetensors", lambda _: tensors)
     got, expected = (make_engine(model).generate(tiny.tokens(20), **tiny.SCORED) for model in (inner, published))
     assert tiny.essence(got) == tiny.essence(expected)
+
+
+def test_gemmas_router_may_be_saved_with_its_two_vectors(make_engine, base_of, tmp_path, backend):
+    model = base_of("gemma4_text")
+    config = {"target_modules": ["q_proj"], "target_parameters": PARAMETERS, "modules_to_save": ["router"]}
+    adapter = tiny.make_adapter(model, tmp_path / "adapter", **config)
+    engine = make_engine(model, backend=backend, adapters={"router": adapter})
+    tiny.assert_equals_peft(engine.generate(tiny.tokens(40), adapter="router", **tiny.SCORED), model, adapter)
+
+    silenced = shutil.copytree(model, tmp_path / "model")
+    zeros = {"model.layers.1.router.per_expert_scale": torch.zeros(5)}
+    tiny.edit_tensors(silenced / "model.safetensors", lambda tensors: tensors | zeros)
+    with pytest.raises(LorakitError, match="per_expert_scale for expert 0, where the base has 0"):
+        make_engine(silenced, backend=backend, adapters={"router": adapter})
 
 
 def test_a_router_is_never_rounded(compiled, make_engine, base_of, tmp_path):

@@ -1,6 +1,9 @@
 """Gemma 4's feed-forward layer with experts: a dense layer and a mixture side by side, each between its own norms."""
 
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from lorakit.backends.protocol import ActivationName, ExpertsStyle
 from lorakit.models.experts import ExpertNames, ExpertsShape
@@ -30,6 +33,7 @@ class Gemma4Mixture:
             ExpertsShape(config.num_experts, size, config.moe_intermediate_size),
             ExpertsStyle(config.top_k_experts, activation, scales=scales),
         )
+        _declare_scales(packer, layer, scales)
         self._router_norm = packer.norm(f"{router}.scale", size, epsilon, key=f"{router}.scale")
         self._router_scale = size**-0.5
         self._norm = packer.norm(f"{layer}.pre_feedforward_layernorm_2", size, epsilon)
@@ -47,3 +51,11 @@ class Gemma4Mixture:
         self._dense.forward(stream)
         ops.add(stream.layer_output, mixed, 1.0)
         ops.normalize(stream.layer_output, *self._sum_norm, 0, 1)
+
+
+def _declare_scales(packer: Packer, layer: str, scales: torch.Tensor) -> None:
+    """So that an adapter may save the whole router."""
+    name = f"{layer}.router.per_expert_scale"
+    packer.vector_site(name, scales, None)
+    downs = tuple(packer.targets[f"{layer}.experts.{expert}.down_proj"] for expert in range(len(scales)))
+    packer.targets[name] = replace(packer.targets[name], scaled=downs)
