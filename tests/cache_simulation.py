@@ -38,7 +38,7 @@ class Simulation:
     """What a position leaves in a block or a slot is a hash of the salt and of all the tokens up to it."""
 
     def __init__(self, plan, prefix_caching=True, guesses=0, seed=0):
-        reporter = Reporter(Hooks())
+        self.reporter = reporter = Reporter(Hooks())
         self.plan, self.guesses, self.random = plan, guesses, random.Random(seed)
         self.manager = CacheManager(plan, prefix_caching, reporter)
         images = ImageEncoder(None, ImageCache(0), reporter, 1)

@@ -110,6 +110,20 @@ def test_questions_that_arrive_together_compute_their_document_once(costs):
 
 def test_a_crowd_leaves_room_for_the_snapshot_that_it_shares():
     simulation, document = Simulation(plan_for(RECURRENT, 4096)._replace(state_slots=12)), words(640, 0)
-    crowd = [simulation.submit(document + words(9, seed), 5) for seed in range(1, 40)]
+    crowd = [simulation.submit(document + words(40, seed), 20 + seed % 7) for seed in range(1, 40)]
     simulation.drain()
     assert [sequence.cached_tokens for sequence in crowd] == [0] + [640] * 38
+
+
+def test_a_crowd_that_is_preempted_keeps_the_window_that_it_shares():
+    simulation, document = (
+        Simulation(plan_for(CacheCosts(1, 5, 256, 0), 8000, span_tokens=64)._replace(window_blocks=100)),
+        words(600, 0),
+    )
+    for seed in range(1, 25):
+        simulation.submit(document + words(80, seed), 80 + seed % 7)
+    hits = []
+    simulation.reporter.admitted = lambda sequence, prefix, prefix_caching: hits.append(prefix.cached_tokens)
+    simulation.drain()
+    assert simulation.scheduler.preemptions > 0
+    assert min(hits[1:]) == 592

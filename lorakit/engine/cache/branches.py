@@ -13,12 +13,12 @@ class Branches:
 
     def __init__(self) -> None:
         self._waiting: dict[Sequence, list[bytes]] = {}  # the keys that each could reuse
-        self._waiting_for: Counter[bytes] = Counter()
+        self.awaited: Counter[bytes] = Counter()  # how many of them could reuse each block
         self._matched: dict[Sequence, int] = {}  # where each running one left the cached prompts
 
     def expect(self, sequence: Sequence, keys: list[bytes]) -> None:
         self._waiting[sequence] = keys
-        self._waiting_for.update(keys)
+        self.awaited.update(keys)
 
     def admit(self, sequence: Sequence, matched_blocks: int) -> None:
         self.forget(sequence)
@@ -27,9 +27,9 @@ class Branches:
     def forget(self, sequence: Sequence) -> None:
         self._matched.pop(sequence, None)
         for key in self._waiting.pop(sequence, ()):
-            self._waiting_for[key] -= 1
-            if not self._waiting_for[key]:
-                del self._waiting_for[key]
+            self.awaited[key] -= 1
+            if not self.awaited[key]:
+                del self.awaited[key]
 
     def any_between(self, sequence: Sequence, first_edge: int, last_edge: int) -> bool:
         """Whether an earlier or a waiting prompt parts from this one there. Both edges count."""
@@ -40,4 +40,4 @@ class Branches:
     def _followers(self, sequence: Sequence, edge: int) -> int:
         """How many waiting prompts could reuse the sequence up to that edge."""
         keys = sequence.block_keys
-        return self._waiting_for[keys[edge - 1]] if edge <= len(keys) else 0
+        return self.awaited[keys[edge - 1]] if edge <= len(keys) else 0

@@ -38,9 +38,11 @@ class StateCache:
     name: GroupName = "state"
 
     def __init__(self, plan: CachePlan, prefix_caching: bool, branches: Branches) -> None:
-        self.pool = BlockPool(plan.state_slots, most_expendable=plan.state_slots // 2)
+        self.pool = BlockPool(plan.state_slots, most_expendable=plan.state_slots // 2, awaited=branches.awaited)
         # Without room for snapshots, a crowd of questions on one document would each compute it.
         self._most_in_use = plan.state_slots - (plan.state_slots // 4 if prefix_caching else 0)
+        # Nor may one step's new snapshots push out all the old ones.
+        self._least_idle = max(1, plan.state_slots // 8)
         self._prefix_caching = prefix_caching
         self._branches = branches
         self._holdings: dict[Sequence, _Holding] = {}
@@ -130,7 +132,7 @@ class StateCache:
         sequence = span.sequence
         for edge in range(span.stop // BLOCK_TOKENS, span.start // BLOCK_TOKENS, -1):
             is_wanted = _is_regular(edge) or _is_at_the_end(sequence, edge) or self._is_branch(sequence, edge)
-            if is_wanted and self.pool.has_room([], 1):
+            if is_wanted and self.pool.has_room([], 1 + self._least_idle):
                 (slots[edge * BLOCK_TOKENS],) = self.pool.acquire([], 1)
         return slots
 

@@ -29,9 +29,10 @@ class WindowCache:
         most_expendable = plan.window_blocks // 4
         if not plan.is_resident:
             most_expendable = min(most_expendable, _MOST_EXPENDABLE)
-        self.pool = BlockPool(plan.window_blocks, most_expendable)
+        self.pool = BlockPool(plan.window_blocks, most_expendable, branches.awaited)
         self._window_blocks = blocks_for(plan.window - 1)  # what the row after an edge looks back on
         self._most_held = most_window_blocks(plan.window, plan.span_tokens)
+        self._most_headroom = max(0, min(self._window_blocks, plan.window_blocks - self._most_held))
         self._prefix_caching = prefix_caching
         self._branches = branches
 
@@ -45,7 +46,12 @@ class WindowCache:
         return edge
 
     def has_room(self, sequence: Sequence, length: int, hit_blocks: int | None) -> bool:
-        return self.pool.has_room(*self._needs(sequence, length, hit_blocks))
+        hits, new_blocks = self._needs(sequence, length, hit_blocks)
+        if not hits and not new_blocks:
+            return True
+        # One sequence fewer costs less than losing the window that a queue of questions waits for.
+        headroom = min(self.pool.spared, self._most_headroom)
+        return self.pool.has_room(hits, new_blocks + headroom)
 
     def reserve(self, sequence: Sequence, length: int, hit_blocks: int | None) -> None:
         hits, new_blocks = self._needs(sequence, length, hit_blocks)
