@@ -116,10 +116,8 @@ def test_a_crowd_leaves_room_for_the_snapshot_that_it_shares():
 
 
 def test_a_crowd_that_is_preempted_keeps_the_window_that_it_shares():
-    simulation, document = (
-        Simulation(plan_for(CacheCosts(1, 5, 256, 0), 8000, span_tokens=64)._replace(window_blocks=100)),
-        words(600, 0),
-    )
+    plan = plan_for(CacheCosts(1, 5, 256, 0), 8000, span_tokens=64)
+    simulation, document = Simulation(plan._replace(window_blocks=100)), words(600, 0)
     for seed in range(1, 25):
         simulation.submit(document + words(80, seed), 80 + seed % 7)
     hits = []

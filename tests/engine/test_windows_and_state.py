@@ -5,17 +5,19 @@ from functools import cache
 
 import pytest
 import tiny
+import tiny_recurrent
 import torch
 
 from lorakit import Request
 
 pytestmark = [pytest.mark.usefixtures("compiled"), pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
-FAMILIES = {
+WINDOWED = {
     "mistral": {"sliding_window": 24},
     "gemma3_text": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
 }
+FAMILIES = [*WINDOWED, "lfm2", "lfm3", "qwen3_5", "qwen3_5_moe", "granite_h"]
+IN_16_BITS = {"gemma3_text", "lfm3", "qwen3_5_moe"}  # which have other kernels
 DOCUMENT = tiny.tokens(150)
 INVOCATION = [7, 8, 9]
 ANSWER = {"max_tokens": 40, "ignore_eos": True, "logprobs": True}
@@ -34,8 +36,10 @@ REQUESTS = [
 
 class Family:
     def __init__(self, folder, name):
-        self.model = tiny.make_model(folder / "model", name, tie_word_embeddings=False, **FAMILIES[name])
-        everywhere = {"target_modules": "all-linear"}
+        make_model = tiny.make_model if name in WINDOWED else tiny_recurrent.make_model
+        config = WINDOWED.get(name, {}) | {"dtype": torch.bfloat16 if name in IN_16_BITS else torch.float32}
+        self.model = make_model(folder / "model", name, tie_word_embeddings=False, **config)
+        everywhere = {"target_modules": ["q_proj", "v_proj", "in_proj", "in_proj_qkv", "out_proj"]}
         self.adapters = {
             "plain": tiny.make_adapter(self.model, folder / "plain", **everywhere),
             "activated": tiny.make_adapter(
@@ -152,7 +156,7 @@ def test_state_shows_in_stats_and_traces_and_limits_how_many_run(make_engine, fa
     assert max(event.state_slots_in_use for event in trace.events if event.kind == "decode") == 12
     stats = engine.stats()
     assert (stats["state_slots"], stats["state_slots_in_use"], stats["state_slots_cached"]) == (16, 0, 5)
-    assert stats["state_bytes"] == 5 * 2 * 72 * 4
+    assert stats["state_bytes"] == 5 * (2 * 2 * 72 * 4)  # two layers, which each keep two rows
     engine.clear_cache()
     assert engine.stats()["state_bytes"] == 0
 
