@@ -13,13 +13,14 @@ from lorakit.base.errors import ModelError, OptionError, warn
 from lorakit.base.hub import Repository
 from lorakit.base.options import EngineOptions, Source
 from lorakit.lora import quantization
-from lorakit.lora.base import Modules, plain_name
+from lorakit.lora.base import Modules
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.models import families, rope, towers
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
 from lorakit.models.checkpoint import Checkpoint, WeightFormat
 from lorakit.models.config import read_config
 from lorakit.models.decoder import Decoder
+from lorakit.models.formats.nf4 import Nf4Quantizer
 from lorakit.models.packing import Packer
 from lorakit.models.plan import plan_model
 from lorakit.text.loading import load_chat_tokenizer
@@ -72,11 +73,15 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
     plan = plan_model(repository, config, options)
     chat_tokenizer = load_chat_tokenizer(repository, config)
     vision_family = None
+    weight_format = plan.weight_format
     if plan.obstacle_to_images is None:
         vision_family = _read_vision_family(repository, config, chat_tokenizer, options)
+        if isinstance(weight_format, Nf4Quantizer):
+            skipped = weight_format.skipped | towers.never_quantized(repository, config)
+            weight_format = replace(weight_format, skipped=skipped)
 
-    rename = plain_name if towers.has_towers(config) else with_decoder_prefix
-    checkpoint, capabilities = _open_checkpoint(repository, config, rename, plan.weight_format)
+    rename = towers.key_renamer(repository, config) if towers.has_towers(config) else with_decoder_prefix
+    checkpoint, capabilities = _open_checkpoint(repository, config, rename, weight_format)
     decoder: AnyDecoder
     vision = None
     has_own_cache = False

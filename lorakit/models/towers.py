@@ -20,6 +20,7 @@ PLAIN_ON_TEXT = (
     "deepseek_vl",
     "deepseek_vl_hybrid",
     "fun_asr_nano",
+    "gemma4_unified",
     "glmasr",
     "got_ocr2",
     "granite_speech",
@@ -54,7 +55,8 @@ PLAIN_ON_TEXT = (
 )
 # The head is the whole model's own. Only these do to the logits what their language model's head would.
 _SCALES_LOGITS = ("granite_speech", "granite_speech_plus", "llava_next")
-_CAPS_LOGITS = ("gemma4",)
+_GEMMA_4 = ("gemma4", "gemma4_unified")
+_CAPS_LOGITS = _GEMMA_4
 # transformers' classes for a model that writes text, the most usual first.
 _AUTO_CLASSES = (
     "AutoModelForImageTextToText",
@@ -105,7 +107,7 @@ def with_own_head(parts: DecoderParts, config: Any) -> DecoderParts:
 
 def stand_in_tokens(config: Any) -> dict[int, int]:
     """Placeholders that the model embeds as another token."""
-    if config.model_type == "gemma4":  # which shows in the embeddings that it has for each layer
+    if config.model_type in _GEMMA_4:  # for an image, that shows in the embeddings for each layer
         placeholders = config.image_token_id, config.video_token_id, config.audio_token_id
         return dict.fromkeys(placeholders, config.text_config.pad_token_id or 0)
     if config.model_type == "gemma3" and config.image_token_id >= config.text_config.vocab_size:
@@ -149,6 +151,13 @@ def renamer_for(skeleton: Any) -> Callable[[str], str]:
     renamings = [each for each in get_model_conversion_mapping(skeleton) if isinstance(each, WeightRenaming)]
     parameters = skeleton.state_dict()
     return lambda key: plain_name(rename_source_key(key, renamings, [], skeleton.base_model_prefix, parameters)[0])
+
+
+def never_quantized(repository: Repository, config: Any) -> frozenset[str]:
+    """transformers leaves a model's last module whole. With a tied head, that may be a projector."""
+    from transformers.quantizers.base import get_keys_to_not_convert
+
+    return frozenset(map(plain_name, get_keys_to_not_convert(build_skeleton(repository, config))))
 
 
 def tower_modules(repository: Repository, config: Any) -> frozenset[str]:

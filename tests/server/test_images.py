@@ -165,3 +165,9 @@ def test_the_newer_apis_see_the_same_image(serve, make_engine, tiled, host):
             served.anthropic.messages.create(messages=asking, max_tokens=8, **greedy).content[0].text == expected.text
         )
         assert served.anthropic.messages.count_tokens(messages=asking, **greedy).input_tokens == expected.prompt_tokens
+
+
+@pytest.mark.parametrize("kind", ["input_audio", "video_url"])
+def test_audio_and_video_are_refused_by_name(shared, kind):
+    reply = shared.post("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": kind, kind: {}}]}]})
+    assert (reply.status_code, kind in reply.text) == (400, True)

@@ -8,6 +8,8 @@ import tiny_vision
 from tiny_vision import CLOSING, IMAGE, picture, scored
 
 from lorakit import LorakitError, Request
+from lorakit.cli.adapters.verification import compare_with_peft
+from lorakit.lora.source import open_source
 
 A, B = picture(1), picture(2, (20, 44))
 TEXT = "<s>The quick brown fox [<image>, <image> and then"
@@ -84,6 +86,13 @@ def test_any_shape_of_image_is_taken(vision_models, open_seeing, family):
         assert engine.chat("Hi", images=picture(1, size), max_tokens=1).error is None
 
 
+def test_max_image_tiles_limits_pixtrals_area(vision_models, open_seeing, monkeypatch):
+    monkeypatch.setattr("lorakit.models.vision.families.mistral3.TILE_PIXELS", 16 * 16)
+    engines = (open_seeing(vision_models("mistral3"), max_image_tiles=tiles) for tiles in (None, 2))
+    answers = [engine.chat("Hi", images=picture(1, (80, 40)), max_tokens=1) for engine in engines]
+    assert [answer.prompt_token_ids.count(IMAGE) for answer in answers] == [15, 8]
+
+
 @pytest.mark.parametrize(("kind", "medium"), [("input_audio", "audio"), ("audio", "audio"), ("video_url", "video")])
 def test_audio_and_video_are_refused_by_name(gemma, open_seeing, kind, medium):
     with pytest.raises(LorakitError, match=f"is {medium}, which lorakit does not take"):
@@ -127,3 +136,8 @@ def test_qwen3_vls_experts_are_read_as_they_are_published(vision_models, make_en
         engine = make_engine(source, adapters={"it": adapter})
         completion = engine.generate(TEXT, images=[A, B], adapter="it", **scored(model))
         assert model.distance(completion, TEXT, [A, B], adapter) < 1e-3
+
+
+def test_nf4_leaves_whole_the_projector_that_transformers_does(vision_models, compiled):
+    source = open_source(vision_models("gemma4").adapters["everywhere"])
+    assert compare_with_peft(source, None, ["The quick fox"], 1e-3, False, "nf4")["ok"]

@@ -27,3 +27,10 @@ def test_the_text_of_another_model_with_towers_is_fast(
     )
     with pytest.raises(LorakitError, match=r"nowhere.* matches no module"):
         engine.load_adapter("it", tmp_path / "adapter")
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on transformers' own layers")
+def test_with_another_language_model_its_text_runs_on_transformers_layers(make_engine, tmp_path):
+    towers = {"vision_config": TOWER | {"num_attention_heads": 2}}
+    folder = tiny_towers.make_wrapper(tmp_path / "model", "llava", "olmo2", towers)
+    tiny_towers.check_text_only(make_engine(folder), folder, tmp_path / "adapter")
