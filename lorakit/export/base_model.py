@@ -26,6 +26,7 @@ from lorakit.models import towers
 from lorakit.models.capabilities import read_model_capabilities, with_decoder_prefix
 from lorakit.models.checkpoint import Checkpoint, weight_files
 from lorakit.models.config import read_config
+from lorakit.models.families import unused_modules
 from lorakit.models.foreign.sites import is_embedding, is_linear, is_norm
 from lorakit.models.formats import name_full_model
 from lorakit.text.loading import TokenizerReader, load_chat_tokenizer
@@ -112,6 +113,7 @@ class BaseModel:
             head=names[self.skeleton.get_output_embeddings()],
             tied=any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config)),
             image_sites=frozenset(target.site for target in tower if self.has_vision),
+            unused=unused_modules(self.text_config),
         )
         return Base(self._identity(), self.config.model_type, modules, torch.float32, Capabilities())
 

@@ -42,6 +42,8 @@ class MergePlan:
         merged = _merged_modules(modules, content)
         if content.vocabulary_size != modules.vocabulary_size:
             self.config_changes["vocab_size"] = content.vocabulary_size
+            if modules.layer_embedding:
+                self.config_changes["vocab_size_per_layer_input"] = content.vocabulary_size
         if head:
             del merged[modules.head]
             self._replace_head(head, modules)
@@ -137,11 +139,8 @@ class MergePlan:
 
 
 def _merged_modules(modules: Modules, content: AdapterContent) -> dict[str, MergedModule]:
-    """Those that the adapter touches, but for experts, and both tables, which it may resize."""
-    table_rows = {
-        modules.embedding: content.vocabulary_size + modules.input_only_tokens,
-        modules.head: content.vocabulary_size,
-    }
+    """Those that the adapter touches, but for experts, and the tables, which it may resize."""
+    table_rows = modules.table_rows(content.vocabulary_size)
     merged = {}
     for name, target in modules.targets.items():
         if not target.stack and (target.site in content.updates or name in table_rows):

@@ -160,6 +160,18 @@ class Modules:
         plain = plain_name(saved_name)
         return plain in self.unused or f"model.{plain}" in self.unused
 
+    @property
+    def layer_embedding(self) -> str | None:
+        """Gemma 4's second table for the same tokens, which transformers resizes with the first."""
+        name = f"{self.embedding}_per_layer"
+        has_same_tokens = name in self.targets and self.targets[name].rows == self.targets[self.embedding].rows
+        return name if has_same_tokens else None
+
+    def table_rows(self, vocabulary_size: int) -> dict[str, int]:
+        """The rows of each table, under an adapter that has this vocabulary."""
+        inputs = filter(None, (self.embedding, self.layer_embedding))
+        return dict.fromkeys(inputs, vocabulary_size + self.input_only_tokens) | {self.head: vocabulary_size}
+
     def find(self, saved_name: str) -> str | None:
         """Our name for a module that was saved inside another wrapper, or without the model's own."""
         if saved_name in self.targets:

@@ -47,10 +47,8 @@ def fit_to_base(shapes: Shapes, config: AdapterConfig, base: Base) -> Fit:
         found.pop(base.modules.head, None)  # its rows never reach the language model's head
         embedding_rows = _table_rows(base.modules.embedding, found, shapes, config, base)
         vocabulary_size = embedding_rows - base.modules.input_only_tokens
-    table_rows = {
-        base.modules.embedding: vocabulary_size + base.modules.input_only_tokens,
-        base.modules.head: vocabulary_size,
-    }
+    _check_layer_embedding(vocabulary_size, found, shapes, config, base)
+    table_rows = base.modules.table_rows(vocabulary_size)
     for name, module in found.items():
         target = base.modules.targets[name]
         rows = table_rows.get(name, target.rows)
@@ -151,6 +149,17 @@ def _vocabulary_size(found: dict[str, SavedModule], shapes: Shapes, config: Adap
             "Save it with save_embedding_layers=True, or with both in modules_to_save."
         )
     return head_rows
+
+
+def _check_layer_embedding(
+    tokens: int, found: dict[str, SavedModule], shapes: Shapes, config: AdapterConfig, base: Base
+) -> None:
+    name = base.modules.layer_embedding
+    if name and (rows := _table_rows(name, found, shapes, config, base)) < tokens:
+        raise AdapterError(
+            f"it has {tokens} tokens, but {name} has rows for only {rows}, and PEFT would draw the others at random. "
+            "Train it with that table in modules_to_save too."
+        )
 
 
 def _table_rows(name: str, found: dict[str, SavedModule], shapes: Shapes, config: AdapterConfig, base: Base) -> int:

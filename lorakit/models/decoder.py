@@ -34,7 +34,8 @@ class Decoder:
         self.image_memory_shape = packer.image_memory.shape
         self.modules = packer.modules()
         self.weight_bytes = packer.weight_bytes
-        self.traffic = WeightTraffic(packer.weight_bytes, packer.expert_bytes, packer.active_share)
+        read_bytes = packer.weight_bytes - packer.table_bytes
+        self.traffic = WeightTraffic(read_bytes, packer.expert_bytes, packer.active_share)
         self._parts = parts
 
     def logits(self, ops: Pass, batch: Batch) -> Rows:

@@ -48,10 +48,11 @@ class Packer:
         self.checkpoint = checkpoint
         self.backend = backend
         self.weight_bytes = 0
+        self.table_bytes = 0  # those among them that are only looked up, in a further embedding
         self.expert_bytes = 0  # those among them that only some rows read
         self.active_share = 1.0  # of the experts, that one row reads
         self.targets: dict[str, Target] = {}
-        self.unused: set[str] = set()  # modules that an adapter may have tensors for, though they never run
+        self.unused: frozenset[str] = frozenset()  # for `Modules`
         self.caches = SequenceCaches()  # of a sequence's own tokens
         self.image_memory = CacheLayers()  # of its images, for cross-attention
         self._int8 = int8
@@ -64,7 +65,7 @@ class Packer:
         self._activations: dict[ActivationName, Activation] = {}
 
     def modules(self) -> Modules:
-        return Modules(self.targets, EMBEDDING, HEAD, self._is_tied, unused=frozenset(self.unused))
+        return Modules(self.targets, EMBEDDING, HEAD, self._is_tied, unused=self.unused)
 
     def embedding_and_head(
         self, input_tokens: int, output_tokens: int, hidden_size: int, tied: bool
@@ -105,7 +106,9 @@ class Packer:
         """A further embedding."""
         weight = self.checkpoint.read(f"{module}.weight", tokens, width)
         pack = self._pack_matrix if self._int8 else self._pack_exactly
+        bytes_before = self.weight_bytes
         packed = Packed(pack([weight]), next(self._sites))
+        self.table_bytes += self.weight_bytes - bytes_before
         read_rows = self._row_reader(packed, self.stored_module(module, tokens, width))
         self.targets[module] = Target(
             "embedding", packed.site, tokens, width, read_rows, fingerprint=Fingerprint.of(weight[:1])

@@ -24,6 +24,16 @@ FAMILIES = {
             "full_attention": LINEAR,
         }
     },
+    "ministral3": {
+        **WINDOW,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 32.0,
+            "original_max_position_embeddings": 32,
+            "llama_4_scaling_beta": 0.4,
+        },
+    },
     "smollm3": {**ALTERNATING, "use_sliding_window": True, "no_rope_layers": [1, 0]},
     "granite": {
         "embedding_multiplier": 3.0,

@@ -69,6 +69,10 @@ def obstacle_to_decoder(config: Any) -> str | None:
     return family_of(config).obstacle()
 
 
+def unused_modules(config: Any) -> frozenset[str]:
+    return family_of(config).unused_modules() if config.model_type in FAMILIES else frozenset()
+
+
 def layer_types(config: Any) -> list[str]:
     """Of any model, whether or not it has a family."""
     if config.model_type in FAMILIES:

@@ -49,6 +49,7 @@ class Family(ABC):
 
     def build(self, packer: Packer) -> DecoderParts:
         config = self.config
+        packer.unused = self.unused_modules()
         # The largest tensors go first, while there is room for them beside their packed copies.
         embedding, head = packer.embedding_and_head(
             self.input_tokens(), config.vocab_size, config.hidden_size, config.tie_word_embeddings
@@ -110,6 +111,10 @@ class Family(ABC):
 
     def activation(self) -> ActivationName:
         return _ACTIVATIONS[self.activation_name()]
+
+    def unused_modules(self) -> frozenset[str]:
+        """Those that an adapter may have tensors for, though they never run."""
+        return frozenset()
 
     def input_tokens(self) -> int:
         """The rows of the embedding."""

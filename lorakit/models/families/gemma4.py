@@ -64,6 +64,12 @@ class Gemma4(Family):
         dense = GatedMlp(packer, f"{layer}.mlp", shape, norm=norm, output_norm=dense_norm)
         return Gemma4Mixture(packer, layer, self.config, shape.activation, dense, sum_norm=output_norm)
 
+    def unused_modules(self) -> frozenset[str]:
+        """The layers that share keys and values have no use for these."""
+        layers = range(self._first_sharing, self.config.num_hidden_layers)
+        names = ("k_proj", "v_proj", "k_norm")
+        return frozenset(f"model.layers.{index}.self_attn.{name}" for index in layers for name in names)
+
     def activation_name(self) -> str:
         return str(self.config.hidden_activation)
 

@@ -51,8 +51,6 @@ class Gemma4Attention:
         """It reads the keys and values of the last layer of its type that has its own."""
         assert self._latest is not None
         module = f"{layer}.self_attn"
-        # Earlier versions of transformers built these, so adapters have tensors for them.
-        packer.unused.update(f"{module}.{name}" for name in ("k_proj", "v_proj", "k_norm"))
         return SharedAttention(
             packer,
             module,
@@ -74,6 +72,8 @@ def obstacle_to_attention(config: Any) -> str | None:
     layers = zip(types, config.per_layer_config, strict=True)
     if len({(kind, layer.head_dim, layer.num_key_value_heads) for kind, layer in layers}) > len(set(types)):
         return "its layers of one type differ in their heads"
+    if any(config.num_attention_heads % layer.num_key_value_heads for layer in config.per_layer_config):
+        return "its num_attention_heads is not a multiple of each layer's num_key_value_heads"
     with_own_keys = types[: max(0, len(types) - config.num_kv_shared_layers)]
     if config.num_kv_shared_layers < 0 or set(with_own_keys) != set(types):
         return "its num_kv_shared_layers leaves a layer with no earlier one whose keys and values it could read"
