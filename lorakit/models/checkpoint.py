@@ -5,8 +5,9 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ class _StoredTensor:
 
 class Checkpoint:
     """`rename` gives, for a key in the files, the one that the tensor is asked for by."""
+
+    _open: Callable[[Path], Any] | None = None  # within `kept_open`
 
     def __init__(
         self,
@@ -125,9 +128,22 @@ class Checkpoint:
     def read_any(self, key: str) -> torch.Tensor:
         """Whatever its type and shape."""
         stored = self._find(key)
-        with open_weights(stored.path) as file:
-            tensor: torch.Tensor = file.get_tensor(stored.key)
+        with self.kept_open() as open_file, _errors_of(stored.path):
+            tensor: torch.Tensor = open_file(stored.path).get_tensor(stored.key)
         return tensor
+
+    @contextmanager
+    def kept_open(self) -> Iterator[Callable[[Path], Any]]:
+        """Within this, each file is opened once. That parses its header, which is long where experts are modules."""
+        if self._open:
+            yield self._open
+            return
+        with ExitStack() as files:
+            self._open = cache(lambda path: files.enter_context(_opened(path, "pread")))
+            try:
+                yield self._open
+            finally:
+                self._open = None
 
     def is_unchanged(self, key: str) -> bool:
         """Whether the tensor's file is still the one that was opened."""
@@ -242,9 +258,18 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 @contextmanager
 def open_weights(path: Path, backend: str = "pread") -> Iterator[Any]:
     """Not mapped by default, which would double the resident weights."""
+    with _errors_of(path), _opened(path, backend) as file:
+        yield file
+
+
+def _opened(path: Path, backend: str) -> Any:
+    return safe_open(path, "pt", backend=backend)
+
+
+@contextmanager
+def _errors_of(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, "pt", backend=backend) as file:
-            yield file
+        yield
     except (SafetensorError, OSError) as error:
         raise ModelError(describe_damage(path, error)) from None
 

@@ -126,7 +126,8 @@ def pack_experts(packer: Packer, names: ExpertNames, shape: ExpertsShape, style:
     gate_ups = _pack_each(packer, names, shape, "gate_up_proj", gate_and_up, shape.hidden_size)
     downs = _pack_each(packer, names, shape, "down_proj", {"down_proj": shape.hidden_size}, inner)
     # Packed in turn, so that an expert's two sites are neighbours.
-    pairs = list(zip(gate_ups, downs, strict=True))
+    with packer.checkpoint.kept_open():
+        pairs = list(zip(gate_ups, downs, strict=True))
     matrices = [(gate_up.weights, down.weights) for gate_up, down in pairs]
     return Packed(packer.backend.pack_experts(matrices, style), pairs[0][0].site)
 

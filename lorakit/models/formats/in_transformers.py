@@ -64,8 +64,9 @@ def load_quantized(
             tensors[f"{name}.weight"] = hollow.expand(skeleton.get_submodule(name).weight.shape)
     hollow_weights = dict(tensors)
     parameters = QuantizedParameters(checkpoint, weight_format, device, dtype)
-    parameters.read(skeleton)
-    tensors |= parameters.tensors | _whole_tensors(checkpoint, {*quantized, *parameters.stored_names})
+    with checkpoint.kept_open():
+        parameters.read(skeleton)
+        tensors |= parameters.tensors | _whole_tensors(checkpoint, {*quantized, *parameters.stored_names})
 
     model, report = type(skeleton).from_pretrained(
         None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True, **options
