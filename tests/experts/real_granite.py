@@ -1,6 +1,6 @@
 """A real mixture of experts, with an adapter that PEFT trains on its experts. Run by `make test-granite`.
 
-It needs 8 GB of memory. The adapter is trained once, and kept in the folder that GRANITE_ADAPTER names.
+It needs 9 GB of memory. The adapter is trained once, and kept in the folder that GRANITE_ADAPTER names.
 """
 
 import os

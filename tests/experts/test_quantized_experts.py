@@ -106,7 +106,7 @@ def write_float8(full, folder):
 
 
 @FOREIGN
-@pytest.mark.parametrize("is_foreign", [False], ids=["ours"])
+@pytest.mark.parametrize("is_foreign", [False, True], ids=["ours", "transformers"])
 @pytest.mark.parametrize("model_type", ["mixtral", "granitemoe"], ids=["modules", "stacks"])
 def test_a_checkpoint_with_quantised_experts(make_engine, base_of, tmp_path, monkeypatch, model_type, is_foreign):
     narrow, wide = write_float8(base_of(model_type), tmp_path)

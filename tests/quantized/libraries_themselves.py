@@ -3,6 +3,7 @@
 import pytest
 import quantizers
 import tiny
+import tiny_experts
 import tiny_tasks
 import tiny_vision
 import torch
@@ -72,6 +73,17 @@ def test_each_family_is_quantised_and_read_as_transformers_does_it(make_engine, 
     assert_agrees(make_engine(tmp_path / "saved", adapters={"a": tuned}), "a", tuned)
     with pytest.warns(LorakitWarning, match="quantize='nf4'"):
         make_engine(full, adapters={"a": tuned})
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "granitemoe"])
+def test_qlora_on_experts(make_engine, tmp_path, model_type):
+    full = tiny.make_model(tmp_path / "full", model_type, **tiny_experts.CONFIGS[model_type])
+    library = quantizers.Bitsandbytes()
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    tuned = tiny.make_tuned(library.open(full, **quantizers.EAGER), **targets)
+    assert_agrees(make_engine(None, adapters={"a": tuned}), "a", tuned)
+    library.write(full, tmp_path / "saved")
+    assert_agrees(make_engine(tmp_path / "saved", adapters={"a": tuned}), "a", tuned)
 
 
 def test_a_quantised_head_and_a_whole_classifier(make_engine, model, tmp_path):

@@ -1,0 +1,71 @@
+"""Adapters on experts, on transformers' own layers and through the commands and the server."""
+
+import shutil
+import time
+from contextlib import nullcontext
+
+import httpx2
+import pytest
+import tiny
+import tiny_types
+from expert_adapters import STACKS, by_module, save_adapter
+
+from lorakit import Request
+from lorakit.cli.adapters.verification import compare_with_peft
+from lorakit.export.merge import merge
+from lorakit.lora.source import open_source
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
+PROMPT = tiny.tokens(20)
+
+
+@pytest.mark.filterwarnings("ignore:.*transformers' own layers")
+def test_on_transformers_own_layers(make_engine, tmp_path):
+    """GLM has shared experts, which the usual targets also name, and a router with a vector beside its weight."""
+    base = tiny_types.make_model(tmp_path / "base", "glm4_moe")
+    usual = tiny.make_tuned(base)
+    saving = tiny.make_tuned(base, 2, target_modules=["o_proj"], modules_to_save=["mlp.gate"])
+    for name, buffer in saving.named_buffers():
+        if name.endswith("default.e_score_correction_bias"):
+            buffer.normal_()
+    saving.save_pretrained(tmp_path / "saving")
+    merged = tiny.oracle(base)
+    older = save_adapter(tmp_path / "older", by_module(merged), target_modules=tiny.PROJECTIONS)
+
+    engine = make_engine(base, adapters={"usual": usual, "saving": tmp_path / "saving", "older": older})
+    oracles = {"usual": usual, "saving": saving, "older": merged, None: tiny.oracle(base)}
+    answers = engine.generate([Request(PROMPT, adapter=name) for name in oracles], **tiny.SCORED)
+    assert max(map(tiny.distance, answers, oracles.values())) < 1e-3
+    assert min(tiny.distance(answer, oracles[None]) for answer in answers[:-1]) > 0.05
+
+    merge(open_source(tmp_path / "saving"), tmp_path / "merged", lambda total: nullcontext(lambda: None))
+    assert tiny.distance(answers[1], tiny.oracle(tmp_path / "merged")) < 1e-3
+
+
+def test_verify_takes_an_adapter_with_mixtrals_older_names(base_of, tmp_path):
+    base = base_of("mixtral")
+    tensors = by_module(tiny.oracle(base), leaves=("w1", "w3", "w2"))
+    tensors = {key.replace(".mlp.", ".block_sparse_moe."): tensor for key, tensor in tensors.items()}
+    save_adapter(tmp_path, tensors, target_modules=["w1", "w2", "w3"])
+    assert compare_with_peft(open_source(tmp_path), str(base), ["The quick fox"], 1e-3, False, None)["ok"]
+
+
+def test_a_server_follows_a_folder_of_them(make_engine, base_of, tmp_path):
+    base = base_of("granitemoe")
+    config = {"target_modules": [], "target_parameters": STACKS}
+    first = tiny.make_adapter(base, tmp_path / "served/it", 1, **config)
+    second = tiny.make_adapter(base, tmp_path / "next", 2, **config)
+    engine = make_engine(base, adapter_dir=first.parent, watch=True)
+    url = engine.serve(port=0).url
+    body = {"model": "it", "prompt": PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+
+    def is_served(expected):
+        reply = httpx2.post(f"{url}/v1/completions", json=body, trust_env=False).json()
+        return reply["choices"][0]["logprobs"]["token_logprobs"][0] == pytest.approx(expected, abs=1e-3)
+
+    before, after = (tiny.oracle_logprobs(tiny.oracle(base, each), PROMPT)[-1].max().item() for each in (first, second))
+    assert abs(before - after) > 0.01
+    assert is_served(before)
+    shutil.copy(second / "adapter_model.safetensors", first)
+    while not is_served(after):  # the test's own time limit ends this
+        time.sleep(0.2)
