@@ -12,7 +12,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
 .PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
-.PHONY: test-granite bench-experts
+.PHONY: test-towers test-granite bench-experts
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -30,6 +30,9 @@ test-sanitized: $(INSTALLED)
 		-Ccmake.define.LORAKIT_SANITIZE=ON -Ccmake.define.LORAKIT_EMULATE_AVX512=ON
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest tests/backends --capture=sys --core build/sanitized/lorakit/backends/cpu
+
+test-towers: $(INSTALLED)
+	$(BIN)/pytest tests/vision/every_tower.py $(ARGS)
 
 # What mypy tells a user about their own program.
 test-types: $(INSTALLED)

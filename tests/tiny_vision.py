@@ -1,5 +1,6 @@
 """Tiny random vision models of each family, and transformers with PEFT as their oracle."""
 
+import shutil
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -186,11 +187,22 @@ def qwen3_5(tokenizer, kind="Qwen3_5", **text):
     return qwen3_vl(tokenizer, kind, **DELTA_NET | {"rope_parameters": rope} | text)
 
 
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 
 
 def qwen3_vl_moe(tokenizer):
     return qwen3_vl(tokenizer, "Qwen3VLMoe", **EXPERTS)
+
+
+def with_transposed_experts(source, folder):
+    """A copy as Qwen3-VL is published, unlike what transformers saves."""
+    shutil.copytree(source, folder)
+    tiny.edit_tensors(
+        folder / "model.safetensors",
+        lambda saved: {key: each.mT.contiguous() if ".experts." in key else each for key, each in saved.items()},
+    )
+    return folder
 
 
 def qwen3_5_moe(tokenizer):

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from lorakit.base.errors import AdapterError, ModelError, warn
@@ -63,16 +61,9 @@ class BaseModel:
     def shards(self) -> list[dict[str, StoredTensor]]:
         """Each file's tensors, by the name of the parameter that transformers would load them into."""
         self._refuse_quantized()
-        transforms = get_model_conversion_mapping(self.skeleton)
-        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        parameters = self.skeleton.state_dict()
-
-        def name_of(tensor: StoredTensor) -> str:
-            name, _ = rename_source_key(tensor.key, renamings, [], self.skeleton.base_model_prefix, parameters)
-            return plain_name(name)
-
+        name_of = towers.renamer_for(self.skeleton)
         paths = weight_files(self.repository)
-        return [{name_of(tensor): tensor for tensor in list_tensors(path)} for path in paths]
+        return [{name_of(tensor.key): tensor for tensor in list_tensors(path)} for path in paths]
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -142,10 +133,18 @@ class BaseModel:
         if tensor is None:
             raise ModelError(self.repository.label, f" lacks the tensor {name}. Is it a causal language model?")
         expected = self._shapes[name]
-        if tensor.shape != expected:
+        if tensor.shape != expected and not self.is_flipped(name):
             problem = f" has {name} of shape {list(tensor.shape)}, but its config.json says {list(expected)}."
             raise ModelError(self.repository.label, problem)
         return tensor
+
+    def is_flipped(self, name: str) -> bool:
+        """Whether this is a stack of Qwen3-VL's experts as published, which transformers transposes on loading."""
+        expected = self._shapes[name]
+        if self.config.model_type != "qwen3_vl_moe" or len(expected) != 3:
+            return False
+        experts, rows, columns = expected
+        return rows != columns and self.tensors[name].shape == (experts, columns, rows)
 
     def expert_weight(self, name: str, target: Target) -> str:
         """The name of its tensor, in files that have a module for each expert."""
@@ -209,7 +208,7 @@ class BaseModel:
         stack = f"{holder}.{target.stack}"
         if stack in self.tensors:
             matrix = self.stored(stack).read(int(expert))
-            return rows_of(matrix.T if target.transposed else matrix, first, count)
+            return rows_of(matrix.T if target.transposed or self.is_flipped(stack) else matrix, first, count)
         return rows_of(self.tensors[self.expert_weight(name, target)].read(), first - target.first_row, count)
 
     def _read_rows(self, name: str, transposed: bool, first: int, count: int) -> torch.Tensor:

@@ -103,8 +103,9 @@ class MergePlan:
             self._plan_values(bias, merged.bias(self._model.stored(bias).read()))
         if stack.name in self.tensors:
             planned = self.tensors[stack.name]
+            transposed = stack.transposed or self._model.is_flipped(stack.name)
             self.tensors[stack.name] = replace(
-                planned, parts=partial(merged.stacked_parts, self.rounding, planned.dtype)
+                planned, parts=partial(merged.stacked_parts, transposed, self.rounding, planned.dtype)
             )
             return
         for expert, targets in enumerate(stack.experts):

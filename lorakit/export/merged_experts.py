@@ -16,12 +16,12 @@ class MergedStack:
     stack: Stack
     updates: Mapping[int, Update]  # by site
 
-    def stacked_parts(self, rounding: Rounding, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    def stacked_parts(self, transposed: bool, rounding: Rounding, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """Of the 3-D tensor, an expert at a time."""
         for expert in range(len(self.stack.experts)):
             before, after = self._matrices(expert)
             rounding.add(before, after, dtype)
-            yield after.T if self.stack.transposed else after
+            yield after.T if transposed else after
 
     def module_parts(self, expert: int, name: str, rounding: Rounding, dtype: torch.dtype) -> Iterator[torch.Tensor]:
         """Of one of an expert's modules."""

@@ -150,11 +150,8 @@ def _load_with_towers(
     vision_family: "VisionFamily | None",
     options: EngineOptions,
 ) -> tuple[Decoder, "Vision | None"]:
-    text_config = config.get_text_config()
-    ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
-    text_config.tie_word_embeddings = any(ties)
     packer = _make_packer(checkpoint, options)
-    parts = families.family_of(text_config).build(packer)
+    parts = families.family_of(towers.language_config(config)).build(packer)
     decoder = Decoder(towers.with_own_head(parts, config), packer)
     if vision_family is None:
         unused = decoder.modules.unused | towers.tower_modules(repository, config)

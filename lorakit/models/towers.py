@@ -97,6 +97,14 @@ def takes_images(config: Any) -> bool:
     return obstacle_to_images(config) is None
 
 
+def language_config(config: Any) -> Any:
+    """That of the language model, which is told whether the whole model ties its head."""
+    text_config = config.get_text_config()
+    ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
+    text_config.tie_word_embeddings = any(ties)
+    return text_config
+
+
 def with_own_head(parts: DecoderParts, config: Any) -> DecoderParts:
     if config.model_type not in _SCALES_LOGITS:
         parts = replace(parts, logit_scale=1.0)
@@ -165,6 +173,12 @@ def tower_modules(repository: Repository, config: Any) -> frozenset[str]:
     skeleton = build_skeleton(repository, config)
     of_text = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
     return frozenset(plain_name(name) for name, module in skeleton.named_modules() if module not in of_text)
+
+
+def audio_modules(repository: Repository, config: Any) -> frozenset[str]:
+    """Those of `tower_modules` that are not loaded even when the model takes images."""
+    parts = tuple(f"model.{part}" for part in _vision_families()[config.model_type].unused_parts)
+    return frozenset(name for name in tower_modules(repository, config) if name.startswith(parts))
 
 
 def _vision_families() -> dict[str, Any]:

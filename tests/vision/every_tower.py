@@ -116,6 +116,27 @@ def test_published_kinds_and_head_sizes(make_engine, tmp_path, backend, variant)
     assert model.distance(completion, text, images, adapter) < 1e-3
 
 
+def test_it_is_outlined_without_its_weights(seeing):
+    assert "fast" in lorakit("models", seeing.folder)
+
+
+def test_qwen3_vls_experts_are_merged_as_they_are_published(vision_models, make_engine, tmp_path):
+    model, (text, images) = vision_models("qwen3_vl_moe"), PROMPTS[0]
+    folder = tiny_vision.with_transposed_experts(model.folder, tmp_path / "model")
+    adapter = model.make_adapter(tmp_path / "adapter", target_parameters=tiny_vision.STACKS)
+    lorakit("adapters", "merge", adapter, tmp_path / "merged", "--model", folder)
+    completion = make_engine(tmp_path / "merged").generate(text, images=images, **scored(model))
+    assert model.distance(completion, text, images, adapter) < 1e-3
+
+
+def test_it_drafts_for_itself(seeing, open_seeing):
+    text, images = PROMPTS[0]
+    drafted = open_seeing(seeing, speculative=str(seeing.folder), speculative_tokens=3, max_batch_tokens=9)
+    answers = [engine.generate(text, images=images, **scored(seeing)) for engine in (drafted, open_seeing(seeing))]
+    assert tiny.essence(answers[0]) == tiny.essence(answers[1])
+    assert sum(counts["proposed"] for counts in drafted.stats()["drafts"].values()) > 0
+
+
 def test_verify_on_a_quantised_base(seeing):
     assert json.loads(lorakit("adapters", "verify", seeing.adapters["everywhere"], "--quantize", "nf4", "--json"))["ok"]
 

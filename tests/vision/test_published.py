@@ -123,15 +123,9 @@ def test_gemma_4_leaves_out_its_audio_tower(make_engine, tmp_path):
 
 
 def test_qwen3_vls_experts_are_read_as_they_are_published(vision_models, make_engine, tmp_path):
-    """Which is transposed, unlike what transformers saves."""
     model = vision_models("qwen3_vl_moe")
-    folder = shutil.copytree(model.folder, tmp_path / "model")
-    tiny.edit_tensors(
-        folder / "model.safetensors",
-        lambda saved: {key: each.mT.contiguous() if ".experts." in key else each for key, each in saved.items()},
-    )
-    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    adapter = model.make_adapter(tmp_path / "adapter", target_modules=["qkv"], target_parameters=stacks)
+    folder = tiny_vision.with_transposed_experts(model.folder, tmp_path / "model")
+    adapter = model.make_adapter(tmp_path / "adapter", target_modules=["qkv"], target_parameters=tiny_vision.STACKS)
     for source in (model.folder, folder):
         engine = make_engine(source, adapters={"it": adapter})
         completion = engine.generate(TEXT, images=[A, B], adapter="it", **scored(model))

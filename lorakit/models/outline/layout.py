@@ -75,6 +75,9 @@ class _DryPacker(Packer):
     def embedding_and_head(self, *arguments: Any, **options: Any) -> tuple[Packed, Packed]:
         return _NOTHING, _NOTHING
 
+    def table(self, *arguments: Any) -> Packed:
+        return _NOTHING
+
     def stack(self, modules: Mapping[str, StoredModule], *arguments: Any, **options: Any) -> Packed:
         for name, module in modules.items():
             self.targets[name] = Target("linear", 0, module.outputs, module.inputs, None)

@@ -42,8 +42,10 @@ def outline_model(repository: Repository, options: EngineOptions) -> Outline:
             layout = layout_on_slow_path(skeleton, backend.dtype)
         else:
             backend = choose_backend(options, stored_dtype)
-            layout = layout_on_fast_path(repository, text_config, backend.dtype)
-            if towers.has_towers(config) and plan.obstacle_to_images:
+            layout = layout_on_fast_path(repository, towers.language_config(config), backend.dtype)
+            if plan.obstacle_to_images is None:
+                unused = towers.audio_modules(repository, config)
+            elif towers.has_towers(config):
                 unused = towers.tower_modules(repository, config)
     weight_bytes = estimate_weight_bytes(skeleton, backend, plan.quantization, unused)
     return Outline(config, plan, backend, skeleton.num_parameters(), weight_bytes, layout)
