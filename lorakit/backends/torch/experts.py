@@ -21,7 +21,8 @@ class TorchExperts:
     def activate(self, gates_and_ups: torch.Tensor) -> torch.Tensor:
         style = self.style
         if style.is_interleaved:
-            gate, up = gates_and_ups.unflatten(1, (-1, 2)).unbind(2)
+            gate = gates_and_ups[:, 0::2]
+            up = gates_and_ups[:, 1::2]
         else:
             gate, up = gates_and_ups.chunk(2, dim=1)
         if style.clamp is None:
