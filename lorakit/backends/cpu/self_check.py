@@ -16,9 +16,11 @@ from lorakit.backends.protocol import (
     LoraPair,
     Matrix,
     Quantizing,
+    StateShape,
     Update,
 )
-from lorakit.base.batch import Batch, BatchSpan
+from lorakit.backends.recurrence import Convolution, DeltaNet, GatedNorm, Heads
+from lorakit.base.batch import Batch, BatchSpan, StateSlots
 
 # Rows enough for a product to widen its weights ahead, and inputs enough for several runs.
 _ROWS = 40
@@ -26,6 +28,7 @@ _WIDTH = 144
 _DEEP_WIDTH = 300
 _HEAD_SIZE = 72
 _WINDOW = 17
+_SCAN_HEADS = Heads(count=1, key_heads=1, key_size=4, value_size=67)  # whose rows are _WIDTH wide
 _RANK = 5
 _NARROW_OUTPUTS = 16
 _GROUP_SIZE = 64
@@ -55,11 +58,15 @@ def _exercise(backend: Backend) -> Floats:
 
     pair = LoraPair(random(_RANK, _WIDTH), random(_WIDTH, _RANK), first_output=3, scale=0.5)
     adapter = backend.pack_adapter({_ADAPTED_SITE: Update(pairs=[pair])})
-    prompt = BatchSpan(_ROWS - 1, 0, (), window_blocks=(2, 0, 3), terms=((adapter, 1.0),))
-    single_token = BatchSpan(1, 0, (), window_blocks=(1,))
+    prompt = BatchSpan(
+        _ROWS - 1, 0, (), window_blocks=(2, 0, 3), terms=((adapter, 1.0),), state=StateSlots(None, ((9, 0),))
+    )
+    single_token = BatchSpan(1, 0, (), window_blocks=(1,), state=StateSlots(None, ()))
     batch = Batch(tuple(range(_ROWS)), (prompt, single_token), logit_rows=(4, _ROWS - 2, _ROWS - 1))
-    layout = CacheLayout(windowed=CacheShape(1, 1, _HEAD_SIZE), window=_WINDOW)
-    cache = backend.allocate_cache(layout, CacheSizes(0, window_blocks=4))
+    delta_net = _delta_net(generator)
+    state = StateShape(1, delta_net.state_floats)
+    layout = CacheLayout(windowed=CacheShape(1, 1, _HEAD_SIZE), window=_WINDOW, state=state)
+    cache = backend.allocate_cache(layout, CacheSizes(0, window_blocks=4, state_slots=1))
     norm = backend.pack_norm(torch.ones(_WIDTH), 1e-5)
     frequencies = random(1, _HEAD_SIZE // 2)[0]
     style = AttentionStyle(frequencies, frequencies, 1.0, scale=_HEAD_SIZE**-0.5, window=_WINDOW, cap=5.0)
@@ -70,12 +77,24 @@ def _exercise(backend: Backend) -> Floats:
     rows = ops.linear(rows, matrix(2 * _WIDTH, _WIDTH, bits=12), _ADAPTED_SITE)
     rows = ops.attention(rows, 0, backend.pack_attention(style))
     rows = ops.add_norm(hidden, rows, 1.0, norm, _PLAIN_SITE)
+    scanned = ops.select(ops.recur(rows, 0, backend.pack_recurrence(delta_net)), batch.logit_rows)
     rows = ops.select(rows, batch.logit_rows)
     rows = ops.linear(rows, matrix(2 * _DEEP_WIDTH, _WIDTH, bits=8), _PLAIN_SITE)
     rows = ops.gated_activation(rows, backend.pack_activation("silu"))
     rows = ops.linear(rows, matrix(_WIDTH, _DEEP_WIDTH, bits=12), _PLAIN_SITE)
     narrow_rows = ops.linear(rows, backend.pack_narrow(_narrow_parts(generator)), _PLAIN_SITE)
-    return np.concatenate([ops.read(rows), ops.read(narrow_rows)], axis=1)
+    return np.concatenate([ops.read(rows), ops.read(narrow_rows), ops.read(scanned)], axis=1)
+
+
+def _delta_net(generator: torch.Generator) -> DeltaNet:
+    def random(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    heads = _SCAN_HEADS
+    channels = 2 * heads.key_width + heads.value_width
+    convolution = Convolution(random(channels, 4), random(channels), _PLAIN_SITE)
+    norm = GatedNorm(random(heads.value_size) / 4, 1e-5, _PLAIN_SITE)
+    return DeltaNet(convolution, heads, rates=random(heads.count), step_bias=random(heads.count), norm=norm)
 
 
 def _narrow_parts(generator: torch.Generator) -> list[Weights]:
