@@ -13,6 +13,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 .PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
 .PHONY: test-towers test-granite bench-experts
+.PHONY: test-recurrent bench-recurrent
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -69,6 +70,13 @@ test-granite: $(INSTALLED)
 # Needs benchmarks/install-llama. ARGS=--prepare only writes its files.
 bench-experts: $(INSTALLED)
 	$(BIN)/python benchmarks/experts.py $(ARGS)
+
+test-recurrent: $(INSTALLED)
+	$(BIN)/pytest tests/models/recurrent_at_length.py --capture=no --verbose $(ARGS)
+
+# Needs benchmarks/install-llama. ARGS=--prepare only writes its files.
+bench-recurrent: $(INSTALLED)
+	$(BIN)/python benchmarks/recurrent.py $(ARGS)
 
 test-mlx: build/mlx/.installed
 	build/mlx/bin/python -m pytest tests/lora/mlx_itself.py $(ARGS)

@@ -4,12 +4,15 @@ Arguments: llama.cpp's source, the model, and then pairs of a folder to convert 
 It is a process of its own, since those scripts need their own version of the gguf package.
 """
 
+import importlib
 import runpy
 import sys
 from pathlib import Path
 
 source, model, *jobs = sys.argv[1:]
 sys.path[:0] = [source, str(Path(source, "gguf-py"))]
+# As --no-mtp, which the script for adapters lacks. The races draft nothing, and a random model has no head for that.
+importlib.import_module("conversion.base").ModelBase.no_mtp = True
 
 for folder, out in zip(jobs[::2], jobs[1::2], strict=True):
     script = ["convert_hf_to_gguf.py"] if folder == model else ["convert_lora_to_gguf.py", "--base", model]

@@ -7,8 +7,10 @@ from functools import cache
 import pytest
 import tiny
 import tiny_recurrent
+import tiny_tasks
 
 from lorakit import LorakitError, Request
+from lorakit.cli.adapters.verification import compare_with_peft
 from lorakit.export.merge import merge
 from lorakit.lora.source import open_source
 
@@ -73,6 +75,23 @@ def test_merging_and_live_loading(make_engine, saved, tmp_path, case):
     tiny.assert_equals_peft(done, model, adapters["dora"])
     merge(open_source(adapters["dora"]), tmp_path / "merged", lambda total: nullcontext(lambda: None))
     assert tiny.distance(done, tiny.oracle(tmp_path / "merged")) < 1e-3
+
+
+@pytest.mark.parametrize("case", ["lfm3", "qwen3_5", "granite_h"])
+def test_verify_on_a_quantised_base(saved, case):
+    model, adapters = saved(case)
+    report = compare_with_peft(open_source(adapters["dora"]), str(model), ["The dog"], 1e-3, False, "nf4")
+    assert (report["ok"], report["quantization"]) == (True, "nf4")
+    assert report["quantized"]["largest_difference"] > 0.05
+
+
+@pytest.mark.parametrize("case", ["lfm2", "qwen3_5"])
+def test_an_embedding_adapter(saved, tmp_path, case):
+    """It is trained on the decoder alone, whose keys have no "model." before them."""
+    model, _ = saved(case)
+    adapter = tiny_tasks.make_embedder(model, tmp_path, **EVERYWHERE)
+    report = compare_with_peft(open_source(adapter), str(model), ["The dog"], 1e-3, False, None)
+    assert (report["ok"], report["task"]) == (True, "embed")
 
 
 @pytest.mark.parametrize(
