@@ -1,4 +1,4 @@
-"""The CUDA backend against its targets, offline, on a random model of Llama-3-8B's shape. Needs a GPU of 40 GB."""
+"""The CUDA backend's speed, offline, on a random model of a published shape. Llama-3-8B's needs a GPU of 40 GB."""
 
 import argparse
 import gc
@@ -8,15 +8,17 @@ from pathlib import Path
 
 import torch
 from harness import contenders
-from harness.files import CACHE, PROJECTIONS, write_adapters
+from harness.files import CACHE, TARGETS, write_adapters
 from harness.measuring import interleaved, ratios, report, seconds
 from harness.workloads import Call
+from random_models import SHAPES as RECURRENT_SHAPES
 from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lorakit import Engine, Request
 
 LLAMA_3_8B = {
+    "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -25,18 +27,37 @@ LLAMA_3_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+GRANITE_1B_A400M = {
+    "model_type": "granitemoe",
+    "vocab_size": 49155,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "attention_multiplier": 1 / 64,
+    "max_position_embeddings": 131072,
+}
+SHAPES = {"Llama-3-8B": LLAMA_3_8B, "Granite-3.1-1B-A400M": GRANITE_1B_A400M, **RECURRENT_SHAPES}
 TINY = LLAMA_3_8B | {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 1}
 NAMES = [f"a{index}" for index in range(32)]
 PROMPT_TOKENS, NEW_TOKENS, DOCUMENT_TOKENS = 64, 128, 4096
 
 
-def write_model(folder: Path, shape: dict, device: str) -> None:
-    if (folder / "tokenizer.json").exists():
-        return
-    with torch.device(device):
-        AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(shape["vocab_size"])}, "w0"))
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+def write_files(work: Path, shape: dict, device: str) -> dict[str, Path]:
+    """The model, and adapters of rank 16 on all of its layers' matrices. Gives the adapters."""
+    folder = work / "model"
+    if not (folder / "tokenizer.json").exists():
+        with torch.device(device):
+            config = AutoConfig.for_model(**shape)
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(shape["vocab_size"])}, "w0"))
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    targets = TARGETS["experts" if "num_local_experts" in shape else "all"]
+    write_adapters(json.loads((folder / "config.json").read_text()), work, len(NAMES), 16, targets)
+    return {name: work / name for name in NAMES}
 
 
 class Load:
@@ -81,10 +102,11 @@ def measure_lorakit(engine: Engine, load: Load, shape: dict, bandwidth: float, r
     report("  over the same without adapters (target 0.8)", ratios(plain, adapted), "x")
 
     steps = [load.step_seconds([None]) for _ in range(rounds)]
-    # Of the embedding table, a step reads one row.
-    read = engine.stats()["weight_bytes"] - 2 * shape["vocab_size"] * shape["hidden_size"]
     report("One request", [1 / each for each in steps], "tokens/s")
-    report("  share of the bandwidth (target 0.7)", [read / each / bandwidth for each in steps], "x")
+    if shape["model_type"] == "llama":
+        # Of the embedding table, a step reads one row.
+        read = engine.stats()["weight_bytes"] - 2 * shape["vocab_size"] * shape["hidden_size"]
+        report("  share of the bandwidth (target 0.7)", [read / each / bandwidth for each in steps], "x")
 
     prefills = [load.seconds([None], tuple(load.prompt(DOCUMENT_TOKENS)), tokens=1) for _ in range(rounds)]
     report("A long prompt", [(DOCUMENT_TOKENS + PROMPT_TOKENS) / each for each in prefills], "tokens/s")
@@ -99,19 +121,20 @@ def measure_lorakit(engine: Engine, load: Load, shape: dict, bandwidth: float, r
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="Llama-3-8B", help="only the default is raced against PEFT")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--backend", default="cuda")
     parser.add_argument("--quantize", choices=["nf4"], help="for lorakit only: PEFT still runs in bfloat16")
     parser.add_argument("--bandwidth", type=float, help="the GPU's, in GB/s. By default that of a copy is measured")
     parser.add_argument("--tiny", action="store_true", help="only see that this program runs, on a CPU")
     arguments = parser.parse_args()
-    shape, device, backend = (TINY, "cpu", "auto") if arguments.tiny else (LLAMA_3_8B, "cuda", arguments.backend)
-    if device == "cuda" and not torch.cuda.is_available():
+    shape, device, backend = SHAPES[arguments.shape], "cuda", arguments.backend
+    if arguments.tiny:
+        shape, device, backend = TINY, "cpu", "auto"
+    elif not torch.cuda.is_available():
         raise SystemExit("torch finds no NVIDIA GPU.")
-    work = CACHE / ("random-tiny" if arguments.tiny else "random-llama-3-8b")
-    write_model(work / "model", shape, device)
-    write_adapters(json.loads((work / "model/config.json").read_text()), work, len(NAMES), 16, PROJECTIONS)
-    adapters = {name: work / name for name in NAMES}
+    work = CACHE / "gpu" / ("tiny" if arguments.tiny else arguments.shape)
+    adapters = write_files(work, shape, device)
 
     bandwidth = 1e9 * arguments.bandwidth if arguments.bandwidth else copy_bandwidth(device)
     name = torch.cuda.get_device_name() if device == "cuda" else device
@@ -123,10 +146,15 @@ def main() -> None:
     calls = [Call(name, load.prompt(), NEW_TOKENS) for name in NAMES]
     del engine, load
     gc.collect()
-    run = contenders.peft_runner(work / "model", adapters, torch.bfloat16, device)
+    if shape["model_type"] == "llama":
+        race_peft(contenders.peft_runner(work / "model", adapters, torch.bfloat16, device), calls, ours)
+
+
+def race_peft(run: contenders.Run, calls: list[Call], ours: list[float]) -> None:
+    """It takes so long that one round is enough."""
     run([Call(call.adapter, call.prompt, 2) for call in calls], len(calls))
-    theirs = [seconds(run, calls, len(calls)) for _ in ours]
-    report("32 adapters, over transformers + PEFT (target 10)", ratios(theirs, ours), "x")
+    theirs = seconds(run, calls, len(calls))
+    report("32 adapters, over transformers + PEFT (target 10)", [theirs / each for each in ours], "x")
 
 
 if __name__ == "__main__":
