@@ -135,6 +135,14 @@ def test_selected_rows_keep_their_adapters(compare):
     compare(40, groups, lambda backend, ops, rows: project(30)(backend, ops, ops.select(rows, [4, 6, 7, 9])))
 
 
+def test_selecting_every_row_gives_a_copy_too(compare):
+    def operate(backend, ops, rows):
+        ops.rescale(ops.select(rows, range(3)), 2.0, 0.0)
+        return rows
+
+    compare(8, [(3, [])], operate)
+
+
 @pytest.mark.parametrize("width", [1, 72, 2100])
 def test_add_norm(compare, width):
     def operate(backend, ops, hidden):

@@ -206,7 +206,7 @@ class CudaPass:
 
     def select(self, rows: CudaRows, indices: Sequence[int]) -> CudaRows:
         if tuple(indices) == tuple(range(len(rows.values))):  # as in every graph
-            return rows
+            return rows.with_values(rows.values.clone())
         values = rows.values[send(indices, rows.values.device, np.int64)]
         terms = [rows.terms[index] for index in indices]
         tiling = tiling_of(terms)
