@@ -10,7 +10,7 @@ WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
+.PHONY: soak test-ray bench-ray test-flashinfer test-cuda-families test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
 .PHONY: test-towers test-granite bench-experts
 .PHONY: test-recurrent bench-recurrent
@@ -107,8 +107,12 @@ soak: $(INSTALLED)
 	$(BIN)/pytest tests/soak/full.py --capture=no
 
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest tests/cuda/test_*.py tests/cuda/parity.py tests/backends/test_sampling_on_device.py \
+	$(BIN)/pytest tests/cuda/test_*.py tests/cuda/parity.py tests/cuda/families.py tests/backends/test_sampling_on_device.py \
 		--require-gpu --timeout 1800 $(ARGS)
+
+# The newer families on the stand-in for a GPU, where Triton's interpreter takes minutes for each.
+test-cuda-families: $(INSTALLED)
+	$(BIN)/pytest tests/cuda/families.py $(ARGS)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
