@@ -120,6 +120,7 @@ def test_it_is_outlined_without_its_weights(seeing):
     assert "fast" in lorakit("models", seeing.folder)
 
 
+@pytest.mark.filterwarnings("ignore:.*It was trained on")  # the copy has other bytes
 def test_qwen3_vls_experts_are_merged_as_they_are_published(vision_models, make_engine, tmp_path):
     model, (text, images) = vision_models("qwen3_vl_moe"), PROMPTS[0]
     folder = tiny_vision.with_transposed_experts(model.folder, tmp_path / "model")

@@ -67,6 +67,9 @@ def test_kinds_of_adapter(seeing, make_engine, tmp_path, backend, kind):
         "saved projector": {"modules_to_save": [projector]},
         "tables": {"target_modules": ["embed_tokens", "lm_head"]},
     }[kind]
+    if seeing.family == "gemma4" and kind in ("bare q_proj", "biases", "saved projector"):
+        # PEFT cannot wrap the projections of its tower, only the `linear` inside each.
+        config["target_modules"] = r".*language_model.*[qk]_proj|.*[qk]_proj\.linear"
     adapter, (text, images) = seeing.make_adapter(tmp_path, **config), PROMPTS[0]
     engine = make_engine(seeing.folder, adapters={"it": adapter}, backend=backend)
     tuned, base = engine.generate([Request(text, adapter="it"), text], images=images, **scored(seeing))

@@ -122,6 +122,7 @@ def test_gemma_4_leaves_out_its_audio_tower(make_engine, tmp_path):
         engine.load_adapter("deaf", model.make_adapter(tmp_path / "audio", target_modules=r".*audio_tower.*\.linear"))
 
 
+@pytest.mark.filterwarnings("ignore:.*It was trained on")  # the copy has other bytes
 def test_qwen3_vls_experts_are_read_as_they_are_published(vision_models, make_engine, tmp_path):
     model = vision_models("qwen3_vl_moe")
     folder = tiny_vision.with_transposed_experts(model.folder, tmp_path / "model")
