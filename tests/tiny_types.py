@@ -4,7 +4,7 @@ import dataclasses
 
 import tiny
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -40,7 +40,7 @@ _NAMES_BY_SIZE = {
         index_block_size index_num_local_tokens make_ngram_vocab_size_divisible_by""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads
         num_decoder_attention_heads num_encoder_attention_heads num_kv_heads swa_num_attention_heads
-        linear_num_heads linear_num_value_heads index_n_heads index_num_heads indexer_n_heads num_experts
+        linear_num_heads linear_num_value_heads index_num_heads num_experts
         num_local_experts n_routed_experts moe_num_experts index_compression""",
     2: """num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk
         zero_expert_num o_groups n_mamba_heads index_topk_blocks index_num_sink_tokens heads_per_ngram
@@ -48,6 +48,10 @@ _NAMES_BY_SIZE = {
     1: "n_group n_groups topk_group depth conf_num_hidden_layers num_global_layers",
 }
 _SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+# With few heads, a sparse attention's indexer gives many tokens a score of exactly zero. Which of those it keeps
+# then depends on the length of the text, in transformers itself, so that there would be no right answer.
+_INDEXER_HEADS = 32
+_SIZES |= {"index_n_heads": _INDEXER_HEADS, "indexer_n_heads": _INDEXER_HEADS}
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_decoder_layers")
 _COMMON = {
     "bos_token_id": 0,
@@ -66,7 +70,7 @@ _LATENT_ATTENTION = {"num_key_value_heads": 4, "head_dim": 8}
 _MAMBA_THEN_ATTENTION = {"layer_types": ["linear_attention", "full_attention"]}
 _EXCEPTIONS = {
     "bamba": {"attn_layer_indices": [1]},
-    "blt": {"cross_attn_k": 2, "encoder_hash_byte_group_size": [3]},
+    "blt": {"use_cache": False, "encoder_hash_byte_group_size": [3]},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
     },
@@ -74,13 +78,16 @@ _EXCEPTIONS = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
     },
+    "doge": {"keep_window_size": CONTEXT},  # a token that comes twice ties with itself, as above
     "dory": {
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
         **dict.fromkeys(("n_input_layers", "n_recurrent_layers", "n_output_layers"), 1),
     },
     "dots1": {"n_shared_experts": 1},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
+    "emu3": {"vocabulary_map": {"<image>": 299, "<|extra_200|>": 298}},
+    "emu3_vqgan": {"hidden_size": 32, "channel_multiplier": [1], "attn_resolutions": [], "num_res_blocks": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 48},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -103,8 +110,9 @@ _EXCEPTIONS = {
         "moe_layers": [1],
     },
     "mamba2": {"num_heads": 8},
+    "mllama_text_model": {"cross_attention_layers": [1], "num_hidden_layers": 3},
     "qwen4_exp_text": {
-        "indexer_n_heads": 2,
+        "indexer_n_heads": _INDEXER_HEADS,
         "indexer_kv_heads": 1,
         "indexer_head_dim": 16,
         "indexer_budget": 16,
@@ -118,6 +126,7 @@ _EXCEPTIONS = {
         "local_attn_chunk_length": 16,
     },
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 1, "num_blocks": 2},
+    "xlm": {"causal": True, "pad_index": tiny.END, "pad_token_id": tiny.END},  # it counts padding to find the end
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "num_hidden_layers": 3,
@@ -135,12 +144,13 @@ def make_config(model_type, **changes):
 
 def make_model(folder, model_type, dtype=torch.float32, **changes):
     config = make_config(model_type, **changes)
+    model_class = _model_class(config)
     with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(config).num_parameters()
+        count = model_class.from_config(config).num_parameters()
     if count > MOST_PARAMETERS:
         raise MemoryError(f"it would still have {count:,} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = model_class.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             # Norms, biases and gates start at values that would hide a mistake.
@@ -149,6 +159,15 @@ def make_model(folder, model_type, dtype=torch.float32, **changes):
     model.to(dtype).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def load_model(folder):
+    return _model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def _model_class(config):
+    """The causal class of two types saves a config that it cannot load again."""
+    return AutoModelForImageTextToText if config.model_type in ("emu3", "mllama") else AutoModelForCausalLM
 
 
 def _shrink(default, changes):

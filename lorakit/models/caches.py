@@ -39,5 +39,5 @@ class SequenceCaches:
     def add_state(self, floats: int) -> int:
         """A recurrent layer. Each gets as much room as the largest."""
         index = self._state.layers
-        self._state = StateShape(index + 1, max(self._state.floats, floats))
+        self._state = StateShape(index + 1, max(self._state.floats, floats, 1))  # a kernel of 1 keeps nothing
         return index

@@ -11,8 +11,8 @@ from lorakit.base.hub import Repository
 from lorakit.models import rope
 from lorakit.models.families import FAMILIES
 
-# These predict a token from the whole text, although transformers lists them as causal.
-_BIDIRECTIONAL_TYPES = ("cpmant", "xlnet")
+# transformers lists these as causal, but a token's logits change with the text after it, or with its length.
+_NOT_CAUSAL = ("cpmant", "prophetnet", "xlnet")
 
 
 def find_config(repository: Repository) -> Path:
@@ -58,4 +58,4 @@ def _is_encoder(config: Any) -> bool:
 
     if config.model_type in MASKED_TYPES:
         return not getattr(config, "causal", getattr(config, "is_decoder", False))
-    return config.model_type in _BIDIRECTIONAL_TYPES
+    return config.model_type in _NOT_CAUSAL

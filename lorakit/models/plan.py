@@ -19,7 +19,6 @@ _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positio
 _COUNT_FROM_PADDING = (
     "camembert",
     "data2vec-text",
-    "prophetnet",
     "roberta",
     "roberta-prelayernorm",
     "xlm-roberta",
@@ -81,7 +80,7 @@ def _lengths(config: Any, wanted: int | None, is_foreign: bool) -> rope.Lengths:
 
 def _lengths_of_any_model(config: Any) -> rope.Lengths:
     if config.model_type in _COUNT_FROM_PADDING:
-        return rope.Lengths(config.max_position_embeddings - (config.pad_token_id or 0) - 2)
+        return rope.Lengths(config.max_position_embeddings - (config.pad_token_id or 0) - 1)
     stated = [getattr(config, name, None) or 0 for name in _CONTEXT_FIELDS]
     if stated[0] > 0:
         return rope.lengths(config)

@@ -57,6 +57,8 @@ PLAIN_ON_TEXT = (
 _SCALES_LOGITS = ("granite_speech", "granite_speech_plus", "llava_next")
 _GEMMA_4 = ("gemma4", "gemma4_unified")
 _CAPS_LOGITS = _GEMMA_4
+# Mllama keeps these in its language model, but only an image's rows go through them.
+_READ_IMAGES = ("cross_attn.k_proj", "cross_attn.v_proj", "cross_attn.k_norm")
 # transformers' classes for a model that writes text, the most usual first.
 _AUTO_CLASSES = (
     "AutoModelForImageTextToText",
@@ -172,7 +174,8 @@ def tower_modules(repository: Repository, config: Any) -> frozenset[str]:
     """The plain names of all modules beside the language model and its head."""
     skeleton = build_skeleton(repository, config)
     of_text = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
-    return frozenset(plain_name(name) for name, module in skeleton.named_modules() if module not in of_text)
+    names = {module: plain_name(name) for name, module in skeleton.named_modules()}
+    return frozenset(name for module, name in names.items() if module not in of_text or name.endswith(_READ_IMAGES))
 
 
 def audio_modules(repository: Repository, config: Any) -> frozenset[str]:

@@ -24,7 +24,7 @@ def outcomes():
 def test_it_equals_peft_or_is_refused_with_a_cause(make_engine, tmp_path, outcomes, model_type):
     try:
         model = tiny_types.make_model(tmp_path / "model", model_type)
-        tiny.oracle_logprobs(tiny.oracle(model), tiny.tokens(30))
+        tiny.oracle_logprobs(tiny_types.load_model(model), tiny.tokens(30))
     except Exception as error:
         pytest.skip(f"{model_type} does not build: {' '.join(str(error).split())[:200]}")
     outcomes["built"].add(model_type)
@@ -37,12 +37,9 @@ def test_it_equals_peft_or_is_refused_with_a_cause(make_engine, tmp_path, outcom
     engine, said = _open(make_engine, model)
     assert outline["path"] == ("slow" if said else "fast")
 
-    adapters = model_type_checks.make_adapters(model, tmp_path)
-    for name, folder in adapters.items():
-        engine.load_adapter(name, folder)
-    model_type_checks.assert_equals_peft(engine, model, adapters)
-    # Published files are in 16 bits, where rounding could hide a wrong way to run the model.
-    assert _open(make_engine, model, dtype="bfloat16")[1] == said
+    model_type_checks.assert_equals_peft(engine, model_type_checks.load_adapters(engine, model, tmp_path))
+    # Published files are in 16 bits, where rounding must not let a wrong way to run the model pass.
+    assert _losses(_open(make_engine, model, dtype="bfloat16")[1]) >= _losses(said)
     outcomes["ran"].add(model_type)
 
 
@@ -60,3 +57,9 @@ def _open(make_engine, model, **options):
         warnings.simplefilter("always", LorakitWarning)
         engine = make_engine(model, max_batch_tokens=model_type_checks.CHUNK, speculative="ngram", **options)
     return engine, [str(each.message) for each in said if each.category is LorakitWarning]
+
+
+def _losses(said):
+    """0 on the fast path, and more for each safer way."""
+    signs = ("own layers", "one by one", "in one step", "the whole text")
+    return max((rank for rank, sign in enumerate(signs, 1) if sign in " ".join(said)), default=0)

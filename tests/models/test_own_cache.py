@@ -4,12 +4,16 @@ import gc
 import weakref
 
 import model_type_checks
+import openai
 import pytest
 import tiny
 import tiny_types
+import torch
 from peft import LoraConfig, get_peft_model
 
 from lorakit import LorakitError, LorakitWarning, Request
+from lorakit.cli.adapters.verification import compare_with_peft
+from lorakit.lora.source import open_source
 from lorakit.models.foreign.own_cache import OwnCacheRunner
 
 pytestmark = [
@@ -60,10 +64,7 @@ def test_it_equals_peft_and_says_once_what_it_loses(make_engine, tmp_path, model
     with pytest.warns(LorakitWarning, match=TYPES[model_type]) as said:
         engine = make_engine(model, max_batch_tokens=model_type_checks.CHUNK, speculative="ngram")
     assert [each.category for each in said].count(LorakitWarning) == 1
-    adapters = model_type_checks.make_adapters(model, tmp_path)
-    for name, folder in adapters.items():
-        engine.load_adapter(name, folder)
-    model_type_checks.assert_equals_peft(engine, model, adapters)
+    model_type_checks.assert_equals_peft(engine, model_type_checks.load_adapters(engine, model, tmp_path))
     assert engine.generate(tiny.tokens(45), max_tokens=1).cached_tokens == 0
     assert (engine.stats()["backend"], engine.stats()["speculative"]) == ("reference", "off")
 
@@ -134,7 +135,7 @@ def test_grammars_copies_embeddings_and_traces_work(make_engine, mamba):
     assert "prefix caching" in str(trace.explain(answers[0].id)).lower()
 
     prompt = tiny.tokens(50)
-    hidden = tiny.oracle(mamba).backbone(input_ids=tiny.torch.tensor([prompt])).last_hidden_state[0].detach().mean(0)
+    hidden = tiny.oracle(mamba).backbone(input_ids=torch.tensor([prompt])).last_hidden_state[0].detach().mean(0)
     assert engine.embed([prompt], pooling="mean")[0] == pytest.approx((hidden / hidden.norm()).numpy(), abs=1e-4)
 
 
@@ -145,3 +146,20 @@ def test_speculation_that_is_asked_for_is_refused_by_name(make_engine, bloom, mo
         make_engine(bloom, speculative=model)
     with pytest.raises(LorakitError, match="cannot draft: it runs on transformers' own cache"):
         make_engine(speculative=bloom)
+
+
+def test_the_server_streams_its_answer(make_engine, bloom):
+    engine = make_engine(bloom)
+    with engine.serve(port=0) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        chunks = client.completions.create(
+            model=engine.model, prompt="The dog", max_tokens=9, temperature=0, stream=True
+        )
+        assert "".join(chunk.choices[0].text for chunk in chunks) == engine.generate("The dog", max_tokens=9).text
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_verify_agrees_with_peft(mamba, tmp_path, quantize):
+    adapter = tiny.make_adapter(mamba, tmp_path, target_modules=["in_proj", "x_proj"])
+    report = compare_with_peft(open_source(adapter), None, ["The quick brown fox"], 1e-3, False, quantize, None)
+    assert report["ok"], report["verdict"]

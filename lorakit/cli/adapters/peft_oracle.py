@@ -140,7 +140,7 @@ def _sequence_scores(model: Any, tokens: list[int], probe: ProbeImage | None) ->
     ids = torch.tensor(tokens[:known], dtype=torch.long)
     inputs = ids[None, :-1]
     image_inputs = probe.inputs(inputs) if probe else {}
-    logprobs = model(input_ids=inputs, **image_inputs).logits[0].log_softmax(-1)
+    logprobs = model(input_ids=inputs, use_cache=False, **image_inputs).logits[0].log_softmax(-1)
     # Mllama's image token is in the embedding but not in the head. Its score is not used.
     targets = ids[1:, None].clamp(max=logprobs.shape[1] - 1)
     scores[: known - 1] = logprobs.gather(1, targets)[:, 0]

@@ -145,17 +145,19 @@ def _target(module: Any, usage: Usage, site: int) -> Target:
     if is_norm(module):
         return Target("norm", site, len(weight), 0, partial(rows_of, weight), bias)
     if is_embedding(module) and usage.is_plain(module) and not usage.is_bypassed(module):
-        return Target("embedding", site, *weight.shape, partial(rows_of, weight))
+        return Target("embedding", site, len(weight), weight.shape[1], partial(rows_of, weight))
     if not is_linear(module):
         return Target("fixed", site, len(weight), 0, None, bias)
 
     matrix = _matrix_of(module)
+    rows, columns = matrix.shape
     if hasattr(module, "quantized"):
-        return Target("linear", site, *matrix.shape, module.quantized.rows_in_peft, bias, is_quantized=True)
+        return Target("linear", site, rows, columns, module.quantized.rows_in_peft, bias, is_quantized=True)
     return Target(
         "linear",
         site,
-        *matrix.shape,
+        rows,
+        columns,
         partial(rows_of, matrix),
         bias,
         transposed=isinstance(module, Conv1D),

@@ -1,5 +1,6 @@
 """What a model will keep of each sequence."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from lorakit.base.hub import Repository
 from lorakit.lora.base import Target
 from lorakit.models import families
 from lorakit.models.checkpoint import Checkpoint, StoredModule
+from lorakit.models.families.base import SLIDING_ATTENTION, stated_layer_types
 from lorakit.models.foreign.cache_sizes import CACHE_NAMES, CacheSize, layout_of_growth
 from lorakit.models.packing import Packed, Packer
 
@@ -27,9 +29,9 @@ def layout_on_slow_path(skeleton: Any, dtype: torch.dtype) -> CacheLayout | None
     """From how transformers' cache grows, on a model that has shapes and no values."""
     try:
         skeleton.to(dtype).eval().set_experts_implementation("batched_mm")  # the others look at values
-        return layout_of_growth(_cache_size(skeleton, 7), _cache_size(skeleton, 15), dtype)
+        return layout_of_growth(_cache_size(skeleton, 2), _cache_size(skeleton, 10), dtype)
     except Exception:  # so do some layers, which each fail in their own way
-        return _layout_by_rule(skeleton.config.get_text_config())
+        return _layout_by_rule(skeleton.config.get_text_config(), dtype)
 
 
 @torch.no_grad()
@@ -38,15 +40,18 @@ def _cache_size(skeleton: Any, tokens: int) -> CacheSize:
     return CacheSize.of(next(outputs[name] for name in CACHE_NAMES if name in outputs), tokens)
 
 
-def _layout_by_rule(text_config: Any) -> CacheLayout | None:
-    """As if every layer had ordinary attention over all the tokens. None if the config has no heads."""
+def _layout_by_rule(config: Any, dtype: torch.dtype) -> CacheLayout | None:
+    """As if every layer had ordinary attention. None if the config has no heads."""
+    token_bytes: Counter[int] = Counter()  # by window
     try:
-        layer = text_config.per_layer_config[0]
-        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
-        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
-        return CacheLayout(CacheShape(text_config.num_hidden_layers, heads, head_size))
+        for layer, layer_type in zip(config.per_layer_config, stated_layer_types(config), strict=False):
+            head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+            heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+            window = layer.sliding_window if layer_type == SLIDING_ATTENTION else 0
+            token_bytes[window] += CacheShape(1, heads, head_size).token_bytes(dtype)
     except AttributeError:
         return None
+    return layout_of_growth(CacheSize(0, Counter()), CacheSize(1, token_bytes), dtype)
 
 
 class _NoWeights(Checkpoint):
@@ -60,13 +65,13 @@ class _NoWeights(Checkpoint):
 
 
 class _NoBackend:
-    """Each of its `pack_` methods packs nothing."""
+    """It packs nothing, and has nothing to unpack."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
     def __getattr__(self, name: str) -> Any:
-        if not name.startswith("pack_"):
+        if not name.startswith(("pack_", "unpack_")):
             raise AttributeError(name)
         return lambda *arguments, **options: None
 
