@@ -102,8 +102,8 @@ def find_sites(model: Any, usage: Usage) -> Sites:
     idle = set(_idle_parts(model, usage)) if has_towers else set()
     names = {module: plain_name(name) if has_towers else name for name, module in model.named_modules()}
     numbers = count()
-    targets = {}
-    owners = {}
+    targets: dict[str, Target] = {}
+    owners: dict[str, nn.Module] = {}
     for module, name in names.items():
         if module not in idle:
             own = _targets_of(name, module, usage, numbers)
