@@ -17,7 +17,7 @@ from harness.measuring import report, seconds
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # PEFT takes these requests one after another, so a part of the work gives the time of the whole.
 _MERGED_REQUESTS = 2
-_UNMERGED_TOKENS = (1, 5)
+_UNMERGED_TOKENS = (1, 3)
 
 
 def against_llama(files: Files, rounds: int, peers: list[str]) -> None:
