@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lorakit.backends.protocol import Update
-from lorakit.base.errors import AdapterError
 from lorakit.export.added_biases import switch_on_biases
 from lorakit.export.base_model import BaseModel
 from lorakit.export.merged_experts import MergedStack
@@ -96,8 +95,6 @@ class MergePlan:
 
     def _plan_stack(self, merged: MergedStack) -> None:
         stack = merged.stack
-        if merged.adds_bias:
-            raise AdapterError(f"lora_bias on {stack.name} cannot be merged: the experts have no biases.")
         if stack.has_bias:
             bias = f"{stack.name}_bias"
             self._plan_values(bias, merged.bias(self._model.stored(bias).read()))

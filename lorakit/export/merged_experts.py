@@ -39,11 +39,6 @@ class MergedStack:
                 bias[: len(gain)].mul_(gain).add_(shift)
         return merged
 
-    @property
-    def adds_bias(self) -> bool:
-        vectors = [self.updates[site].gain_and_shift for site in self.stack.sites if site in self.updates]
-        return not self.stack.has_bias and any(each and each[1].any() for each in vectors)
-
     def _matrices(self, expert: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Before and after."""
         targets = list(self.stack.experts[expert].values())

@@ -8,9 +8,11 @@ import httpx2
 import pytest
 import tiny
 import tiny_types
+import torch
 from expert_adapters import STACKS, by_module, save_adapter
 
 from lorakit import Request
+from lorakit.base.errors import AdapterError
 from lorakit.cli.adapters.verification import compare_with_peft
 from lorakit.export.merge import merge
 from lorakit.lora.source import open_source
@@ -48,6 +50,14 @@ def test_verify_takes_an_adapter_with_mixtrals_older_names(base_of, tmp_path):
     tensors = {key.replace(".mlp.", ".block_sparse_moe."): tensor for key, tensor in tensors.items()}
     save_adapter(tmp_path, tensors, target_modules=["w1", "w2", "w3"])
     assert compare_with_peft(open_source(tmp_path), str(base), ["The quick fox"], 1e-3, False, None)["ok"]
+
+
+def test_lora_bias_on_an_expert_is_refused(base_of, engine_of, tmp_path):
+    tensors = by_module(tiny.oracle(base_of("mixtral")), (None, None, "w2"))
+    tensors |= {key.replace("B.weight", "B.bias"): torch.ones(72) for key in tensors if "lora_B" in key}
+    save_adapter(tmp_path, tensors, target_modules=["w2"], lora_bias=True)
+    with pytest.raises(AdapterError, match="is lora_bias on an expert"):
+        engine_of("mixtral").load_adapter("refused", tmp_path)
 
 
 def test_a_server_follows_a_folder_of_them(make_engine, base_of, tmp_path):

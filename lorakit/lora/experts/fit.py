@@ -60,6 +60,10 @@ def check_stacks(
         if entry := by_site.get(modules.targets[name].site):
             other = next(iter(entry.keys.values()))
             raise AdapterError(f"{module.first_key} and {other} are of the same expert. Save one adapter alone.")
+        is_router = bool(modules.stacks) and name.endswith((".gate", ".router"))
+        if "up_bias" in module.keys and (is_router or modules.targets[name].stack):
+            key = module.keys["up_bias"]
+            raise AdapterError(f"{key} is lora_bias on an expert or a router, which is not supported.")
     if config.targeting is None:
         return
     roles = {entry.stack.name: entry.keys for entry in stacks}

@@ -18,7 +18,7 @@ def parameter_targets(name: str, module: Any, sites: Iterator[int]) -> dict[str,
     """Those of the module's own parameters, if it holds experts or is a router. Stacks take a site for each expert."""
     if isinstance(module, nn.Linear | nn.Embedding | nn.Conv1d | nn.ConvTranspose1d):
         return {}
-    targets = {}
+    targets: dict[str, Target] = {}
     for parameter, tensor in module.named_parameters(recurse=False):
         if tensor.ndim == 3 and "Experts" in type(module).__name__:
             targets |= _expert_targets(name, module, parameter, sites)
