@@ -49,14 +49,16 @@ def test_float32_equals_peft(make_engine, monkeypatch, saved, way):
     assert tiny.distance(done, tiny.oracle(saved[0])) > 0.05
 
 
+def prompt_scores(model, tokens):
+    return tiny.oracle_logprobs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+
 def test_integers_are_closer_to_float32_than_pefts_bfloat16(make_engine, saved):
-    done = answer(make_engine, saved, backend="cpu")
-    tokens = done.prompt_token_ids + done.token_ids
-    exact, theirs = (
-        tiny.oracle_logprobs(tiny.oracle(*saved, dtype), tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    our_error = (torch.tensor(done.prompt_logprobs[1:] + done.logprobs) - exact).abs().mean()
-    their_error = (theirs - exact).abs().mean()
+    """Ours over the whole prompt. PEFT's is over its start, since most processors are slow in bfloat16."""
+    exact = prompt_scores(tiny.oracle(*saved), PROMPT)
+    ours = torch.tensor(answer(make_engine, saved, backend="cpu").prompt_logprobs[1:])
+    theirs = prompt_scores(tiny.oracle(*saved, torch.bfloat16), PROMPT[:300])
+    our_error = (ours - exact).abs().mean()
+    their_error = (theirs - exact[: len(theirs)]).abs().mean()
     print(f"mean difference {our_error:.1e}, and PEFT's in bfloat16 {their_error:.1e}")
     assert our_error < their_error / 2
