@@ -19,7 +19,9 @@ def make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionRe
     identity = replace(ModelIdentity.of(model.name, options.revision), quantize=options.quantize)
     return VersionReader(
         backend=backend,
-        base=Base(identity, model.config.model_type, model.modules, backend.dtype, model.capabilities),
+        base=Base(
+            identity, model.config.model_type, model.modules, backend.dtype, model.capabilities, model.checkpoint.reread
+        ),
         base_tokens=len(model.chat_tokenizer.tokenizer),
         chat_tokenizers=TokenizerReader(model.chat_tokenizer, model.config),
         memory=AdapterMemory(limit, hooks),

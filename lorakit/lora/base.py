@@ -52,7 +52,7 @@ class Target:
     first_row: int = 0  # within a fused projection
     transposed: bool = False  # in files, as GPT-2 has it
     norm_offset: float = 0.0
-    # Of a table as it is stored, or of a projection's first row. It spares a live load from unpacking them.
+    # Of the embedding as it is stored. It spares a live load from unpacking it.
     fingerprint: Fingerprint | None = None
     is_quantized: bool = False  # in its checkpoint, or as QLoRA does it
     # Of an expert's matrix, which is named "<holder>.<expert>.<leaf>": the holder's 3-D parameter that it is part of.
@@ -191,6 +191,8 @@ class Base:
     modules: Modules
     dtype: torch.dtype
     capabilities: Capabilities
+    # A tensor of the model's files by its plain name, or None if they lack it or have changed.
+    read_stored: Callable[[str], torch.Tensor | None] = lambda name: None
 
     @property
     def name(self) -> str:

@@ -26,16 +26,12 @@ class Fingerprint:
         if matrix.shape != self.shape:
             return False
         digest = xxhash.xxh3_128()
-        for rows in in_parts(matrix):
+        for rows in matrix.split(max(1, _ELEMENTS_AT_ONCE // matrix.shape[1])):
             converted = rows.to(self.dtype)
             if converted is not rows and not is_rounded_from(rows, converted):
                 return False
             digest.update(bytes_of(converted).data)
         return digest.digest() == self.digest
-
-
-def in_parts(matrix: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return torch.split(matrix, max(1, _ELEMENTS_AT_ONCE // matrix.shape[1]))
 
 
 def is_rounded_from(values: torch.Tensor, original: torch.Tensor) -> bool:

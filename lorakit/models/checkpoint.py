@@ -150,6 +150,10 @@ class Checkpoint:
         path = self._tensors[key].path
         return _stamp(path) == self._stamps[path]
 
+    def reread(self, key: str) -> torch.Tensor | None:
+        """None if there is no such tensor, or its file is gone or holds another model by now."""
+        return self.read_any(key) if key in self and self.is_unchanged(key) else None
+
     def read_rows(self, key: str, first: int, count: int) -> torch.Tensor:
         stored = self._tensors[key]
         # Mapped only for this copy. "pread" would read the whole tensor for each run of its rows.

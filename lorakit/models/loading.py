@@ -50,6 +50,7 @@ class AnyDecoder(Protocol):
 class Model:
     name: str
     config: Any
+    checkpoint: Checkpoint
     decoder: AnyDecoder
     chat_tokenizer: ChatTokenizer
     lengths: rope.Lengths
@@ -101,6 +102,7 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
     return Model(
         repository.name,
         config,
+        checkpoint,
         decoder,
         chat_tokenizer,
         plan.lengths,

@@ -110,9 +110,7 @@ class Packer:
         packed = Packed(pack([weight]), next(self._sites))
         self.table_bytes += self.weight_bytes - bytes_before
         read_rows = self._row_reader(packed, self.stored_module(module, tokens, width))
-        self.targets[module] = Target(
-            "embedding", packed.site, tokens, width, read_rows, fingerprint=Fingerprint.of(weight[:1])
-        )
+        self.targets[module] = Target("embedding", packed.site, tokens, width, read_rows)
         return packed
 
     def linear(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Packed:
@@ -198,12 +196,10 @@ class Packer:
         bias: torch.Tensor | None = None,
         first_row: int = 0,
     ) -> Target:
-        fingerprint = None
         if isinstance(part, NarrowWeights):
             read_rows = self._narrow_row_reader(packed, module)
         else:
             read_rows = self._row_reader(packed, module, first_row)
-            fingerprint = Fingerprint.of(part if module.name == HEAD else part[:1])
         return Target(
             "linear",
             packed.site,
@@ -212,7 +208,6 @@ class Packer:
             read_rows,
             bias,
             first_row,
-            fingerprint=fingerprint,
             is_quantized=isinstance(part, NarrowWeights),
         )
 

@@ -154,8 +154,7 @@ def test_a_live_model_brings_its_changed_experts_and_acts_once_when_merged(base_
     tuned = tiny.make_tuned(base, **on_stacks(*STACKS))
     before = answer(engine_of("granitemoe"), tuned)
     _, wrapper = holders(tuned)[0]
-    with torch.no_grad():
-        wrapper.get_base_layer().down_proj[2:].mul_(-3)
+    wrapper.get_base_layer().down_proj.data[2:].mul_(-3)  # which leaves no mark on the tensor
     assert tiny.distance(before, tuned) > 0.05
     assert_equals(answer(engine_of("granitemoe"), tuned), tuned, base)
 

@@ -2,11 +2,13 @@
 
 import pytest
 import tiny
+import tiny_recurrent
 import torch
 from peft import LoraConfig
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
 from lorakit import LorakitError
+from lorakit.lora.live import checksum
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -90,6 +92,10 @@ def in_place(model):
         model.get_parameter("model.layers.1.mlp.down_proj.base_layer.weight")[40] += 0.3
 
 
+def through_numpy(model):
+    model.get_parameter("model.layers.1.mlp.down_proj.base_layer.weight").numpy()[40] += 0.3
+
+
 def unfrozen(model):
     weight = model.get_parameter("model.layers.0.mlp.up_proj.base_layer.weight").requires_grad_()
     weight.data[50] += 0.3
@@ -109,7 +115,9 @@ CHANGES = [
     one_value("lm_head.weight"),
     one_value("model.norm.weight"),
     one_value("model.layers.1.self_attn.o_proj.base_layer.bias"),
+    one_value("model.layers.0.self_attn.v_proj.base_layer.weight"),
     in_place,
+    through_numpy,
     unfrozen,
     merged_into,
     untied,
@@ -130,6 +138,42 @@ def test_no_change_to_the_base_is_missed(make_engine, tmp_path, tied):
         after = engine.generate(prompt, adapter="live", **tiny.SCORED)
         assert tiny.distance(after, live) < 1e-3 < tiny.distance(before, live), change
         assert after.adapter_version != before.adapter_version
+
+
+def test_a_change_is_seen_at_the_first_load_and_so_is_its_undoing(make_engine, model):
+    engine = make_engine()
+    live = tiny.make_tuned(model)
+    weight = live.get_base_model().get_parameter("model.layers.0.self_attn.v_proj.base_layer.weight")
+    for _ in range(2):
+        weight.data[-1].neg_()
+        engine.load_adapter("live", live)
+        assert tiny.distance(engine.generate(tiny.tokens(20), adapter="live", **tiny.SCORED), live) < 1e-3
+    engine.load_adapter("fresh", tiny.make_tuned(model))
+    assert reply(engine, "live") == reply(engine, "fresh")
+
+
+def test_a_change_that_no_adapter_can_carry_is_refused_by_name(make_engine, tmp_path):
+    folder = tiny_recurrent.make_model(tmp_path, "qwen3_5")
+    engine = make_engine(folder)
+    for leaf in ("A_log", "dt_bias", "conv1d.weight"):
+        live = tiny.make_tuned(folder, target_modules="all-linear")
+        engine.load_adapter("live", live)
+        one_value(f"model.layers.0.linear_attn.{leaf}")(live.get_base_model())
+        with pytest.raises(LorakitError, match=f"layers.0.linear_attn.{leaf}"):
+            engine.load_adapter("live", live)
+
+
+@pytest.mark.parametrize("count", [7, 8192, 40_001])
+def test_the_checksum_of_a_device_sees_what_a_plain_sum_misses(monkeypatch, count):
+    monkeypatch.setattr(checksum, "_RUNS_AT_ONCE", 2)
+    values = torch.randn(count + 1, generator=torch.Generator().manual_seed(0)).bfloat16()[1:]  # not aligned
+    before = checksum.sums_of_runs(values)
+    assert torch.equal(checksum.sums_of_runs(values.clone()), before)
+    swapped, negated, last = values.clone(), values.clone(), values.clone()
+    swapped[[0, 4]] = values[[4, 0]]
+    negated[[1, 3]] *= -1
+    last.view(torch.int16)[-1] ^= 1
+    assert not any(torch.equal(checksum.sums_of_runs(each), before) for each in (swapped, negated, last))
 
 
 @pytest.mark.parametrize("live_dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

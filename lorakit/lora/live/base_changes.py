@@ -1,25 +1,28 @@
 """Finds the weights of a live model's base that are no longer the engine's.
 
-A write through `.data` leaves no mark on a tensor, so only its content can tell. Comparing that with the engine's
-packed copy is slow, so it is done only when a hash matches neither the base's file nor what was last found equal.
+A write through `.data` leaves no mark on a tensor, so only its content can tell, and each load reads all of it.
+Comparing that with the engine's copy is slow, so it is done only when its checksum is not that of the last time.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from itertools import islice
 
 import torch
 
-from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE, Base, Target
+from lorakit.base.errors import AdapterError
+from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE, Base, Stack, Target, plain_name
 from lorakit.lora.experts.fit import find_stack
-from lorakit.lora.fingerprint import Fingerprint, in_parts, is_rounded_from
+from lorakit.lora.fingerprint import is_rounded_from
 from lorakit.lora.keys import PEFT_PREFIX, ROUTER_VECTORS
+from lorakit.lora.live.checksum import checksum
 from lorakit.lora.targeting import without_wrappers
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # How far apart bfloat16 and float16 can put one number.
 _RELATIVE_ROUNDING = 2**-7
 _LEAST_ROUNDING = 2**-23
+# The engine may open a file for each run of rows, so runs are long.
+_ELEMENTS_AT_ONCE = 2**21
 
 
 class BaseChanges:
@@ -27,94 +30,88 @@ class BaseChanges:
 
     def __init__(self, base: Base) -> None:
         self._base = base
-        self._equal: dict[tuple[str, str], Fingerprint] = {}  # by module and role, of what was last found equal
+        self._equal: dict[str, object] = {}  # by key, the checksum of what was last found equal
 
     def find(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Which of the base's entries in a live model's state dict have changed.
-
-        The embedding, the head, norms and biases are read whole. So is any other matrix that is trainable, or that
-        torch has seen written to. Of the rest only the first row is read, which a merge or another base would change.
-        """
-        modules = self._base.modules
+        """Which of the base's entries in a live model's state dict have changed."""
         changed = {}
         tables = {}
-        equal_tables: dict[int, Fingerprint] = {}  # tied tables are read once
-        for key, name, role in self._base_weights(state):
-            tensor = state[key]
-            is_table = role == "weight" and name in (modules.embedding, modules.head)
-            if is_table:
-                tensor = tables[key] = gathered(tensor)
+        checksums: dict[int, object] = {}  # tied tables are read once
+        for key, entry in state.items():
+            tensor = gathered(entry)
+            if self._is_table(key):
+                tables[key] = tensor
             elif not _is_plain(tensor):
-                continue  # quantised, sharded or offloaded
-            if self._has_changed(name, role, tensor, is_table, equal_tables):
+                continue  # quantised or offloaded
+            if id(entry) not in checksums:
+                checksums[id(entry)] = checksum(tensor)
+            if self._equal.get(key) == checksums[id(entry)]:
+                continue
+            if self._has_changed(key, tensor.detach(), entry.requires_grad):
                 changed[key] = tensor
-        if modules.stacks:
-            changed |= {key: tensor for key, tensor in state.items() if self._is_changed_stack(key, tensor)}
+            else:
+                self._equal[key] = checksums[id(entry)]
         # One table alone would be taken for both, if the engine's base ties them.
         return changed | tables if changed.keys() & tables.keys() else changed
 
-    def _base_weights(self, state: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, str, str]]:
-        for key in state:
-            saved_name, role = _module_and_role(key)
-            if role in ROUTER_VECTORS:
-                saved_name = f"{saved_name}.{role}"
-                role = "weight"
-            name = self._base.modules.find(saved_name) if role in ("weight", "bias") else None
-            if name:
-                yield key, name, role
+    def _is_table(self, key: str) -> bool:
+        modules = self._base.modules
+        module, leaf = _module_and_role(key)
+        return leaf == "weight" and modules.find(module) in (modules.embedding, modules.head)
 
-    def _is_changed_stack(self, key: str, tensor: torch.Tensor) -> bool:
-        holder, leaf = _module_and_role(key)
-        if leaf in ("weight", "bias") or not _is_plain(tensor):
-            return False
-        stack = find_stack(self._base.modules, f"{holder}.{leaf.removesuffix('_bias')}")
-        if stack is None:
-            return False
-        is_bias = leaf.endswith("_bias")
-        if list(tensor.shape) != ([len(stack.experts), stack.rows] if is_bias else stack.shape):
-            return False  # of another base, which the adapter's own shapes will show
-        parts = stack.split(tensor)
-        if not (is_bias or tensor.requires_grad or tensor._version):
-            parts = islice(parts, 1)
-        role = "bias" if is_bias else "weight"
-        return any(self._has_changed(name, role, part, False, {}) for name, _, part in parts)
+    def _has_changed(self, key: str, values: torch.Tensor, is_trainable: bool) -> bool:
+        modules = self._base.modules
+        module, leaf = _module_and_role(key)
+        path = f"{module}.{leaf}"
+        stack = find_stack(modules, path.removesuffix("_bias")) if leaf not in ("weight", "bias") else None
+        if stack:
+            return self._has_stack_changed(stack, values, "bias" if leaf.endswith("_bias") else "weight", is_trainable)
+        if leaf in ROUTER_VECTORS:
+            module, leaf = path, "weight"
 
-    def _has_changed(
-        self, name: str, role: str, tensor: torch.Tensor, is_table: bool, equal_tables: dict[int, Fingerprint]
-    ) -> bool:
-        target = self._base.modules.targets[name]
-        if target.kind == "fixed" and role == "weight":
-            return tensor.requires_grad  # the engine keeps no copy to compare with
-        if target.is_quantized and role == "weight" and not tensor.requires_grad:
-            return False  # a full model differs in every row, and gets a warning for that
-        if tensor.shape != _shape_of(target, role):
+        # bitsandbytes keeps its scales below the weight's own key.
+        name = modules.find(module.removesuffix(".weight"))
+        target = modules.targets[name] if name else None
+        if target is None or (target.kind == "fixed" and leaf != "bias"):
+            if not modules.is_unused(module) and self._differs_from_file(path, values, is_trainable):
+                raise AdapterError(
+                    f"The live model's {path} is not that of the engine's base, and no adapter can change it. "
+                    "Freeze it, or save the changed base with save_pretrained and open the engine on that."
+                )
+            return False
+        if leaf not in ("weight", "bias"):
+            return False  # part of a quantised weight
+        if values.shape != _shape_of(target, leaf):
             # Only the tables can be resized. Any other matrix is packed, as bitsandbytes may do in any type.
-            return is_table or role == "bias"
+            return self._is_table(key) or leaf == "bias"
+        return not self._equals_target(values, target, leaf, is_trainable)
 
-        values = tensor.detach()
-        if target.transposed and role == "weight":
-            values = values.T
-        if values.ndim == 2 and not (is_table or tensor.requires_grad or tensor._version):
-            values = values[:1]
-        fingerprint = equal_tables.get(id(tensor)) or Fingerprint.of(values)
-        is_known = self._equal.get((name, role)) == fingerprint
-        is_twin_of_equal = self._base.modules.tied and id(tensor) in equal_tables
-        if not (is_known or is_twin_of_equal or self._equals_base(values, target, role)):
-            return True
-        self._equal[name, role] = fingerprint
-        if is_table:
-            equal_tables[id(tensor)] = fingerprint
-        return False
+    def _has_stack_changed(self, stack: Stack, values: torch.Tensor, role: str, is_trainable: bool) -> bool:
+        if list(values.shape) != ([len(stack.experts), stack.rows] if role == "bias" else stack.shape):
+            return False  # of another base, which the adapter's own shapes will show
+        return not all(self._equals_target(part, target, role, is_trainable) for _, target, part in stack.split(values))
 
-    def _equals_base(self, values: torch.Tensor, target: Target, role: str) -> bool:
+    def _differs_from_file(self, path: str, values: torch.Tensor, is_trainable: bool) -> bool:
+        """For what no adapter can change, such as a convolution. The engine keeps no copy to compare with."""
+        stored = self._base.read_stored(plain_name(path))
+        if stored is None or stored.shape != values.shape:
+            return is_trainable
+        # A trainer may load a model in one type and then widen some of its parameters.
+        return not any(is_rounded_from(values, stored.to(dtype)) for dtype in _PLAIN_TYPES)
+
+    def _equals_target(self, values: torch.Tensor, target: Target, role: str, is_trainable: bool) -> bool:
         if role == "bias":
             return target.bias is not None and is_rounded_from(values, target.bias)
+        if target.is_quantized and not is_trainable:
+            return True  # a full model differs in every row, and gets a warning for that
         if target.kind == "norm":
             return is_rounded_from(values, target.weight(0, target.rows))
+        if target.transposed:
+            values = values.T
         if target.fingerprint and target.fingerprint.matches(values):
             return True
         first = 0
-        for rows in in_parts(values):
+        for rows in values.split(max(1, _ELEMENTS_AT_ONCE // target.columns)):
             if not self._equals_rows(rows.cpu(), target.weight(first, first + len(rows))):
                 return False
             first += len(rows)
