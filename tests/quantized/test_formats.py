@@ -101,6 +101,32 @@ def test_a_full_model_does_not_pass_for_the_quantised_one_that_its_config_names(
     assert make_engine(folder).stats()["quantization"] == "compressed-tensors"
 
 
+@pytest.mark.parametrize("label", ["gptq", "gptq_v2"])
+def test_symmetric_gptq_is_read_right_under_the_other_versions_label(make_engine, scratch_sample, label):
+    folder = scratch_sample("gptq-4-symmetric")
+    mislabel_gptq(folder, label)
+    assert distance(make_engine(folder, dtype="float32"), "gptq-4-symmetric") < 1e-4
+
+
+@pytest.mark.parametrize(("label", "true_layout"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_other_gptq_is_refused_under_the_other_versions_label(make_engine, scratch_sample, label, true_layout):
+    folder = scratch_sample("gptq-4-act-order")
+    mislabel_gptq(folder, label)
+    with pytest.raises(ModelError, match=f'qzeros is one step off. Set checkpoint_format to "{true_layout}"'):
+        make_engine(folder)
+
+
+def mislabel_gptq(folder, label):
+    """A 4-bit sample of the first version gets this label, and the zero points of the other."""
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    tiny.edit_json(folder / "config.json", quantization_config=settings | {"checkpoint_format": label})
+    if label == "gptq":
+        tiny.edit_tensors(
+            folder / "model.safetensors",
+            lambda tensors: {key: each + 0x1111_1111 if "qzeros" in key else each for key, each in tensors.items()},
+        )
+
+
 def test_gptq_with_other_sizes_for_some_modules(make_engine, scratch_sample):
     folder = scratch_sample("gptq-4-act-order")
     edit_settings(folder, bits=8, group_size=128, dynamic={"+:.*": {"bits": 4, "group_size": 32}})

@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from lorakit.backends.narrow import AffineWeights
+from lorakit.backends.narrow import AffineWeights, split_nibbles
 from lorakit.models.checkpoint import StoredModule, WeightFormat
 from lorakit.models.formats import stored
 from lorakit.models.formats.stored import Settings, UnsupportedFormatError, pieces
@@ -13,6 +13,9 @@ from lorakit.models.formats.stored import Settings, UnsupportedFormatError, piec
 _WORDS = (torch.int32,)
 # A one in each code of a word.
 _ONES = {4: 0x1111_1111, 8: 0x0101_0101}
+_SAMPLED_OUTPUTS = 64
+_FEWEST_TO_JUDGE = 4096  # weights. Chance moves their mean by about a twentieth of a step
+_NEAR_A_STEP = 0.25
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Gptq(WeightFormat):
     group_size: int
     has_act_order: bool
     is_version_1: bool
+    is_symmetric: bool
     varies_by_module: bool  # GPTQModel's `dynamic`
 
     @classmethod
@@ -43,6 +47,7 @@ class Gptq(WeightFormat):
             group_size=stored.read_group_size(settings, "GPTQ"),
             has_act_order=bool(settings.get("desc_act")),
             is_version_1=layout == "gptq",
+            is_symmetric=bool(settings.get("sym", True)),
             varies_by_module=bool(settings.get("dynamic")),
         )
 
@@ -54,17 +59,14 @@ class Gptq(WeightFormat):
         words = module.read("qweight", _WORDS, [pieces(module.inputs * bits, 32), module.outputs])
         scales = stored.read_scales(module, "scales", [groups, module.outputs])
 
-        zero_words = module.read("qzeros", _WORDS, [groups, pieces(module.outputs * bits, 32)])
-        if self.is_version_1:
-            # It stores each zero point less one. A zero point of 0 has borrowed from its neighbour,
-            # so whole words are added, as GPTQModel does.
-            zero_words = zero_words + _ONES[bits]
-        zeros = stored.unpack_words(zero_words, bits, module.outputs)
+        zeros = self._read_zeros(module, bits, groups)
 
         order = None
         if module.has_any("g_idx") or self.has_act_order:
             order = stored.read_order(module, "g_idx", group_size)
         codes = stored.bytes_of_words(words.T.contiguous(), bits, module.inputs)
+        if bits == 4:
+            self._require_centred(module, codes, zeros)
         return AffineWeights(
             inputs=module.inputs,
             bits=bits,
@@ -74,6 +76,29 @@ class Gptq(WeightFormat):
             zeros=zeros.T.contiguous(),
             order=order,
         )
+
+    def _read_zeros(self, module: StoredModule, bits: int, groups: int) -> torch.Tensor:
+        """The first version stores each zero point less one. Some files are labelled with the other version."""
+        words = module.read("qzeros", _WORDS, [groups, pieces(module.outputs * bits, 32)])
+        zeros = stored.unpack_words(words, bits, module.outputs)
+        middle = 2 ** (bits - 1)
+        if self.is_symmetric and ((zeros == middle).all() or (zeros == middle - 1).all()):
+            return torch.full_like(zeros, middle)
+        if not self.is_version_1:
+            return zeros
+        # A zero point of 0 has borrowed from its neighbour, so whole words are added, as GPTQModel does.
+        return stored.unpack_words(words + _ONES[bits], bits, module.outputs)
+
+    def _require_centred(self, module: StoredModule, codes: torch.Tensor, zeros: torch.Tensor) -> None:
+        """A matrix's weights average to nearly zero, and under the wrong version to a whole 4-bit step."""
+        sampled = slice(None, None, pieces(module.outputs, _SAMPLED_OUTPUTS))
+        levels = split_nibbles(codes[sampled])[:, : module.inputs]
+        if levels.numel() < _FEWEST_TO_JUDGE:
+            return
+        mean = float(levels.float().mean() - zeros[:, sampled].float().mean())
+        other_layout, its_shift = ("gptq_v2", -1) if self.is_version_1 else ("gptq", 1)
+        if abs(mean - its_shift) < _NEAR_A_STEP:
+            raise module.damaged("qzeros", f'is one step off. Set checkpoint_format to "{other_layout}"')
 
     def _sizes(self, module: StoredModule) -> tuple[int, int]:
         """Its bits and its group size. Where the config has exceptions, the tensors show them."""
