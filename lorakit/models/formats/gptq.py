@@ -13,6 +13,8 @@ from lorakit.models.formats.stored import Settings, UnsupportedFormatError, piec
 _WORDS = (torch.int32,)
 # A one in each code of a word.
 _ONES = {4: 0x1111_1111, 8: 0x0101_0101}
+# The weights of a projection that follows a LayerNorm can drift from zero together.
+_CENTRED_MODULES = ("o_proj", "down_proj")
 _SAMPLED_OUTPUTS = 64
 _FEWEST_TO_JUDGE = 4096  # weights. Chance moves their mean by about a twentieth of a step
 _NEAR_A_STEP = 0.25
@@ -65,7 +67,7 @@ class Gptq(WeightFormat):
         if module.has_any("g_idx") or self.has_act_order:
             order = stored.read_order(module, "g_idx", group_size)
         codes = stored.bytes_of_words(words.T.contiguous(), bits, module.inputs)
-        if bits == 4:
+        if bits == 4 and module.name.endswith(_CENTRED_MODULES) and (zeros != zeros[0, 0]).any():
             self._require_centred(module, codes, zeros)
         return AffineWeights(
             inputs=module.inputs,
@@ -90,7 +92,7 @@ class Gptq(WeightFormat):
         return stored.unpack_words(words + _ONES[bits], bits, module.outputs)
 
     def _require_centred(self, module: StoredModule, codes: torch.Tensor, zeros: torch.Tensor) -> None:
-        """A matrix's weights average to nearly zero, and under the wrong version to a whole 4-bit step."""
+        """Its weights average to nearly zero, and under the wrong version to a whole 4-bit step."""
         sampled = slice(None, None, pieces(module.outputs, _SAMPLED_OUTPUTS))
         levels = split_nibbles(codes[sampled])[:, : module.inputs]
         if levels.numel() < _FEWEST_TO_JUDGE:
