@@ -34,7 +34,9 @@ def short_id(request_id: str | None) -> str:
 def adapter_label(adapter: str | Mapping[str, float] | None) -> str:
     if isinstance(adapter, Mapping):
         return " + ".join(f"{weight:g}*{name}" for name, weight in adapter.items())
-    return BASE if adapter is None else adapter
+    if adapter is None:
+        return BASE
+    return f"{BASE} (adapter)" if adapter == BASE else adapter
 
 
 def adapter_phrase(adapter: str | None) -> str:

@@ -101,7 +101,7 @@ def _name_apart(sources: list[NamedSource]) -> list[NamedSource]:
         elif counts[each.name] > 1 and path:
             each = replace(each, name=f"{path.absolute().parent.name}/{each.name}")
         elif each.name == BASE:
-            each = replace(each, name=f"{BASE} (adapter)")
+            each = replace(each, name=adapter_label(each.name))
         named.append(each)
     for name, count in Counter(each.name for each in named).items():
         if count > 1:

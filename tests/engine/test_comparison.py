@@ -51,3 +51,9 @@ def test_bad_arguments_run_nothing(engine, prompt, arguments, message):
         engine.compare(prompt, **arguments)
     assert engine.stats()["steps"] == 0
     tiny.assert_nothing_held(engine)
+
+
+def test_an_adapter_named_base_is_told_from_the_base(make_engine, adapters):
+    engine = make_engine(adapters={"base": adapters["wide"]})
+    page = engine.compare("Hello", adapters=[None, "base"], **SHORT)._repr_html_()
+    assert page.count(">base<") == page.count(">base (adapter)<") == 1

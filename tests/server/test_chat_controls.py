@@ -166,3 +166,4 @@ def test_a_served_name_is_the_adapters_if_that_is_the_model(serve, make_engine, 
     served = serve(engine, served_model_name="mine")
     assert text(served, "mine") == text(shared, "wide") != text(served, "base")
     assert served.openai.models.retrieve("mine").parent == served.openai.models.list().data[0].id
+    assert {model.task for model in served.openai.models.list()} == {"generate"}

@@ -233,6 +233,8 @@ def test_keys_and_errors_are_anthropics(serve, before_forward):
         client.messages.create(**asking | {"model": "plian"})
     with pytest.raises(anthropic.NotFoundError, match="stores nothing"):
         client.messages.batches.list()
+    unknown = served.http.post("/v1/messages/nothing", json=asking, headers={"x-api-key": "secret"})
+    assert (unknown.status_code, unknown.json()["error"]["type"]) == (404, "not_found_error")
     before_forward(lambda batch: 1 / 0)
     with pytest.raises(anthropic.APIStatusError, match="api_error"):
         list(client.messages.create(**asking, stream=True))

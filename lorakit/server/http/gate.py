@@ -34,7 +34,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        exchange = Exchange(self.shared, self.protocols.protocol_of(scope))
+        exchange = Exchange(self.shared, self.protocols.protocol_of(scope, path_of(scope)))
         scope.setdefault("state", {})["exchange"] = exchange
         has_replied = False
 

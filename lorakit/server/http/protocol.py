@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastapi import APIRouter
-from starlette.routing import BaseRoute, Match
+from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Scope
 
 from lorakit.server.http.access import BEARER, KeyHeader
@@ -32,9 +32,12 @@ class ProtocolTable:
     def add(self, protocol: HttpProtocol, router: APIRouter) -> None:
         self._routes += [(route, protocol) for route in router.routes]
 
-    def protocol_of(self, scope: Scope) -> HttpProtocol:
+    def protocol_of(self, scope: Scope, path: str) -> HttpProtocol:
         for route, protocol in self._routes:
             match, _ = route.matches(scope)
             if match != Match.NONE:  # a partial match has the right path and the wrong method
+                return protocol
+        for route, protocol in self._routes:
+            if isinstance(route, Route) and path.startswith(f"{route.path}/"):  # an unknown path below it
                 return protocol
         return self._default

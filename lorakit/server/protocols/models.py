@@ -28,6 +28,7 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
         parents |= dict.fromkeys(options.served_model_name, None if names_the_base else about.model)
         tasks = await service.adapter_tasks()
         parents |= dict.fromkeys(tasks, about.model)
+        task_of_served_names = tasks.get(about.default_adapter or "", about.task)
         common = {
             "object": "model",
             "type": "model",
@@ -38,7 +39,7 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
         }
         entries = {}
         for name, parent in parents.items():
-            task = tasks.get(name) if parent else about.task
+            task = tasks.get(name, task_of_served_names) if parent else about.task
             entries[name] = common | {"id": name, "display_name": name, "parent": parent, "task": task}
         return entries
 

@@ -85,6 +85,7 @@ class Run(Protocol):
 class Description:
     model: str
     task: TaskName  # what the base is for
+    default_adapter: str | None  # the one that was given in the model's place
     dtype: str
     device: str
     max_model_len: int
