@@ -108,9 +108,9 @@ class EngineOptions(Settings):
     )
     quantize: str | None = setting(
         None,
-        choice("int8", "nf4", "nf4-experts"),
-        "Round the base model as it loads. nf4 gives the 4-bit base that QLoRA trains on, "
-        "and nf4-experts also rounds the experts, which that leaves whole. "
+        choice("int8", "nf4", "nf4-experts", "nf4-unsloth"),
+        "Round the base model as it loads. nf4 gives the 4-bit base that QLoRA trains on. "
+        "nf4-experts also rounds the experts, and nf4-unsloth leaves towers and Mamba layers whole, as Unsloth does. "
         "int8 holds it in 8 bits, on a CPU, and changes answers slightly.",
         shown="off",
         page="quantization.md",

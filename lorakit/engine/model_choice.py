@@ -38,10 +38,12 @@ def choose_model(source: Source | None, options: EngineOptions) -> tuple[Source,
 
 def implied_quantize(configs: list[AdapterConfig], model: str, revision: str | None) -> str | None:
     """Where every adapter is known to have been trained on this model after bitsandbytes quantised it."""
-    is_qlora = all(config.base_quantization == quantization.NF4 for config in configs)
-    if is_qlora and not quantization.name_of_files(ModelIdentity.of(model, revision)):
-        return quantization.NF4
-    return None
+    kinds = {config.base_quantization for config in configs}
+    is_qlora = kinds <= {quantization.NF4, quantization.NF4_AS_UNSLOTH}
+    if not is_qlora or quantization.name_of_files(ModelIdentity.of(model, revision)):
+        return None
+    # On most models the two are the same. On the others, an adapter that wants the other gets a warning.
+    return kinds.pop() if len(kinds) == 1 else quantization.NF4
 
 
 def _is_adapter(source: Source, options: EngineOptions) -> bool:

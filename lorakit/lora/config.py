@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError
 from lorakit.base.events import TaskName
-from lorakit.lora.quantization import NF4
+from lorakit.lora.quantization import NF4_AS_UNSLOTH
 from lorakit.lora.targeting import Pattern, Targeting, selects, without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
@@ -154,7 +154,7 @@ def parse_config(fields: Mapping[str, Any], allow_unknown_fields: bool = False) 
         task=_TASKS.get(fields.get("task_type") or ""),
         base_name=_optional_text(fields, "base_model_name_or_path"),
         base_revision=None if revision == _NOTE_AS_REVISION else revision,
-        base_quantization=NF4 if _is_noted_as_qlora(fields) else None,
+        base_quantization=NF4_AS_UNSLOTH if _is_noted_as_qlora(fields) else None,
         rank=_rank("r", fields.get("r")),
         alpha=_alpha("lora_alpha", fields.get("lora_alpha")),
         rank_stabilised=_flag(fields, "use_rslora"),

@@ -11,6 +11,8 @@ from lorakit.base.hub import ModelIdentity
 
 NF4 = "nf4"
 NF4_WITH_EXPERTS = "nf4-experts"
+NF4_AS_UNSLOTH = "nf4-unsloth"
+NF4_KINDS = (NF4, NF4_WITH_EXPERTS, NF4_AS_UNSLOTH)  # what the option `quantize` can make
 MXFP4 = "mxfp4"
 SUFFIX = re.compile(r"(-unsloth)?-(bnb-)?(\d+bit|int[48]|awq|gptq|fp8|nf4|w[48]a(8|16))\b.*$")
 # Of a model that is not on this machine, whose name does not tell the kind.
@@ -18,8 +20,14 @@ UNKNOWN = "unknown"
 FULL = "full"  # of a live model that is known not to be quantised
 _HEADS = ("lm_head", "embed_out", "score", "classifier", "qa_outputs")
 _EMBEDDINGS = ("embed_tokens", "embedding")
-# Unsloth gives every model one list of modules to leave whole, with parts that few models have.
-# These are their names, by a word in the fields of a config that has such a part.
+# Unsloth gives every model this one list of parts to leave whole, beside its head.
+UNSLOTH_PARTS = (
+    *("vision_tower", "visual", "vision_embedder", "embed_vision", "audio_tower", "embed_audio"),
+    *("multi_modal_projector", "mm_projector", "modality_projection", "merger"),
+    *("router", "mlp.gate", "moe.gate", "block_sparse_moe.gate"),
+    "mamba",
+)
+# Few models have those. These are their names, by a word in the fields of a config that has such a part.
 _OPTIONAL_PARTS = {
     "vision": re.compile(r"vision|visual|projector|merger|modality"),
     "audio": re.compile(r"audio"),
@@ -67,8 +75,10 @@ def name_in(config: Mapping[str, Any]) -> str | None:
     skipped = settings.get("llm_int8_skip_modules")
     if not isinstance(skipped, list):
         return kind
-    if any(_leaves_a_layer_whole(str(name), config) for name in skipped):
-        return f"{kind} with modules left whole"
+    left_whole = {str(name) for name in skipped if _leaves_a_layer_whole(str(name), config)}
+    if left_whole:
+        as_unsloth = {name for name in UNSLOTH_PARTS if _leaves_a_layer_whole(name, config)}
+        return NF4_AS_UNSLOTH if kind == NF4 and left_whole == as_unsloth else f"{kind} with modules left whole"
     # A list takes the place of transformers' own, which has the head.
     if not any(name in _HEADS for name in skipped):
         return f"{kind} with a quantised head"
@@ -81,8 +91,22 @@ def _leaves_a_layer_whole(name: str, config: Mapping[str, Any]) -> bool:
         return False
     for word, names in _OPTIONAL_PARTS.items():
         if names.search(name):
-            return any(word in field and not field.startswith("_") for field in config)
+            return _has_part(config, word)
     return True
+
+
+def _has_part(config: Mapping[str, Any], word: str) -> bool:
+    return any(word in field and not field.startswith("_") for field in config)
+
+
+def is_in_parts(module: str, parts: tuple[str, ...]) -> bool:
+    return any(f".{part}." in f".{module}." for part in parts)
+
+
+def is_rounded_otherwise_by_unsloth(model: ModelIdentity) -> bool:
+    """Whether `NF4` and `NF4_AS_UNSLOTH` differ on it. Routers are left out, as nearly all are whole in both."""
+    config = _config_of(model) or {}
+    return _has_part(config, "vision") or _has_part(config, "mamba")
 
 
 def name_of_live(model: Any) -> str:
@@ -105,9 +129,12 @@ def name_from_suffix(model_name: str) -> str | None:
 
 def name_of_files(model: ModelIdentity) -> str | None:
     """By its config if that is on this machine, and otherwise by its name."""
-    if model.folder:
-        try:
-            return name_in(read_json(model.folder / "config.json"))
-        except LorakitError:
-            pass
-    return name_from_suffix(model.hub_id or model.name)
+    config = _config_of(model)
+    return name_from_suffix(model.hub_id or model.name) if config is None else name_in(config)
+
+
+def _config_of(model: ModelIdentity) -> Mapping[str, Any] | None:
+    try:
+        return read_json(model.folder / "config.json") if model.folder else None
+    except LorakitError:
+        return None

@@ -12,7 +12,7 @@ from lorakit.lora import quantization
 from lorakit.lora.base import plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import FileStamp, Tensors, read_corners, stamp
-from lorakit.lora.quantization import FULL, MXFP4, NF4, NF4_WITH_EXPERTS, UNKNOWN
+from lorakit.lora.quantization import FULL, MXFP4, NF4, NF4_AS_UNSLOTH, NF4_KINDS, NF4_WITH_EXPERTS, UNKNOWN
 
 _PRECISION_SUFFIX = re.compile(r"-(fp16|bf16)\b.*$")
 # A copy that was saved in bfloat16 or float16 is still the same model.
@@ -39,7 +39,10 @@ def _describe_other_rounding(config: AdapterConfig, trained: ModelIdentity | Non
     in_named_files = quantization.name_of_files(trained) if trained else None
     in_served_files = quantization.name_of_files(served)
     wanted = in_named_files or config.base_quantization
-    given = in_served_files or (served.quantize if served.quantize in (NF4, NF4_WITH_EXPERTS) else FULL)
+    given = in_served_files or (served.quantize if served.quantize in NF4_KINDS else FULL)
+    if not quantization.is_rounded_otherwise_by_unsloth(served):
+        wanted = NF4 if wanted == NF4_AS_UNSLOTH else wanted
+        given = NF4 if given == NF4_AS_UNSLOTH else given
     if {wanted or FULL, given} <= {FULL, MXFP4}:
         return None  # gpt-oss is trained on its MXFP4 weights widened, which loses nothing
     if wanted == NF4 and given == NF4_WITH_EXPERTS:
@@ -57,12 +60,12 @@ def _describe_other_rounding(config: AdapterConfig, trained: ModelIdentity | Non
         return f"It was trained on the full weights, and the engine's base is quantised ({given})."
     if trained and in_named_files:
         cure = "Open the engine on that base"
-        if wanted == NF4:
-            cure += ", or on its full model with quantize='nf4' (--quantize nf4)"
+        if wanted in NF4_KINDS:
+            cure += f", or on its full model with quantize={wanted!r} (--quantize {wanted})"
         return f"It was trained on {trained.name}, which is quantised, not on {served.name}. {cure}."
     difference = f"It was trained on a quantised base ({wanted}), and the engine's is {given}."
-    if wanted == NF4:
-        return f"{difference} Open the engine on the full model with quantize='nf4' (--quantize nf4)."
+    if wanted in NF4_KINDS:
+        return f"{difference} Open the engine on the full model with quantize={wanted!r} (--quantize {wanted})."
     return (
         f"{difference} Save that base with save_pretrained before it has an adapter, and open the engine on "
         "the folder. Or train on NF4 with bnb_4bit_use_double_quant=True, and give quantize='nf4'."

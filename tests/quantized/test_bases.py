@@ -14,7 +14,7 @@ from lorakit.base.hub import ModelIdentity
 from lorakit.cli.adapters.verification import compare_with_peft
 from lorakit.export.base_model import BaseModel
 from lorakit.lora.config import parse_config
-from lorakit.lora.quantization import name_in
+from lorakit.lora.quantization import UNSLOTH_PARTS, name_in
 from lorakit.lora.source import open_source
 from lorakit.lora.wrong_base import describe_wrong_base
 
@@ -43,6 +43,7 @@ def test_unsloths_note_of_qlora_chooses_nf4_unless_a_model_is_given(make_engine,
     assert distance(make_engine(None, adapters=adapters, dtype="float32"), "full", "lora") < 1e-4
     with pytest.warns(LorakitWarning, match="quantize='nf4'"):
         make_engine(sample("full"), adapters=adapters)
+    make_engine(sample("full"), adapters=adapters, quantize="nf4")  # it has no part that Unsloth leaves whole
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,9 @@ def test_another_rounding_of_the_base_is_noticed(sample, trained, served, quanti
         ([*UNSLOTH, "model.layers.1.mlp.gate_proj"], {}, "nf4 with modules left whole"),
         (["lm_head", "multi_modal_projector"], {"vision_config": {}}, "nf4 with modules left whole"),
         (UNSLOTH, {"num_local_experts": 8}, "nf4 with modules left whole"),
+        (["lm_head", *UNSLOTH_PARTS], {}, "nf4"),
+        (["lm_head", *UNSLOTH_PARTS], {"vision_config": {}}, "nf4-unsloth"),
+        (["lm_head", "model.layers.1.mlp", *UNSLOTH_PARTS], {"vision_config": {}}, "nf4 with modules left whole"),
         ([], {}, "nf4 with a quantised head"),
     ],
 )

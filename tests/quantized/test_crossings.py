@@ -1,5 +1,7 @@
 """A quantised base with towers, transformers' own layers, drafts and classifiers."""
 
+import shutil
+
 import pytest
 import tiny
 import tiny_tasks
@@ -10,6 +12,7 @@ from quantized_samples import ADAPTERS, TOKENS, distance
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
+from lorakit import LorakitWarning
 from lorakit.base.errors import ModelError
 from lorakit.base.hub import Repository
 from lorakit.cli.adapters.verification import compare_with_peft
@@ -26,11 +29,14 @@ def round_to_nf4(model, folder):
     for layer in model.modules():
         is_head = layer in (model.get_output_embeddings(), getattr(model, "score", None))
         if type(layer) in (torch.nn.Linear, Conv1D) and not is_head:
-            weight = layer.weight.data.T if type(layer) is Conv1D else layer.weight.data
-            save_file({"one.weight": weight.contiguous()}, folder / "model.safetensors")
-            module = StoredModule(Checkpoint(Repository(folder, ModelError)), "one", *weight.shape, torch.float32)
-            weight.copy_(Nf4Quantizer().read(module).rows(0, len(weight)))
+            round_weight(layer.weight.data.T if type(layer) is Conv1D else layer.weight.data, folder)
     return model
+
+
+def round_weight(weight, folder):
+    save_file({"one.weight": weight.contiguous()}, folder / "model.safetensors")
+    module = StoredModule(Checkpoint(Repository(folder, ModelError)), "one", *weight.shape, torch.float32)
+    weight.copy_(Nf4Quantizer().read(module).rows(0, len(weight)))
 
 
 @pytest.mark.parametrize("family", ["idefics3", "mllama"])
@@ -44,6 +50,29 @@ def test_a_vision_model_is_quantised_with_its_tower(vision_models, open_seeing, 
     completion = engine.generate(text, images=images, adapter="everywhere", **tiny_vision.scored(model))
     assert rounded.distance(completion, text, images, model.adapters["everywhere"]) < 1e-3
     assert model.distance(completion, text, images, model.adapters["everywhere"]) > 0.01
+
+
+def test_an_adapter_from_unsloth_gets_its_tower_whole(vision_models, make_engine, tmp_path):
+    model = vision_models("llava")
+    adapter = shutil.copytree(model.adapters["everywhere"], tmp_path / "adapter")
+    notes = {"base_model_name_or_path": str(model.folder), "unsloth_training_method": "qlora"}
+    tiny.edit_json(adapter / "adapter_config.json", **notes)
+    weights = model.oracle()
+    for layer in weights.model.language_model.modules():
+        if type(layer) is torch.nn.Linear:
+            round_weight(layer.weight.data, tmp_path)
+    rounded = tiny_vision.Oracle(tmp_path / "rounded", model.processor)
+    weights.save_pretrained(rounded.folder)
+
+    engine = make_engine(None, adapters={"a": adapter})
+    text = f"{model.processor.image_token}The quick fox"
+    images = [tiny_vision.picture(0)]
+    completion = engine.generate(text, images=images, adapter="a", **tiny_vision.scored(model))
+    assert rounded.distance(completion, text, images, model.adapters["everywhere"]) < 1e-3
+    with pytest.warns(LorakitWarning, match="quantize='nf4-unsloth'"):
+        engine = make_engine(model.folder, adapters={"a": adapter}, quantize="nf4")
+    completion = engine.generate(text, images=images, adapter="a", **tiny_vision.scored(model))
+    assert rounded.distance(completion, text, images, model.adapters["everywhere"]) > 0.01
 
 
 @FOREIGN

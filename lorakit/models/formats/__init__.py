@@ -53,8 +53,10 @@ def choose_format(repository: Repository, config: Any, quantize: str | None) -> 
     """How the model's matrices are read, under the option `quantize`."""
     stored = stored_format(repository, config)
     if stored is None:
-        if quantize not in (quantization.NF4, quantization.NF4_WITH_EXPERTS):
+        if quantize not in quantization.NF4_KINDS:
             return None
+        if quantize == quantization.NF4_AS_UNSLOTH:
+            return Nf4Quantizer(whole_parts=quantization.UNSLOTH_PARTS)
         return Nf4Quantizer(with_experts=quantize == quantization.NF4_WITH_EXPERTS)
     name = str(quantization.name_in(config.to_dict()))
     if quantize and not name.startswith(quantize):

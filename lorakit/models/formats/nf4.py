@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from lorakit.backends.narrow import CodebookWeights
 from lorakit.lora.keys import CLASSIFIER_HEAD
+from lorakit.lora.quantization import is_in_parts
 from lorakit.models.checkpoint import StoredModule, WeightFormat
 from lorakit.models.experts import ExpertModule, StoredExpert, StoredRouter
 from lorakit.models.formats.bitsandbytes import NF4_VALUES, by_rows, expand_scales
@@ -32,13 +33,18 @@ class Nf4Quantizer(WeightFormat):
     skipped: frozenset[str] = frozenset({EMBEDDING, HEAD, CLASSIFIER_HEAD})
     # Experts are no linear layers there, so it leaves them whole. Before its version 5 they were.
     with_experts: bool = False
+    whole_parts: tuple[str, ...] = ()  # every module within one of these is skipped too
 
     @property
     def stores_codes(self) -> bool:
         return False
 
     def read(self, module: StoredModule) -> CodebookWeights | None:
-        if module.name in self.skipped or isinstance(module, StoredRouter):
+        if (
+            module.name in self.skipped
+            or is_in_parts(module.name, self.whole_parts)
+            or isinstance(module, StoredRouter)
+        ):
             return None
         if isinstance(module, ExpertModule) and not self.with_experts:
             return None

@@ -34,7 +34,7 @@ def estimate_weight_bytes(skeleton: Any, backend: Backend, quantized_as: str | N
             each = whole_bits
         elif "embed" in name:
             each = table_bits
-        elif quantized_as and not _is_quantized(quantized_as, is_expert=parameter.ndim == 3):
+        elif quantized_as and not _is_quantized(quantized_as, name, is_expert=parameter.ndim == 3):
             each = rounded_bits
         else:
             each = layer_bits
@@ -42,7 +42,9 @@ def estimate_weight_bytes(skeleton: Any, backend: Backend, quantized_as: str | N
     return int(bits / 8)
 
 
-def _is_quantized(quantized_as: str, is_expert: bool) -> bool:
+def _is_quantized(quantized_as: str, name: str, is_expert: bool) -> bool:
+    if quantized_as == quantization.NF4_AS_UNSLOTH:
+        return not (is_expert or quantization.is_in_parts(name, quantization.UNSLOTH_PARTS))
     if quantized_as == quantization.MXFP4:
         return is_expert
     leaves_experts_whole = quantized_as.partition(" ")[0] in (quantization.NF4, "fp4", "bitsandbytes")
