@@ -168,6 +168,20 @@ def test_required_keys_beyond_all_limits_come_in_any_order_and_a_repeat_is_named
         grammar.allowed((), len(TOKENIZER))
 
 
+@pytest.mark.parametrize("steered_from", [None, 0, 12])
+@pytest.mark.parametrize("last_key", ["a", "b"])
+def test_a_repeated_key_does_not_count_towards_min_properties(steered_from, last_key):
+    grammar = grammar_of({"type": "object", "minProperties": 2})
+    for place, character in enumerate(f'{{"a": 1, "{last_key}": 2}}'):
+        if place == steered_from:
+            grammar.start_steering()
+        grammar.advance(*TOKENIZER.encode(character))
+    assert grammar.count_allowed([tiny.END]) == (last_key == "b")
+    if last_key == "a":
+        with pytest.raises(LorakitError, match="repeats the key 'a'"):
+            grammar.allowed((), len(TOKENIZER))
+
+
 def test_a_repeat_is_found_in_an_object_that_closes_with_its_parent():
     schema = wide(70, 70, maxProperties=80, additionalProperties={"$ref": "#"})
     grammar = grammar_of(schema)

@@ -159,8 +159,8 @@ def _verdicts(matcher: LLMatcher, drafts: tuple[int, ...]) -> NDArray[np.uint8]:
         raise GenerationError(f"The answer cannot go on within its schema: {reason(matcher.get_error())}.")
     if fault := _untracked_fault(matcher):
         raise GenerationError(
-            f"The answer cannot go on within its schema: {fault}, in an object that has too many required keys to keep "
-            "track of. Split the object, or give the order of its keys in the prompt."
+            f"The answer cannot go on within its schema: {fault}, in an object with minProperties or with too many "
+            "required keys to keep track of. Give its keys, in their order, in the prompt, or split the object."
         )
     return verdicts
 
@@ -169,7 +169,7 @@ def _untracked_fault(matcher: LLMatcher) -> str:
     """Checks the untracked objects that have closed. A repeat may have been counted in place of a required key."""
     for _, text in matcher.get_captures():
         try:
-            members = json.loads(text, object_pairs_hook=list, parse_int=str)
+            members = json.loads(text.replace(_EXCUSE.encode(), b""), object_pairs_hook=list, parse_int=str)
         except RecursionError:
             return "it nests too deep"
         for key, count in Counter(key for key, _ in members).items():

@@ -111,7 +111,7 @@ class ObjectRules:
             return [self._rules(tracking, repeatable=[]) for tracking in trackings]
         # The check for repeats reads JSON.
         if not self._is_tight and self._is_json:
-            return [self._rules({}, repeatable=[], attribute=f'[capture="{UNTRACKED_OBJECT}"]')]
+            return [self._rules({}, repeatable=[], is_checked=True)]
         in_order = {}
         for place, key in enumerate(self._required):
             in_order[key] = _Tracking(self._required_count.compare("eq", place))
@@ -141,8 +141,12 @@ class ObjectRules:
             return None
         return [counting, *map(self._by_bits, groups)]
 
-    def _rules(self, tracking: Mapping[str, _Tracking], repeatable: list[str], attribute: str = "") -> str:
+    def _rules(self, tracking: Mapping[str, _Tracking], repeatable: list[str], is_checked: bool = False) -> str:
         name = self._name
+        # A repeat could also be counted towards minProperties.
+        has_untracked = bool(self._unlisted) or any(key not in tracking for key in self._optional)
+        is_checked = is_checked or (self._is_json and self._fewest_extras > 1 and has_untracked)
+        attribute = f'[capture="{UNTRACKED_OBJECT}"]' if is_checked else ""
         opening = self._punctuation.opening
         comma = self._punctuation.comma
         closing = self._punctuation.closing
