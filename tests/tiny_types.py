@@ -167,7 +167,8 @@ def load_model(folder):
 
 def _model_class(config):
     """The causal class of two types saves a config that it cannot load again."""
-    return AutoModelForImageTextToText if config.model_type in ("emu3", "mllama") else AutoModelForCausalLM
+    is_causal = config.model_type in MODEL_TYPES and config.model_type not in ("emu3", "mllama")
+    return AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
 
 
 def _shrink(default, changes):

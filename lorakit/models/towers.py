@@ -129,7 +129,8 @@ def model_class(config: Any) -> Any:
     """transformers' auto class for the whole model with its head."""
     import transformers
 
-    if has_towers(config):
+    # Mistral 4 has no towers, yet only the class for models with images knows it.
+    if has_towers(config) or type(config) not in transformers.AutoModelForCausalLM._model_mapping:
         for name in _AUTO_CLASSES:
             auto_class = getattr(transformers, name)
             if type(config) in auto_class._model_mapping:

@@ -36,6 +36,15 @@ def test_a_window_is_paged_and_a_chunk_is_not(make_engine, tmp_path, model_type,
     assert engine.generate(tiny.tokens(50), max_tokens=1).cached_tokens == (48 if is_paged else 0)
 
 
+@pytest.mark.parametrize("model_type", ["aya_vision", "mistral4"])
+def test_the_text_of_a_model_for_images_runs_with_an_adapter_on_everything(make_engine, tmp_path, model_type):
+    model = tiny_types.make_model(tmp_path / "model", model_type)
+    tuned = tiny.make_tuned(tiny_types.load_model(model), task_type=None, target_modules="all-linear")
+    tuned.save_pretrained(tmp_path / "adapter")
+    engine = make_engine(model, adapters={"all": tmp_path / "adapter"})
+    assert tiny.distance(engine.generate(tiny.tokens(30), adapter="all", **tiny.SCORED), tuned) < 1e-3
+
+
 def test_a_model_that_looks_ahead_is_refused_whatever_its_config_says(make_engine, tmp_path, monkeypatch):
     monkeypatch.setattr(config, "_is_encoder", lambda config: False)
     with pytest.raises(LorakitError, match="a token's logits depend on the tokens after it"):

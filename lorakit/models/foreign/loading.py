@@ -53,7 +53,7 @@ def _require_tensors(repository: Repository, config: Any, missing: set[str]) -> 
         of_towers = towers.tower_modules(repository, config)
         missing = {key for key in missing if plain_name(key).rpartition(".")[0] not in of_towers}
     if missing:
-        raise ModelError(f"it lacks the tensor {min(missing)}. Is it a causal language model?")
+        raise ModelError(f"it lacks the tensor {min(missing)}, so it is damaged or is not a causal language model")
 
 
 @contextmanager
