@@ -207,7 +207,7 @@ class BaseModel:
         holder, expert, _ = name.rsplit(".", 2)
         stack = f"{holder}.{target.stack}"
         if stack in self.tensors:
-            matrix = self.stored(stack).read(int(expert))
+            matrix = self.stored(stack).read(slice(int(expert), int(expert) + 1))[0]
             return rows_of(matrix.T if target.transposed or self.is_flipped(stack) else matrix, first, count)
         return rows_of(self.tensors[self.expert_weight(name, target)].read(), first - target.first_row, count)
 
@@ -215,5 +215,5 @@ class BaseModel:
         tensor = self.stored(f"{name}.weight")
         rows = slice(first, first + count)
         if transposed:
-            return tensor.read((..., rows)).T.float()
+            return tensor.read()[:, rows].T.float()
         return tensor.read(rows).float()

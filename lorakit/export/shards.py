@@ -11,6 +11,7 @@ import torch
 
 from lorakit.base.errors import ModelError
 from lorakit.models.checkpoint import open_weights
+from lorakit.models.stored_rows import read_rows
 
 _ELEMENTS_AT_ONCE = 2**20
 # By safetensors' names. Some checkpoints hold masks and positions beside their weights.
@@ -35,12 +36,12 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    def read(self, index: Any = ...) -> torch.Tensor:
-        # Mapped, since the other backend reads a whole tensor to give a part of it.
-        with open_weights(self.path, backend="mmap") as file:
-            # A copy, so that the file's pages leave this process when it is closed.
-            part: torch.Tensor = file.get_tensor(self.key)[index].clone()
-        return part
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        if rows is not None:
+            return read_rows(self.path, self.key, rows)
+        with open_weights(self.path) as file:
+            whole: torch.Tensor = file.get_tensor(self.key)
+        return whole
 
     def parts(self) -> Iterator[torch.Tensor]:
         if len(self.shape) < 2:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from lorakit.backends.narrow import NarrowWeights
 from lorakit.base.errors import Detail, ModelError, describe_damage, first_line
 from lorakit.base.hub import Repository
+from lorakit.models import stored_rows
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -139,7 +140,7 @@ class Checkpoint:
             yield self._open
             return
         with ExitStack() as files:
-            self._open = cache(lambda path: files.enter_context(_opened(path, "pread")))
+            self._open = cache(lambda path: files.enter_context(_opened(path)))
             try:
                 yield self._open
             finally:
@@ -156,10 +157,7 @@ class Checkpoint:
 
     def read_rows(self, key: str, first: int, count: int) -> torch.Tensor:
         stored = self._tensors[key]
-        # Mapped only for this copy. "pread" would read the whole tensor for each run of its rows.
-        with open_weights(stored.path, backend="mmap") as file:
-            rows: torch.Tensor = file.get_tensor(stored.key)[first : first + count].clone()
-        return rows
+        return stored_rows.read_rows(stored.path, stored.key, slice(first, first + count))
 
     def error(self, problem: str) -> ModelError:
         return UnfitCheckpointError(self._label, f" {problem}")
@@ -260,14 +258,14 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def open_weights(path: Path, backend: str = "pread") -> Iterator[Any]:
-    """Not mapped by default, which would double the resident weights."""
-    with _errors_of(path), _opened(path, backend) as file:
+def open_weights(path: Path) -> Iterator[Any]:
+    with _errors_of(path), _opened(path) as file:
         yield file
 
 
-def _opened(path: Path, backend: str) -> Any:
-    return safe_open(path, "pt", backend=backend)
+def _opened(path: Path) -> Any:
+    """Not mapped, which would double the resident weights."""
+    return safe_open(path, "pt", backend="pread")
 
 
 @contextmanager
