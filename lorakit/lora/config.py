@@ -62,6 +62,7 @@ _FIELDS_WITHOUT_EFFECT = {
     "corda_config",
     "astra_config",
     "lora_ga_config",
+    "lora_B_layout",  # Unsloth's. The tensors are in PEFT's order by the time that they are read
 }
 # Unsloth notes how it trained, in fields that PEFT ignores.
 _NOTE_PREFIX = "unsloth_"

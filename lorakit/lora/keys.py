@@ -21,7 +21,9 @@ LORA_ROLES: tuple[Role, ...] = ("down", "up", "table_down", "table_up")
 
 # What some routers have beside their weight.
 ROUTER_VECTORS = ("e_score_correction_bias", "scale", "per_expert_scale")
-_PARAMETERS = "|".join([r"(?:gate_up|up|down)_proj(?:_bias)?", *ROUTER_VECTORS])
+# Those that a backend has no site for. They are known so that a refusal can say what they are.
+FIXED_PARAMETERS = ("sinks", "A_log", "dt_bias", "D", "layer_scalar", "expert_bias")
+_PARAMETERS = "|".join([r"(?:gate_up|up|down)_proj(?:_bias)?", *ROUTER_VECTORS, *FIXED_PARAMETERS])
 # The adapter's name, which a plain `state_dict()` leaves in.
 _NAME = r"(?:\.[^.]+)"
 _OWN_TENSOR = rf"(?:token_adapter\.)?(?:base_layer\.|modules_to_save{_NAME}\.)?"

@@ -1,9 +1,10 @@
 """From what a user gave to an adapter's config and tensors, in PEFT's form whatever they came in."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from lorakit.lora.folder_state import FolderState, text_files_in
 from lorakit.lora.links import check_links
 from lorakit.lora.live.adapter import LiveAdapter, is_live
 from lorakit.lora.quantization import name_of_live
-from lorakit.lora.trainers import mlx, tinker
+from lorakit.lora.trainers import mlx, tinker, tinker_experts, unsloth
 from lorakit.text.loading import TEXT_FILES
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -37,7 +38,7 @@ class AdapterSource:
     weights_path: Path | None = None
     state: FolderState | None = None  # of a local folder, when its config was read
     from_mlx: bool = False
-    split_layers: tuple[str, ...] = ()  # those whose projection is saved in parts, which are joined on reading
+    rewrites: tuple[Callable[[Tensors], Tensors], ...] = ()  # from another trainer's tensors to PEFT's
     choice: str | None = None  # which checkpoint of a training folder it is, and why
     live: LiveAdapter | None = None
 
@@ -58,10 +59,12 @@ class AdapterSource:
         with errors_about(self.weights_path):
             if self.from_mlx:
                 return mlx.peft_tensors(tensors, tied_head)
-            return tinker.joined_tensors(tensors, self.split_layers)
+            for rewrite in self.rewrites:
+                tensors = rewrite(tensors)
+        return tensors
 
     def shapes(self) -> Shapes:
-        if self.weights_path is None or self.from_mlx or self.split_layers:
+        if self.weights_path is None or self.from_mlx or self.rewrites:
             return files.shapes_of(self.tensors())
         return files.read_shapes(self.weights_path)
 
@@ -165,20 +168,29 @@ def _open_files(repository: Repository, named_weights: Path | None = None) -> Ad
             fields = mlx.peft_fields(fields)
     weights_path = named_weights or _find_weights(repository, from_mlx)
     source = AdapterSource(repository.label, fields, repository, config_path, weights_path, from_mlx=from_mlx)
-    if from_mlx or files.is_pickle(weights_path) or not tinker.may_be_split(fields):
+    if unsloth.may_be_reordered(fields):
+        return _rewritten(source, partial(unsloth.peft_tensors, fields=fields), unsloth.peft_fields(fields))
+    if from_mlx or files.is_pickle(weights_path) or not tinker.may_be_tinkers(fields):
         return source
-    return _with_projections_joined(source)
+    return _as_from_tinker(source)
 
 
-def _with_projections_joined(source: AdapterSource) -> AdapterSource:
+def _as_from_tinker(source: AdapterSource) -> AdapterSource:
     try:
-        layers = tinker.split_layers(source.shapes())
+        keys = source.shapes()
     except AdapterError:
         return source  # the damage is reported when its tensors are read
-    if not layers:
-        return source
-    with errors_about(source.config_path):
-        return replace(source, fields=tinker.joined_fields(source.fields, layers), split_layers=layers)
+    if layers := tinker.split_layers(keys):
+        with errors_about(source.config_path):
+            fields = tinker.joined_fields(source.fields, layers)
+        source = _rewritten(source, partial(tinker.joined_tensors, layers=layers), fields)
+    if tinker_experts.has_stacks(keys):
+        source = _rewritten(source, tinker_experts.peft_tensors, source.fields)
+    return source
+
+
+def _rewritten(source: AdapterSource, rewrite: Callable[[Tensors], Tensors], fields: dict[str, Any]) -> AdapterSource:
+    return replace(source, fields=fields, rewrites=(*source.rewrites, rewrite))
 
 
 def _find_weights(repository: Repository, from_mlx: bool) -> Path:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import httpx2
 import pytest
 import tiny
+import tiny_tasks
 import tiny_types
 import torch
 from expert_adapters import STACKS, by_module, save_adapter
@@ -79,3 +80,25 @@ def test_a_server_follows_a_folder_of_them(make_engine, base_of, tmp_path):
     shutil.copy(second / "adapter_model.safetensors", first)
     while not is_served(after):  # the test's own time limit ends this
         time.sleep(0.2)
+
+
+def test_a_trace_explains_a_hit_under_an_adapter_on_experts(make_engine, base_of, tmp_path):
+    base = base_of("gpt_oss")
+    engine = make_engine(base, adapters={"it": tiny.make_tuned(base, target_modules=[], target_parameters=STACKS)})
+    with engine.trace() as trace:
+        _, again = (engine.generate(tiny.tokens(90), adapter="it", max_tokens=2) for _ in range(2))
+    assert "80 of 90 prompt tokens reused" in str(trace.explain(again))
+
+
+def test_embedding_with_an_adapter_on_experts(base_of, tmp_path):
+    base = base_of("gemma4_text")
+    tiny_tasks.make_embedder(base, tmp_path, target_modules=["q_proj"], target_parameters=STACKS)
+    report = compare_with_peft(open_source(tmp_path), str(base), ["The quick fox"], 1e-3, False, None)
+    assert (report["ok"], report["task"]) == (True, "embed")
+
+
+def test_saved_sinks_are_refused(base_of, engine_of, tmp_path):
+    base = base_of("gpt_oss")
+    tiny.make_adapter(base, tmp_path, target_modules=["lm_head"], modules_to_save=["self_attn"])
+    with pytest.raises(AdapterError, match="sinks is a parameter that lorakit cannot change"):
+        engine_of("gpt_oss").load_adapter("refused", tmp_path)

@@ -101,7 +101,7 @@ def _peft_reads_it(source: AdapterSource) -> bool:
     """Whether PEFT, given the folder, would take these very weights and find their keys."""
     assert source.weights_path is not None
     has_safetensors = source.weights_path.with_name(WEIGHTS_FILE).exists()
-    if source.split_layers or source.weights_path.name != (WEIGHTS_FILE if has_safetensors else PICKLE_FILE):
+    if source.rewrites or source.weights_path.name != (WEIGHTS_FILE if has_safetensors else PICKLE_FILE):
         return False
     modules = sort_keys(source.shapes(), source.config(allow_unknown_fields=True))
     return not any(module.is_renamed for module in modules)

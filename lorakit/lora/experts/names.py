@@ -1,11 +1,15 @@
-"""The names that experts and routers had before transformers stacked the experts."""
+"""The names that experts and routers had before transformers stacked the experts, or have in a trainer."""
 
 import re
 
 from lorakit.lora.base import Modules
 
 _MIXTRAL_LEAVES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+CURRENT_LEAVES = {older: leaf for leaf, older in _MIXTRAL_LEAVES.items()}
 _RENAMINGS = (
+    # gpt-oss, as Unsloth rebuilds it for bitsandbytes
+    (re.compile(r"\.experts\.(gate_up_proj|down_proj)s\.(\d+)$"), r".experts.\2.\1"),
+    (re.compile(r"\.router\.linear$"), ".router"),
     # Granite
     (re.compile(r"\.block_sparse_moe\.input_linear\.weight$"), ".block_sparse_moe.experts.gate_up_proj"),
     (re.compile(r"\.block_sparse_moe\.output_linear\.weight$"), ".block_sparse_moe.experts.down_proj"),

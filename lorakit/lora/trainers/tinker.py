@@ -20,7 +20,7 @@ _PARTS = ("in_proj_q", "in_proj_k", "in_proj_v")
 _PART_KEY = re.compile(r"(?P<layer>.+\.linear_attn)\.in_proj_[qkv]\.lora_[AB]\.weight")
 
 
-def may_be_split(fields: Mapping[str, Any]) -> bool:
+def may_be_tinkers(fields: Mapping[str, Any]) -> bool:
     """From the config alone, so that other adapters are spared a look at their keys."""
     targets = fields.get("target_modules")
     return not isinstance(targets, list) or any("in_proj_" in str(name) for name in targets)
