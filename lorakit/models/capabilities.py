@@ -13,7 +13,8 @@ from lorakit.lora.tasks.pooling import PoolingConfig, read_pooling
 from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.packing import EMBEDDING, HEAD
 
-_BARE_DECODER_KEY = re.compile(r"^(?=(?:embed_tokens|layers|norm)\.)")
+# The parts that a decoder has in any family.
+_BARE_DECODER_KEY = re.compile(r"^(?=(?:embed_tokens(?:_per_layer)?|per_layer_\w+|layers|(?:embedding_)?norm)\.)")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForRewardModel", "ForProcessRewardModel")
 
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 import tiny
+import tiny_recurrent
+import tiny_tasks
 import torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -64,3 +66,21 @@ def test_ministral_3_has_fp8_weights_with_one_scale_each(make_engine, tmp_path):
     adapter = tiny.make_adapter(wide, tmp_path / "adapter")
     done = make_engine(narrow, dtype="float32", adapters={"a": adapter}).generate(DOCUMENT, adapter="a", **tiny.SCORED)
     tiny.assert_equals_peft(done, wide, adapter)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        tiny_recurrent.CASES["lfm2"],
+        ("gemma4_text", {"layer_types": ["full_attention"], "global_head_dim": 12, "vocab_size_per_layer_input": 300}),
+    ],
+)
+def test_a_decoder_that_is_saved_without_its_head_embeds(make_engine, tmp_path, model_type, config):
+    """These have modules beside the usual embedding, layers and norm."""
+    whole = tiny.make_model(tmp_path / "whole", model_type, num_hidden_layers=len(config["layer_types"]), **config)
+    decoder = tiny_tasks.embedding_oracle(whole)
+    decoder.save_pretrained(tmp_path / "bare")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "bare")
+    tiny_tasks.write_pooling(tmp_path / "bare", "Normalize", pooling_mode="mean")
+    found = make_engine(tmp_path / "bare").embed([DOCUMENT])
+    tiny_tasks.assert_close(found, tiny_tasks.pooled(decoder, [DOCUMENT], "mean"))
