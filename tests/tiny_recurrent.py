@@ -30,6 +30,17 @@ _MAMBA = _GRANITE | {
 # By a name for the case: the model's type and its config.
 CASES = {
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 7, "conv_bias": True}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {
+            "layer_types": ["conv", "full_attention", "conv"],
+            "num_dense_layers": 1,
+            "num_experts": 5,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
     "lfm3": ("lfm3", {"layer_types": ["conv", "sliding_attention", "full_attention"], "sliding_window": 24}),
     "qwen3_5": ("qwen3_5_text", _DELTA_NET),
     "qwen3_5_moe": (
@@ -61,13 +72,15 @@ def make_model(folder, case, **changes):
     model_type, config = CASES[case]
     config = config | changes
     tiny.make_model(folder, model_type, num_hidden_layers=len(config["layer_types"]), **config)
-    tiny.edit_tensors(folder / "model.safetensors", _with_long_memories)
+    tiny.edit_tensors(folder / "model.safetensors", _as_if_trained)
     return folder
 
 
-def _with_long_memories(tensors):
+def _as_if_trained(tensors):
     """As transformers starts them, most heads forget within a token, which would hide a lost state."""
     for key, tensor in tensors.items():
         if key.endswith("A_log"):
             tensors[key] = torch.linspace(-7, 0, len(tensor)).to(tensor.dtype)
+        if key.endswith("expert_bias"):  # which starts as zeros
+            tensors[key] = torch.linspace(-0.2, 0.2, len(tensor))
     return tensors

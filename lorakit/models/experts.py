@@ -11,8 +11,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from lorakit.backends.protocol import ExpertsStyle
+from lorakit.lora.experts.names import CURRENT_LEAVES
 from lorakit.models.checkpoint import Checkpoint, StoredModule
 from lorakit.models.packing import Packed, Packer
+
+# The renamings for files in which an expert's projections are w1, w2 and w3.
+NUMBERED_LEAVES = tuple((rf"(?<=\d)\.{leaf}$", f".{older}") for older, leaf in CURRENT_LEAVES.items())
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class ExpertNames:
     experts: str
     # Patterns with their replacements, which turn these names into those of published files.
     renamings: tuple[tuple[str, str], ...] = ()
+    router_is_linear: bool = False  # a module that bitsandbytes quantises, and no bare parameter
 
     def older(self, name: str) -> str:
         for pattern, replacement in self.renamings:
@@ -111,7 +116,7 @@ def pack_router(packer: Packer, names: ExpertNames, shape: ExpertsShape) -> Pack
     checkpoint = packer.checkpoint
     stored_name = names.router if checkpoint.has_matrix(names.router) else names.older(names.router)
     module = packer.stored_module(stored_name, shape.experts, shape.hidden_size)
-    if not names.router.endswith(".proj"):  # Gemma's is a linear layer
+    if not names.router_is_linear:
         module = StoredRouter(**vars(module))
     biases = {}
     if shape.has_bias:

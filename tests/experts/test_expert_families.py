@@ -105,6 +105,10 @@ def test_a_router_is_never_rounded(compiled, make_engine, base_of, tmp_path):
     [
         ("mixtral", {"num_experts_per_tok": 5}, "gives each token 5 of its 4 experts"),
         ("mixtral", {"num_experts_per_tok": 0}, "gives each token 0 of its 4 experts"),
+        ("gemma4_text", {"top_k_experts": None}, "gives each token None of its 5 experts"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is not positive"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling one that is not 0"),
+        ("mixtral", {"per_layer_config": {0: {"num_experts_per_tok": 1}}}, "num_experts_per_tok varies"),
         ("mixtral", {"num_local_experts": 5}, r"gate.weight of shape \[4, 72\]"),
         ("granitemoe", {"intermediate_size": 32}, r"input_linear.weight of shape \[7, 72, 72\]"),
         ("gpt_oss", {"swiglu_limit": 0.0}, "limit and the alpha of its experts' activation"),
@@ -114,7 +118,7 @@ def test_a_config_that_does_not_fit_its_experts_is_refused(base_of, tmp_path, mo
     model = shutil.copytree(base_of(model_type), tmp_path / "model")
     tiny.edit_json(model / "config.json", **changes)
     with pytest.raises(LorakitError, match=message):
-        Engine(model, device="cpu")
+        Engine(model, backend="cpu")
 
 
 def test_speculation_knows_that_more_rows_read_more_experts(make_engine, base_of):

@@ -23,6 +23,7 @@ from lorakit.models.families.qwen3_vl import Qwen3VL
 from lorakit.models.families.qwen3_vl_moe import Qwen3VLMoe
 from lorakit.models.families.recurrent.granite_hybrid import GraniteHybrid
 from lorakit.models.families.recurrent.lfm2 import Lfm2
+from lorakit.models.families.recurrent.lfm2_moe import Lfm2Moe
 from lorakit.models.families.recurrent.lfm3 import Lfm3
 from lorakit.models.families.recurrent.qwen3_5 import Qwen35
 from lorakit.models.families.recurrent.qwen3_5_moe import Qwen35Moe
@@ -39,6 +40,7 @@ FAMILIES: dict[str, type[Family]] = {
     "granitemoe": GraniteMoe,
     "granitemoehybrid": GraniteHybrid,
     "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
     "lfm3": Lfm3,
     "llama": Llama,
     "ministral3": Ministral3,
@@ -66,6 +68,9 @@ def obstacle_to_decoder(config: Any) -> str | None:
     """Why lorakit's decoder cannot run this model, if it cannot."""
     if config.model_type not in FAMILIES:
         return f"lorakit's decoder does not know the model type {config.model_type!r}"
+    # First, since transformers raises when such a field is read for the whole model.
+    if varying := (config.per_layer_attributes or set()) - FAMILIES[config.model_type].per_layer_fields:
+        return f"its {min(varying)} varies from layer to layer"
     return family_of(config).obstacle()
 
 

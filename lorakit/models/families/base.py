@@ -38,6 +38,7 @@ class Family(ABC):
 
     final_norm = "model.norm"
     recurrent_layer_type: str | None = None  # what the config's layer_types calls its recurrent layers
+    per_layer_fields: frozenset[str] = frozenset()  # those of the config that may vary from layer to layer
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -17,6 +17,8 @@ from lorakit.models.packing import Packer
 
 
 class Gemma4(Family):
+    per_layer_fields = frozenset({"head_dim", "num_key_value_heads"})
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self._first_sharing = config.num_hidden_layers - config.num_kv_shared_layers

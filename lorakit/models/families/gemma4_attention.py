@@ -10,8 +10,6 @@ from lorakit.models.layers.normed_values import KeysAsValuesAttention, NormedVal
 from lorakit.models.layers.shared_attention import SharedAttention
 from lorakit.models.packing import Packed, Packer
 
-_MAY_VARY = {"head_dim", "num_key_value_heads"}
-
 
 class Gemma4Attention:
     """Builds the attention of each layer of one type, in order."""
@@ -66,8 +64,6 @@ class Gemma4Attention:
 
 
 def obstacle_to_attention(config: Any) -> str | None:
-    if others := (config.per_layer_attributes or set()) - _MAY_VARY:
-        return f"its {min(others)} varies from layer to layer"
     types = config.layer_types
     layers = zip(types, config.per_layer_config, strict=True)
     if len({(kind, layer.head_dim, layer.num_key_value_heads) for kind, layer in layers}) > len(set(types)):

@@ -29,7 +29,7 @@ class Gemma4Mixture:
         scales = packer.checkpoint.read(f"{router}.per_expert_scale", config.num_experts)
         self._experts = RoutedExperts(
             packer,
-            ExpertNames(f"{router}.proj", f"{layer}.experts"),
+            ExpertNames(f"{router}.proj", f"{layer}.experts", router_is_linear=True),
             ExpertsShape(config.num_experts, size, config.moe_intermediate_size),
             ExpertsStyle(config.top_k_experts, activation, scales=scales),
         )

@@ -27,7 +27,7 @@ class GraniteMoe(Granite):
             packer,
             ExpertNames(f"{module}.router", f"{module}.experts", _RENAMINGS),
             ExpertsShape(config.num_local_experts, config.hidden_size, config.intermediate_size),
-            ExpertsStyle(config.num_experts_per_tok, self.mlp_shape().activation),
+            ExpertsStyle(config.num_experts_per_tok, self.activation()),
             norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
             shared=shared,
         )

@@ -19,9 +19,14 @@ class Qwen3Moe(Qwen3):
             packer,
             ExpertNames(f"{layer}.mlp.gate", f"{layer}.mlp.experts"),
             self.experts_shape(),
-            ExpertsStyle(config.num_experts_per_tok, self.mlp_shape().activation, normalizes=self.normalizes()),
+            ExpertsStyle(config.num_experts_per_tok, self.activation(), normalizes=self.normalizes()),
             norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
         )
+
+    def obstacle(self) -> str | None:
+        if self.config.decoder_sparse_step < 1:
+            return "its decoder_sparse_step is not positive"
+        return super().obstacle()
 
     def experts_shape(self) -> ExpertsShape:
         config = self.config

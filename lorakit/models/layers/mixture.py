@@ -28,7 +28,7 @@ class RoutedExperts:
     """A router and its experts."""
 
     def __init__(self, packer: Packer, names: ExpertNames, shape: ExpertsShape, style: ExpertsStyle) -> None:
-        if not 1 <= style.active <= shape.experts:
+        if style.active not in range(1, shape.experts + 1):  # a config may have None
             problem = f"gives each token {style.active} of its {shape.experts} experts"
             raise packer.checkpoint.error(f"has a config.json that {problem}.")
         if style.clamp and min(style.clamp) <= 0:

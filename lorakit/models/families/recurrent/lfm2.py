@@ -2,7 +2,7 @@
 
 from lorakit.models.families.base import Family
 from lorakit.models.layers.attention import SelfAttention
-from lorakit.models.layers.block import Block, Mixer
+from lorakit.models.layers.block import Block, FeedForward, Mixer
 from lorakit.models.layers.mlp import GatedMlp, MlpNames, MlpShape
 from lorakit.models.layers.recurrent import short_convolution
 from lorakit.models.packing import Packed, Packer
@@ -15,7 +15,10 @@ class Lfm2(Family):
     final_norm = "model.embedding_norm"
 
     def block(self, packer: Packer, layer: str, index: int) -> Block:
-        mlp = GatedMlp(
+        return Block(self.mixer(packer, layer, index), self.feed_forward(packer, layer, index))
+
+    def feed_forward(self, packer: Packer, layer: str, index: int) -> FeedForward:
+        return GatedMlp(
             packer,
             f"{layer}.feed_forward",
             self.mlp_shape(),
@@ -23,7 +26,6 @@ class Lfm2(Family):
             output_norm=self.output_norm(packer, f"{layer}.post_ffn_norm"),
             names=_MLP_NAMES,
         )
-        return Block(self.mixer(packer, layer, index), mlp)
 
     def mixer(self, packer: Packer, layer: str, index: int) -> Mixer:
         config = self.config
