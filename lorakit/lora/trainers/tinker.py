@@ -72,7 +72,7 @@ def joined_tensors(tensors: Tensors, layers: Iterable[str]) -> Tensors:
         if any(key.startswith(f"{layer}.{_WHOLE}.") for key in joined):
             raise AdapterError(f"it has tensors for both {layer}.{_WHOLE} and its parts. Save one adapter alone.")
         joined[f"{layer}.{_WHOLE}.lora_A.weight"] = torch.cat(downs)
-        joined[f"{layer}.{_WHOLE}.lora_B.weight"] = torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+        joined[f"{layer}.{_WHOLE}.lora_B.weight"] = torch.block_diag(*ups)
     return joined
 
 
