@@ -5,6 +5,7 @@ import weakref
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from functools import partial
+from typing import Any
 
 from prometheus_client import Metric
 
@@ -33,7 +34,7 @@ class EngineService:
     def __init__(self, core: EngineCore, options: ServerOptions) -> None:
         # FastAPI's caches outlive an application, and must not keep the weights alive.
         self._core = partial(_open_core, weakref.ref(core))
-        stats = core.stats() | {"default_adapter": core.intake.default_adapter}
+        stats: dict[str, Any] = core.stats() | {"default_adapter": core.intake.default_adapter}
         if options.served_model_name and core.intake.default_adapter is None:
             stats["model"] = options.served_model_name[0]
         self._description = Description(**{field.name: stats[field.name] for field in fields(Description)})
