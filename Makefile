@@ -13,7 +13,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 .PHONY: soak test-ray bench-ray test-flashinfer test-cuda-families test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
 .PHONY: test-towers test-granite bench-experts
-.PHONY: test-recurrent bench-recurrent
+.PHONY: test-recurrent bench-recurrent test-differential
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -91,6 +91,10 @@ test-llama-cpp: $(INSTALLED) build/llama-cpp/.unpacked
 # Every causal model_type of transformers, as a tiny random model, against PEFT. ARGS='-k mamba' picks some.
 test-model-types: $(INSTALLED)
 	$(BIN)/pytest tests/models/every_type.py -rsfP --show-capture=stdout $(ARGS)
+
+# Random histories on every family, against a cold engine and PEFT. CASES=500 runs fewer than 3,000, and SEED=7 only one.
+test-differential: $(INSTALLED)
+	DIFFERENTIAL_CASES=$(CASES) DIFFERENTIAL_SEED=$(SEED) $(BIN)/pytest tests/differential/many_cases.py -rP $(ARGS)
 
 test-schema: $(INSTALLED)
 	SCHEMA_EXAMPLES=300 $(BIN)/pytest tests/server/test_schema.py

@@ -72,11 +72,11 @@ def make_model(folder, case, **changes):
     model_type, config = CASES[case]
     config = config | changes
     tiny.make_model(folder, model_type, num_hidden_layers=len(config["layer_types"]), **config)
-    tiny.edit_tensors(folder / "model.safetensors", _as_if_trained)
+    tiny.edit_tensors(folder / "model.safetensors", as_if_trained)
     return folder
 
 
-def _as_if_trained(tensors):
+def as_if_trained(tensors):
     """As transformers starts them, most heads forget within a token, which would hide a lost state."""
     for key, tensor in tensors.items():
         if key.endswith("A_log"):
