@@ -13,6 +13,8 @@ source, model, *jobs = sys.argv[1:]
 sys.path[:0] = [source, str(Path(source, "gguf-py"))]
 # As --no-mtp, which the script for adapters lacks. The races draft nothing, and a random model has no head for that.
 importlib.import_module("conversion.base").ModelBase.no_mtp = True
+# It would join Qwen3.5's input projections in the model and not in the adapters, which then do not load.
+importlib.import_module("conversion.qwen").Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
 
 for folder, out in zip(jobs[::2], jobs[1::2], strict=True):
     script = ["convert_hf_to_gguf.py"] if folder == model else ["convert_lora_to_gguf.py", "--base", model]
