@@ -20,7 +20,7 @@ def make_reader(model: Model, options: EngineOptions, hooks: Hooks) -> VersionRe
     return VersionReader(
         backend=backend,
         base=Base(
-            identity, model.config.model_type, model.modules, backend.dtype, model.capabilities, model.checkpoint.reread
+            identity, model.config.model_type, model.modules, backend.dtype, model.capabilities, model.read_tensor
         ),
         base_tokens=len(model.chat_tokenizer.tokenizer),
         chat_tokenizers=TokenizerReader(model.chat_tokenizer, model.config),

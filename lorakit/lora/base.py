@@ -191,8 +191,8 @@ class Base:
     modules: Modules
     dtype: torch.dtype
     capabilities: Capabilities
-    # A tensor of the model's files by its plain name, or None if they lack it or have changed.
-    read_stored: Callable[[str], torch.Tensor | None] = lambda name: None
+    # Any tensor of the model by its plain name. None if there is none, or it was only in a file that has changed.
+    read_tensor: Callable[[str], torch.Tensor | None] = lambda name: None
 
     @property
     def name(self) -> str:

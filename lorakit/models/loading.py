@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
+
 from lorakit.backends.choice import choose_backend
 from lorakit.backends.protocol import Backend, CacheLayout, Quantizing, Rows
 from lorakit.base.batch import Batch
@@ -50,7 +52,7 @@ class AnyDecoder(Protocol):
 class Model:
     name: str
     config: Any
-    checkpoint: Checkpoint
+    read_tensor: Callable[[str], torch.Tensor | None]  # for `Base`
     decoder: AnyDecoder
     chat_tokenizer: ChatTokenizer
     lengths: rope.Lengths
@@ -86,12 +88,14 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
     decoder: AnyDecoder
     vision = None
     has_own_cache = False
+    read_tensor: Callable[[str], torch.Tensor | None] = checkpoint.reread
     if plan.obstacle:
         # It takes seconds to import, which a model on our own decoder should not pay.
         from lorakit.models.foreign.loading import load_foreign
 
         decoder = foreign = load_foreign(repository, config, checkpoint, options, plan.lengths.context)
         has_own_cache = foreign.has_own_cache
+        read_tensor = foreign.tensors.get  # transformers may have renamed or joined those of the files
         slower = f"{repository.name} runs on transformers' own layers, which is slower: {plan.obstacle}."
         warn(slower + foreign.describe_losses())
     elif towers.has_towers(config):
@@ -102,7 +106,7 @@ def load_model(source: Source, options: EngineOptions, is_draft: bool = False) -
     return Model(
         repository.name,
         config,
-        checkpoint,
+        read_tensor,
         decoder,
         chat_tokenizer,
         plan.lengths,

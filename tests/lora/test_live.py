@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import tiny_recurrent
+import tiny_types
 import torch
 from peft import LoraConfig
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArguments
@@ -161,6 +162,17 @@ def test_a_change_that_no_adapter_can_carry_is_refused_by_name(make_engine, tmp_
         one_value(f"model.layers.0.linear_attn.{leaf}")(live.get_base_model())
         with pytest.raises(LorakitError, match=f"layers.0.linear_attn.{leaf}"):
             engine.load_adapter("live", live)
+
+
+@pytest.mark.filterwarnings("ignore:.*transformers' own layers")
+def test_so_is_one_to_a_tensor_that_has_another_name_in_the_files(make_engine, tmp_path):
+    folder = tiny_types.make_model(tmp_path, "nemotron_h")
+    engine = make_engine(folder, dtype="bfloat16")
+    live = tiny.make_tuned(folder, target_modules=["q_proj"])
+    engine.load_adapter("live", live)
+    one_value("model.layers.0.mixer.A_log")(live.get_base_model())
+    with pytest.raises(LorakitError, match="A_log is not that of the engine's base"):
+        engine.load_adapter("live", live)
 
 
 @pytest.mark.parametrize("count", [7, 8192, 40_001])

@@ -72,15 +72,16 @@ class BaseChanges:
         # bitsandbytes keeps its scales below the weight's own key.
         name = modules.find(module.removesuffix(".weight"))
         target = modules.targets[name] if name else None
-        if target is None or (target.kind == "fixed" and leaf != "bias"):
-            if not modules.is_unused(module) and self._differs_from_file(path, values, is_trainable):
+        is_adaptable = target is not None and (leaf == "bias" or (leaf == "weight" and target.kind != "fixed"))
+        if target is not None and target.is_quantized and not is_adaptable:
+            return False  # such as its scales
+        if target is None or not is_adaptable:
+            if not modules.is_unused(module) and self._has_fixed_changed(path, values, is_trainable):
                 raise AdapterError(
                     f"The live model's {path} is not that of the engine's base, and no adapter can change it. "
                     "Freeze it, or save the changed base with save_pretrained and open the engine on that."
                 )
             return False
-        if leaf not in ("weight", "bias"):
-            return False  # part of a quantised weight
         if values.shape != _shape_of(target, leaf):
             # Only the tables can be resized. Any other matrix is packed, as bitsandbytes may do in any type.
             return self._is_table(key) or leaf == "bias"
@@ -91,13 +92,15 @@ class BaseChanges:
             return False  # of another base, which the adapter's own shapes will show
         return not all(self._equals_target(part, target, role, is_trainable) for _, target, part in stack.split(values))
 
-    def _differs_from_file(self, path: str, values: torch.Tensor, is_trainable: bool) -> bool:
-        """For what no adapter can change, such as a convolution. The engine keeps no copy to compare with."""
-        stored = self._base.read_stored(plain_name(path))
+    def _has_fixed_changed(self, path: str, values: torch.Tensor, is_trainable: bool) -> bool:
+        """For what no adapter can change, such as a convolution."""
+        stored = self._base.read_tensor(plain_name(path))
         if stored is None or stored.shape != values.shape:
             return is_trainable
         # A trainer may load a model in one type and then widen some of its parameters.
-        return not any(is_rounded_from(values, stored.to(dtype)) for dtype in _PLAIN_TYPES)
+        if any(is_rounded_from(values, stored.to(dtype)) for dtype in _PLAIN_TYPES):
+            return False
+        return stored.dtype != self._base.dtype or not self._equals_rows(values.cpu(), stored.to("cpu", torch.float32))
 
     def _equals_target(self, values: torch.Tensor, target: Target, role: str, is_trainable: bool) -> bool:
         if role == "bias":

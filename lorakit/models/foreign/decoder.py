@@ -10,6 +10,7 @@ from lorakit.backends.torch.operations import TorchPass, TorchRows
 from lorakit.backends.torch.reference import ReferenceBackend
 from lorakit.base.batch import Batch
 from lorakit.base.errors import first_line, log
+from lorakit.lora.base import plain_name
 from lorakit.models.foreign.layers import Layers, widened
 from lorakit.models.foreign.own_cache import OwnCacheRunner
 from lorakit.models.foreign.paged import PagedRunner
@@ -37,6 +38,7 @@ class ForeignDecoder:
         self.backend = backend
         self.modules = layers.modules
         self.weight_bytes = weight_bytes_of(model)
+        self.tensors = {plain_name(key): tensor for key, tensor in model.state_dict().items()}
         self._runner: PagedRunner | OwnCacheRunner
         try:
             self._runner = PagedRunner(layers, backend, probe, context)
