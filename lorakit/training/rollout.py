@@ -73,7 +73,10 @@ def _tokenize(prompts: list[Any], trainer: Any) -> list[list[int]]:
     """With the trainer's own tokenizer, so that a prompt has the very tokens that it would have without lorakit."""
     processor = trainer.processing_class
     if isinstance(prompts[0], str):
-        encoded = processor(text=prompts, return_tensors=None)
+        # Prompts that were rendered with the chat template have their first token already.
+        first_token = getattr(processor, "tokenizer", processor).bos_token
+        are_rendered = bool(first_token) and prompts[0].startswith(first_token)
+        encoded = processor(text=prompts, return_tensors=None, padding=False, add_special_tokens=not are_rendered)
     else:
         if hasattr(processor, "image_processor"):
             prompts = [list(map(_in_parts, messages)) for messages in prompts]
@@ -84,6 +87,7 @@ def _tokenize(prompts: list[Any], trainer: Any) -> list[list[int]]:
             tokenize=True,
             return_dict=True,
             return_tensors=None,
+            processor_kwargs={"padding": False},
             **trainer.chat_template_kwargs,
         )
     token_lists: list[list[int]] = encoded["input_ids"]

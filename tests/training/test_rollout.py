@@ -71,6 +71,16 @@ def test_noise_follows_the_seed_and_is_new_in_each_call(engine, model, tmp_path)
     assert rollout_func(engine)(prompts, trainer) != first
 
 
+@pytest.mark.parametrize("prompt", ["The quick", "<s>The quick"])
+def test_a_prompt_has_one_first_token_as_in_the_trainer(engine, model, tmp_path, prompt):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_bos_token = True
+    trainer = make_trainer(model, tmp_path, None, processor=tokenizer)
+    (tokens,) = rollout_func(engine)([prompt], trainer)["prompt_ids"]
+    assert [tokens] == trainer._tokenize_prompts([prompt])[0]
+    assert tokens.count(tokenizer.bos_token_id) == 1
+
+
 def test_the_trainers_settings_are_followed_or_refused(engine, model, tmp_path):
     trainer = make_trainer(model, tmp_path, None, top_k=1)
     rollout = rollout_func(engine)
@@ -100,9 +110,9 @@ def test_prompts_with_images(make_engine, tiled, tmp_path):
 
     def checked(prompts, trainer):
         outputs.append(rollout(prompts, trainer))
-        prompt_ids, _, fields = trainer._tokenize_prompts(prompts)
+        prompt_ids, images = trainer._tokenize_prompts(prompts)
         assert outputs[0]["prompt_ids"] == prompt_ids
-        pixels = torch.as_tensor(fields["pixel_values"])[:1]
+        pixels = processor.image_processor(images[:1], return_tensors="pt")["pixel_values"]
         assert gap(outputs[0], trainer.model, 1, pixel_values=pixels) < 0.05  # the image token's share is withheld
         assert rollout(CHATS, trainer)["prompt_ids"] == trainer._tokenize_prompts(CHATS)[0]
         return outputs[0]
