@@ -61,6 +61,7 @@ class TestExamples:
         completion, comparison, trace, engine = views
         assert ("SELECT" in completion, "Paris" in comparison, "<svg" in trace, "terse" in engine) == (True,) * 4
 
+    @pytest.mark.slow
     def test_the_tutorial_goes_from_training_to_export(self, tmp_path, monkeypatch):
         pytest.importorskip("trl")
         monkeypatch.setenv("PATH", str(Path(tiny.COMMAND).parent), prepend=os.pathsep)

@@ -56,7 +56,7 @@ def scratch_model(model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "paligemma"}, "The vision models that run are"),
+        ({"model_type": "paligemma"}, "paligemma.* not a causal"),
         ({"model_type": "nonsense"}, "nonsense"),
         ({"is_encoder_decoder": True}, "not a causal"),
         ({"quantization_config": {"quant_method": "hqq", "bits": 4}}, "quantised with hqq"),
