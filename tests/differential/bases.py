@@ -54,6 +54,7 @@ class Base:
         folder = self.folder / case.drafter
         if case.drafter == "stranger" and not folder.exists():
             tiny_recurrent.make_model(folder, "lfm3", sliding_window=18)
+            self.tokenizer.save_pretrained(folder)  # to which some families add tokens as it loads
         if not folder.exists():
             torch.manual_seed(0)
             tiny.edit_tensors(
