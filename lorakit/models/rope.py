@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from lorakit.base.errors import Detail, ModelError, first_line
+
 KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 FULL_ATTENTION = "full_attention"
+_UNUSABLE = "The rope_parameters in the model's config.json cannot be used"
 
 
 class Frequencies(NamedTuple):
@@ -33,6 +36,17 @@ def parameters_of(config: Any, layer_type: str = FULL_ATTENTION) -> dict[str, An
 
 def frequencies(config: Any, layer_type: str, rotary_size: int) -> Frequencies:
     """`rotary_size` is for plain RoPE. For the others, transformers reads it from the config."""
+    try:
+        found = _compute_frequencies(config, layer_type, rotary_size)
+        is_finite = found.short.isfinite().all() and found.long.isfinite().all() and abs(found.amplitude) < 1e6
+    except Exception as error:  # transformers only warns of such parameters, and then fails in many ways
+        raise ModelError(f"{_UNUSABLE}: ", Detail(first_line(error)), ".") from error
+    if not is_finite:
+        raise ModelError(f"{_UNUSABLE}: they give numbers that are too large, or NaN.")
+    return found
+
+
+def _compute_frequencies(config: Any, layer_type: str, rotary_size: int) -> Frequencies:
     parameters = parameters_of(config, layer_type)
     kind = parameters["rope_type"]
     if kind == "default":

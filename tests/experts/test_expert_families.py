@@ -106,12 +106,12 @@ def test_a_router_is_never_rounded(compiled, make_engine, base_of, tmp_path):
         ("mixtral", {"num_experts_per_tok": 5}, "gives each token 5 of its 4 experts"),
         ("mixtral", {"num_experts_per_tok": 0}, "gives each token 0 of its 4 experts"),
         ("gemma4_text", {"top_k_experts": None}, "gives each token None of its 5 experts"),
-        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step is not positive"),
-        ("granitemoe", {"logits_scaling": 0}, "logits_scaling one that is not 0"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step must be a whole number from 1"),
+        ("granitemoe", {"logits_scaling": 0}, "logits_scaling must be a number from 1e-06"),
         ("mixtral", {"per_layer_config": {0: {"num_experts_per_tok": 1}}}, "num_experts_per_tok varies"),
         ("mixtral", {"num_local_experts": 5}, r"gate.weight of shape \[4, 72\]"),
         ("granitemoe", {"intermediate_size": 32}, r"input_linear.weight of shape \[7, 72, 72\]"),
-        ("gpt_oss", {"swiglu_limit": 0.0}, "limit and the alpha of its experts' activation"),
+        ("gpt_oss", {"swiglu_limit": 0.0}, "swiglu_limit must be a number from 1e-06"),
     ],
 )
 def test_a_config_that_does_not_fit_its_experts_is_refused(base_of, tmp_path, model_type, changes, message):

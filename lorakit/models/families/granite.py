@@ -17,13 +17,6 @@ class Granite(Llama):
             logit_scale=1 / self.config.logits_scaling,
         )
 
-    def obstacle(self) -> str | None:
-        config = self.config
-        multipliers = (config.embedding_multiplier, config.residual_multiplier, config.attention_multiplier)
-        if None in multipliers or not config.logits_scaling:
-            return "its three multipliers must be numbers, and its logits_scaling one that is not 0"
-        return super().obstacle()
-
     def make_style(self, layer_type: str, uses_rope: bool) -> AttentionStyle:
         style = super().make_style(layer_type, uses_rope)
         return replace(style, scale=self.config.attention_multiplier)

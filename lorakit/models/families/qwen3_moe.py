@@ -23,11 +23,6 @@ class Qwen3Moe(Qwen3):
             norm=self.norm(packer, f"{layer}.post_attention_layernorm"),
         )
 
-    def obstacle(self) -> str | None:
-        if self.config.decoder_sparse_step < 1:
-            return "its decoder_sparse_step is not positive"
-        return super().obstacle()
-
     def experts_shape(self) -> ExpertsShape:
         config = self.config
         return ExpertsShape(config.num_experts, config.hidden_size, config.moe_intermediate_size)

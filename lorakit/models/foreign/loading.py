@@ -1,6 +1,8 @@
 """Loads a checkpoint into transformers' own layers."""
 
+import copy
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +18,9 @@ from lorakit.models.checkpoint import Checkpoint, UnfitCheckpointError
 from lorakit.models.foreign.decoder import ForeignDecoder
 from lorakit.models.formats.in_transformers import load_quantized
 
+_MOST_VALUES_IN_ELEMENT = 8  # 4-bit codes in an int32
+_FEW_PARAMETERS = 10**8  # with fewer, loading costs little, and then names the tensor that is missing
+
 
 def load_foreign(
     repository: Repository, config: Any, checkpoint: Checkpoint, options: EngineOptions, context: int
@@ -24,6 +29,7 @@ def load_foreign(
     backend = reference_backend(options, checkpoint.main_dtype)
     try:
         with without_transformers_warnings():
+            _require_enough_values(repository, config, checkpoint)
             model, report = _load_in_transformers(repository, config, checkpoint, backend)
             _require_tensors(repository, config, set(report["missing_keys"]))
             return ForeignDecoder(model, backend, context)
@@ -45,6 +51,16 @@ def _load_in_transformers(repository: Repository, config: Any, checkpoint: Check
     return model_class.from_pretrained(
         checkpoint.folder, config=config, output_loading_info=True, trust_remote_code=False, **options
     )
+
+
+def _require_enough_values(repository: Repository, config: Any, checkpoint: Checkpoint) -> None:
+    """transformers allocates all that the config asks for, before it says what the files lack."""
+    skeleton = towers.build_skeleton(repository, copy.deepcopy(config))
+    language_model = skeleton.get_decoder() if towers.has_towers(config) else skeleton
+    wanted = sum(parameter.numel() for parameter in language_model.parameters())
+    stored = sum(math.prod(checkpoint.shape_of(key)) for key in checkpoint)
+    if wanted > max(_FEW_PARAMETERS, _MOST_VALUES_IN_ELEMENT * stored):
+        raise checkpoint.error(f"has a config.json for {wanted:,} parameters, but its files hold {stored:,} values.")
 
 
 def _require_tensors(repository: Repository, config: Any, missing: set[str]) -> None:

@@ -31,9 +31,6 @@ class RoutedExperts:
         if style.active not in range(1, shape.experts + 1):  # a config may have None
             problem = f"gives each token {style.active} of its {shape.experts} experts"
             raise packer.checkpoint.error(f"has a config.json that {problem}.")
-        if style.clamp and min(style.clamp) <= 0:
-            problem = "the limit and the alpha of its experts' activation must be positive"
-            raise packer.checkpoint.error(f"has a config.json that cannot be used: {problem}.")
         self._router = pack_router(packer, names, shape)
         bytes_before = packer.weight_bytes
         self._experts = pack_experts(packer, names, shape, style)

@@ -13,6 +13,7 @@ from transformers import AutoModel
 from lorakit.backends.protocol import Backend, Encoding
 from lorakit.backends.torch.attention import without_cudnn_attention
 from lorakit.base.batch import Terms
+from lorakit.base.errors import Detail, ModelError, first_line
 from lorakit.lora.base import BARE_MATRIX, plain_name
 from lorakit.models.packing import Packed, Packer
 from lorakit.models.vision.encoder_layer import EncoderLayer, is_encoder_layer
@@ -52,7 +53,7 @@ class Tower:
         self.dtype = torch.float32 if self._backend.device.type == "cpu" else self._backend.dtype
         self.torch_bytes = 0
 
-        with torch.device("meta"):
+        with _errors_of_config(), torch.device("meta"):
             self._model = AutoModel.from_config(config, dtype=self.dtype, trust_remote_code=False)
         self.unused = self._remove(family.unused_parts)
         if isinstance(self._backend, Encoding):
@@ -62,7 +63,8 @@ class Tower:
             for path, module in self._model.named_modules()
             if not path.startswith(_LANGUAGE_MODELS) or path.endswith(family.image_modules)
         }
-        _compute_buffers(self._model, list(modules.values()))
+        with _errors_of_config():
+            _compute_buffers(self._model, list(modules.values()))
         self._model.eval()
         self._pack_bare_matrices(packer)
         for path, module in modules.items():
@@ -139,6 +141,15 @@ class Tower:
             site = packer.vector_site(name, stored["weight"], stored.get("bias"))
             adapted = partial(_adapted_forward, self._backend, self._active, site)
             module.forward = partial(adapted, module.forward, module)
+
+
+@contextmanager
+def _errors_of_config() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers raises many kinds
+        cause = Detail(f"{type(error).__name__}: {first_line(error)}")
+        raise ModelError("The vision tower in the model's config.json cannot be built (", cause, ").") from error
 
 
 def _run_encoder_layer(
