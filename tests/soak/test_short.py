@@ -1,2 +1,2 @@
-def test_a_short_soak(soak):
-    soak(clients=32, requests=300)
+def test_a_short_soak(soak, dense):
+    soak(dense, clients=32, requests=300)

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import random
+import re
 import time
 from dataclasses import dataclass
 
 import tiny
+from soak.routes import ROUTES, Case, Chat, Completions
 
 WORDS = tiny.TEXT.split()
 SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "maxItems": 4}
@@ -24,16 +26,13 @@ INVALID = [
     ("/v1/chat/completions", b'{"messages": []}'),
     ("/v1/chat/completions", b'{"messages": [{"role": "user", "content": "Hi"}], "json_schema": {"type": "text"}}'),
     ("/generate", b'{"inputs": "Hello", "parameters": {"top_p": 7}}'),
+    ("/v1/responses", b'{"input": "Hello", "previous_response_id": "resp_1"}'),
+    ("/v1/responses/input_tokens", b'{"input": "Hello", "model": "missing"}'),
+    ("/v1/messages", b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "top_p": 7}'),
+    ("/v1/messages/count_tokens", b'{"messages": []}'),
+    ("/classify", b'{"input": "Hello", "model": "plain"}'),
+    ("/v1/embeddings", b'{"input": ["Hello", ""], "model": "search"}'),
 ]
-
-
-@dataclass(frozen=True)
-class Case:
-    route: str  # "completions", "chat" or "tgi"
-    stream: bool
-    adapter: str | None
-    prompt: str
-    settings: dict  # by the engine's names
 
 
 @dataclass(frozen=True)
@@ -41,62 +40,38 @@ class Answer:
     case: Case
     sent: float
     begun: float  # when the reply began, by which time the request had its adapter's version
-    text: str
-    logprobs: list[float]
+    content: object
 
 
-def make_case(generator, adapters):
+def make_case(generator, adapters, task_adapters):
     """Prompts start in one of a few ways and end in their own, so the cache both hits and evicts."""
     start = random.Random(generator.randrange(6)).choices(WORDS, k=20)
     prompt = " ".join(start + generator.choices(WORDS, k=generator.randint(1, 20)))
-    route = generator.choice(["completions", "chat", "tgi"])
+    routes = [route for route in ROUTES if route.adapter in (None, *task_adapters)]
+    route = generator.choices(routes, [route.share for route in routes])[0]
     settings = {"max_tokens": generator.randint(1, 32), "temperature": 0}
     if generator.random() < 0.5:
         settings |= {"temperature": 0.8, "seed": generator.randrange(2**31), "repetition_penalty": 1.1}
-    if route == "chat" and generator.random() < 0.2:
+    if isinstance(route, Chat) and generator.random() < 0.2:
         settings["json_schema"] = SCHEMA
-    return Case(route, route != "tgi" and generator.random() < 0.5, generator.choice(adapters), prompt, settings)
-
-
-def path_and_body(case):
-    if case.route == "tgi":
-        parameters = {"max_new_tokens" if name == "max_tokens" else name: each for name, each in case.settings.items()}
-        parameters |= {"adapter_id": case.adapter, "details": True}
-        return "/generate", {"inputs": case.prompt, "parameters": parameters}
-    body = case.settings | {"stream": case.stream} | ({"model": case.adapter} if case.adapter else {})
-    if case.route == "chat":
-        return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": case.prompt}], "logprobs": True}
-    return "/v1/completions", body | {"prompt": case.prompt, "logprobs": 0}
+    stream = route.streams and generator.random() < 0.5
+    return Case(route, stream, route.adapter or generator.choice(adapters), prompt, settings)
 
 
 async def ask(client, case):
     """The answer, or None after a 429 and the wait that it asks for."""
-    (path, body), sent = path_and_body(case), time.monotonic()
-    async with client.stream("POST", path, json=body) as response:
+    sent = time.monotonic()
+    async with client.stream("POST", case.route.path, json=case.route.body(case)) as response:
         begun, content = time.monotonic(), (await response.aread()).decode()
     if response.status_code == 429:
         await asyncio.sleep(float(response.headers["Retry-After"]))
         return None
     assert response.status_code == 200, (case, content)
-    if case.route == "tgi":
-        reply = json.loads(content)
-        return Answer(
-            case, sent, begun, reply["generated_text"], [each["logprob"] for each in reply["details"]["tokens"]]
-        )
     chunks = [content]
     if case.stream:
-        *chunks, last = (event.removeprefix("data: ") for event in content.split("\n\n") if event.startswith("data: "))
-        assert last == "[DONE]", (case, content)
-    pieces = [_text_and_logprobs(json.loads(chunk)["choices"][0]) for chunk in chunks]
-    return Answer(case, sent, begun, "".join(text for text, _ in pieces), [each for _, some in pieces for each in some])
-
-
-def _text_and_logprobs(choice):
-    scores = choice.get("logprobs") or {}
-    if "text" in choice:
-        return choice["text"], scores.get("token_logprobs", [])
-    message = choice.get("message") or choice["delta"]
-    return message.get("content") or "", [entry["logprob"] for entry in scores.get("content") or []]
+        chunks = [line.removeprefix("data: ") for line in content.split("\n") if line.startswith("data: ")]
+        assert re.search(case.route.stream_end, chunks[-1]), (case, content)
+    return Answer(case, sent, begun, case.route.read([json.loads(chunk) for chunk in chunks if chunk != "[DONE]"]))
 
 
 async def send_invalid(client, generator):
@@ -109,10 +84,13 @@ async def send_invalid(client, generator):
 async def hang_up(port, generator, adapter):
     """In the middle of the body, while waiting, or after the first token."""
     moment = generator.choice(["sending", "waiting", "reading"])
-    fields = {"prompt": tiny.TEXT, "max_tokens": 200, "ignore_eos": True, "n": generator.randint(1, 2)}
-    fields |= {"stream": moment == "reading" or generator.random() < 0.5} | ({"model": adapter} if adapter else {})
-    body = json.dumps(fields)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nContent-Type: application/json\r\n"
+    route = generator.choice([route for route in ROUTES if route.streams])
+    settings = {"max_tokens": 200, "ignore_eos": True}
+    if isinstance(route, Completions):
+        settings["n"] = generator.randint(1, 2)
+    stream = moment == "reading" or generator.random() < 0.5
+    body = json.dumps(route.body(Case(route, stream, adapter, tiny.TEXT, settings)))
+    head = f"POST {route.path} HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nContent-Type: application/json\r\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body[:20] if moment == 'sending' else body}".encode())
     await writer.drain()
