@@ -10,7 +10,7 @@ WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
-.PHONY: soak test-ray bench-ray test-flashinfer test-cuda-families test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
+.PHONY: soak fuzz test-ray bench-ray test-flashinfer test-cuda-families test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
 .PHONY: test-towers test-granite bench-experts
 .PHONY: test-recurrent bench-recurrent test-differential
@@ -106,9 +106,18 @@ test-ray: build/ray/.installed
 bench-ray: build/ray/.installed
 	tests/replicas/isolated build/ray/bin/python benchmarks/replicas.py $(ARGS)
 
-# 256 clients and 10,000 requests against a server on loopback, with hang-ups, bad bodies and adapter swaps.
+# 256 clients and 10,000 requests for each of three models on loopback, and then the heavy requests.
 soak: $(INSTALLED)
-	$(BIN)/pytest tests/soak/full.py --capture=no
+	PYTHONPATH=benchmarks $(BIN)/pytest tests/soak/full.py --capture=no $(ARGS)
+
+# The fuzz tests of `make test`, with so many times their cases.
+FUZZ_SCALE ?= 100
+fuzz: $(INSTALLED)
+	FUZZ_SCALE=$(FUZZ_SCALE) $(BIN)/pytest --timeout 0 -rfP --show-capture=stdout $(ARGS) \
+		tests/fuzz/test_checkpoints.py tests/experts/test_fuzzing.py tests/server/test_damaged_bodies.py \
+		tests/text/test_syntaxes.py::test_pieces_add_up_and_nothing_is_lost_whatever_the_model_writes \
+		tests/text/test_syntaxes.py::test_odd_values_and_endless_repeats_give_text_or_calls_in_json \
+		tests/text/test_thought_reading.py::test_any_output_is_split_alike_wherever_the_tokens_fall_and_nothing_is_lost
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest tests/cuda/test_*.py tests/cuda/parity.py tests/cuda/families.py tests/backends/test_sampling_on_device.py \

@@ -1,5 +1,16 @@
 """What the scripted model of the server's tests is given, and says."""
 
+# It shows all that a request can hold, so that a test can read in the prompt what arrived.
+AGENT_TEMPLATE = (
+    "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
+    "{% if reasoning_effort %}<s>effort\n{{ reasoning_effort }}</s>{% endif %}"
+    "{% for message in messages %}<s>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls %}"
+    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }} }'
+    "\n</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
 CITY = {
     "type": "object",
     "properties": {"city": {"type": "string"}},

@@ -16,6 +16,7 @@ import tiny_tasks
 import tiny_vision
 import torch
 import transformers
+from agent_samples import AGENT_TEMPLATE
 from hypothesis import settings
 
 import lorakit.backends.cpu
@@ -184,3 +185,26 @@ def task_adapters(model, tmp_path_factory):
 @pytest.fixture
 def make_task_engine(make_engine, adapters, task_adapters):
     return lambda **options: make_engine(adapters={"plain": adapters["plain"], **task_adapters}, **options)
+
+
+@pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    """A tiny model whose template has thoughts and tools."""
+    folder = tiny.make_model(tmp_path_factory.mktemp("agent"), vocab_size=304, max_position_embeddings=2048)
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.chat_template = AGENT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def versatile_options(agent_model, tmp_path_factory):
+    """For an engine on the agent's model, with an adapter for each task."""
+    folder = tmp_path_factory.mktemp("versatile")
+    adapters = {
+        "plain": tiny.make_adapter(agent_model, folder / "plain"),
+        "mood": tiny_tasks.make_classifier(agent_model, folder / "mood"),
+        "search": tiny_tasks.make_embedder(agent_model, folder / "search"),
+    }
+    return {"device": "cpu", "speculative": "off", "adapters": adapters}

@@ -6,6 +6,7 @@ from collections import Counter
 import tiny
 import torch
 from expert_adapters import STACKS, by_module, by_stack
+from fuzzing import scaled
 from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -20,7 +21,7 @@ from lorakit.models.checkpoint import Checkpoint
 from lorakit.models.experts import StoredExpert
 from lorakit.models.formats.mxfp4 import Mxfp4
 
-CASES = 400
+CASES = scaled(400)
 KEY_EDITS = [
     (".lora_", ".base_layer.lora_"),
     (".base_layer", ""),

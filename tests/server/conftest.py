@@ -14,18 +14,6 @@ from scripting import script_answers
 
 from lorakit import Engine
 
-# It shows all that a request can hold, so that a test can read in the prompt what arrived.
-AGENT_TEMPLATE = (
-    "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
-    "{% if reasoning_effort %}<s>effort\n{{ reasoning_effort }}</s>{% endif %}"
-    "{% for message in messages %}<s>{{ message.role }}\n"
-    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
-    "{{ message.content }}{% for call in message.tool_calls %}"
-    '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }} }'
-    "\n</tool_call>{% endfor %}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
-)
-
 
 @dataclass
 class Served:
@@ -77,17 +65,6 @@ def shared(model, adapters):
     with ExitStack() as stack:
         engine = Engine(model, device="cpu", adapter_dir=adapters["plain"].parent, speculative_tokens=3)
         yield _serve(stack, stack.enter_context(engine))
-
-
-@pytest.fixture(scope="session")
-def agent_model(tmp_path_factory):
-    """A tiny model whose template has thoughts and tools."""
-    folder = tiny.make_model(tmp_path_factory.mktemp("agent"), vocab_size=304, max_position_embeddings=2048)
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.chat_template = AGENT_TEMPLATE
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from random import Random
 import jsonschema
 import numpy as np
 import pytest
+from fuzzing import run_cases, scaled
 from text.callers import ARGUMENTS, CALLS, TOOLS, TRL_TEMPLATES, Caller, history, outcome_of, tool
 from text.chat_tokenizers import say
 
@@ -213,7 +214,7 @@ def test_pieces_add_up_and_nothing_is_lost_whatever_the_model_writes(name):
     caller = caller_of(name)
     whole = caller.written(calls_for(caller))
     random = Random(name)
-    for _ in range(40):
+    for _ in range(scaled(40)):
         answer = _damaged(random, whole)
         text, calls = parse(caller.syntax, [answer])
         assert parse(caller.syntax, _cut(random, answer)) == (text, calls), answer
@@ -224,6 +225,42 @@ def test_pieces_add_up_and_nothing_is_lost_whatever_the_model_writes(name):
         kept = text + "".join(arguments for _, arguments in calls)
         for word in ("second line", "Oslo", "🙂"):
             assert kept.count(word) == answer.count(word), answer
+
+
+_ODD_VALUES = ["NaN", "-Infinity", "1e999", "9" * 5000, "01", "1.", "-", ".5", "1_0", "0x1", "²", "٣", "None", "True"]
+_ODD_VALUES += ["\\ud83d", "\\u12", "\\U00110000", "\\N{", "\\x", "\\777", "\0", "\x1f", "(", "'''", "[" * 2000, ","]
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def test_odd_values_and_endless_repeats_give_text_or_calls_in_json():
+    @cache
+    def pieces_of(name):
+        caller = caller_of(name)
+        return re.findall(r"<[^<>]*>|[\w.+-]+|.", caller.written(calls_for(caller)), re.DOTALL)
+
+    def check(random, notes):
+        name = random.choice(list(SYNTAX_OF | VARIANTS))
+        syntax, pieces = caller_of(name).syntax, list(pieces_of(name))
+        for _ in range(random.randint(1, 3)):
+            place = random.randrange(len(pieces))
+            new = random.choice(random.choice([_ODD_VALUES, _ODD_VALUES, syntax.markup_tokens or pieces, pieces]))
+            if random.random() < 0.03:  # a model that is stuck
+                new = ("".join(pieces[place : place + random.randint(1, 8)]) * 5000)[:5000]
+            notes.append((name, pieces[place - 1][:20], new[:20]))
+            pieces[place : place + random.randrange(2)] = [new]
+        answer = "".join(pieces)
+        text, calls = parse(syntax, [answer])
+        assert parse(syntax, _cut(random, answer)) == (text, calls)
+        assert calls or text == answer
+        for _, arguments in calls:
+            if arguments.count("[") < 500:  # deeper, Python's own reader gives up
+                assert isinstance(json.loads(arguments.encode(), parse_int=str, parse_constant=_refuse), dict)
+        return "calls" if calls else "text"
+
+    assert run_cases(check, 150).keys() == {"calls", "text"}
 
 
 @each_syntax

@@ -4,6 +4,7 @@ from itertools import pairwise
 from random import Random
 
 import pytest
+from fuzzing import scaled
 from text.callers import TRL_TEMPLATES
 from text.chat_tokenizers import byte_level, prompt_of, say, tool
 from transformers import PreTrainedTokenizerFast
@@ -73,7 +74,7 @@ def test_a_thought_is_set_apart(syntax, written, thought, text):
 def test_any_output_is_split_alike_wherever_the_tokens_fall_and_nothing_is_lost(syntax):
     random = Random(1)
     markers = [syntax.opening, syntax.closing, syntax.answer_opening]
-    for _ in range(200):
+    for _ in range(scaled(200)):
         half = random.choice(markers)[: random.randint(1, 6)]
         bits = random.choices([*markers, half, " ", "\n", "\n\n", " " * 11, "Ä", "Ö", "Ü"], k=random.randint(0, 9))
         written = random.choice(["", syntax.opening]) + "".join(bits)
