@@ -33,7 +33,9 @@ def check_seed(seed, base):
 
 def expected_of(family):
     """What must happen in a few cases of this family. Otherwise they would pass without testing much."""
-    expected = {"mixed batch", "preemption", "cancellation", "swap in flight", "chunked prompt", "equal to PEFT"}
+    expected = {"mixed batch", "preemption", "cancellation", "swap in flight", "chunked prompt"}
+    if not family.checkpoints:  # which PEFT reads only with their libraries
+        expected.add("equal to PEFT")
     if "own_cache" not in family.traits:
         expected |= {"hit", "eviction", "accepted draft", "rejected draft"}
     by_trait = {"windows": "freed window", "state": "snapshot read", "images": "hit after an image"}
