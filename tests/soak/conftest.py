@@ -37,10 +37,11 @@ def serving(flags, log):
 
 
 def metric(client, name):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    values = [sample.value for family in families for sample in family.samples if sample.name == f"lorakit_{name}"]
-    assert values, f"there is no metric {name}"
-    return sum(values)
+    """A counter with labels has no samples until it has counted something."""
+    text = client.get("/metrics").text
+    assert f"# TYPE lorakit_{name} " in text, f"there is no metric {name}"
+    families = text_string_to_metric_families(text)
+    return sum(sample.value for family in families for sample in family.samples if sample.name == f"lorakit_{name}")
 
 
 def assert_answers_are_those_alone(answers, swapped, cold):
