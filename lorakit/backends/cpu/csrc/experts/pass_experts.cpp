@@ -9,8 +9,15 @@ using Job = Mixture::Job;
 
 // With so many jobs a thread takes whole ones, whose rows then stay in its cache from one product to the next.
 constexpr Index kWholeJobsForThread = 8;
+// A lone row's jobs are all alike, so fewer will do if each thread gets the same number.
+constexpr Index kEqualJobsForThread = 4;
 // With fewer, each step is a phase, and the products are cut into this many pieces.
 constexpr Index kPiecesForThread = 16;
+
+bool takes_whole_jobs(Index jobs, Index rows, Index threads) {
+  const bool is_even = rows == 1 && jobs % threads == 0;
+  return jobs >= threads * (is_even ? kEqualJobsForThread : kWholeJobsForThread);
+}
 
 }  // namespace
 
@@ -38,7 +45,7 @@ Rows Pass::experts(const Rows& input, const Rows& logits, std::shared_ptr<const 
     work->route(row, data + row * stride);
   });
   queue_phase(1, 0, [work](Index, float*) { work->plan(); });
-  if (work->likely_jobs() >= kWholeJobsForThread * workspace_->threads) {
+  if (takes_whole_jobs(work->likely_jobs(), input.count, workspace_->threads)) {
     queue_whole_jobs(*work);
   } else {
     queue_shared_jobs(*work, results.count);
