@@ -12,7 +12,8 @@ namespace {
 constexpr int kMostStreamedRows = kLanes == 4 ? 2 : 4;
 constexpr Index kStreamAheadBytes = 768;
 // A core keeps more lines on their way from memory if it reads at several places side by side.
-constexpr Index kMostStreams = 8;
+// On Zen 3, which has only AVX2, four were 5% faster than eight.
+constexpr Index kMostStreams = kLanes == 8 ? 4 : 8;
 // Panels that go through the runs together, so that a run's inputs serve them all while they are in the cache.
 constexpr Index kStripPanels = kWidestTile / kPanelWidth;
 
