@@ -12,8 +12,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
 .PHONY: soak fuzz test-ray bench-ray test-flashinfer test-cuda-families test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
 .PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
-.PHONY: test-towers test-granite bench-experts
-.PHONY: test-recurrent bench-recurrent test-differential
+.PHONY: test-towers test-granite bench-experts test-recurrent bench-recurrent test-differential test-slow
 
 serve: $(INSTALLED)
 	$(BIN)/lorakit serve --prefix-caching $(ARGS)
@@ -23,6 +22,9 @@ chat: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow $(ARGS)
 
 # The kernel tests under AddressSanitizer, with the AVX-512 level also built so that any x86-64 can run it.
 test-sanitized: $(INSTALLED)

@@ -114,7 +114,7 @@ class CacheManager:
         """
         if self.prefix_caching:
             for index in range(sequence.computed // BLOCK_TOKENS, length // BLOCK_TOKENS):
-                self._keys(sequence)
+                self._keys(sequence)  # hashes the block, which `contents_of` relies on
                 sequence.blocks[index] = self._pool.publish(sequence.blocks[index], contents_of(sequence, index))
         for group in self._groups:
             group.commit(sequence, length)
