@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import tiny
 from typer.testing import CliRunner
 
 from lorakit import Trace
@@ -26,6 +27,20 @@ def test_an_answer_file_is_resumed(tmp_path):
     assert json.loads(again).keys() >= json.loads(failed).keys()
     fields = {name for line in kept for name in json.loads(line)}
     assert fields >= {"version", "digests", "expected", "expected_tool_calls", "extra", "answers"}
+
+
+def test_an_answer_file_with_reasoning_is_resumed(tmp_path):
+    kept = KEPT / "answers-reasoning.jsonl"
+    output = shutil.copy(kept, tmp_path)
+    model = shutil.copytree(MODELS / "base", tmp_path / "thinker")
+    (model / "chat_template.jinja").write_text(tiny.TEMPLATE + "<think>")
+    flags = ["--model", model, "--device", "cpu", "--max-tokens", 40, "--json-schema", '{"const": 7}']
+    flags += ["--logit-bias", '{"266": 4, "1": 3}', "--frequency-penalty", 1, "--input", "-", "--output", output]
+    result = CliRunner().invoke(app, ["generate", *map(str, flags)], input='"3 + 4?"\n"5 + 2?"\n')
+    assert result.exit_code == 0, result.exception
+    old, new = Path(output).read_text().splitlines()
+    assert old == kept.read_text().rstrip()
+    assert json.loads(new).keys() >= json.loads(old).keys()
 
 
 def test_a_trace_explains_requests_that_classify_or_embed():
