@@ -11,7 +11,7 @@ CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
 .PHONY: soak fuzz test-ray bench-ray test-flashinfer test-cuda-families test-gpu bench-gpu test-oldest test-newest test-aarch64 test-docs
-.PHONY: test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
+.PHONY: test-released-docs test-mlx test-types test-templates test-quantizers test-llama-cpp test-agents test-model-types
 .PHONY: test-towers test-granite bench-experts test-recurrent bench-recurrent test-differential test-slow
 
 serve: $(INSTALLED)
@@ -44,6 +44,10 @@ test-types: $(INSTALLED)
 # Runs the commands and snippets of the README and the docs, on real models. ARGS='-k server' picks a page.
 test-docs: $(INSTALLED)
 	$(BIN)/pytest tests/docs/every_page.py $(ARGS)
+
+# The same for the pages of the last release, which it reads from git's history.
+test-released-docs: $(INSTALLED)
+	$(BIN)/pytest tests/docs/released_pages.py $(ARGS)
 
 # Installs the package in each way that a user would, and runs it outside the checkout.
 test-install: $(INSTALLED)

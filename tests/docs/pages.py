@@ -9,6 +9,7 @@ Comments right above a block mark it, one to a line:
 """
 
 import re
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,13 +40,19 @@ class Block:
         return self.language in _RUN and self.needs == ("ray" if on_ray else None)
 
 
-def tokens_of(page):
-    return MarkdownIt().enable("table").parse((ROOT / page).read_text("utf-8"))
+def text_of(page, commit=None):
+    if commit:
+        return subprocess.check_output(["git", "show", f"{commit}:{page}"], cwd=ROOT, encoding="utf-8")
+    return (ROOT / page).read_text("utf-8")
 
 
-def blocks_of(page):
+def tokens_of(page, commit=None):
+    return MarkdownIt().enable("table").parse(text_of(page, commit))
+
+
+def blocks_of(page, commit=None):
     blocks, marks = [], []
-    for token in tokens_of(page):
+    for token in tokens_of(page, commit):
         place = f"{page}:{token.map[0] + 1}" if token.map else page
         if token.type == "html_block":
             marks.append(_MARK.fullmatch(token.content.strip()))
