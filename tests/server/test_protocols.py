@@ -67,6 +67,30 @@ def test_another_api_brings_only_its_routes_its_key_header_and_its_shape_of_erro
     assert elsewhere.json()["error"]["code"] == "invalid_api_key"
 
 
+def test_another_apis_route_is_cancelled_when_its_client_hangs_up(make_engine, brake, eventually):
+    engine, statuses = make_engine(), []
+    protocol = HttpProtocol(ask_routes, error_reply)
+    scope = {"type": "http", "method": "POST", "path": "/ask/base", "query_string": b""}
+    scope["headers"] = [(b"content-type", b"application/json")]
+    unread = [{"type": "http.request", "body": b'{"text": "Hello"}'}]
+
+    async def receive():
+        if unread:
+            return unread.pop()
+        await asyncio.to_thread(eventually, lambda: engine._core.driver.turn_seconds > 0)
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    with closing(EngineService(engine._core, ServerOptions())) as service:
+        app = create_app(service, ServerOptions(), on_loopback=True, protocols=[protocol])
+        asyncio.run(asyncio.wait_for(app(scope, receive, send), 10))
+    brake.set()
+    eventually(lambda: engine.stats()["requests_finished"] == 1)
+    assert (statuses[0], engine.stats()["steps"]) == (499, 1)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_context_overflow_has_openais_code(shared, stream):
     def chat(messages, **more):

@@ -29,30 +29,31 @@ class JsonRoute(APIRoute):
     That function may also take the request as `http`, and the parameters of its path. It gives a `Response`.
     """
 
+    is_cancelled_by_hang_up = True
+
     def get_route_handler(self) -> Handler:
         parameters = get_type_hints(self.endpoint)
         if "body" not in parameters:
             return super().get_route_handler()
 
-        async def handle(request: Request) -> Response:
-            arguments = {**request.path_params, "body": await _body_of(request, parameters["body"])}
+        async def answer(request: Request, content: bytes) -> Response:
+            body = await Exchange.of(request).offload(partial(_parse_body, content, parameters["body"]))
+            arguments = {**request.path_params, "body": body}
             if "http" in parameters:
                 arguments["http"] = request
             response: Response = await self.endpoint(**arguments)
             return response
 
+        async def handle(request: Request) -> Response:
+            # A web page can post text or a form to any address without asking first, but not JSON.
+            if not _JSON_TYPE.match(request.headers.get("content-type", "")):
+                raise FieldError(_NOT_AN_OBJECT)
+            content = await request.body()  # now, since watching the connection would use it up
+            if self.is_cancelled_by_hang_up:
+                return await while_connected(request.receive, answer(request, content))
+            return await answer(request, content)
+
         return handle
-
-
-async def _body_of(request: Request, model: type[BaseModel]) -> BaseModel:
-    # A web page can post text or a form to any address without asking first, but not JSON.
-    if not _JSON_TYPE.match(request.headers.get("content-type", "")):
-        raise FieldError(_NOT_AN_OBJECT)
-    exchange = Exchange.of(request)
-    parse = partial(_parse_body, await request.body(), model)
-    if not exchange.is_large:
-        return parse()
-    return await while_connected(request.receive, exchange.offload(parse))
 
 
 def _parse_body(body: bytes, model: type[BaseModel]) -> BaseModel:

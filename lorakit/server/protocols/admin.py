@@ -34,6 +34,8 @@ class UnloadBody(StrictModel):
 class AdminRoute(JsonRoute):
     """Refuses other callers before it parses their body."""
 
+    is_cancelled_by_hang_up = False  # a slow download may outlast its client's patience, and is still wanted
+
     def get_route_handler(self) -> Handler:
         handle = super().get_route_handler()
 

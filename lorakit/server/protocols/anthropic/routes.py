@@ -3,7 +3,6 @@
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from lorakit.server.http.access import BEARER, X_API_KEY
-from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.parsing import JsonRoute
 from lorakit.server.http.protocol import HttpProtocol
@@ -20,7 +19,9 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
     router = APIRouter(route_class=JsonRoute)
     submitter = Submitter(service, options)
 
-    async def answer(body: MessageBody, exchange: Exchange) -> Response:
+    @router.post("/v1/messages")
+    async def messages(body: MessageBody, http: Request) -> Response:
+        exchange = Exchange.of(http)
         run = await submitter.submit(exchange, body.job)
         writer = MessageWriter(body, run)
         if body.stream:
@@ -28,14 +29,10 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
         (piece,) = await exchange.answers()
         return json_reply(exchange, writer.whole(piece.delta))
 
-    @router.post("/v1/messages")
-    async def messages(body: MessageBody, http: Request) -> Response:
-        return await while_connected(http.receive, answer(body, Exchange.of(http)))
-
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody, http: Request) -> Response:
         exchange = Exchange.of(http)
-        tokens = await while_connected(http.receive, submitter.count_tokens(exchange, body.job))
+        tokens = await submitter.count_tokens(exchange, body.job)
         return json_reply(exchange, {"input_tokens": tokens})
 
     @router.api_route("/v1/messages/batches{stored:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator
 
 from fastapi import APIRouter, Request, Response
 
-from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.parsing import JsonRoute
 from lorakit.server.http.protocol import HttpProtocol
@@ -37,13 +36,11 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody, http: Request) -> Response:
-        work = answer(body, TextChoices(body), Exchange.of(http))
-        return await while_connected(http.receive, work)
+        return await answer(body, TextChoices(body), Exchange.of(http))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, http: Request) -> Response:
-        work = answer(body, ChatChoices(body), Exchange.of(http))
-        return await while_connected(http.receive, work)
+        return await answer(body, ChatChoices(body), Exchange.of(http))
 
     return router
 

@@ -8,7 +8,6 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from lorakit.results import Classification
-from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.json_chunks import LazyList
 from lorakit.server.http.parsing import JsonRoute
@@ -43,13 +42,11 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
 
     @router.post("/classify")
     async def classify(body: ClassifyBody, http: Request) -> Response:
-        work = answer(body, partial(_classification, body.use_activation), Exchange.of(http))
-        return await while_connected(http.receive, work)
+        return await answer(body, partial(_classification, body.use_activation), Exchange.of(http))
 
     @router.post("/v1/embeddings")
     async def embeddings(body: EmbeddingsBody, http: Request) -> Response:
-        work = answer(body, partial(_embedding, body.encoding_format), Exchange.of(http))
-        return await while_connected(http.receive, work)
+        return await answer(body, partial(_embedding, body.encoding_format), Exchange.of(http))
 
     return router
 

@@ -4,7 +4,6 @@ from functools import partial
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.parsing import JsonRoute
 from lorakit.server.http.protocol import HttpProtocol
@@ -22,7 +21,9 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
     router = APIRouter(route_class=JsonRoute)
     submitter = Submitter(service, options)
 
-    async def answer(body: ResponseBody, exchange: Exchange) -> Response:
+    @router.post("/v1/responses")
+    async def responses(body: ResponseBody, http: Request) -> Response:
+        exchange = Exchange.of(http)
         run = await submitter.submit(exchange, body.job)
         writer = await exchange.offload(partial(ResponseWriter, body, run))
         if body.stream:
@@ -30,14 +31,10 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
         (piece,) = await exchange.answers()
         return json_reply(exchange, writer.whole(piece.delta))
 
-    @router.post("/v1/responses")
-    async def responses(body: ResponseBody, http: Request) -> Response:
-        return await while_connected(http.receive, answer(body, Exchange.of(http)))
-
     @router.post("/v1/responses/input_tokens")
     async def input_tokens(body: ResponseBody, http: Request) -> Response:
         exchange = Exchange.of(http)
-        tokens = await while_connected(http.receive, submitter.count_tokens(exchange, body.job))
+        tokens = await submitter.count_tokens(exchange, body.job)
         return json_reply(exchange, {"object": "response.input_tokens", "input_tokens": tokens})
 
     async def stored() -> Response:

@@ -5,7 +5,6 @@ from importlib.metadata import version
 from fastapi import APIRouter, Request, Response
 
 from lorakit.server import limits
-from lorakit.server.http.connection import while_connected
 from lorakit.server.http.exchange import Exchange
 from lorakit.server.http.parsing import JsonRoute
 from lorakit.server.http.protocol import HttpProtocol
@@ -34,25 +33,21 @@ def _routes(service: Service, options: ServerOptions) -> APIRouter:
 
     @router.post("/")
     async def generate_or_stream(body: GenerateBody, http: Request) -> Response:
-        work = answer(body, Exchange.of(http), streaming=body.stream, in_array=True)
-        return await while_connected(http.receive, work)
+        return await answer(body, Exchange.of(http), streaming=body.stream, in_array=True)
 
     @router.post("/generate")
     async def generate(body: GenerateBody, http: Request) -> Response:
-        work = answer(body, Exchange.of(http), streaming=False)
-        return await while_connected(http.receive, work)
+        return await answer(body, Exchange.of(http), streaming=False)
 
     @router.post("/generate_stream")
     async def generate_stream(body: GenerateBody, http: Request) -> Response:
-        work = answer(body, Exchange.of(http), streaming=True)
-        return await while_connected(http.receive, work)
+        return await answer(body, Exchange.of(http), streaming=True)
 
     @router.post("/tokenize")
     async def tokenize(body: GenerateBody, http: Request) -> Response:
         exchange = Exchange.of(http)
         exchange.take_seats(1)
-        work = service.tokenize(body.inputs, body.parameters.model())
-        spans = await while_connected(http.receive, work)
+        spans = await service.tokenize(body.inputs, body.parameters.model())
         exchange.take_memory(len(spans.ids) * _SPAN_BYTES)  # until the client has read them all
         return json_reply(exchange, tokenize_reply(body.inputs, spans, body.parameters.truncate))
 
