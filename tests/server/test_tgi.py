@@ -1,6 +1,7 @@
 """LoRAX's and TGI's routes, through `lorax-client` and huggingface-hub's `InferenceClient`."""
 
 import json
+import shutil
 from statistics import fmean
 
 import huggingface_hub
@@ -8,6 +9,9 @@ import jsonschema
 import lorax
 import pytest
 import tiny
+from scripting import script_answers
+
+from lorakit import Engine
 
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
 
@@ -75,6 +79,23 @@ def test_the_end_token_is_special_and_can_be_ignored(client, shared):
     settings = {"seed": ending, "temperature": 9, "max_new_tokens": 41}
     assert client.generate("a", **settings).details.finish_reason == "eos_token"
     assert client.generate("a", **settings, ignore_eos_token=True).details.generated_tokens == 41
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "reason"),
+    [(["never"], "Hi", "eos_token"), (["i</s>"], "H", "stop_sequence"), (["</s>"], "Hi", "stop_sequence")],
+)
+def test_the_finish_reason_is_what_ended_the_answer(serve, model, tmp_path, monkeypatch, stops, text, reason):
+    """Whether or not the last token is special: an end token need not be, and a stop string may end in one."""
+    tokenizer = tiny.make_tokenizer()
+    (ordinary_end,) = tokenizer.encode(".", add_special_tokens=False)
+    shutil.copytree(model, tmp_path / "model")
+    tiny.edit_json(tmp_path / "model" / "generation_config.json", eos_token_id=ordinary_end)
+    said = tokenizer.encode("Hi", add_special_tokens=False)
+    script_answers(monkeypatch, [*said, ordinary_end if reason == "eos_token" else tiny.END])
+    with Engine(tmp_path / "model", device="cpu") as engine:
+        reply = lorax.Client(serve(engine).url).generate("Hello", max_new_tokens=9, stop_sequences=stops)
+    assert (reply.generated_text, reply.details.finish_reason) == (text, reason)
 
 
 def test_a_linear_merge_is_a_blend(client, shared):

@@ -56,9 +56,6 @@ class Tokens:
         """These are quicker to go through."""
         return Tokens(self.ids, self.logprobs, (), self.utf8_by_id, self.special_ids)
 
-    def last(self) -> Token:
-        return self._token(self.ids[-1], None)
-
     def decode(self, *, skip_special: bool) -> str:
         skipped = self.special_ids if skip_special else frozenset()
         parts = [self.utf8_by_id[token_id] for token_id in self.ids if token_id not in skipped]

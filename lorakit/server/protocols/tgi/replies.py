@@ -58,21 +58,13 @@ class Replies:
     def _summary(self, last: Piece) -> Json:
         completion = _completion(last)
         return {
-            "finish_reason": self._finish_reason(last),
+            "finish_reason": _finish_reason(completion),
             "prompt_tokens": completion.prompt_tokens,
             "input_length": completion.prompt_tokens,
             "generated_tokens": len(completion.token_ids),
             "skipped_tokens": 0,
             "seed": None if self.seed is None else self.seed + last.delta.index,
         }
-
-    def _finish_reason(self, last: Piece) -> str:
-        if _completion(last).finish_reason == "length":
-            return "length"
-        stops = self.parameters.stop or []
-        token = last.tokens.last()
-        is_end_token = token.is_special and token.text not in stops
-        return "stop_sequence" if stops and not is_end_token else "eos_token"
 
     def _details(self, answer: Piece) -> Json:
         details = self._summary(answer)
@@ -108,6 +100,12 @@ def tokenize_reply(text: str, spans: TokenSpans, truncate: int | None) -> LazyLi
 def _completion(last: Piece) -> Completion:
     assert last.delta.completion is not None
     return last.delta.completion
+
+
+def _finish_reason(completion: Completion) -> str:
+    if completion.finish_reason == "length":
+        return "length"
+    return "eos_token" if completion.stop_string is None else "stop_sequence"
 
 
 def _scored(token: Token) -> Json:
