@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lorakit
-from lorakit.backends.suspension import without_garbage_collection
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
 from lorakit.cli.flags import Flags, flag_name
@@ -29,9 +28,7 @@ class Opened:
 
 def open_engine(flags: Flags) -> Opened:
     model, options = engine_arguments(flags)
-    # Importing torch and transformers makes a great many objects that all stay, and collections would visit them.
-    with without_garbage_collection():
-        engine = lorakit.Engine(model, **options)
+    engine = lorakit.Engine(model, **options)
     sources = options["adapters"]
     if engine.default_adapter:  # it was given as --model
         revision = options.get("revision")

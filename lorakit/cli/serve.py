@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lorakit.backends.suspension import without_garbage_collection
 from lorakit.base.checks import Checker
 from lorakit.base.errors import OptionError
 from lorakit.base.options import EngineOptions
@@ -99,13 +98,11 @@ def serve(
 def _serve_one_engine(flags: Flags, listener: socket, server_options: ServerOptions, trace: Path | None) -> None:
     model, arguments = engine_arguments(flags)
     options = EngineOptions.parse(arguments)
-    with without_garbage_collection():  # as in `open_engine`
-        # Only now, so that a mistyped flag does not wait for torch.
-        from lorakit.engine.assembly import assemble
-        from lorakit.server.service.engine_service import EngineService
+    # Only now, so that a mistyped flag does not wait for torch.
+    from lorakit.engine.assembly import assemble
+    from lorakit.server.service.engine_service import EngineService
 
-        core = assemble(model, options)
-    with closing(core), recording(core, trace, server_options.trace_text):
+    with closing(assemble(model, options)) as core, recording(core, trace, server_options.trace_text):
         _run(closing(EngineService(core, server_options)), listener, server_options, _describe(core))
 
 
