@@ -81,7 +81,7 @@ def evaluate(
             "Name a training folder or some adapters. To score only a base, give --model.",
         )
     with redirect_stdout(sys.stderr):  # a metric may print
-        metrics = dict(map(_metric, metric or []))
+        metrics = _metrics(metric or [])
     plan = make_plan(data, metrics, scoring | {"columns": _columns(column or [])})
 
     # Only now, so that a mistake does not wait for torch.
@@ -110,15 +110,27 @@ def evaluate(
 
 
 def _columns(given: list[str]) -> dict[str, str]:
-    columns = {}
+    columns: dict[str, str] = {}
     for each in given:
         meaning, equals, name = each.partition("=")
         if not equals:
             raise LorakitError(
                 f"--column takes MEANING=NAME, such as prompt=question, not {each!r}.",
             )
-        columns[meaning.strip()] = name
+        meaning = meaning.strip()
+        if columns.setdefault(meaning, name) != name:
+            raise LorakitError(f"--column gives {meaning!r} twice. Keep one.")
     return columns
+
+
+def _metrics(given: list[str]) -> dict[str, object]:
+    metrics = {}
+    for argument in dict.fromkeys(given):
+        name, metric = _metric(argument)
+        if name in metrics:
+            raise LorakitError(f"Two metrics are named {name!r}. Rename one of the functions.")
+        metrics[name] = metric
+    return metrics
 
 
 def _metric(given: str) -> tuple[str, object]:

@@ -50,6 +50,8 @@ def test_columns_metrics_and_saved_reports(run, training_folder, adapters):
         (["--data", "missing.jsonl"], "Cannot read missing.jsonl"),
         (["--column", "prompt"], "MEANING=NAME"),
         (["--metric", "missing.py:score"], "Cannot load --metric"),
+        (["--metric", "operator:eq", "--metric", "_operator:eq"], "Two metrics are named 'eq'"),
+        (["--column", "prompt=a", "--column", "prompt=b"], "--column gives 'prompt' twice"),
         (["--rank-by", "exakt"], "rank_by must be one of"),
         (["--output", "rows.jsonl"], "must end in .html or .json"),
         (["--output", "lr=0.1/checkpoint-5/adapter_config.json"], "left alone"),
