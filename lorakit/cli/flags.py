@@ -116,7 +116,7 @@ def sampling_settings(flags: Flags) -> dict[str, Any]:
     if "logit_bias" in flags:
         try:
             settings["logit_bias"] = json.loads(flags["logit_bias"])
-        except ValueError:
+        except (ValueError, RecursionError):
             raise RequestError("""--logit-bias must be a JSON object, such as '{"504": -100}'.""") from None
     if "json_schema" in flags:
         settings["json_schema"] = _read_schema(flags["json_schema"])

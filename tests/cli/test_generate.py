@@ -85,6 +85,7 @@ def test_a_file_gets_a_line_for_each_line_and_bad_ones_fail_alone(run, engine, a
         (["Hello", "--dtype", "int4"], "dtype must be one of"),
         (["Hello", "--top-p", "2"], "top_p"),
         (["Hello", "--logit-bias", "5=1"], "JSON object"),
+        (["Hello", "--logit-bias", "[" * 100_000], "JSON object"),
         (["Hello", "--max-tokens", "5000"], "context holds 1024"),
         (["Hello", "--raw", "--system", "Be brief"], "--system"),
         (["Hello", "--output", "no/such/file"], "Cannot write"),
