@@ -32,7 +32,7 @@ class Replica:
         options = EngineOptions.parse({"threads": max(1, int(cpus))} | plan.engine)
         self._name: str = serve.get_replica_context().replica_id.unique_id
         try:
-            self._core = assemble(plan.model, options)
+            self._core = assemble(plan.model, options)  # the service holds it only weakly
             self._service = Follower(self._core, plan.server, options.watch)
         except LorakitError as error:
             if start_errors is not None:

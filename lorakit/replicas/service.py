@@ -71,10 +71,6 @@ class ReplicaService:
         tokens: TokenSpans = await self._replicas.ask_one("tokenize", text, model, routing_key=key)
         return tokens
 
-    async def adapters(self) -> list[str]:
-        names: list[str] = await self._replicas.ask_one("adapters")
-        return names
-
     async def adapter_tasks(self) -> dict[str, TaskName | None]:
         tasks: dict[str, TaskName | None] = await self._replicas.ask_one("adapter_tasks")
         return tasks

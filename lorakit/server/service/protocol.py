@@ -105,10 +105,8 @@ class Service(Protocol):
 
     async def tokenize(self, text: str, model: ModelChoice) -> TokenSpans: ...
 
-    async def adapters(self) -> list[str]: ...
-
     async def adapter_tasks(self) -> dict[str, TaskName | None]:
-        """For each of the `adapters`, what it is for, if that is known."""
+        """Each adapter's name, and what it is for, if that is known."""
 
     async def load(self, name: str, source: str | None, replace: bool) -> None:
         """`source` comes from the network. None means where the adapter came from before."""
