@@ -21,6 +21,7 @@ Name: TypeAlias = Annotated[str, Field(max_length=4096)]
 Copies: TypeAlias = Annotated[int, Field(ge=1, le=MOST_COPIES)]
 Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 NeutralValues: TypeAlias = Mapping[str, object]
+Prompts: TypeAlias = str | Items[int] | Items[str] | Items[Items[int]]  # one or several, as texts or token ids
 
 
 class StrictModel(BaseModel):
@@ -93,6 +94,13 @@ def client_tools_only(*types: str) -> BeforeValidator:
         return tool
 
     return BeforeValidator(check)
+
+
+def as_batch(prompts: Prompts) -> list[Any]:
+    match prompts:
+        case [str() | list(), *_]:
+            return list(prompts)
+    return [prompts]  # one text, or the token ids of one
 
 
 def without_none(settings: Json) -> Json:

@@ -13,12 +13,14 @@ from lorakit.server.protocols.bodies import (
     Items,
     Name,
     NeutralValues,
+    Prompts,
     StrictModel,
+    as_batch,
     with_settings,
     without_none,
 )
 from lorakit.server.protocols.chats import ENGINE_SETTINGS, Messages, TemplateFields, effort_variables
-from lorakit.server.protocols.openai.messages import Message
+from lorakit.server.protocols.openai.messages import Message, conversation_of
 from lorakit.server.service.protocol import Job, Json
 
 # They steer OpenAI's accounts and caches, and change no answer.
@@ -140,7 +142,7 @@ class CompletionBody(Body):
         "chat_template_kwargs": {},
     }
 
-    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    prompt: Prompts
     echo: bool = False
     logprobs: Alternatives | None = None
 
@@ -154,10 +156,7 @@ class CompletionBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        match self.prompt:
-            case [str() | list(), *_]:
-                return list(self.prompt)
-        return [self.prompt]  # one text, or the token ids of one
+        return as_batch(self.prompt)
 
     def job(self) -> Job:
         if self.max_tokens == 0 and not self.echo:
@@ -214,7 +213,6 @@ class ChatBody(Body, TemplateFields):
             max_tokens = self.max_completion_tokens
         if max_tokens == 0:
             raise RequestError("max_tokens must be at least 1.", field="max_tokens")
-        check_embedded(text for message in self.messages for text in message.arguments_texts())
         settings = self._settings(
             max_tokens=max_tokens,
             logprobs=self.logprobs or self.top_logprobs > 0,
@@ -224,9 +222,8 @@ class ChatBody(Body, TemplateFields):
             parallel_tool_calls=self.parallel_tool_calls,
             **self.template_settings(effort_variables(self.reasoning_effort)),
         )
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
         return Job(
-            prompts=[messages],
+            prompts=[conversation_of(self.messages)],
             model=self.model,
             settings=settings,
             chat=True,

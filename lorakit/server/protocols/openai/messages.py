@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from lorakit.server.http.json_limits import check_embedded
 from lorakit.server.protocols.bodies import Items, NeutralValues, StrictModel
 from lorakit.server.service.protocol import Json
 
@@ -56,3 +57,9 @@ class Message(StrictModel):
             function = call.get("function")
             if isinstance(function, dict) and isinstance(function.get("arguments"), str):
                 yield function["arguments"]
+
+
+def conversation_of(messages: list[Message]) -> list[Json]:
+    """As the engine takes it."""
+    check_embedded(text for message in messages for text in message.arguments_texts())
+    return [message.model_dump(exclude_none=True) for message in messages]

@@ -6,11 +6,10 @@ from pydantic import Field
 
 from lorakit.base.errors import RequestError
 from lorakit.base.events import TaskName
-from lorakit.server.http.json_limits import check_embedded
 from lorakit.server.limits import MOST_PROMPT_CHARACTERS, MOST_TEXTS
-from lorakit.server.protocols.bodies import Items, Name, NeutralValues, StrictModel, without_none
+from lorakit.server.protocols.bodies import Items, Name, NeutralValues, Prompts, StrictModel, as_batch, without_none
 from lorakit.server.protocols.chats import Messages
-from lorakit.server.protocols.openai.messages import Message
+from lorakit.server.protocols.openai.messages import Message, conversation_of
 from lorakit.server.service.protocol import Job, Json
 
 
@@ -29,7 +28,7 @@ class TextsBody(StrictModel):
     )
 
     model: Name | None = None
-    input: str | Items[int] | Items[str] | Items[Items[int]] | None = None
+    input: Prompts | None = None
     messages: Messages[Message] | None = None
     cache_salt: Name | None = None
     truncate_prompt_tokens: int | None = None
@@ -59,19 +58,16 @@ class TextsBody(StrictModel):
     def _conversation(self) -> list[Json]:
         if not self.messages:
             raise RequestError("messages is empty. Give at least one.", field="messages")
-        check_embedded(text for message in self.messages for text in message.arguments_texts())
-        return [message.model_dump(exclude_none=True) for message in self.messages]
+        return conversation_of(self.messages)
 
     def _texts(self) -> list[Any]:
-        match self.input:
-            case []:
-                raise RequestError("input is empty. Give at least one text.", field="input")
-            case [str() | list(), *_] if len(self.input) > MOST_TEXTS:
-                message = f"input has {len(self.input)} texts, and the limit is {MOST_TEXTS}. Send it in parts."
-                raise RequestError(message, field="input")
-            case [str() | list(), *_]:
-                return list(self.input)
-        return [self.input]  # one text, or the token ids of one
+        if self.input is None or self.input == []:
+            raise RequestError("input is empty. Give at least one text.", field="input")
+        texts = as_batch(self.input)
+        if len(texts) > MOST_TEXTS:
+            message = f"input has {len(texts)} texts, and the limit is {MOST_TEXTS}. Send it in parts."
+            raise RequestError(message, field="input")
+        return texts
 
 
 class ClassifyBody(TextsBody):
