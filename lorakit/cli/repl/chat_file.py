@@ -9,7 +9,7 @@ from lorakit.base.checks import Checker
 from lorakit.base.errors import LorakitError, first_line
 from lorakit.base.files import has_content, replace_atomically
 from lorakit.cli.destinations import writing
-from lorakit.cli.repl.attachments import content_of, split_content
+from lorakit.cli.repl.attachments import split_content
 from lorakit.cli.repl.conversation import Conversation, Turn
 from lorakit.cli.repl.settings import checked
 
@@ -84,7 +84,7 @@ def _document_of(conversation: Conversation, model: str) -> dict[str, Any]:
     if conversation.system is not None:
         messages.append({"role": "system", "content": conversation.system})
     for turn in conversation.turns:
-        messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
+        messages.append(turn.question_message())
         messages.append(turn.answer_message() | {"adapter": turn.adapter})
     has_reasoning = any(turn.reasoning for turn in conversation.turns)
     has_new_settings = not _NEW_SETTINGS.isdisjoint(conversation.settings)

@@ -10,6 +10,17 @@ Messages: TypeAlias = list[dict[str, Any]]
 Settings: TypeAlias = dict[str, Any]
 
 
+def user_message(text: str, images: tuple[str, ...]) -> dict[str, Any]:
+    return {"role": "user", "content": content_of(text, images)}
+
+
+def assistant_message(text: str, reasoning: str | None) -> dict[str, Any]:
+    message = {"role": "assistant", "content": text}
+    if reasoning:
+        message["reasoning"] = reasoning
+    return message
+
+
 @dataclass(frozen=True)
 class Turn:
     question: str
@@ -18,11 +29,11 @@ class Turn:
     images: tuple[str, ...] = ()  # of the question, as data URLs
     reasoning: str | None = None
 
+    def question_message(self) -> dict[str, Any]:
+        return user_message(self.question, self.images)
+
     def answer_message(self) -> dict[str, Any]:
-        message = {"role": "assistant", "content": self.answer}
-        if self.reasoning:
-            message["reasoning"] = self.reasoning
-        return message
+        return assistant_message(self.answer, self.reasoning)
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,9 @@ class Conversation:
         if self.system is not None:
             messages.append({"role": "system", "content": self.system})
         for turn in self.turns[self.dropped :]:
-            messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
+            messages.append(turn.question_message())
             messages.append(turn.answer_message())
-        return [*messages, {"role": "user", "content": content_of(question, self.images)}]
+        return [*messages, user_message(question, self.images)]
 
     def with_turn(self, question: str, answer: str, reasoning: str | None = None) -> Self:
         turn = Turn(question, answer, self.adapter, self.images, reasoning)

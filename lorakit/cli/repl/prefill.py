@@ -1,7 +1,6 @@
 """The start of an answer, from which /continue has the model go on."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from lorakit.cli.repl.responder import Pieces, Thought
 from lorakit.text.thoughts.reader import ThoughtReader
@@ -17,12 +16,6 @@ class Prefill:
     def continued_field(self) -> str:
         """An answer that was cut off while it thought goes on thinking."""
         return "reasoning" if self.reasoning and not self.text else "content"
-
-    def message(self) -> dict[str, Any]:
-        message = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning"] = self.reasoning
-        return message
 
     def pieces(self) -> Pieces:
         """As if the model had written it. A text that the user typed may itself open a thought."""

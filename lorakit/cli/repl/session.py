@@ -8,7 +8,7 @@ from itertools import chain
 from rich.console import RenderableType
 
 from lorakit.cli.repl.chat_file import OwnFiles
-from lorakit.cli.repl.conversation import Conversation, Messages, Settings
+from lorakit.cli.repl.conversation import Conversation, Messages, Settings, assistant_message
 from lorakit.cli.repl.fitting import send_fitted
 from lorakit.cli.repl.prefill import Prefill
 from lorakit.cli.repl.responder import Outcome, Pieces, Responder, Thought
@@ -51,7 +51,7 @@ class Session:
             def send(messages: Messages, settings: Settings) -> Pieces:
                 settings = of_answer(settings, index)
                 if start is not None:
-                    messages = [*messages, start.message()]
+                    messages = [*messages, assistant_message(start.text, start.reasoning)]
                     settings |= {"continue_final_message": start.continued_field, "add_generation_prompt": False}
                 pieces = stack.enter_context(self.responder.ask(messages, before.adapter, settings))
                 return chain(start.pieces(), pieces) if start else pieces
