@@ -51,7 +51,7 @@ class EngineView:
         if stats["cpu_level"]:
             backend += f" ({stats['cpu_level']}, {counted(stats['threads'], 'thread')})"
         numbers = stats["dtype"]
-        if stats.get("quantization"):
+        if stats["quantization"]:
             numbers += f" · quantised ({stats['quantization']})"
         return f"{numbers} · {backend} · context of {stats['max_model_len']:,} tokens"
 
@@ -82,7 +82,7 @@ class EngineView:
             ),
             ("KV cache", kv_cache),
         ]
-        if stats.get("state_slots"):
+        if stats["state_slots"]:
             slots = f"{stats['state_slots_in_use']:,} in use and {stats['state_slots_cached']:,} cached"
             total = counted(stats["state_slots"], "slot")
             rows.append(("Recurrent state", f"{byte_size(stats['state_bytes'])}: {slots}, of {total}"))
