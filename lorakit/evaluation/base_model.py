@@ -18,9 +18,7 @@ _MOST_SHARE_FOR_FLOAT32 = 0.2
 
 
 def choose_base(
-    model: Source | None,
-    options: EngineOptions,
-    adapters: list[Named],
+    model: Source | None, options: EngineOptions, adapters: list[Named]
 ) -> tuple[Source, EngineOptions, list[Named]]:
     """The adapters say which base to load, but stay out of the options: the evaluation reads each checkpoint itself."""
     sources = {f"{index}=": each.source for index, each in enumerate(adapters)}  # no name can be these

@@ -39,16 +39,11 @@ class Candidate:
 
 
 def load_candidates(
-    core: EngineCore,
-    sources: list[NamedSource],
-    tokenizer: object,
-    notes: list[str],
+    core: EngineCore, sources: list[NamedSource], tokenizer: object, notes: list[str]
 ) -> list[Candidate]:
     """The base comes first. `tokenizer` is that of the live models."""
     if tokenizer is not None and not any(is_live(each.source) for each in sources):
-        raise EvaluationError(
-            "tokenizer= is for a live model. A saved adapter takes the tokenizer in its folder.",
-        )
+        raise EvaluationError("tokenizer= is for a live model. A saved adapter takes the tokenizer in its folder.")
     candidates: list[Candidate] = []
     for each in sources:
         candidate = _load(core, each, tokenizer)
@@ -101,26 +96,11 @@ def _base(core: EngineCore, others: list[Candidate], notes: list[str]) -> Candid
     if base.template or lender is None:
         return base
     notes.append(f"The base has no chat template, so it reads chats in that of {lender.name}.")
-    chat_tokenizer = replace(
-        base.chat_tokenizer,
-        template=lender.template,
-        sandbox=lender.chat_tokenizer.sandbox,
-    )
-    return _candidate(
-        BASE,
-        None,
-        AdapterSelector(core.registry, replace(selection, chat_tokenizer=chat_tokenizer)),
-    )
+    chat_tokenizer = replace(base.chat_tokenizer, template=lender.template, sandbox=lender.chat_tokenizer.sandbox)
+    return _candidate(BASE, None, AdapterSelector(core.registry, replace(selection, chat_tokenizer=chat_tokenizer)))
 
 
 def _candidate(name: str, adapter: object, selector: AdapterSelector) -> Candidate:
     selection = selector.select(adapter, None)
     capabilities = next(iter(selection.capabilities.values()))
-    return Candidate(
-        name,
-        adapter,
-        selector,
-        selection.chat_tokenizer,
-        selection.vocabulary_size,
-        capabilities,
-    )
+    return Candidate(name, adapter, selector, selection.chat_tokenizer, selection.vocabulary_size, capabilities)

@@ -54,17 +54,11 @@ class Metric:
             result = self.function(output, expected, **extra)
         except Exception as error:  # the user's own code
             failure = f"{type(error).__name__}: {first_line(error)}"
-            raise EvaluationError(
-                f"The metric {self.name!r} failed in {row.place}, with {failure}.",
-            ) from error
+            raise EvaluationError(f"The metric {self.name!r} failed in {row.place}, with {failure}.") from error
         with suppress(TypeError, ValueError):
             if not isinstance(result, str) and math.isfinite(result):
                 return float(result)
-        raise _check.refuse(
-            f"In {row.place}, the result of the metric {self.name!r}",
-            "a finite number",
-            result,
-        )
+        raise _check.refuse(f"In {row.place}, the result of the metric {self.name!r}", "a finite number", result)
 
 
 def parse_metrics(given: object) -> list[Metric]:
@@ -80,9 +74,7 @@ def parse_metrics(given: object) -> list[Metric]:
         named = [(getattr(each, "__name__", str(each)), each) for each in listed]
     metrics = [_metric(name, each) for name, each in named if each != "exact"]  # that one is always there
     if len({metric.name for metric in metrics}) < len(metrics):
-        raise EvaluationError(
-            "Two metrics have the same name. Give a dict from names to functions.",
-        )
+        raise EvaluationError("Two metrics have the same name. Give a dict from names to functions.")
     return metrics
 
 
@@ -93,9 +85,7 @@ def _metric(name: object, given: Any) -> Metric:
     if not callable(given):
         raise _check.refuse("A metric", "a function of the output and the expected answer", given)
     if name in RESERVED_NAMES:
-        raise EvaluationError(
-            f"The report has a column {name!r} of its own. Give the metric another name.",
-        )
+        raise EvaluationError(f"The report has a column {name!r} of its own. Give the metric another name.")
     return Metric(_check.text("A metric's name", name), given, _takes_row(given))
 
 
@@ -110,6 +100,6 @@ def _takes_row(function: Callable[..., object]) -> bool:
     except TypeError:
         raise EvaluationError(
             f"A metric is called as metric(output, expected), with row= if it has that parameter. "
-            f"This one takes {signature}.",
+            f"This one takes {signature}."
         ) from None
     return takes_row

@@ -65,11 +65,7 @@ def make_plan(data: object, metric: object, given: Mapping[str, Any]) -> Plan:
         has_pairs |= row.example.rejected is not None
         has_prompts |= bool(row.example.prompt)
     if options.rank_by in _OF_PAIRS and not has_pairs:
-        raise EvaluationError(
-            f"Ranking by {options.rank_by} needs rows with chosen and rejected answers.",
-        )
+        raise EvaluationError(f"Ranking by {options.rank_by} needs rows with chosen and rejected answers.")
     if (metrics or options.rank_by == "exact") and not has_prompts:
-        raise EvaluationError(
-            "These rows are texts with no prompt, so there is no answer to match or to measure.",
-        )
+        raise EvaluationError("These rows are texts with no prompt, so there is no answer to match or to measure.")
     return Plan(dataset, metrics, options, figures, next(iter(dataset.rows)).example)

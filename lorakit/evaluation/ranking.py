@@ -15,19 +15,13 @@ _ALWAYS_GIVEN = ("loss", "exact", "drift")  # as None, where they do not apply
 
 
 def rank(
-    candidates: list[Candidate],
-    rows: Iterable[RowResults],
-    figures: list[str],
-    rank_by: str,
-    batch_size: int,
+    candidates: list[Candidate], rows: Iterable[RowResults], figures: list[str], rank_by: str, batch_size: int
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """A line for each candidate, the best first, and the figures that any of them has."""
     table = Table.of(rows, figures, batch_size)
     present = [name for name in figures if any(table.mean(each.name, name) is not None for each in candidates)]
     if rank_by not in present:
-        raise EvaluationError(
-            f"These rows give no {rank_by} to rank by. They give {', '.join(present)}.",
-        )
+        raise EvaluationError(f"These rows give no {rank_by} to rank by. They give {', '.join(present)}.")
 
     lines = []
     for candidate in candidates:

@@ -55,10 +55,7 @@ class Report:
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:
             raise EvaluationError(path, " is not an evaluation that lorakit saved.")
         if stored.get("version") != VERSION:
-            raise EvaluationError(
-                path,
-                " is of a version that this lorakit does not know. Upgrade lorakit.",
-            )
+            raise EvaluationError(path, " is of a version that this lorakit does not know. Upgrade lorakit.")
         try:
             findings = Findings(**{each.name: stored[each.name] for each in fields(Findings)})
             return Report(findings, Spool(RowResults(**row) for row in stored.get("rows", [])))
@@ -103,12 +100,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `lorakit eval --json` prints: everything but the rows."""
-        heading = {
-            "format": FORMAT,
-            "version": VERSION,
-            "best": self.best,
-            "is_significant": self.is_significant,
-        }
+        heading = {"format": FORMAT, "version": VERSION, "best": self.best, "is_significant": self.is_significant}
         return heading | asdict(self._findings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -149,10 +141,7 @@ def check_destination(given: object) -> Path:
     """A slip in the name must not destroy a file of another kind, such as the data."""
     path = _checked_path(given)
     if path.suffix.lower() not in _KINDS:
-        raise EvaluationError(
-            path,
-            " must end in .html or .json, which says how the report is saved.",
-        )
+        raise EvaluationError(path, " must end in .html or .json, which says how the report is saved.")
     refuse_other_kind(path, *_KINDS[path.suffix.lower()], EvaluationError)
     return path
 

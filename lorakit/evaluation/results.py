@@ -46,20 +46,11 @@ class RowResults:
         return None
 
     def _shared(self) -> dict[str, Any]:
-        return {
-            "row": self.row,
-            "place": self.place,
-            "id": self.id,
-            "prompt": self.prompt,
-            "expected": self.expected,
-        }
+        return {"row": self.row, "place": self.place, "id": self.id, "prompt": self.prompt, "expected": self.expected}
 
 
 def worse_rows(
-    rows: Iterable[RowResults],
-    adapter: str,
-    than: str,
-    figures: list[str],
+    rows: Iterable[RowResults], adapter: str, than: str, figures: list[str]
 ) -> Iterator[tuple[tuple[float, float], RowResults]]:
     for row in rows:
         if setback := row.setback(adapter, than, figures):

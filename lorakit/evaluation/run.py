@@ -75,13 +75,13 @@ class _Run:
             if without_drift := [line["name"] for line in lines if line["drift"] is None]:
                 self.notes.append(
                     f"There is no drift for {clipped(', '.join(without_drift), 200)}: "
-                    "every row has a token that the base lacks.",
+                    "every row has a token that the base lacks."
                 )
         if quantization := self.requests.core.model.quantization:
             self.notes.append(f"The base is quantised ({quantization}).")
         if (dtype := self.requests.core.stats()["dtype"]) != "float32":
             self.notes.append(
-                f"Computed in {dtype}, whose rounding shows in the loss. For the last digits, set dtype to float32.",
+                f"Computed in {dtype}, whose rounding shows in the loss. For the last digits, set dtype to float32."
             )
         findings = Findings(
             model=self.requests.core.model.name,
@@ -105,9 +105,7 @@ class _Run:
         for candidate in candidates[1:]:
             if candidate.capabilities.main_task == "embed":
                 noun = candidate.capabilities.noun
-                raise EvaluationError(
-                    f"{candidate.name} is {noun}, which gives neither answers nor labels to score.",
-                )
+                raise EvaluationError(f"{candidate.name} is {noun}, which gives neither answers nor labels to score.")
         return candidates
 
     def _scorer(self, candidates: list[Candidate]) -> LanguageScorer | ClassifierScorer:
@@ -116,18 +114,12 @@ class _Run:
         if not any(candidate.capabilities.head for candidate in candidates):
             base.capabilities.require("generate", None)
             if any(candidate.template for candidate in candidates) and plan.leaves_text_plain():
-                self.notes.append(
-                    "Plain prompts were read without the chat template, as in TRL. To use it, set chat.",
-                )
+                self.notes.append("Plain prompts were read without the chat template, as in TRL. To use it, set chat.")
             if plan.first.prompt is None and plan.first.tokenized is None:
-                self.notes.append(
-                    "Texts without a prompt were scored whole. If a column has answers, name it.",
-                )
+                self.notes.append("Texts without a prompt were scored whole. If a column has answers, name it.")
             return LanguageScorer(self.requests, candidates, plan.metrics, plan.options)
         if not base.capabilities.head:
-            self.notes.append(
-                "The base has no head. It picks the label or the answer that it is likeliest to write.",
-            )
+            self.notes.append("The base has no head. It picks the label or the answer that it is likeliest to write.")
         return ClassifierScorer(self.requests, candidates, plan.metrics, plan.options)
 
     def _tokenize(self, scorer: LanguageScorer | ClassifierScorer) -> Spool[Any]:
@@ -141,12 +133,7 @@ class _Run:
         dataset.bad_rows.check(len(tokenized), self.plan.options.skip_bad_rows)
         return tokenized
 
-    def _score(
-        self,
-        scorer: LanguageScorer | ClassifierScorer,
-        rows: Spool[Any],
-        candidates: int,
-    ) -> Spool[RowResults]:
+    def _score(self, scorer: LanguageScorer | ClassifierScorer, rows: Spool[Any], candidates: int) -> Spool[RowResults]:
         steps = _STEPS_IN_A_WRITTEN_CHUNK if scorer.writes_in_full else _STEPS_IN_A_CHUNK
         most_tokens = steps * self.requests.core.driver.stepper.scheduler.max_batch_tokens // candidates
         results: Spool[RowResults] = Spool()
@@ -168,18 +155,11 @@ class _Run:
         if size is None:
             size = shared_batch_size(runs)
         if size and size < len(rows):
-            self.notes.append(
-                f"The loss is averaged over batches of {size}, as the Trainer's eval_loss is.",
-            )
+            self.notes.append(f"The loss is averaged over batches of {size}, as the Trainer's eval_loss is.")
         return size
 
     def _with_shown_answers(
-        self,
-        scorer: LanguageScorer,
-        rows: Spool[Any],
-        results: Spool[RowResults],
-        subject: str,
-        figures: list[str],
+        self, scorer: LanguageScorer, rows: Spool[Any], results: Spool[RowResults], subject: str, figures: list[str]
     ) -> Spool[RowResults]:
         """The rows that the report shows get the rest of their answers."""
         cut = set()

@@ -106,7 +106,7 @@ def _name_apart(sources: list[NamedSource]) -> list[NamedSource]:
     for name, count in Counter(each.name for each in named).items():
         if count > 1:
             raise EvaluationError(
-                f"{count} adapters would be named {name!r}. Name them apart: as NAME=SOURCE, or in Python with a dict.",
+                f"{count} adapters would be named {name!r}. Name them apart: as NAME=SOURCE, or in Python with a dict."
             )
     return named
 

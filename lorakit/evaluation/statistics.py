@@ -32,9 +32,7 @@ class Table:
             for adapter, found in row.by_adapter.items():
                 for figure in (*figures, "tokens"):
                     value = found.get(figure)
-                    columns.setdefault((adapter, figure), array("d")).append(
-                        np.nan if value is None else value,
-                    )
+                    columns.setdefault((adapter, figure), array("d")).append(np.nan if value is None else value)
         return cls({key: np.frombuffer(values) for key, values in columns.items()}, batch_size)
 
     def mean(self, adapter: str, figure: str) -> float | None:

@@ -13,11 +13,7 @@ def shared_batch_size(runs: set[LoggedLoss]) -> int:
     return sizes.pop() if len(sizes) == 1 else 0
 
 
-def explain_differences(
-    runs: set[LoggedLoss],
-    plan: Plan,
-    rows: Iterable[TokenizedRow],
-) -> list[str]:
+def explain_differences(runs: set[LoggedLoss], plan: Plan, rows: Iterable[TokenizedRow]) -> list[str]:
     """A note for each reason why the two cannot be equal."""
     if plan.first.tokenized:  # these rows hold the trainer's own cuts and masks
         return []
@@ -25,13 +21,13 @@ def explain_differences(
     if plan.options.loss_on != "all" and any(_scored_prompts(run, plan) for run in runs):
         notes.append(
             "This loss covers the answers, and the run's own eval_loss covered the prompts too. "
-            "For that figure, add --loss-on all (in Python, loss_on='all').",
+            "For that figure, add --loss-on all (in Python, loss_on='all')."
         )
     limit = min((run.max_length for run in runs if run.max_length), default=None)
     if limit and not plan.options.max_length and any(len(row.tokens) > limit for row in rows):
         notes.append(
             f"This loss covers whole rows, and the run's own eval_loss cut them at {limit} tokens. "
-            f"For that figure, add --max-length {limit} (in Python, max_length={limit}).",
+            f"For that figure, add --max-length {limit} (in Python, max_length={limit})."
         )
     return notes
 

@@ -17,10 +17,7 @@ TokenSpan = tuple[int, int, int]  # a token's id, and where it starts and ends i
 
 
 def encode_chat(
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: ChatPrompt,
-    add_special_tokens: bool,
-    most_tokens: int,
+    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, add_special_tokens: bool, most_tokens: int
 ) -> list[int]:
     """The tokenizer's own ids, except that a turn marker inside a message is spelled out as plain text."""
     if not tokenizer.is_fast:
@@ -42,10 +39,7 @@ def encode_chat(
 
 
 def _encode(
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: ChatPrompt,
-    add_special_tokens: bool,
-    most_tokens: int,
+    tokenizer: PreTrainedTokenizerBase, prompt: ChatPrompt, add_special_tokens: bool, most_tokens: int
 ) -> list[int]:
     encoded = tokenize(tokenizer, prompt.text, add_special_tokens, with_offsets=True)
     pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
@@ -96,16 +90,8 @@ def _spell_out_forged(
     return tokens
 
 
-def _between_neighbours(
-    spans: list[TokenSpan],
-    first: int,
-    stop: int,
-    text_length: int,
-) -> tuple[int, int]:
-    """Where the text of spans[first:stop] lies.
-
-    Their own offsets may leave out white space at its edges.
-    """
+def _between_neighbours(spans: list[TokenSpan], first: int, stop: int, text_length: int) -> tuple[int, int]:
+    """Where the text of spans[first:stop] lies. Their own offsets may leave out white space at its edges."""
     start = spans[first - 1][2] if first > 0 else 0
     if stop < len(spans):
         _, next_start, next_end = spans[stop]
@@ -115,10 +101,7 @@ def _between_neighbours(
 
 
 class _PlainEncoder:
-    """The same tokenizer without its added tokens.
-
-    It shares the vocabulary, so it is cheap to make.
-    """
+    """The same tokenizer without its added tokens. It shares the vocabulary, so it is cheap to make."""
 
     def __init__(self, original: Tokenizer, markers: dict[int, str]) -> None:
         self._markers = markers

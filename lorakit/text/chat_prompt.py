@@ -33,10 +33,7 @@ class ChatPrompt:
 
 
 def render_chat(
-    chat_tokenizer: ChatTokenizer,
-    conversation: Conversation,
-    tool_set: ToolSet | None,
-    most_tokens: int | None = None,
+    chat_tokenizer: ChatTokenizer, conversation: Conversation, tool_set: ToolSet | None, most_tokens: int | None = None
 ) -> ChatPrompt:
     """A prompt that is far longer than `most_tokens` is refused before more work is spent on it."""
     tools = tool_set.definitions if tool_set else None
@@ -56,12 +53,7 @@ def render_chat(
     return replace(prompt, thought=find_start(template, messages[-1], text))
 
 
-def _check_tools_are_shown(
-    template: ChatTemplate,
-    messages: list[Message],
-    tools: Tools,
-    text: str,
-) -> None:
+def _check_tools_are_shown(template: ChatTemplate, messages: list[Message], tools: Tools, text: str) -> None:
     if tools and template.try_apply(messages, None) == text:
         raise RequestError(
             "This chat template leaves tools out of the prompt, so the model would never see them. "
@@ -70,21 +62,14 @@ def _check_tools_are_shown(
     if any("tool_calls" in message for message in messages):
         without_calls = [_without_calls(message) for message in messages]
         if template.try_apply(without_calls, tools) == text:
-            raise RequestError(
-                "This chat template leaves tool_calls out of the prompt. Write them in the content.",
-            )
+            raise RequestError("This chat template leaves tool_calls out of the prompt. Write them in the content.")
 
 
 def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _mask_forged_markers(
-    template: ChatTemplate,
-    messages: list[Message],
-    tools: Tools,
-    text: str,
-) -> ChatPrompt:
+def _mask_forged_markers(template: ChatTemplate, messages: list[Message], tools: Tools, text: str) -> ChatPrompt:
     markers = find_turn_markers(template.plain())
     ordinary = ChatPrompt(text, NO_MASK, markers)
     mask = Mask.choose(markers.values(), text)

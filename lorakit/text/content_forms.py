@@ -23,11 +23,7 @@ _SAMPLES: dict[_Form, Content] = {
 _PYTHON_NOTATION = "'type': 'text'"
 
 
-def fit_contents(
-    template: ChatTemplate,
-    messages: list[Message],
-    with_tools: bool,
-) -> list[Message]:
+def fit_contents(template: ChatTemplate, messages: list[Message], with_tools: bool) -> list[Message]:
     return [message | {"content": _fit(template, message, with_tools)} for message in messages]
 
 

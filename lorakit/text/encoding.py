@@ -22,8 +22,7 @@ _OVERLAP = 256  # more than a token's length
 _SHORT_TEXT = 2 * _WINDOW
 _HUGE_TEXT = 2**20
 
-# In tokens: how far counting in windows may overshoot, at each cut and at the open end of the last
-# window.
+# In tokens: how far counting in windows may overshoot, at each cut and at the open end of the last window.
 _SLACK_AT_A_CUT = 4
 _SLACK_AT_THE_END = 4 * _OVERLAP
 
@@ -32,10 +31,7 @@ _huge_text_lock = threading.Lock()
 
 
 def check_length(tokenizer: PreTrainedTokenizerBase, text: str, most_tokens: int) -> None:
-    """Refuses a text that surely has more than `most_tokens`.
-
-    One that passes may still have a few too many.
-    """
+    """Refuses a text that surely has more than `most_tokens`. One that passes may still have a few too many."""
 
     def count_tokens(window: str) -> int:
         return len(tokenizer.encode(window, add_special_tokens=False, verbose=False))
@@ -52,16 +48,12 @@ def _longest_token(tokenizer: PreTrainedTokenizerBase) -> int:
 
 
 def check_length_by(
-    count_tokens: Callable[[str], int],
-    text: str,
-    most_tokens: int,
-    longest_token: int | None = None,
+    count_tokens: Callable[[str], int], text: str, most_tokens: int, longest_token: int | None = None
 ) -> None:
     """With the characters of the `longest_token`, the part that has not been read counts too."""
     if len(text) <= _SHORT_TEXT:
         return
-    # A run of spaces has so few tokens that megabytes of it must be counted, but its windows are
-    # all the same.
+    # A run of spaces has so few tokens that megabytes of it must be counted, but its windows are all the same.
     count_tokens = lru_cache(maxsize=256)(count_tokens)
     total = 0
     for start in range(0, len(text), _WINDOW):
@@ -85,10 +77,7 @@ def check_length_by(
 
 
 def tokenize(
-    tokenizer: PreTrainedTokenizerBase,
-    text: str,
-    add_special_tokens: bool,
-    with_offsets: bool = False,
+    tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, with_offsets: bool = False
 ) -> BatchEncoding:
     """For a text that has passed `check_length`."""
     with one_huge_text_at_a_time(text):
@@ -103,8 +92,5 @@ def tokenize(
 
 
 def one_huge_text_at_a_time(text: str) -> AbstractContextManager[object]:
-    """Megabytes of very long tokens can fit a context.
-
-    Several such texts at once could use up the memory.
-    """
+    """Megabytes of very long tokens can fit a context. Several such texts at once could use up the memory."""
     return _huge_text_lock if len(text) > _HUGE_TEXT else nullcontext()

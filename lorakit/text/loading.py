@@ -20,13 +20,7 @@ from lorakit.text.tokenizer import ChatTokenizer, Templates
 
 _SETTINGS_FILE = "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    _SETTINGS_FILE,
-)
+TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json", _SETTINGS_FILE)
 # Every file of an adapter that is read here, and so can change its answers.
 TEXT_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_FILE)
 
@@ -50,18 +44,14 @@ def load_chat_tokenizer(repository: Repository, config: Any) -> ChatTokenizer:
     end_tokens |= _own_end_token(tokenizer, vocabulary_size)
     if not is_vision_model:
         return ChatTokenizer(tokenizer, None, end_tokens, model_width=getattr(config, "hidden_size", 0))
-    # The processor's template is the one that knows images. The tokenizer's may be another, or
-    # missing.
+    # The processor's template is the one that knows images. The tokenizer's may be another, or missing.
     unused_template = normalize_templates(tokenizer.chat_template)
     tokenizer.chat_template = processor_template or tokenizer.chat_template
     return ChatTokenizer(tokenizer, None, end_tokens, has_images=True, unused_template=unused_template)
 
 
 class TokenizerReader:
-    """Reads what adapters bring.
-
-    A trainer saves the tokenizer into every checkpoint, so each one is loaded once.
-    """
+    """Reads what adapters bring. A trainer saves the tokenizer into every checkpoint, so each one is loaded once."""
 
     def __init__(self, base: ChatTokenizer, model_config: Any) -> None:
         self._base = base
@@ -165,16 +155,8 @@ def _behaviour(tokenizer: PreTrainedTokenizerBase) -> object:
     return tokenizer.get_vocab(), special_tokens(tokenizer), tokenizer.bos_token, tokenizer.eos_token, sample
 
 
-def _check_rows(
-    tokenizer: PreTrainedTokenizerBase,
-    template: Templates | None,
-    rows: int,
-    path: Path,
-) -> None:
-    """A pad token is often added without resizing the model.
-
-    That does no harm, since no prompt needs it.
-    """
+def _check_rows(tokenizer: PreTrainedTokenizerBase, template: Templates | None, rows: int, path: Path) -> None:
+    """A pad token is often added without resizing the model. That does no harm, since no prompt needs it."""
     if len(tokenizer) <= rows:
         return
     harmless = set()

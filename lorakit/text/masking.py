@@ -13,8 +13,7 @@ from typing import Any
 
 from lorakit.base.errors import RequestError
 
-# Rare ideographs. They have no case and are printable, so Jinja's filters and Python's repr leave
-# them as they are.
+# Rare ideographs. They have no case and are printable, so Jinja's filters and Python's repr leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D7)
 # Templates look for these to drop earlier thoughts, and must still find them.
 _THOUGHT_TAGS = ("<think>", "</think>")
@@ -62,8 +61,7 @@ class Mask:
         return masked
 
     def _mask_text(self, text: str) -> str:
-        # Templates go by words such as "role" and "user", which must survive a marker that starts
-        # with a letter.
+        # Templates go by words such as "role" and "user", which must survive a marker that starts with a letter.
         if text.isidentifier() and not any(marker in text for marker in self.markers):
             return text
         if not any(character in text for character in self.stand_ins):

@@ -14,8 +14,7 @@ Content = str | list[Part]
 # Where a prompt ends: in a new turn of the assistant, in its last message's content or thought, or after it.
 Ending = Literal["new turn", "continued", "continued thought", "closed"]
 
-# Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the
-# same limit.
+# Each takes a few tokens, so this many fill a long context. The parts and the tool calls have the same limit.
 MOST_MESSAGES = 2**16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Clients send back the thought of an answer under either name.

@@ -34,10 +34,7 @@ def call(arguments: Mapping[str, object] | None = None) -> Message:
 
 
 def conversation_with(role: str, content: Content = TEXT, others: Content = TEXT) -> list[Message]:
-    """The shortest usual conversation in which `role` says `content`.
-
-    The user's other messages say `others`.
-    """
+    """The shortest usual conversation in which `role` says `content`. The user's other messages say `others`."""
     own = message(role, content)
     user = message("user", others)
     conversations = {

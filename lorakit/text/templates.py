@@ -12,16 +12,14 @@ from lorakit.text.tokenizer import ChatTokenizer
 
 Tools = list[dict[str, Any]] | None
 
-# transformers tidies the messages before a template sees them. This template writes the result down
-# for the sandbox.
+# transformers tidies the messages before a template sees them. This template writes the result down for the sandbox.
 _DUMP_VARIABLES = (
     "{{ dict(variables, messages=messages, tools=tools, documents=variables.get('documents'),"
     " add_generation_prompt=add_generation_prompt) | tojson }}"
 )
 _RENDER_IN_SANDBOX = "lorakit.text.template_rendering:render"
 
-# An adapter's template may add this much to its input, which may itself grow by escapes and
-# indents.
+# An adapter's template may add this much to its input, which may itself grow by escapes and indents.
 _MOST_ADDED_CHARACTERS = 2**20
 _MOST_GROWTH = 4
 
@@ -66,11 +64,7 @@ class ChatTemplate:
         return self._render_in(sandbox, messages, tools)
 
     def _render_here(
-        self,
-        source: str,
-        messages: list[Message],
-        tools: list[Any] | None,
-        variables: Mapping[str, Any],
+        self, source: str, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any]
     ) -> str:
         text = self.chat_tokenizer.tokenizer.apply_chat_template(
             messages,

@@ -25,8 +25,7 @@ class ChatTokenizer:
     added_tokens: frozenset[int] = frozenset()  # the special ones that an adapter has and its base has not
     model_width: int = 0  # its hidden size, which tells apart models that share a template
 
-    # What trying the templates out has shown. Each key holds the source, since a user may assign
-    # another.
+    # What trying the templates out has shown. Each key holds the source, since a user may assign another.
     shown_forms: dict[Hashable, bool] = field(default_factory=dict, init=False, compare=False)
     thought_syntaxes: dict[str, ThoughtSyntax | None] = field(default_factory=dict, init=False, compare=False)
     tool_uses: dict[str, Any] = field(default_factory=dict, init=False, compare=False)

@@ -14,8 +14,7 @@ from lorakit.text.content_forms import fit_contents
 from lorakit.text.messages import Message
 from lorakit.text.templates import ChatTemplate, Tools
 
-# Templates write these beside the markers, but they belong to the answer, and come back in the
-# history as its content.
+# Templates write these beside the markers, but they belong to the answer, and come back in the history as its content.
 _THOUGHT_TOKEN = re.compile("think|thought|reason", re.IGNORECASE)
 _INSIDE_A_SENTENCE = r"\w,? \w+,? "
 

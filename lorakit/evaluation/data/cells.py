@@ -15,9 +15,7 @@ from lorakit.evaluation.options import EvaluationError
 Messages: TypeAlias = list[Fields]
 Text: TypeAlias = str | Messages
 
-_STARTS_AS_MESSAGES = re.compile(
-    r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""",
-)
+_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 _NAMES_A_SPEAKER = re.compile(r"""["'](role|from)["']\s*:""")
 # `datasets` writes a list to CSV as numpy prints it, with line breaks in place of commas.
 _MISSING_COMMA = re.compile(r"\}\s*\n\s*\{")
@@ -64,6 +62,4 @@ def structure(name: str, cell: object) -> Any:
         with warnings.catch_warnings(action="ignore"):  # about escapes
             return ast.literal_eval(_MISSING_COMMA.sub("}, {", cell.strip()))
     except (ValueError, SyntaxError, TypeError, MemoryError):
-        raise EvaluationError(
-            f"{name} cannot be read as JSON. Save the data as JSON Lines or Parquet.",
-        ) from None
+        raise EvaluationError(f"{name} cannot be read as JSON. Save the data as JSON Lines or Parquet.") from None

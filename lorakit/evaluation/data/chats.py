@@ -13,9 +13,7 @@ def is_chat(example: Example, options: EvaluationOptions, has_template: bool) ->
     if isinstance(example.prompt, list) or isinstance(example.answer, list):
         return True
     if options.chat is False and (example.system is not None or example.images):
-        raise EvaluationError(
-            "A system message or an image needs the chat template, which is turned off.",
-        )
+        raise EvaluationError("A system message or an image needs the chat template, which is turned off.")
     if options.chat is not None:
         return options.chat
     return example.system is not None or bool(example.images) or (example.label is not None and has_template)
@@ -43,14 +41,9 @@ def _with_images(messages: Messages, images: list[object]) -> Messages:
         first = next((message for message in filled if message.get("role") == "user"), filled[0])
         places = [{"type": "image"} for _ in images]
         content = first.get("content")
-        first["content"] = [
-            *places,
-            *(content if isinstance(content, list) else [{"type": "text", "text": content}]),
-        ]
+        first["content"] = [*places, *(content if isinstance(content, list) else [{"type": "text", "text": content}])]
     if len(places) != len(images):
-        raise EvaluationError(
-            f"Its messages have {len(places)} image parts, for {len(images)} images.",
-        )
+        raise EvaluationError(f"Its messages have {len(places)} image parts, for {len(images)} images.")
     for place, image in zip(places, images, strict=True):
         place["image"] = image
     return list(filled)

@@ -58,8 +58,7 @@ class BadRows:
         if not good_rows and all(row["reason"] == first["reason"] for row in self.found):
             cure = f" {_NAME_THE_COLUMNS}" if self.all_lack_columns else ""
             raise EvaluationError(
-                source,
-                f" has no row that can be scored. In {first['place']}: {first['reason']}{cure}",
+                source, f" has no row that can be scored. In {first['place']}: {first['reason']}{cure}"
             )
         lines = [f"  {row['place']}: {row['reason']}" for row in self.found[:_MOST_NAMED]]
         if len(self.found) > _MOST_NAMED:

@@ -36,9 +36,7 @@ class _Header:
 
 def delimited_rows(path: Path, names: ColumnNames) -> Iterator[tuple[int, object]]:
     """Each row with the number of the line on which it starts. An empty cell is None."""
-    csv.field_size_limit(
-        max(csv.field_size_limit(), LARGEST_COUNT),
-    )  # a prompt can exceed the default
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_COUNT))  # a prompt can exceed the default
     with open_text(path) as file:
         start = list(islice(file, _MOST_LINES_ABOVE_HEADER))
         header = _find_header(start, names)
@@ -46,12 +44,7 @@ def delimited_rows(path: Path, names: ColumnNames) -> Iterator[tuple[int, object
             return
         _refuse_repeated_columns(header, names, path)
         lines = chain(start[header.line + 1 :], file)
-        reader = csv.reader(
-            lines,
-            delimiter=header.delimiter,
-            skipinitialspace=header.is_spaced,
-            strict=True,
-        )
+        reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
         line = first = header.line + 2
         try:
             for cells in reader:
@@ -61,8 +54,7 @@ def delimited_rows(path: Path, names: ColumnNames) -> Iterator[tuple[int, object
         except csv.Error as error:  # the rows after it cannot be told apart
             cure = 'Inside a quoted cell, write each " twice.'
             raise EvaluationError(
-                path,
-                f", line {line}: the quotes do not pair up ({first_line(error)}). {cure}",
+                path, f", line {line}: the quotes do not pair up ({first_line(error)}). {cure}"
             ) from None
 
 
@@ -78,9 +70,7 @@ def _find_header(lines: list[str], names: ColumnNames) -> _Header | None:
             delimiters = stated[1]
         elif line.strip() and "\0" not in line:
             readings = [_as_header(number, line, delimiter) for delimiter in delimiters]
-            headers.append(
-                max(readings, key=lambda header: (_fits(header, names), len(header.columns))),
-            )
+            headers.append(max(readings, key=lambda header: (_fits(header, names), len(header.columns))))
     fitting = (header for header in headers if _fits(header, names))
     several = (header for header in headers if len(list(filter(None, header.columns))) > 1)
     return next(chain(fitting, several, headers), None)
@@ -109,7 +99,7 @@ def _row(header: _Header, cells: list[str]) -> object:
     if any(cells[width:]):
         return BrokenRow(
             f"It has {len(cells)} cells, and the header has {width}. "
-            f"Put quotes around a cell that holds {header.delimiter!r}.",
+            f"Put quotes around a cell that holds {header.delimiter!r}."
         )
     if cells == header.columns:
         return BrokenRow("It repeats the header. Were two files joined?")

@@ -74,25 +74,18 @@ def columns_of(row: Any) -> Mapping[Any, Any]:
     if is_conversation(row):
         return {"messages": row}
     if not isinstance(row, Mapping):
-        raise EvaluationError(
-            f"It is a {type(row).__name__}, and a row must be an object with named columns.",
-        )
+        raise EvaluationError(f"It is a {type(row).__name__}, and a row must be an object with named columns.")
     return row
 
 
-def _choose_form(
-    names: ColumnNames,
-    columns: Mapping[Any, Any],
-    cells: Fields,
-    filled: Fields,
-) -> tuple[str, ...]:
+def _choose_form(names: ColumnNames, columns: Mapping[Any, Any], cells: Fields, filled: Fields) -> tuple[str, ...]:
     found = ", ".join(map(repr, columns))[:300] or "none"
     if missing := names.missing(columns):
         raise ColumnsError(f"It has no column {missing[0]!r}. Its columns are {found}.")
     forms = names.forms(cells)
     if not forms:
         raise ColumnsError(
-            f"Its columns are {found}, and a row needs prompt and completion, messages, chosen and rejected, or text.",
+            f"Its columns are {found}, and a row needs prompt and completion, messages, chosen and rejected, or text."
         )
     # A table that mixes forms has gaps. But a row that is half in one form must not pass for another.
     begun = set(filled)
@@ -111,25 +104,15 @@ def _in_form(form: tuple[str, ...], cells: Fields, label_names: list[str]) -> Ex
 
     match form:
         case ("chosen", "rejected"):
-            return _pair(
-                read("prompt") if "prompt" in cells else None,
-                read("chosen"),
-                read("rejected"),
-            )
+            return _pair(read("prompt") if "prompt" in cells else None, read("chosen"), read("rejected"))
         case ("prompt", "completion"):
             if str(cells.get("label")).lower() == "false":  # TRL's unpaired preferences
-                raise EvaluationError(
-                    "Its label is false, so its completion is an answer to avoid.",
-                )
+                raise EvaluationError("Its label is false, so its completion is an answer to avoid.")
             return Example(read("prompt"), read("completion"))
         case ("messages",):
             return _conversation(read("messages"))
         case ("text", "label"):
-            return Example(
-                read("text"),
-                _label_name(cells["label"], label_names),
-                label=cells["label"],
-            )
+            return Example(read("text"), _label_name(cells["label"], label_names), label=cells["label"])
         case ("text",):
             return Example(None, _plain_text("text", cells["text"]))
     return Example(None, "")  # it has only tokens
@@ -146,9 +129,7 @@ def _conversation(messages: Text) -> Example:
     if isinstance(messages, str):
         raise EvaluationError("Its messages must be a list of messages, not text.")
     end = len(messages)
-    while end > 0 and not is_assistant(
-        messages[end - 1],
-    ):  # nothing is scored after the last answer
+    while end > 0 and not is_assistant(messages[end - 1]):  # nothing is scored after the last answer
         end -= 1
     prompt, answer = split_off_answer(messages[:end])
     if not answer:
@@ -172,18 +153,14 @@ def _pair(prompt: Text | None, chosen: Text, rejected: Text) -> Example:
     if chosen[shared - 1 : shared] == " ":
         shared -= 1
     if shared in (0, len(chosen), len(rejected)):
-        raise EvaluationError(
-            "It has no prompt, and chosen and rejected are not one start with two endings.",
-        )
+        raise EvaluationError("It has no prompt, and chosen and rejected are not one start with two endings.")
     return Example(chosen[:shared], chosen[shared:], rejected[shared:])
 
 
 def _label_name(label: object, names: list[str]) -> str:
     if isinstance(label, int) and names:
         if not 0 <= label < len(names):  # a hidden test set has -1
-            raise EvaluationError(
-                f"Its label is {label}, and the dataset's are 0 to {len(names) - 1}.",
-            )
+            raise EvaluationError(f"Its label is {label}, and the dataset's are 0 to {len(names) - 1}.")
         return names[label]
     return str(label)
 

@@ -66,18 +66,14 @@ def _records(data: Any) -> Iterable[object]:
         return _rows_of_mapping(data)
     if not isinstance(data, Iterable) or isinstance(data, bytes):
         kind = type(data).__name__
-        raise EvaluationError(
-            f"data must be a file's path, a list of rows, a DataFrame or a dataset, not a {kind}.",
-        )
+        raise EvaluationError(f"data must be a file's path, a list of rows, a DataFrame or a dataset, not a {kind}.")
     return data
 
 
 def _rows_of_mapping(data: Mapping[str, Any]) -> Iterable[object]:
     splits = [name for name, value in data.items() if hasattr(value, "features")]
     if len(splits) > 1:
-        raise EvaluationError(
-            f"The dataset has the splits {', '.join(splits)}. Give one, as in data[{splits[-1]!r}].",
-        )
+        raise EvaluationError(f"The dataset has the splits {', '.join(splits)}. Give one, as in data[{splits[-1]!r}].")
     if splits:
         return _records(data[splits[0]])
     return _unpack(data)
@@ -148,10 +144,4 @@ def _parquet_records(path: Path) -> Iterator[object]:
             for batch in table.iter_batches(_PARQUET_BATCH_ROWS):
                 yield from batch.to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
-        raise EvaluationError(
-            "Cannot read ",
-            path,
-            " as Parquet: ",
-            Detail(first_line(error)),
-            ".",
-        ) from None
+        raise EvaluationError("Cannot read ", path, " as Parquet: ", Detail(first_line(error)), ".") from None

@@ -117,12 +117,7 @@ class Answerer:
         for answer, completion in zip(unfinished, completions, strict=True):
             answer.completion = completion
 
-    def _sequence(
-        self,
-        candidate: Candidate,
-        reading: Reading,
-        default_limit: int | None = None,
-    ) -> Sequence:
+    def _sequence(self, candidate: Candidate, reading: Reading, default_limit: int | None = None) -> Sequence:
         is_chat = isinstance(reading.prompt, list)
         default_limit = default_limit or max(DEFAULT_MAX_TOKENS, 2 * answer_length(reading))
         settings = {
@@ -166,9 +161,7 @@ def _with_calls(text: str, calls: list[dict[str, Any]]) -> str:
             except ValueError:  # a call that the limit cut short
                 lines.append(f"{call['function']['name']}({arguments}")
                 continue
-        lines.append(
-            f"{call['function']['name']}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})",
-        )
+        lines.append(f"{call['function']['name']}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})")
     return "\n".join(lines)
 
 

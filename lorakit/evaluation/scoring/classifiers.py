@@ -20,13 +20,7 @@ from lorakit.evaluation.metrics import Metric
 from lorakit.evaluation.options import EvaluationError, EvaluationOptions
 from lorakit.evaluation.results import RowResults
 from lorakit.evaluation.scoring.answers import expected_output
-from lorakit.evaluation.scoring.labels import (
-    Target,
-    class_figures,
-    is_single_label,
-    label_figures,
-    target_of,
-)
+from lorakit.evaluation.scoring.labels import Target, class_figures, is_single_label, label_figures, target_of
 from lorakit.evaluation.scoring.likelihood import Job, score_passages
 from lorakit.evaluation.scoring.passages import Passage, RowTooLongError, make_readers, read_for_each
 from lorakit.evaluation.scoring.requests import Requests
@@ -48,11 +42,7 @@ class ClassifierScorer:
     without_room = "Only adapters with a head scored these rows, which are too long to read uncut"
 
     def __init__(
-        self,
-        requests: Requests,
-        candidates: list[Candidate],
-        metrics: list[Metric],
-        options: EvaluationOptions,
+        self, requests: Requests, candidates: list[Candidate], metrics: list[Metric], options: EvaluationOptions
     ) -> None:
         self._requests = requests
         self._candidates = candidates
@@ -62,9 +52,7 @@ class ClassifierScorer:
         self._first = next(iter(self._heads))
         self._writers = [each for each in candidates if "generate" in each.capabilities.tasks]
         self._readers = make_readers(
-            requests.core.intake,
-            self._writers,
-            replace(options, loss_on="last", max_length=None),
+            requests.core.intake, self._writers, replace(options, loss_on="last", max_length=None)
         )
 
     def tokenize(self, row: Row) -> ClassifiedRow:
@@ -75,7 +63,7 @@ class ClassifierScorer:
                 targets[candidate.name] = target_of(example, head, candidate.name)
             elif len(head.labels) != 1:
                 raise EvaluationError(
-                    f"A pair needs a reward model, and {candidate.name} has {len(head.labels)} labels.",
+                    f"A pair needs a reward model, and {candidate.name} has {len(head.labels)} labels."
                 )
         sequences = [sequence for candidate in self._heads for sequence in self._sequences(candidate, example)]
         try:
@@ -98,10 +86,7 @@ class ClassifierScorer:
         head = self._heads[self._first]
         choices: dict[str, list[Passage]] = {}
         for label in head.labels if is_single_label(head) else ():
-            for name, reading in read_for_each(
-                self._readers,
-                replace(example, answer=label),
-            ).items():
+            for name, reading in read_for_each(self._readers, replace(example, answer=label)).items():
                 choices.setdefault(name, []).append(reading.passages[-1])
         return choices
 
@@ -126,10 +111,7 @@ class ClassifierScorer:
         for candidate in self._heads:
             for each in rows:
                 queued += [(each.row, candidate, one) for one in self._sequences(candidate, each.row.example)]
-        completions = self._requests.run(
-            [one for _, _, one in queued],
-            [row.place for row, _, _ in queued],
-        )
+        completions = self._requests.run([one for _, _, one in queued], [row.place for row, _, _ in queued])
         logits: dict[tuple[int, str], list[float]] = {}
         for (row, candidate, sequence), completion in zip(queued, completions, strict=True):
             result = sequence.task.result(completion) if sequence.task else None
@@ -150,17 +132,10 @@ class ClassifierScorer:
             logprobs.setdefault((index, job.candidate.name), []).append(each_scores.logprob)
         return logprobs
 
-    def _results(
-        self,
-        each: ClassifiedRow,
-        logits: dict[tuple[int, str], list[float]],
-    ) -> RowResults:
+    def _results(self, each: ClassifiedRow, logits: dict[tuple[int, str], list[float]]) -> RowResults:
         row = each.row
         first_target = each.targets.get(self._first.name)
-        results = RowResults.of(
-            row,
-            first_target.text if first_target else expected_output(row.example.answer),
-        )
+        results = RowResults.of(row, first_target.text if first_target else expected_output(row.example.answer))
         for candidate in self._candidates:
             found = logits.get((row.index, candidate.name))
             head = self._heads.get(candidate)
@@ -172,11 +147,7 @@ class ClassifierScorer:
                 if head:
                     figures = label_figures(np.array(found), head, target)
                 else:
-                    figures = class_figures(
-                        np.array(found),
-                        self._heads[self._first].labels,
-                        target,
-                    )
+                    figures = class_figures(np.array(found), self._heads[self._first].labels, target)
                 for metric in self._metrics:
                     figures[metric.name] = metric.score(figures["output"], target.text, row)
             results.by_adapter[candidate.name] = figures

@@ -29,15 +29,10 @@ def is_single_label(head: ClassifierHead) -> bool:
 def target_of(example: Example, head: ClassifierHead, name: str) -> Target:
     label = example.label
     if label is None:
-        raise EvaluationError(
-            f"{name} is a classifier, so a row needs text and label, or chosen and rejected.",
-        )
+        raise EvaluationError(f"{name} is a classifier, so a row needs text and label, or chosen and rejected.")
     if is_single_label(head):
         index = _class_of(label, str(example.answer), head.labels, name)
-        return Target(
-            [float(index == each) for each in range(len(head.labels))],
-            head.labels[index],
-        )
+        return Target([float(index == each) for each in range(len(head.labels))], head.labels[index])
 
     given = structure("label", label) if str(label).lstrip().startswith("[") else label
     listed: list[Any] = given if isinstance(given, list) else [given]
@@ -48,9 +43,7 @@ def target_of(example: Example, head: ClassifierHead, name: str) -> Target:
         with suppress(TypeError, ValueError):
             values = [float(each) for each in listed]
     if len(values) != len(head.labels) or not np.isfinite(values).all():
-        raise EvaluationError(
-            f"Its label is {clipped(repr(label), 80)}, and {name} needs a number for each output.",
-        )
+        raise EvaluationError(f"Its label is {clipped(repr(label), 80)}, and {name} needs a number for each output.")
     return Target(values, _describe(np.array(values), head, threshold=0.5))
 
 
@@ -66,15 +59,11 @@ def _class_of(label: object, label_name: str, labels: tuple[str, ...], name: str
         return int(index or 0)
     known = clipped(", ".join(labels), 300)
     raise EvaluationError(
-        f"Its label is {clipped(repr(label), 80)}, and {name} has {known}, or 0 to {len(labels) - 1}.",
+        f"Its label is {clipped(repr(label), 80)}, and {name} has {known}, or 0 to {len(labels) - 1}."
     )
 
 
-def label_figures(
-    logits: NDArray[np.float64],
-    head: ClassifierHead,
-    target: Target,
-) -> dict[str, Any]:
+def label_figures(logits: NDArray[np.float64], head: ClassifierHead, target: Target) -> dict[str, Any]:
     if is_single_label(head):
         return class_figures(logits, head.labels, target)
     values = np.array(target.values)
@@ -85,11 +74,7 @@ def label_figures(
     return {"loss": float(np.square(logits - values).mean()), "output": output}
 
 
-def class_figures(
-    logits: NDArray[np.float64],
-    labels: tuple[str, ...],
-    target: Target,
-) -> dict[str, Any]:
+def class_figures(logits: NDArray[np.float64], labels: tuple[str, ...], target: Target) -> dict[str, Any]:
     index = target.values.index(1)
     chosen = int(logits.argmax())
     loss = np.logaddexp.reduce(logits) - logits[index]

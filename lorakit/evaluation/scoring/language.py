@@ -34,11 +34,7 @@ class LanguageScorer:
     without_room = "These rows have only a loss and a drift, since their prompts leave no room for an answer"
 
     def __init__(
-        self,
-        requests: Requests,
-        candidates: list[Candidate],
-        metrics: list[Metric],
-        options: EvaluationOptions,
+        self, requests: Requests, candidates: list[Candidate], metrics: list[Metric], options: EvaluationOptions
     ) -> None:
         self._requests = requests
         self._candidates = candidates
@@ -74,9 +70,7 @@ class LanguageScorer:
         for row, name in wanted:
             reading = row.readings[name]
             limit = 2 * answer_length(reading) + _TOKENS_TO_SHOW
-            answers.append(
-                self._answerer.start(by_name[name], reading, row.row.place, (), None, limit),
-            )
+            answers.append(self._answerer.start(by_name[name], reading, row.row.place, (), None, limit))
         self._answerer.finish(answers, in_full=True)
         return answers
 
@@ -89,11 +83,7 @@ class LanguageScorer:
                 jobs.append(Job(reading.rejected, candidate, row.row.place))
         return jobs
 
-    def _start_answers(
-        self,
-        row: TokenizedRow,
-        found: dict[tuple[str, Passage], Scores],
-    ) -> dict[str, Answer]:
+    def _start_answers(self, row: TokenizedRow, found: dict[tuple[str, Passage], Scores]) -> dict[str, Answer]:
         answers = {}
         accepted: dict[int, tuple[str, ...]] = {}  # by reading
         for candidate in self._candidates:
@@ -103,21 +93,12 @@ class LanguageScorer:
             if id(reading) not in accepted:
                 accepted[id(reading)] = self._answerer.accepted(candidate, reading, row.expected)
             scores = found[candidate.name, reading.passages[-1]]
-            answer = self._answerer.start(
-                candidate,
-                reading,
-                row.row.place,
-                accepted[id(reading)],
-                scores,
-            )
+            answer = self._answerer.start(candidate, reading, row.row.place, accepted[id(reading)], scores)
             answers[candidate.name] = answer
         return answers
 
     def _results(
-        self,
-        row: TokenizedRow,
-        found: dict[tuple[str, Passage], Scores],
-        answers: dict[str, Answer],
+        self, row: TokenizedRow, found: dict[tuple[str, Passage], Scores], answers: dict[str, Answer]
     ) -> RowResults:
         results = RowResults.of(row.row, row.expected)
         for name, reading in row.readings.items():
@@ -128,11 +109,7 @@ class LanguageScorer:
                 if name != self._base.name:  # as DPO counts it: whether training moved it the right way
                     figures["reward_accuracy"] = margin > results.by_adapter[self._base.name]["margin"]
             if answer := answers.get(name):
-                figures |= {
-                    "exact": answer.is_exact,
-                    "output": answer.output,
-                    "finish_reason": answer.finish_reason,
-                }
+                figures |= {"exact": answer.is_exact, "output": answer.output, "finish_reason": answer.finish_reason}
                 for metric in self._metrics:
                     figures[metric.name] = metric.score(answer.output, row.expected, row.row)
             results.by_adapter[name] = figures

@@ -5,7 +5,7 @@ memory, passages are scored in windows, and each window finds the tokens before 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,9 +57,7 @@ def computation_of(sequence: Sequence) -> object:
 class _Window:
     positions: range  # of the tokens that it scores
     jobs: list[tuple[Job, Scores]]  # all of one passage
-    reference: torch.Tensor | None = field(
-        default=None,
-    )  # the base's log-probabilities: [positions, vocabulary]
+    reference: torch.Tensor | None = None  # the base's log-probabilities: [positions, vocabulary]
 
 
 def score_passages(requests: Requests, base: Candidate, jobs: list[Job]) -> list[Scores]:
@@ -75,10 +73,7 @@ def score_passages(requests: Requests, base: Candidate, jobs: list[Job]) -> list
     return scores
 
 
-def _rounds(
-    by_passage: dict[Passage, list[tuple[Job, Scores]]],
-    most_positions: int,
-) -> Iterator[list[_Window]]:
+def _rounds(by_passage: dict[Passage, list[tuple[Job, Scores]]], most_positions: int) -> Iterator[list[_Window]]:
     windows: list[_Window] = []
     room = most_positions
     for passage, jobs in by_passage.items():
@@ -123,11 +118,7 @@ def _score_with_adapters(requests: Requests, base: Candidate, windows: list[_Win
 
 
 def _sequence(
-    requests: Requests,
-    candidate: Candidate,
-    window: _Window,
-    scores: Scores,
-    is_reference: bool,
+    requests: Requests, candidate: Candidate, window: _Window, scores: Scores, is_reference: bool
 ) -> Sequence:
     passage = scores.passage
     settings = {"max_tokens": 0, "prompt_logprobs": True, "images": passage.images}
@@ -142,26 +133,15 @@ def _sequence(
     return sequence
 
 
-def _record(
-    window: _Window,
-    scores: Scores,
-    is_reference: bool,
-    positions: range,
-    logits: Any,
-) -> None:
+def _record(window: _Window, scores: Scores, is_reference: bool, positions: range, logits: Any) -> None:
     """Runs during a step, on whatever device has the logits. `positions` are those of the tokens that they predict."""
     logprobs = torch.as_tensor(logits).float().log_softmax(-1)
     vocabulary_size = logprobs.shape[1]
     in_passage = slice(positions.start, positions.stop)
-    in_window = slice(
-        positions.start - window.positions.start,
-        positions.stop - window.positions.start,
-    )
+    in_window = slice(positions.start - window.positions.start, positions.stop - window.positions.start)
 
     # A token without a logit, such as an image's, is never among the scored.
-    tokens = torch.tensor(scores.passage.tokens[in_passage], device=logprobs.device).clamp(
-        max=vocabulary_size - 1,
-    )
+    tokens = torch.tensor(scores.passage.tokens[in_passage], device=logprobs.device).clamp(max=vocabulary_size - 1)
     scores.logprobs[in_passage] = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     scores.likeliest[in_passage] = logits.argmax(-1).tolist()
 

@@ -66,9 +66,7 @@ class Reader:
             prompt = prompt_messages(example)
             settings = example.settings
         elif example.images or "tools" in example.settings:
-            raise EvaluationError(
-                "Its images or tools need a chat. Give messages, or set the option chat.",
-            )
+            raise EvaluationError("Its images or tools need a chat. Give messages, or set the option chat.")
 
         rejected = None
         if example.rejected is not None:
@@ -80,21 +78,13 @@ class Reader:
         passages = [self._fitted(passage) for passage in passages]
         if not any(passage.scored for passage in passages):
             limit = self._options.max_length
-            raise EvaluationError(
-                "It has no token to score" + (f" within max_length={limit}." if limit else "."),
-            )
+            raise EvaluationError("It has no token to score" + (f" within max_length={limit}." if limit else "."))
         return Reading(passages, rejected and self._fitted(rejected), prompt or None, settings)
 
     def _passages(self, example: Example, prompt: Text | None, settings: Fields) -> list[Passage]:
         if example.tokenized:
             tokens, counts = example.tokenized
-            return [
-                Passage(
-                    tokens,
-                    [position for position in range(1, len(tokens)) if counts[position]],
-                    [],
-                ),
-            ]
+            return [Passage(tokens, [position for position in range(1, len(tokens)) if counts[position]], [])]
         if prompt is None:
             return [self._completed("", example.answer, settings)]
         if example.is_conversation and self._options.loss_on == "answers":
@@ -111,18 +101,12 @@ class Reader:
         if isinstance(prompt, str):
             assert isinstance(answer, str)
             start_tokens = self._text_tokens(prompt, add_special_tokens=True)
-            tokens = self._text_tokens(
-                prompt + self.with_end_token(answer),
-                add_special_tokens=True,
-            )
+            tokens = self._text_tokens(prompt + self.with_end_token(answer), add_special_tokens=True)
             images: list[object] = []
         else:
             start_tokens, _ = self._chat_tokens(prompt, settings | {"add_generation_prompt": True})
             messages = [*prompt, *as_messages(answer, "assistant")]
-            tokens, images = self._chat_tokens(
-                messages,
-                settings | {"add_generation_prompt": False},
-            )
+            tokens, images = self._chat_tokens(messages, settings | {"add_generation_prompt": False})
         start = common_prefix_length(start_tokens, tokens)
         if self._options.loss_on == "all" or not prompt:
             start = 0
@@ -133,13 +117,7 @@ class Reader:
         end = self._tokenizer.eos_token or ""
         return text if text.endswith(end) else text + end
 
-    def _pair(
-        self,
-        prompt: Text,
-        chosen: Text,
-        rejected: Text,
-        settings: Fields,
-    ) -> tuple[Passage, Passage]:
+    def _pair(self, prompt: Text, chosen: Text, rejected: Text, settings: Fields) -> tuple[Passage, Passage]:
         """Both are scored from the same position, so that their log-probabilities can be compared."""
         pair = [self._completed(prompt, answer, settings) for answer in (chosen, rejected)]
         start = min(len(passage.tokens) - len(passage.scored) for passage in pair)
@@ -168,9 +146,7 @@ class Reader:
         if marking == source or self._intake.placer or not self._tokenizer.is_fast:
             return []
         settings = settings | {"add_generation_prompt": False}
-        pieces = self._render(replace(chat_tokenizer, template=marking), messages, settings).split(
-            _MARK,
-        )
+        pieces = self._render(replace(chat_tokenizer, template=marking), messages, settings).split(_MARK)
         text = "".join(pieces)
         encoded = tokenize(self._tokenizer, text, add_special_tokens=False, with_offsets=True)
         is_answer = [index % 2 == 1 for index, piece in enumerate(pieces) for _ in piece]
@@ -183,10 +159,7 @@ class Reader:
         chat_tokenizer = self._candidate.chat_tokenizer
         if intake.placer is None:
             # As one text, since a trainer takes an end token that is typed in an answer for the token.
-            return self._text_tokens(
-                self._render(chat_tokenizer, messages, settings),
-                add_special_tokens=False,
-            ), []
+            return self._text_tokens(self._render(chat_tokenizer, messages, settings), add_special_tokens=False), []
         item = intake.parse(messages, settings, chat=True)
         encoder = PromptEncoder(intake.limits, intake.placer, threading.Event())
         tokens = encoder.encode(item, chat_tokenizer, self._candidate.vocabulary_size).tokens
@@ -213,33 +186,23 @@ class Reader:
         if len(tokens) > most_tokens:
             raise RowTooLongError(
                 f"It has {len(tokens):,} tokens, and the engine takes {most_tokens:,}. "
-                "To score only its start, set --max-length (in Python, max_length).",
+                "To score only its start, set --max-length (in Python, max_length)."
             )
         size = self._candidate.vocabulary_size
         image_token = self._intake.placer.token if self._intake.placer else None
         for token in tokens:
             if not 0 <= token < size and token != image_token:
-                raise EvaluationError(
-                    f"Its token {token} is not in the vocabulary of {self._candidate.name}.",
-                )
+                raise EvaluationError(f"Its token {token} is not in the vocabulary of {self._candidate.name}.")
         scored = [position for position in passage.scored if position < limit and tokens[position] < size]
         return Passage(tokens, scored, passage.images)
 
 
-def make_readers(
-    intake: Intake,
-    candidates: list[Candidate],
-    options: EvaluationOptions,
-) -> dict[str, Reader]:
+def make_readers(intake: Intake, candidates: list[Candidate], options: EvaluationOptions) -> dict[str, Reader]:
     """By the candidate's name. Checkpoints of one run share a reader, so a row is tokenised once for all."""
     shared: dict[object, Reader] = {}
     readers = {}
     for candidate in candidates:
-        key = (
-            id(candidate.chat_tokenizer.tokenizer),
-            repr(candidate.template),
-            candidate.vocabulary_size,
-        )
+        key = (id(candidate.chat_tokenizer.tokenizer), repr(candidate.template), candidate.vocabulary_size)
         readers[candidate.name] = shared.setdefault(key, Reader(intake, candidate, options))
     return readers
 

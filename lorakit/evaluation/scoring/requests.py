@@ -24,45 +24,22 @@ class Requests:
         # With a salt of its own, no block that it forgets is anyone else's.
         self._salt = secrets.token_hex(16)
         self._never_cancelled = threading.Event()
-        self._users: dict[
-            bytes,
-            set[str],
-        ] = {}  # by a block's key, the rows that have used it lately
+        self._users: dict[bytes, set[str]] = {}  # by a block's key, the rows that have used it lately
         self._kept: set[bytes] = set()
 
-    def sequence(
-        self,
-        candidate: Candidate,
-        prompt: object,
-        settings: Mapping[str, Any],
-        chat: bool,
-    ) -> Sequence:
+    def sequence(self, candidate: Candidate, prompt: object, settings: Mapping[str, Any], chat: bool) -> Sequence:
         intake = self.core.intake
         item = intake.parse(prompt, self._settings(candidate, settings), chat)
         (sequence,) = intake.sequences(item, candidate.selector, 1, self._never_cancelled)
         return sequence
 
-    def classification(
-        self,
-        candidate: Candidate,
-        text: object,
-        settings: Mapping[str, Any],
-    ) -> Sequence:
+    def classification(self, candidate: Candidate, text: object, settings: Mapping[str, Any]) -> Sequence:
         hidden_size = self.core.model.modules.hidden_size
-        intake = TaskIntake(
-            self.core.intake,
-            "classify",
-            hidden_size,
-            self._never_cancelled,
-            candidate.selector,
-        )
+        intake = TaskIntake(self.core.intake, "classify", hidden_size, self._never_cancelled, candidate.selector)
         return intake.sequence(text, self._settings(candidate, settings))
 
     def run(
-        self,
-        sequences: list[Sequence],
-        places: list[str],
-        goes_on: Callable[[Delta], bool] | None = None,
+        self, sequences: list[Sequence], places: list[str], goes_on: Callable[[Delta], bool] | None = None
     ) -> list[Completion]:
         """In one batch. `places` name their rows. A sequence is cancelled once `goes_on` refuses a delta of it."""
         driver = self.core.driver
@@ -78,10 +55,7 @@ class Requests:
                 sequence = sequences[delta.index]
                 if sequence.error:
                     subject = sequence.adapter_name or "The base"
-                    raise GenerationError(
-                        f"{subject} failed in {places[delta.index]}. ",
-                        sequence.error,
-                    )
+                    raise GenerationError(f"{subject} failed in {places[delta.index]}. ", sequence.error)
                 if delta.completion and delta.completion.finish_reason == "cancelled" and delta.index not in cancelled:
                     raise ClosedError("The engine was closed before the evaluation had ended.")
                 if goes_on and not goes_on(delta):

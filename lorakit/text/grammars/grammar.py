@@ -28,13 +28,7 @@ if TYPE_CHECKING:
 # These follow the tokenizer's own tokens, in this order, so no model can write them.
 _EXCUSE = "<|what the model chose is excused|>"
 _END = "<|the end token of the request|>"
-_SPECIAL_TOKEN = {
-    "special": True,
-    "single_word": False,
-    "lstrip": False,
-    "rstrip": False,
-    "normalized": False,
-}
+_SPECIAL_TOKEN = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
 _ASCII_TAG = re.compile(r"<(?!0x)[!-~]*>")
 # With keys in any order, every key of every branch of an anyOf is open at once. llguidance's defaults are for one each.
 _MOST_ITEMS_IN_ROW = 20_000

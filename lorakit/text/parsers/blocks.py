@@ -35,8 +35,7 @@ class BlockSyntax(CallSyntax):
             TEXT: {ANY_TEXT}
         """
         if tool_set.parallel_calls:
-            # Text may follow a call. If it could not, a model that goes on would be pushed into
-            # another call.
+            # Text may follow a call. If it could not, a model that goes on would be pushed into another call.
             return CallRules("MARGIN? (OPENING block MARGIN?)+", "text_then_block* text", definitions)
         return CallRules("MARGIN? OPENING block MARGIN?", "text | text_then_block MARGIN?", definitions)
 

@@ -29,11 +29,7 @@ def read_json_call(scanner: Scanner, name: str) -> Reading[None]:
 
 
 def read_call_object(
-    scanner: Scanner,
-    tool_set: ToolSet,
-    arguments_key: str,
-    others: Mapping[str, str],
-    name: str | None = None,
+    scanner: Scanner, tool_set: ToolSet, arguments_key: str, others: Mapping[str, str], name: str | None = None
 ) -> Reading[ToolCall | None]:
     """Read an object with its keys in any order. `others` has a pattern for each that it may add.
 

@@ -4,14 +4,7 @@ import re
 
 from lorakit.text.messages import Message, as_parts
 from lorakit.text.templates import ChatTemplate
-from lorakit.text.thoughts.syntax import (
-    SYNTAXES,
-    THINK_TAGS,
-    Phase,
-    ThoughtStart,
-    ThoughtSyntax,
-    phase_after_thought,
-)
+from lorakit.text.thoughts.syntax import SYNTAXES, THINK_TAGS, Phase, ThoughtStart, ThoughtSyntax, phase_after_thought
 
 _LAYOUT = re.compile(r"\s|\\n")  # white space, as a prompt or a template's source has it
 

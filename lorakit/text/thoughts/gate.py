@@ -34,13 +34,7 @@ class ThoughtGate:
     gate gives it that itself.
     """
 
-    def __init__(
-        self,
-        grammar: Grammar,
-        start: ThoughtStart,
-        spell_special: Callable[[int], str],
-        lead: bytes,
-    ) -> None:
+    def __init__(self, grammar: Grammar, start: ThoughtStart, spell_special: Callable[[int], str], lead: bytes) -> None:
         self._grammar = grammar
         self._start = start
         self._syntax = start.syntax

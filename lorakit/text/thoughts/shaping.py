@@ -28,10 +28,7 @@ class ShapeWithThought:
 
 
 def with_thought(
-    answer: AnswerShape,
-    start: ThoughtStart | None,
-    sampling: Sampling,
-    tool_set: ToolSet | None,
+    answer: AnswerShape, start: ThoughtStart | None, sampling: Sampling, tool_set: ToolSet | None
 ) -> AnswerShape | ShapeWithThought:
     """`start` is None for a prompt that no template made. Its answer is raw text."""
     if start is None or start.phase is Phase.ANSWER:
