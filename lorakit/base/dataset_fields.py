@@ -72,7 +72,9 @@ def _without_nulls(fields: Fields) -> Fields:
 
 
 def text_of(message: Fields) -> str:
-    content = message.get("content", "")
+    content = message.get("content")
+    if content in (None, []):  # as beside a call
+        return ""
     if is_list_of_objects(content):
         return "".join(str(part.get("text") or "") for part in content)
     return str(content)

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import regex
+
 from lorakit.base.checks import Checker
 from lorakit.base.errors import first_line
 from lorakit.display.findings import RESERVED_NAMES
@@ -17,21 +19,34 @@ from lorakit.evaluation.options import EvaluationError
 
 _CODE_FENCE = re.compile(r"\s*```\w*\n(.*)```\s*", re.DOTALL)
 
+# In these scripts no space need part a word from the next, or from its ending.
+_UNSPACED_SCRIPTS = ("Han", "Hiragana", "Katakana", "Hangul", "Thai", "Lao", "Khmer", "Myanmar")
+_UNSPACED = "".join(rf"\p{{Script_Extensions={script}}}" for script in _UNSPACED_SCRIPTS)
+_CONTINUES_A_WORD = rf"[^\W{_UNSPACED}]"
 _check = Checker(EvaluationError)
 
 
 def _contains(output: str, expected: str) -> bool:
     """As whole words, so that 4 is not found in 42."""
-    wanted = re.escape(expected.strip().casefold())
-    return bool(re.search(rf"(?<!\w){wanted}(?!\w)", output.casefold()))
+    wanted = regex.escape(expected.strip().casefold())
+    return bool(regex.search(f"(?<!{_CONTINUES_A_WORD}){wanted}(?!{_CONTINUES_A_WORD})", output.casefold()))
 
 
 def _same_json(output: str, expected: str) -> bool:
-    wanted = json.loads(_without_fence(expected))
+    wanted = _json_value(expected)
     try:
-        return bool(json.loads(_without_fence(output)) == wanted)
+        return _json_value(output) == wanted
     except (ValueError, RecursionError):
         return False
+
+
+def _json_value(text: str) -> object:
+    """Numbers are tagged, since to Python 1 equals true."""
+    return json.loads(
+        _without_fence(text),
+        parse_int=lambda digits: ("number", int(digits)),
+        parse_float=lambda digits: ("number", float(digits)),
+    )
 
 
 def _without_fence(text: str) -> str:
