@@ -13,13 +13,13 @@ def clean_messages(messages: list[Fields]) -> list[Fields]:
     """`datasets` gives every message the keys that any has, as null. A template would take them as set."""
     cleaned = []
     for given in messages:
-        message = _without_nulls(given)
+        message = without_nulls(given)
         if "role" not in message and "from" in message:  # ShareGPT's names
             speaker = str(message.pop("from"))
             message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
             message["content"] = message.pop("value", None)
         if is_list_of_objects(message.get("content")):
-            message["content"] = [_without_nulls(part) for part in message["content"]]
+            message["content"] = [without_nulls(part) for part in message["content"]]
         cleaned.append(message)
     return cleaned
 
@@ -67,7 +67,7 @@ def without_padding(value: Any) -> Any:
     return cleaned
 
 
-def _without_nulls(fields: Fields) -> Fields:
+def without_nulls(fields: Fields) -> Fields:
     return {key: value for key, value in fields.items() if value is not None}
 
 

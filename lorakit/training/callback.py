@@ -9,6 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from lorakit.api import Engine
 from lorakit.base.checks import Checker
+from lorakit.base.dataset_fields import without_nulls
 from lorakit.display.wording import BASE
 from lorakit.evaluation.options import EvaluationError
 from lorakit.evaluation.plan import make_plan
@@ -46,7 +47,7 @@ class EvaluateCallback(TrainerCallback):
         self._metric = metric
         self._every = None if every is None else _check.whole("every", every, 1)
         self._trainer = trainer
-        self._options = options
+        self._options = without_nulls(options)
         self._is_training = False
         self._scored_step: int | None = None
         # A bad row should show now, and not after an hour of training.

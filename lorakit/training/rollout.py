@@ -8,6 +8,7 @@ import numpy as np
 
 from lorakit.api import Engine
 from lorakit.base.checks import Checker
+from lorakit.base.dataset_fields import without_nulls
 from lorakit.base.errors import GenerationError, RequestError
 from lorakit.base.settings import Request, Sampling
 from lorakit.results import Completion
@@ -28,6 +29,7 @@ def rollout_func(engine: Engine, name: str = "policy", **settings: Any) -> Rollo
         raise _check.refuse("engine", "a lorakit.Engine, as in rollout_func=rollout_func(engine)", engine)
     _check.text("An adapter's name", name)
     Sampling.parse(settings)  # now, and not after the trainer has started
+    settings = without_nulls(settings)
     calls = count()
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:

@@ -13,6 +13,8 @@ _OUR_NAMES = {
     "stop_strings": "stop",
 }
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation")
+# For any other, such as top_k, None turns it off.
+_CANNOT_BE_TURNED_OFF = ("seed", "temperature")
 _NEVER = -1e9  # as a bias
 
 
@@ -30,7 +32,8 @@ def sampling_of(trainer: Any) -> dict[str, Any]:
         "seed": args.seed,
     }
     for name, value in (args.generation_kwargs or {}).items():
-        if name not in _WITHOUT_EFFECT:
+        is_unset = value is None and name in _CANNOT_BE_TURNED_OFF
+        if name not in _WITHOUT_EFFECT and not is_unset:
             given[_OUR_NAMES.get(name, name)] = value
 
     if not given.pop("do_sample", True):

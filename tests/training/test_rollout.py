@@ -71,6 +71,15 @@ def test_noise_follows_the_seed_and_is_new_in_each_call(engine, model, tmp_path)
     assert rollout_func(engine)(prompts, trainer) != first
 
 
+@pytest.mark.parametrize("name", ["temperature", "max_tokens", "seed"])
+def test_a_setting_of_none_keeps_the_trainers(engine, model, tmp_path, name):
+    trainer = make_trainer(model, tmp_path, None)
+    expected = rollout_func(engine)(CHATS, trainer)
+    assert rollout_func(engine, **{name: None})(CHATS, trainer) == expected
+    trainer.args.generation_kwargs = {"temperature": None, "seed": None}
+    assert rollout_func(engine)(CHATS, trainer) == expected
+
+
 @pytest.mark.parametrize("prompt", ["The quick", "<s>The quick"])
 def test_a_prompt_has_one_first_token_as_in_the_trainer(engine, model, tmp_path, prompt):
     tokenizer = tiny.make_tokenizer()
