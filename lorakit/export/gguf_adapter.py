@@ -14,8 +14,9 @@ from lorakit.export.gguf_families import GgufFamily, GgufTensor
 from lorakit.export.modelfile import Modelfile
 from lorakit.lora.base import Base
 from lorakit.lora.config import AdapterConfig
+from lorakit.lora.description import task_of
 from lorakit.lora.fit import fit_to_base
-from lorakit.lora.keys import SavedModule, kinds_of, sort_keys, split_classifier_head
+from lorakit.lora.keys import SavedModule, kinds_of, sort_keys
 from lorakit.lora.source import AdapterSource, errors_about, text_files
 from lorakit.lora.updates import AdapterContent, build_content
 from lorakit.text.template_files import normalize_templates
@@ -52,7 +53,7 @@ def write_gguf(
     config = source.config(allow_unknown_fields)
     with errors_about(source.weights_path):
         modules = sort_keys(source.shapes(), config)
-    _check_purpose(modules, config)
+    _check_purpose(source, config, modules)
     kinds = kinds_of(modules, config)
     _check_kinds(kinds)
     with new_file(output) as path:
@@ -81,16 +82,16 @@ def _refuse(what: str) -> AdapterError:
     )
 
 
-def _check_purpose(modules: list[SavedModule], config: AdapterConfig) -> None:
+def _check_purpose(source: AdapterSource, config: AdapterConfig, modules: list[SavedModule]) -> None:
     if config.invocation:
         raise AdapterError(
             "Activated LoRA cannot be written as GGUF: llama.cpp starts it one token sooner than PEFT does, "
             "and so answers differently. Serve it as it is."
         )
-    _, classifier_head = split_classifier_head(modules)
-    if classifier_head or config.task == "classify":
+    task = task_of(source, config, modules)
+    if task == "classify":
         raise _refuse("a classifier's head (SEQ_CLS)")
-    if config.task == "embed":
+    if task == "embed":
         raise _refuse("an embedding model's pooling (FEATURE_EXTRACTION)")
 
 

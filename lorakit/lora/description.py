@@ -40,7 +40,7 @@ def summarize(source: AdapterSource, model: str | None, allow_unknown_fields: bo
     wrong_base = describe_wrong_base(config, ModelIdentity.of(model)) if model else None
     return {
         "path": str(source.weights_path),
-        "task": _task(source, config, modules),
+        "task": task_of(source, config, modules),
         "kind": ["rsLoRA" if config.rank_stabilised else "LoRA", *kinds_of(modules, config)],
         "base": config.base_name,
         "ranks": sorted({config.rank_of(module.pattern_name) for module in adapted}),
@@ -78,7 +78,8 @@ def _label(module: SavedModule) -> str:
     return _EXPERT.sub("", module.pattern_name.removesuffix(".weight"))
 
 
-def _task(source: AdapterSource, config: AdapterConfig, modules: list[SavedModule]) -> TaskName:
+def task_of(source: AdapterSource, config: AdapterConfig, modules: list[SavedModule]) -> TaskName:
+    """By its task_type, or without one by its head or its pooling files."""
     _, head = split_classifier_head(modules)
     if config.task or head:
         return config.task or "classify"

@@ -71,6 +71,14 @@ def test_a_classifier_and_an_embedder_are_refused(model, tmp_path):
             write_gguf(open_source(make(model, tmp_path / task)), tmp_path / "out.gguf")
 
 
+def test_an_embedder_without_a_task_type_is_known_by_its_pooling(model, tmp_path):
+    adapter = tiny_tasks.make_embedder(model, tmp_path / "adapter", task_type=None)
+    (adapter / "1_Pooling").mkdir()
+    (adapter / "1_Pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
+    with pytest.raises(LorakitError, match="pooling"):
+        write_gguf(open_source(adapter), tmp_path / "out.gguf")
+
+
 def test_a_saved_table_must_be_the_bases(model, tmp_path):
     adapter = tiny.make_adapter(model, tmp_path / "adapter", target_modules=["lm_head"])
     write_gguf(open_source(adapter), tmp_path / "same.gguf")
