@@ -12,6 +12,7 @@ from huggingface_hub import errors as hub_errors
 
 from lorakit.base.checks import as_path
 from lorakit.base.errors import Detail, LorakitError, first_line, suggestion
+from lorakit.base.files import read_json
 from lorakit.base.hub_cache import Snapshot
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(@\w[\w./-]*)?")
@@ -194,6 +195,12 @@ class Repository:
             status = _status_of(error)
             return status is None or status == 429 or status >= 500
         return False
+
+
+def read_fields(repository: Repository | None, name: str) -> dict[str, Any]:
+    """The JSON object in one of its files. It is empty if there is no such file."""
+    path = repository.file(name) if repository else None
+    return read_json(path) if path else {}
 
 
 def _status_of(error: BaseException | None) -> int | None:

@@ -34,8 +34,7 @@ class Candidate:
 
     @property
     def template(self) -> Templates | None:
-        template: Templates | None = self.chat_tokenizer.template or self.chat_tokenizer.tokenizer.chat_template
-        return template
+        return self.chat_tokenizer.template_in_use
 
 
 def load_candidates(

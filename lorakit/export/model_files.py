@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lorakit.base.files import read_json
-from lorakit.base.hub import Repository
+from lorakit.base.hub import Repository, read_fields
 from lorakit.export.base_model import BaseModel
 from lorakit.export.shards import write_json
+from lorakit.lora.folder_state import NAMED_TEMPLATES
 from lorakit.lora.tasks.files import MODEL_CONFIG, TASK_FILES
 from lorakit.lora.tasks.pooling import read_pooling
 from lorakit.text.loading import GENERATION_FILE, TOKENIZER_FILES, find_vocabulary
@@ -22,7 +23,7 @@ _FILES_WITH_A_TEMPLATE = ("tokenizer_config.json", "processor_config.json")
 
 def write_config(folder: Path, model: BaseModel, text_changes: Mapping[str, Any], dtype: str | None) -> None:
     """Edits the base's own file. Saving it through transformers would rename fields that other programs read."""
-    fields = _read_optional(model.repository, MODEL_CONFIG)
+    fields = read_fields(model.repository, MODEL_CONFIG)
     fields.get("text_config", fields).update(text_changes)
     # A vision model repeats some of its language model's fields, and has its own say on tying.
     for name, value in text_changes.items():
@@ -58,7 +59,7 @@ def write_tokenizer(folder: Path, model: BaseModel, adapter: Repository | None, 
 def write_generation_config(
     folder: Path, model: BaseModel, adapter: Repository | None, end_tokens: frozenset[int]
 ) -> None:
-    generation = _read_optional(model.repository, GENERATION_FILE) | _read_optional(adapter, GENERATION_FILE)
+    generation = read_fields(model.repository, GENERATION_FILE) | read_fields(adapter, GENERATION_FILE)
     stated = generation.get("eos_token_id")
     stated_tokens = set(stated) if isinstance(stated, list) else {stated}
     if end_tokens and stated_tokens != end_tokens:
@@ -86,7 +87,7 @@ def _write_template(folder: Path, template: Templates) -> None:
     for name, source in named.items():
         path = folder / "chat_template.jinja"
         if name != "default":
-            path = folder / "additional_chat_templates" / f"{name}.jinja"
+            path = folder / NAMED_TEMPLATES / f"{name}.jinja"
         path.parent.mkdir(exist_ok=True)
         path.write_text(source, "utf-8")
     for name in _FILES_WITH_A_TEMPLATE:
@@ -102,8 +103,3 @@ def _copy(repository: Repository, names: Iterable[str], folder: Path) -> None:
         if path := repository.file(name):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
-
-
-def _read_optional(repository: Repository | None, name: str) -> dict[str, Any]:
-    path = repository.file(name) if repository else None
-    return read_json(path) if path else {}

@@ -5,14 +5,12 @@ from dataclasses import replace
 
 from lorakit.base.errors import AdapterError
 from lorakit.lora.base import Base
-from lorakit.lora.config import AdapterConfig
+from lorakit.lora.config import ANOTHER_CONFIG, AdapterConfig
 from lorakit.lora.keys import SavedModule
 from lorakit.lora.targeting import Pattern, Targeting, names_a_table
 
 # An adapter's modules, by the base's names for them.
 Found = Mapping[str, SavedModule]
-
-_CURE = "Is the config from another run?"
 
 
 def check_agreement(found: Found, config: AdapterConfig, base: Base, generates: bool) -> None:
@@ -62,7 +60,7 @@ def _check_lora_is_targeted(found: Found, targeting: Targeting, config: AdapterC
         if setting:
             raise AdapterError(
                 f"it has LoRA tensors for {module.name}, but the config's {setting} leaves that module out, "
-                f"so PEFT would ignore them. {_CURE}"
+                f"so PEFT would ignore them. {ANOTHER_CONFIG}"
             )
 
 
@@ -75,9 +73,9 @@ def _check_saved_modules(found: Found, targets: list[str], config: AdapterConfig
             continue
         roles = found[name].keys if name in found else {}
         if "weight" not in roles:
-            raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its weight. {_CURE}")
+            raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its weight. {ANOTHER_CONFIG}")
         if target.bias is not None and "bias" not in roles:
-            raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its bias. {_CURE}")
+            raise AdapterError(f"modules_to_save includes {name}, but no tensor holds its bias. {ANOTHER_CONFIG}")
 
 
 def _check_whole_weights_are_not_targeted(
@@ -92,7 +90,7 @@ def _check_whole_weights_are_not_targeted(
         if takes_lora and targeting.setting_against(module.name, module.name, _is_table(name, base)) is None:
             raise AdapterError(
                 f"it has a whole weight for {module.name}, but the config has that module in target_modules "
-                f"and not in modules_to_save, so PEFT would ignore the weight. {_CURE}"
+                f"and not in modules_to_save, so PEFT would ignore the weight. {ANOTHER_CONFIG}"
             )
 
 
@@ -102,7 +100,7 @@ def _check_trainable_tokens(found: Found, config: AdapterConfig, base: Base) -> 
         holders.append(base.tied_head)
     for table in filter(None, config.trainable_tokens):
         if not any(holder.endswith(table) for holder in holders):
-            raise AdapterError(f"trainable_token_indices names {table}, but no tensor holds its rows. {_CURE}")
+            raise AdapterError(f"trainable_token_indices names {table}, but no tensor holds its rows. {ANOTHER_CONFIG}")
 
 
 def _check_head_follows_embedding(found: Found, targeting: Targeting, config: AdapterConfig, base: Base) -> None:
@@ -115,7 +113,7 @@ def _check_head_follows_embedding(found: Found, targeting: Targeting, config: Ad
     else:
         lacks_tensors = names_a_table(targeting.included) and embedding.has_lora and not head.has_lora
     if lacks_tensors:
-        raise AdapterError(f"ensure_weight_tying is set, but it has no tensors for {head.name}. {_CURE}")
+        raise AdapterError(f"ensure_weight_tying is set, but it has no tensors for {head.name}. {ANOTHER_CONFIG}")
 
 
 def _check_targets_have_lora(
@@ -131,7 +129,7 @@ def _check_targets_have_lora(
         if is_target or config.targets_parameter(f"{name}.weight"):
             raise AdapterError(
                 f"the config targets {name}, but it has no tensors for that module, and with "
-                f"init_lora_weights=false PEFT would give it random ones. {_CURE}"
+                f"init_lora_weights=false PEFT would give it random ones. {ANOTHER_CONFIG}"
             )
 
 

@@ -14,6 +14,9 @@ from lorakit.lora.targeting import Pattern, Targeting, selects, without_wrappers
 
 CONFIG_FILE = "adapter_config.json"
 MAX_RANK = 4096
+# The usual causes of tensors that do not fit, with which a refusal ends.
+ANOTHER_BASE = "Is it for another base model?"
+ANOTHER_CONFIG = "Is the config from another run?"
 
 _FIELDS_READ = {
     "peft_type",

@@ -10,7 +10,7 @@ import torch
 from lorakit.base.errors import AdapterError
 from lorakit.base.events import TaskName
 from lorakit.base.hub import ModelIdentity
-from lorakit.lora.config import AdapterConfig
+from lorakit.lora.config import ANOTHER_CONFIG, AdapterConfig
 from lorakit.lora.experts.pairs import by_expert
 from lorakit.lora.experts.wrappers import sort_without_base
 from lorakit.lora.files import Tensors, shapes_of
@@ -149,9 +149,7 @@ def _update_norm(module: SavedModule, tensors: Tensors, config: AdapterConfig) -
     rank = config.rank_of(module.pattern_name)
     experts = len(down) // rank if module.parameter and down.ndim else 1
     if down.ndim != 2 or up.ndim != 2 or len(down) != experts * rank or up.shape[1] != len(down):
-        raise AdapterError(
-            f"{down_key} and {up_key} are not a pair of the config's rank. Is the config from another run?"
-        )
+        raise AdapterError(f"{down_key} and {up_key} are not a pair of the config's rank. {ANOTHER_CONFIG}")
     downs, ups = by_expert(down, up, experts)
     square = float(((downs @ downs.mT) * (ups.mT @ ups)).sum())
     return abs(config.scale_of(module.pattern_name)) * math.sqrt(max(0.0, square))

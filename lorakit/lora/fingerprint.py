@@ -9,6 +9,9 @@ import xxhash
 
 # Few enough to stay in the processor's cache from one pass over them to the next.
 _ELEMENTS_AT_ONCE = 2**18
+# How far apart bfloat16 and float16 can put one number.
+_RELATIVE_ROUNDING = 2**-7
+_LEAST_ROUNDING = 2**-23
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,13 @@ class Fingerprint:
 def is_rounded_from(values: torch.Tensor, original: torch.Tensor) -> bool:
     # numpy compares several times as fast as torch.equal.
     return bool((bytes_of(values) == bytes_of(original.to(values.dtype))).all())
+
+
+def is_within_rounding(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether the two can be the same values, each rounded to a 16-bit type of its own."""
+    if first.shape != second.shape:
+        return False
+    return torch.allclose(first, second, rtol=_RELATIVE_ROUNDING, atol=_LEAST_ROUNDING, equal_nan=True)
 
 
 def bytes_of(values: torch.Tensor) -> np.ndarray:

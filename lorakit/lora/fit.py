@@ -7,14 +7,12 @@ from lorakit.base.events import TaskName
 from lorakit.base.hub import label_of
 from lorakit.lora.agreement import check_agreement
 from lorakit.lora.base import Base, Target
-from lorakit.lora.config import AdapterConfig
+from lorakit.lora.config import ANOTHER_BASE, ANOTHER_CONFIG, AdapterConfig
 from lorakit.lora.experts.fit import SavedStack, check_stacks, split_stacks
 from lorakit.lora.experts.names import find_module
 from lorakit.lora.files import Shapes
 from lorakit.lora.keys import Role, SavedModule, sort_keys, split_classifier_head
 
-_ANOTHER_BASE = "Is it for another base model?"
-_ANOTHER_CONFIG = "Is the config from another run?"
 # The axis of a LoRA matrix whose size the base decides. The other is the rank.
 _WIDTH_AXIS: dict[Role, int] = {"down": 1, "table_down": 1, "up": 0, "table_up": 0}
 
@@ -75,7 +73,7 @@ def _tasks(config: AdapterConfig, classifier_head: SavedModule | None, base: Bas
         if config.task not in (None, "classify") or config.invocation:
             raise AdapterError(
                 f"the tensor {classifier_head.first_key} is a classifier's head, but the config is "
-                f"not a classifier's. {_ANOTHER_CONFIG}"
+                f"not a classifier's. {ANOTHER_CONFIG}"
             )
         return frozenset({"classify"})
     if config.task == "classify":
@@ -87,7 +85,7 @@ def _tasks(config: AdapterConfig, classifier_head: SavedModule | None, base: Bas
         raise AdapterError(
             "task_type is 'CAUSAL_LM', but ",
             label_of(base.name),
-            f" is {base.capabilities.noun}, with no head that generates. {_ANOTHER_BASE}",
+            f" is {base.capabilities.noun}, with no head that generates. {ANOTHER_BASE}",
         )
     return frozenset({config.task}) if config.task else base.capabilities.tasks
 
@@ -108,7 +106,7 @@ def _find_in_base(modules: list[SavedModule], base: Base) -> dict[str, SavedModu
         key = module.first_key
         name = find_module(base.modules, module.name)
         if name is None:
-            raise AdapterError(f"the tensor {key} matches no module of ", label_of(base.name), f". {_ANOTHER_BASE}")
+            raise AdapterError(f"the tensor {key} matches no module of ", label_of(base.name), f". {ANOTHER_BASE}")
         if name in found:
             raise AdapterError(f"{key} and {found[name].first_key} are of the same module. Save one adapter alone.")
         if base.modules.targets[name].kind == "fixed" and set(module.keys) != {"bias"}:
@@ -198,11 +196,11 @@ def _expected_shapes(module: SavedModule, target: Target, rows: int, config: Ada
 def _check_shapes(module: SavedModule, shapes: Shapes, expected: dict[Role, list[int]]) -> None:
     for role, key in module.keys.items():
         if role not in expected:
-            raise AdapterError(f"the tensor {key} has no counterpart in the base model. {_ANOTHER_BASE}")
+            raise AdapterError(f"the tensor {key} has no counterpart in the base model. {ANOTHER_BASE}")
         shape = shapes[key]
         needed = expected[role]
         if shape != needed:
-            question = _ANOTHER_CONFIG if _differs_only_in_rank(role, shape, needed) else _ANOTHER_BASE
+            question = ANOTHER_CONFIG if _differs_only_in_rank(role, shape, needed) else ANOTHER_BASE
             raise AdapterError(f"the tensor {key} has shape {shape}, but {needed} is needed. {question}")
 
 

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from lorakit.base.errors import AdapterError
 from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE
-from lorakit.lora.config import AdapterConfig
+from lorakit.lora.config import ANOTHER_CONFIG, AdapterConfig
 from lorakit.lora.files import Shapes
 from lorakit.lora.targeting import without_wrappers
 
@@ -195,9 +195,7 @@ def _check_settings(module: SavedModule, config: AdapterConfig) -> None:
     ]
     for role, is_expected, setting in settings:
         if role in module.keys and not is_expected:
-            raise AdapterError(
-                f"{module.keys[role]} does not go with the config's {setting}. Is the config from another run?"
-            )
+            raise AdapterError(f"{module.keys[role]} does not go with the config's {setting}. {ANOTHER_CONFIG}")
 
 
 def _check_adapter(modules: list[SavedModule], config: AdapterConfig) -> None:

@@ -26,10 +26,8 @@ from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.tasks.reading import read_capabilities
 from lorakit.lora.updates import AdapterContent, build_content
 from lorakit.lora.wrong_base import WrongBaseWarning, describe_wrong_base
-from lorakit.text.loading import TokenizerReader
+from lorakit.text.loading import MOST_TEXT_FILE_BYTES, TokenizerReader
 from lorakit.text.tokenizer import ChatTokenizer
-
-_MAX_TEXT_FILE_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +133,7 @@ def _digest_of_files(paths: dict[str, Path]) -> bytes:
         return b""
     digest = hashlib.sha256()
     for name, path in sorted(paths.items()):
-        content = read_bytes(path, _MAX_TEXT_FILE_BYTES)
+        content = read_bytes(path, MOST_TEXT_FILE_BYTES)
         digest.update(repr((name, len(content))).encode())
         digest.update(content)
     return digest.digest()

@@ -4,19 +4,16 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-import torch
-
 from lorakit.base.errors import AdapterError, LorakitWarning
 from lorakit.base.hub import ModelIdentity, hub_id_of
 from lorakit.lora import quantization
 from lorakit.lora.base import plain_name
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.files import FileStamp, Tensors, read_corners, stamp
+from lorakit.lora.fingerprint import is_within_rounding
 from lorakit.lora.quantization import FULL, MXFP4, NF4, NF4_AS_UNSLOTH, NF4_KINDS, NF4_WITH_EXPERTS, UNKNOWN
 
 _PRECISION_SUFFIX = re.compile(r"-(fp16|bf16)\b.*$")
-# A copy that was saved in bfloat16 or float16 is still the same model.
-_ROUNDING = {"rtol": 2**-7, "atol": 2**-23}
 
 
 class WrongBaseWarning(LorakitWarning):
@@ -165,7 +162,8 @@ def _have_same_corners(first: _WeightFiles, second: _WeightFiles, is_rounded_ali
         shared = {key for key in shared if _is_never_quantised(key)}
     if not shared:
         return None
-    return all(_are_close(ours[key], theirs[key]) for key in shared)
+    # A copy that was saved in bfloat16 or float16 is still the same model.
+    return all(is_within_rounding(ours[key], theirs[key]) for key in shared)
 
 
 def _is_never_quantised(key: str) -> bool:
@@ -175,7 +173,3 @@ def _is_never_quantised(key: str) -> bool:
 
 def _corners(files: _WeightFiles) -> Tensors:
     return {plain_name(key): corner for path, _ in files for key, corner in read_corners(path).items()}
-
-
-def _are_close(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first, second, equal_nan=True, **_ROUNDING)

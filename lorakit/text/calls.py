@@ -20,7 +20,7 @@ class _Call:
 
 
 class CallLog:
-    def __init__(self, has_short_ids: bool = False) -> None:
+    def __init__(self, has_short_ids: bool) -> None:
         self._has_short_ids = has_short_ids
         self._calls: list[_Call] = []
 

@@ -5,12 +5,11 @@ As in transformers, a mark is put at the end of that message's text, and the pro
 
 from jinja2 import TemplateError
 
-from lorakit.text.messages import THOUGHT_FIELDS, Message, as_parts
+from lorakit.text.messages import TEMPLATE_THOUGHT_FIELDS, Message, as_parts
 
 _MARK = "THE_ANSWER_GOES_ON_HERE"
 # Whether the space after the mark survives tells whether the template trims a message.
 _MARK_AND_SPACE = f"{_MARK} "
-_THOUGHT_NAMES = (*THOUGHT_FIELDS, "thinking")
 
 
 def mark_content(message: Message) -> tuple[Message, str]:
@@ -29,7 +28,7 @@ def mark_thought(message: Message) -> tuple[Message, str]:
     if first["type"] == "thinking":
         marked = first | {"thinking": first["thinking"] + _MARK_AND_SPACE}
         return message | {"content": [marked, *others]}, first["thinking"]
-    names = [name for name in _THOUGHT_NAMES if message.get(name)]
+    names = [name for name in TEMPLATE_THOUGHT_FIELDS if message.get(name)]
     thought = message[names[0]]
     return message | dict.fromkeys(names, thought + _MARK_AND_SPACE), thought
 

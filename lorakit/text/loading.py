@@ -10,8 +10,8 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lorakit.base.errors import AdapterError, Detail, ModelError, first_line
-from lorakit.base.files import read_bytes, read_json
-from lorakit.base.hub import Repository
+from lorakit.base.files import read_bytes
+from lorakit.base.hub import Repository, read_fields
 from lorakit.base.hub_cache import VOCABULARY_FILES
 from lorakit.text.decoding import special_tokens
 from lorakit.text.sandbox import Sandbox
@@ -24,7 +24,7 @@ TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "added_tokens.json", "specia
 # Every file of an adapter that is read here, and so can change its answers.
 TEXT_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_FILE)
 
-_MOST_TOKENIZER_BYTES = 256 * 2**20
+MOST_TEXT_FILE_BYTES = 256 * 2**20
 _SAMPLE_TEXT = "  A probe: 12345 naïve 日本語\n"
 
 
@@ -143,7 +143,7 @@ def _digest_tokenizer_files(repository: Repository) -> bytes:
     digest = hashlib.sha256()
     for name in TOKENIZER_FILES:
         path = repository.file(name)
-        content = read_bytes(path, _MOST_TOKENIZER_BYTES) if path else b""
+        content = read_bytes(path, MOST_TEXT_FILE_BYTES) if path else b""
         digest.update(len(content).to_bytes(8))
         digest.update(content)
     return digest.digest()
@@ -175,8 +175,7 @@ def _check_rows(tokenizer: PreTrainedTokenizerBase, template: Templates | None, 
 
 
 def _read_end_tokens(repository: Repository) -> frozenset[int]:
-    path = repository.file(GENERATION_FILE)
-    return _token_set(read_json(path).get("eos_token_id") if path else None)
+    return _token_set(read_fields(repository, GENERATION_FILE).get("eos_token_id"))
 
 
 def _own_end_token(tokenizer: PreTrainedTokenizerBase, vocabulary_size: int) -> frozenset[int]:
@@ -192,6 +191,5 @@ def _token_set(ids: object) -> frozenset[int]:
 
 
 def _read_processor_template(repository: Repository) -> Templates | None:
-    path = repository.file("processor_config.json")
-    stated = read_json(path).get("chat_template") if path else None
+    stated = read_fields(repository, "processor_config.json").get("chat_template")
     return normalize_templates(stated) or read_templates(repository)

@@ -19,6 +19,8 @@ MOST_MESSAGES = 2**16
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Clients send back the thought of an answer under either name.
 THOUGHT_FIELDS = ("reasoning", "reasoning_content")
+# The templates of gpt-oss and LFM read a name of their own, which clients do not use.
+TEMPLATE_THOUGHT_FIELDS = (*THOUGHT_FIELDS, "thinking")
 
 _check = Checker(RequestError)
 

@@ -88,7 +88,7 @@ class ChatTemplate:
 
 def choose_template(chat_tokenizer: ChatTokenizer, tools: Tools) -> ChatTemplate:
     """Of several named templates, transformers takes "tool_use" when there are tools, and otherwise "default"."""
-    templates = chat_tokenizer.template or chat_tokenizer.tokenizer.chat_template
+    templates = chat_tokenizer.template_in_use
     if not templates:
         raise RequestError("This model has no chat template. Use generate, --raw or /v1/completions.")
     if isinstance(templates, str):

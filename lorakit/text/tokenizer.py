@@ -30,3 +30,8 @@ class ChatTokenizer:
     thought_syntaxes: dict[str, ThoughtSyntax | None] = field(default_factory=dict, init=False, compare=False)
     tool_uses: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
     turn_markers: dict[str, dict[int, str]] = field(default_factory=dict, init=False, compare=False)
+
+    @property
+    def template_in_use(self) -> Templates | None:
+        template: Templates | None = self.template or self.tokenizer.chat_template
+        return template

@@ -11,9 +11,7 @@ from lorakit.display.wording import clipped
 from lorakit.evaluation.data.cells import structure
 from lorakit.evaluation.data.examples import Example
 from lorakit.evaluation.options import EvaluationError
-from lorakit.lora.tasks.classifier import ClassifierHead
-
-_MULTI_LABEL = "multi_label_classification"
+from lorakit.lora.tasks.classifier import MULTI_LABEL, REGRESSION, ClassifierHead
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Target:
 
 
 def is_single_label(head: ClassifierHead) -> bool:
-    return len(head.labels) > 1 and head.problem_type not in (_MULTI_LABEL, "regression")
+    return len(head.labels) > 1 and head.problem_type not in (MULTI_LABEL, REGRESSION)
 
 
 def target_of(example: Example, head: ClassifierHead, name: str) -> Target:
@@ -37,7 +35,7 @@ def target_of(example: Example, head: ClassifierHead, name: str) -> Target:
     given = structure("label", label) if str(label).lstrip().startswith("[") else label
     listed: list[Any] = given if isinstance(given, list) else [given]
     values = []
-    if head.problem_type == _MULTI_LABEL and all(each in head.labels for each in listed):
+    if head.problem_type == MULTI_LABEL and all(each in head.labels for each in listed):
         values = [float(each in listed) for each in head.labels]
     else:
         with suppress(TypeError, ValueError):
@@ -68,7 +66,7 @@ def label_figures(logits: NDArray[np.float64], head: ClassifierHead, target: Tar
         return class_figures(logits, head.labels, target)
     values = np.array(target.values)
     output = _describe(logits, head, threshold=0)
-    if head.problem_type == _MULTI_LABEL:
+    if head.problem_type == MULTI_LABEL:
         loss = np.logaddexp(0, logits) - values * logits
         return {"loss": float(loss.mean()), "exact": output == target.text, "output": output}
     return {"loss": float(np.square(logits - values).mean()), "output": output}
@@ -82,6 +80,6 @@ def class_figures(logits: NDArray[np.float64], labels: tuple[str, ...], target: 
 
 
 def _describe(values: NDArray[np.float64], head: ClassifierHead, threshold: float) -> str:
-    if head.problem_type == _MULTI_LABEL:
+    if head.problem_type == MULTI_LABEL:
         return ", ".join(label for label, value in zip(head.labels, values, strict=True) if value > threshold)
     return ", ".join(f"{value:g}" for value in values)

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from lorakit.base.errors import AdapterError
 from lorakit.base.hub import label_of
 from lorakit.lora.base import Base, Modules, Stack
-from lorakit.lora.config import AdapterConfig
+from lorakit.lora.config import ANOTHER_BASE, ANOTHER_CONFIG, AdapterConfig
 from lorakit.lora.experts.names import current_name, find_module
 from lorakit.lora.experts.wrappers import name_parameters, unwrapped
 from lorakit.lora.files import Shapes
 from lorakit.lora.keys import Role, SavedModule
 
-_ANOTHER_BASE = "Is it for another base model?"
-_ANOTHER_CONFIG = "Is the config from another run?"
 # Which side of an expert's matrix gets lora_A has changed twice.
 _PEFT_THAT_CROSSED_ALL = (0, 19, 0)
 
@@ -73,11 +71,11 @@ def check_stacks(
             is_by_module = any(name in found for expert in stack.experts for name in expert)
             if config.names_as_saved(holder) and "weight" not in own_roles and not is_by_module:
                 problem = f"modules_to_save includes {holder}, but no tensor holds {stack.name}."
-                raise AdapterError(f"{problem} {_ANOTHER_CONFIG}")
+                raise AdapterError(f"{problem} {ANOTHER_CONFIG}")
             if config.starts_random and config.targets_parameter(stack.name) and "down" not in own_roles:
                 raise AdapterError(
                     f"the config targets {stack.name}, but it has no tensors for that parameter, and with "
-                    f"init_lora_weights=false PEFT would give it random ones. {_ANOTHER_CONFIG}"
+                    f"init_lora_weights=false PEFT would give it random ones. {ANOTHER_CONFIG}"
                 )
 
 
@@ -132,10 +130,10 @@ def _check_role(entry: SavedStack, role: Role, key: str, shapes: Shapes) -> None
     if role in ("down", "up"):
         return
     if role != "weight" and not (role == "bias" and stack.has_bias):
-        raise AdapterError(f"the tensor {key} has no counterpart in the base model. {_ANOTHER_BASE}")
+        raise AdapterError(f"the tensor {key} has no counterpart in the base model. {ANOTHER_BASE}")
     needed = stack.shape if role == "weight" else [len(stack.experts), stack.rows]
     if shapes[key] != needed:
-        raise AdapterError(f"the tensor {key} has shape {shapes[key]}, but {needed} is needed. {_ANOTHER_BASE}")
+        raise AdapterError(f"the tensor {key} has shape {shapes[key]}, but {needed} is needed. {ANOTHER_BASE}")
 
 
 def _settle_sides(pairs: list[tuple[SavedStack, int]], shapes: Shapes, config: AdapterConfig) -> None:
@@ -183,5 +181,5 @@ def _check_pair(entry: SavedStack, rank: int, shapes: Shapes) -> None:
             has_right_width = len(shape) == 2 and shape[width_axis] == needed[width_axis]
             raise AdapterError(
                 f"the tensor {key} has shape {shape}, but {needed} is needed for {stack.name}, with {experts} "
-                f"experts at rank {rank}. {_ANOTHER_CONFIG if has_right_width else _ANOTHER_BASE}"
+                f"experts at rank {rank}. {ANOTHER_CONFIG if has_right_width else ANOTHER_BASE}"
             )

@@ -12,15 +12,12 @@ import torch
 from lorakit.base.errors import AdapterError
 from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE, Base, Stack, Target, plain_name
 from lorakit.lora.experts.fit import find_stack
-from lorakit.lora.fingerprint import is_rounded_from
+from lorakit.lora.fingerprint import is_rounded_from, is_within_rounding
 from lorakit.lora.keys import PEFT_PREFIX, ROUTER_VECTORS
 from lorakit.lora.live.checksum import checksum
 from lorakit.lora.targeting import without_wrappers
 
 _PLAIN_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# How far apart bfloat16 and float16 can put one number.
-_RELATIVE_ROUNDING = 2**-7
-_LEAST_ROUNDING = 2**-23
 # The engine may open a file for each run of rows, so runs are long.
 _ELEMENTS_AT_ONCE = 2**21
 
@@ -126,7 +123,7 @@ class BaseChanges:
         if is_rounded_from(rows, base_rows):
             return True
         if rows.dtype != dtype and rows.dtype.itemsize == dtype.itemsize:
-            return torch.allclose(rows.float(), base_rows, rtol=_RELATIVE_ROUNDING, atol=_LEAST_ROUNDING)
+            return is_within_rounding(rows.float(), base_rows)
         return is_rounded_from(base_rows.to(dtype), rows)
 
 

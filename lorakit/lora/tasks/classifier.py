@@ -12,7 +12,9 @@ from lorakit.backends.protocol import Floats
 from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError
 
-_PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+MULTI_LABEL = "multi_label_classification"
+REGRESSION = "regression"
+_PROBLEM_TYPES = ("single_label_classification", MULTI_LABEL, REGRESSION)
 # What transformers calls a label that nobody has named.
 _UNNAMED = re.compile(r"LABEL_\d+")
 
@@ -72,10 +74,10 @@ class ClassifierHead:
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """As transformers' text-classification pipeline computes them."""
-        if self.problem_type == "regression":
+        if self.problem_type == REGRESSION:
             return logits
         values = torch.from_numpy(logits).double()
-        if self.problem_type == "multi_label_classification" or len(values) == 1:
+        if self.problem_type == MULTI_LABEL or len(values) == 1:
             return values.sigmoid().numpy()
         return values.softmax(0).numpy()
 

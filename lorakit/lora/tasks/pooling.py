@@ -7,8 +7,8 @@ from typing import Any
 from lorakit.base.checks import LARGEST_COUNT, Checker
 from lorakit.base.errors import AdapterError, LorakitError
 from lorakit.base.events import TaskName
-from lorakit.base.files import read_json, read_json_value
-from lorakit.base.hub import Repository
+from lorakit.base.files import read_json_value
+from lorakit.base.hub import Repository, read_fields
 from lorakit.lora.tasks import files
 
 # Older versions have a flag for each mode.
@@ -84,10 +84,10 @@ def _check_modules(repository: Repository) -> None:
 
 
 def _read(repository: Repository) -> PoolingConfig:
-    pooling = _fields(repository, files.POOLING)
-    model = _fields(repository, files.PROMPTS)
-    transformer = _fields(repository, files.TRANSFORMER)
-    tokenizer = _fields(repository, "tokenizer_config.json")
+    pooling = read_fields(repository, files.POOLING)
+    model = read_fields(repository, files.PROMPTS)
+    transformer = read_fields(repository, files.TRANSFORMER)
+    tokenizer = read_fields(repository, "tokenizer_config.json")
     prompts = {name: _check.text("A prompt", text or "") for name, text in _table(model, "prompts").items()}
     default_prompt_name = model.get("default_prompt_name")
     if default_prompt_name is not None:
@@ -123,11 +123,6 @@ def _chat_variables(transformer: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     variables = _table(processing, "chat_template")
     return {name: value for name, value in variables.items() if name not in _BATCHING_OPTIONS}
-
-
-def _fields(repository: Repository, name: str) -> dict[str, Any]:
-    path = repository.file(name)
-    return read_json(path) if path else {}
 
 
 def _table(fields: Mapping[str, Any], name: str) -> dict[str, Any]:

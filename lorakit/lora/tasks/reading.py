@@ -6,8 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lorakit.base.files import read_json
-from lorakit.base.hub import Repository
+from lorakit.base.hub import Repository, read_fields
 from lorakit.lora.source import AdapterSource, errors_about
 from lorakit.lora.tasks.capabilities import Capabilities
 from lorakit.lora.tasks.classifier import ClassifierConfig, ClassifierHead, named_labels
@@ -52,14 +51,11 @@ def read_capabilities(
 
 def model_fields(source: AdapterSource) -> dict[str, Any]:
     """The config of the model that the adapter was trained in, as far as it has been kept."""
-    fields: dict[str, Any] = {}
+    fields = read_fields(source.repository, MODEL_CONFIG)
     if source.live:
         config = source.live.model.config
         fields = config.to_dict()
         fields["pad_token_id"] = getattr(config.get_text_config(), "pad_token_id", None)
-    elif source.repository:
-        path = source.repository.file(MODEL_CONFIG)
-        fields = read_json(path) if path else {}
     with errors_about(source.label):
         labels = named_labels(source.fields)
     if labels:
@@ -77,8 +73,7 @@ def _with_defaults(own: ClassifierConfig, base: ClassifierConfig, outputs: int) 
 def _saved_pad_token(repository: Repository | None, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """From the files, since the base's tokenizer stands in for one that differs only in its padding."""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        path = repository.file(name) if repository else None
-        token = read_json(path).get("pad_token") if path else None
+        token = read_fields(repository, name).get("pad_token")
         if isinstance(token, Mapping):
             token = token.get("content")
         if isinstance(token, str):
@@ -88,5 +83,6 @@ def _saved_pad_token(repository: Repository | None, tokenizer: PreTrainedTokeniz
 
 def _id_of(token: str, tokenizer: PreTrainedTokenizerBase) -> int | None:
     index = tokenizer.convert_tokens_to_ids(token)
-    is_known = isinstance(index, int) and tokenizer.convert_ids_to_tokens(index) == token
-    return index if is_known and isinstance(index, int) else None
+    if isinstance(index, int) and tokenizer.convert_ids_to_tokens(index) == token:
+        return index
+    return None  # a token that it lacks gets the id of its unknown token

@@ -179,7 +179,7 @@ class GrammarCompiler:
     slow to build, serves every adapter that shares the tokenizer.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: frozenset[str] = frozenset()) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, markup: frozenset[str]) -> None:
         """The special tokens in `markup` are taken for the text that they spell."""
         from llguidance import LLTokenizer
 

@@ -2,7 +2,8 @@
 
 import re
 
-from lorakit.text.messages import Message, as_parts
+from lorakit.base.dataset_fields import text_of
+from lorakit.text.messages import Message
 from lorakit.text.templates import ChatTemplate
 from lorakit.text.thoughts.syntax import SYNTAXES, THINK_TAGS, Phase, ThoughtStart, ThoughtSyntax, phase_after_thought
 
@@ -28,7 +29,7 @@ def find_start(template: ChatTemplate, last: Message, prompt: str) -> ThoughtSta
     is_expected = shown is not None
     if template.ending == "continued thought":
         return ThoughtStart(syntax, Phase.INSIDE, is_resumed=True)
-    prefill = _text_of(last) if template.ending == "continued" else ""
+    prefill = text_of(last).strip() if template.ending == "continued" else ""
 
     _, opening, thought = prompt.rpartition(syntax.opening)
     if opening and syntax.closing not in thought:
@@ -61,10 +62,6 @@ def _among_tokens(template: ChatTemplate) -> ThoughtSyntax | None:
         if syntax.closing in added or all(tag in added for tag in tags):
             return syntax
     return None
-
-
-def _text_of(message: Message) -> str:
-    return "".join(part.get("text", "") for part in as_parts(message["content"])).strip()
 
 
 def _is_in_source(ending: str, source: str) -> bool:

@@ -8,13 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lorakit.text import probes
-from lorakit.text.messages import THOUGHT_FIELDS, Conversation, Message, as_parts, thought_of
+from lorakit.text.messages import TEMPLATE_THOUGHT_FIELDS, Conversation, Message, as_parts, thought_of
 from lorakit.text.templates import ChatTemplate
 from lorakit.text.thoughts.detection import find_syntax
 from lorakit.text.thoughts.syntax import THINK_TAGS
 
-# gpt-oss and LFM have a name of their own, which clients do not use.
-_FIELDS = (*THOUGHT_FIELDS, "thinking")
 _SAMPLE = "A sample thought."
 
 
@@ -37,7 +35,7 @@ def fit_continued_thought(template: ChatTemplate, conversation: Conversation) ->
 
 def _fields_named_by(template: ChatTemplate) -> list[str]:
     """A probe could miss a name, since a template's variables may decide whether it shows a thought."""
-    return [name for name in _FIELDS if re.search(rf"\b{name}\b", template.source)]
+    return [name for name in TEMPLATE_THOUGHT_FIELDS if re.search(rf"\b{name}\b", template.source)]
 
 
 def _fit(template: ChatTemplate, message: Message, fields: list[str]) -> Message:
@@ -59,7 +57,7 @@ def _with_fields(message: Message, thought: str, fields: list[str]) -> Message:
 
 def _with_part(message: Message, thought: str) -> Message:
     part = {"type": "thinking", "thinking": thought}
-    rest = {key: value for key, value in message.items() if key not in _FIELDS}
+    rest = {key: value for key, value in message.items() if key not in TEMPLATE_THOUGHT_FIELDS}
     return rest | {"content": [part, *as_parts(message["content"])]}
 
 

@@ -7,7 +7,8 @@ import json
 from itertools import groupby
 from typing import Any
 
-from lorakit.text.messages import Message, as_parts
+from lorakit.base.dataset_fields import text_of
+from lorakit.text.messages import Message
 from lorakit.text.parsers.history import with_system_message, with_text
 from lorakit.text.parsers.json_call import JsonBlocks
 
@@ -57,10 +58,6 @@ def _with_results_from_user(messages: list[Message]) -> list[Message]:
         if not are_results:
             fitted += run
             continue
-        results = "".join(f"Result: {_text_of(result)}\n" for result in run)
+        results = "".join(f"Result: {text_of(result)}\n" for result in run)
         fitted.append({"role": "user", "content": f"{results}\n{_AFTER_RESULTS}"})
     return fitted
-
-
-def _text_of(message: Message) -> str:
-    return "".join(part.get("text", "") for part in as_parts(message["content"]))
