@@ -36,6 +36,7 @@ _STEPS_IN_A_CHUNK = 8
 # Writing answers out adds one token to each in a step, so it needs more of them to fill one.
 _STEPS_IN_A_WRITTEN_CHUNK = 32
 _SECONDS_BEFORE_PROGRESS = 2
+_LONGEST_LIST_IN_A_NOTE = 200  # in characters
 
 
 def evaluate(core: EngineCore, plan: Plan, adapters: object, tokenizer: object = None) -> Report:
@@ -67,22 +68,15 @@ class _Run:
         if isinstance(scorer, LanguageScorer):
             batch_size = self._follow_the_runs(candidates, rows)
         if places := [row.row.place for row in rows if not row.has_room]:
-            self.notes.append(f"{scorer.without_room}: {clipped(', '.join(places), 200)}.")
+            self.notes.append(f"{scorer.without_room}: {_listed(places)}.")
         lines, figures = rank(candidates, results, plan.figures, plan.options.rank_by, batch_size)
         subject = next((line["name"] for line in lines if line["name"] != BASE), BASE)
         if isinstance(scorer, LanguageScorer):
             results = self._with_shown_answers(scorer, rows, results, subject, figures)
-            if without_drift := [line["name"] for line in lines if line["drift"] is None]:
-                self.notes.append(
-                    f"There is no drift for {clipped(', '.join(without_drift), 200)}: "
-                    "every row has a token that the base lacks."
-                )
-        if quantization := self.requests.core.model.quantization:
-            self.notes.append(f"The base is quantised ({quantization}).")
-        if (dtype := self.requests.core.stats()["dtype"]) != "float32":
-            self.notes.append(
-                f"Computed in {dtype}, whose rounding shows in the loss. For the last digits, set dtype to float32."
-            )
+            if names := [line["name"] for line in lines if line["drift"] is None]:
+                self.notes.append(f"There is no drift for {_listed(names)}: every row has a token that the base lacks.")
+        self._note_rounding()
+
         findings = Findings(
             model=self.requests.core.model.name,
             data=plan.dataset.bad_rows.source,
@@ -95,6 +89,15 @@ class _Run:
             notes=self.notes,
         )
         return Report(findings, results)
+
+    def _note_rounding(self) -> None:
+        core = self.requests.core
+        if quantization := core.model.quantization:
+            self.notes.append(f"The base is quantised ({quantization}).")
+        if (dtype := core.stats()["dtype"]) != "float32":
+            self.notes.append(
+                f"Computed in {dtype}, whose rounding shows in the loss. For the last digits, set dtype to float32."
+            )
 
     def _candidates(self, adapters: object, tokenizer: object) -> list[Candidate]:
         core = self.requests.core
@@ -133,9 +136,11 @@ class _Run:
         dataset.bad_rows.check(len(tokenized), self.plan.options.skip_bad_rows)
         return tokenized
 
-    def _score(self, scorer: LanguageScorer | ClassifierScorer, rows: Spool[Any], candidates: int) -> Spool[RowResults]:
+    def _score(
+        self, scorer: LanguageScorer | ClassifierScorer, rows: Spool[Any], candidate_count: int
+    ) -> Spool[RowResults]:
         steps = _STEPS_IN_A_WRITTEN_CHUNK if scorer.writes_in_full else _STEPS_IN_A_CHUNK
-        most_tokens = steps * self.requests.core.driver.stepper.scheduler.max_batch_tokens // candidates
+        most_tokens = steps * self.requests.core.driver.stepper.scheduler.max_batch_tokens // candidate_count
         results: Spool[RowResults] = Spool()
         with self._progress("Scoring", len(rows)) as progress:
             # This shows that a long chunk is under way.
@@ -164,9 +169,9 @@ class _Run:
         """The rows that the report shows get the rest of their answers."""
         cut = set()
         for each in _worst(results, subject, figures):
-            cut |= {
-                (each.row, name) for name in (BASE, subject) if each.by_adapter[name].get("finish_reason") == MISMATCH
-            }
+            for name in (BASE, subject):
+                if each.by_adapter[name].get("finish_reason") == MISMATCH:
+                    cut.add((each.row, name))
         if not cut:
             return results
         wanted = [(row, name) for row in rows for name in (BASE, subject) if (row.row.index, name) in cut]
@@ -192,6 +197,10 @@ class _Run:
             smoothing=0,
             disable=not self.plan.options.progress,
         )
+
+
+def _listed(names: list[str]) -> str:
+    return clipped(", ".join(names), _LONGEST_LIST_IN_A_NOTE)
 
 
 def _worst(results: Iterable[RowResults], subject: str, figures: list[str]) -> list[RowResults]:

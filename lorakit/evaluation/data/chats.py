@@ -41,7 +41,9 @@ def _with_images(messages: Messages, images: list[object]) -> Messages:
         first = next((message for message in filled if message.get("role") == "user"), filled[0])
         places = [{"type": "image"} for _ in images]
         content = first.get("content")
-        first["content"] = [*places, *(content if isinstance(content, list) else [{"type": "text", "text": content}])]
+        if not isinstance(content, list):
+            content = [{"type": "text", "text": content}]
+        first["content"] = [*places, *content]
     if len(places) != len(images):
         raise EvaluationError(f"Its messages have {len(places)} image parts, for {len(images)} images.")
     for place, image in zip(places, images, strict=True):

@@ -18,6 +18,8 @@ FORMS = (
 _TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks")
 # Other names that TRL, ShareGPT or `lorakit generate` read.
 _ALIASES = {"conversations": "messages", "image": "images", "expected": "completion"}
+# By a column's name. A meaning's own name comes last, so it overrides an alias.
+_MEANINGS = _ALIASES | {name: name for name in (*COLUMNS, *_TOKEN_COLUMNS)}
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,7 @@ class ColumnNames:
         by_name = {_folded(column): cell for column, cell in row.items()}
         taken = set(map(_folded, self.given.values()))
         picked = {}
-        for name, meaning in [
-            *_ALIASES.items(),
-            *((name, name) for name in (*COLUMNS, *_TOKEN_COLUMNS)),
-        ]:
+        for name, meaning in _MEANINGS.items():
             if name in by_name and name not in taken and meaning not in self.given:
                 picked[meaning] = row.get(name, by_name[name])
         if "labels" in picked and "input_ids" not in picked:  # transformers' name for a classifier's

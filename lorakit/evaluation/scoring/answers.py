@@ -154,14 +154,15 @@ def _with_calls(text: str, calls: list[dict[str, Any]]) -> str:
         return text
     lines = [text.strip()] if text.strip() else []
     for call in calls:
+        name = call["function"]["name"]
         arguments = call["function"]["arguments"]
         if isinstance(arguments, str):
             try:
                 arguments = json.loads(arguments)
             except ValueError:  # a call that the limit cut short
-                lines.append(f"{call['function']['name']}({arguments}")
+                lines.append(f"{name}({arguments}")
                 continue
-        lines.append(f"{call['function']['name']}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})")
+        lines.append(f"{name}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})")
     return "\n".join(lines)
 
 

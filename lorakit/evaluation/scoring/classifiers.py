@@ -49,7 +49,7 @@ class ClassifierScorer:
         self._metrics = metrics
         self._options = options
         self._heads = {each: each.capabilities.head for each in candidates if each.capabilities.head}
-        self._first = next(iter(self._heads))
+        self._first_classifier = next(iter(self._heads))
         self._writers = [each for each in candidates if "generate" in each.capabilities.tasks]
         self._readers = make_readers(
             requests.core.intake, self._writers, replace(options, loss_on="last", max_length=None)
@@ -83,9 +83,11 @@ class ClassifierScorer:
         if example.rejected is not None:
             pairs = read_for_each(self._readers, example)
             return {name: [each.passages[-1], each.rejected] for name, each in pairs.items() if each.rejected}
-        head = self._heads[self._first]
+        head = self._heads[self._first_classifier]
         choices: dict[str, list[Passage]] = {}
-        for label in head.labels if is_single_label(head) else ():
+        if not is_single_label(head):
+            return choices
+        for label in head.labels:
             for name, reading in read_for_each(self._readers, replace(example, answer=label)).items():
                 choices.setdefault(name, []).append(reading.passages[-1])
         return choices
@@ -134,8 +136,9 @@ class ClassifierScorer:
 
     def _results(self, each: ClassifiedRow, logits: dict[tuple[int, str], list[float]]) -> RowResults:
         row = each.row
-        first_target = each.targets.get(self._first.name)
-        results = RowResults.of(row, first_target.text if first_target else expected_output(row.example.answer))
+        first_target = each.targets.get(self._first_classifier.name)
+        expected = first_target.text if first_target else expected_output(row.example.answer)
+        results = RowResults.of(row, expected)
         for candidate in self._candidates:
             found = logits.get((row.index, candidate.name))
             head = self._heads.get(candidate)
@@ -144,14 +147,21 @@ class ClassifierScorer:
                 figures = _pair_figures(found, head)
             elif found and first_target:
                 target = each.targets.get(candidate.name, first_target)
-                if head:
-                    figures = label_figures(np.array(found), head, target)
-                else:
-                    figures = class_figures(np.array(found), self._heads[self._first].labels, target)
-                for metric in self._metrics:
-                    figures[metric.name] = metric.score(figures["output"], target.text, row)
+                figures = self._figures_of_text(found, head, target, row)
             results.by_adapter[candidate.name] = figures
         return results
+
+    def _figures_of_text(
+        self, logits: list[float], head: ClassifierHead | None, target: Target, row: Row
+    ) -> dict[str, Any]:
+        """Without a head, the `logits` are the log-probabilities of the first classifier's labels."""
+        if head:
+            figures = label_figures(np.array(logits), head, target)
+        else:
+            figures = class_figures(np.array(logits), self._heads[self._first_classifier].labels, target)
+        for metric in self._metrics:
+            figures[metric.name] = metric.score(figures["output"], target.text, row)
+        return figures
 
 
 def _pair_figures(scores: list[float], head: ClassifierHead | None) -> dict[str, Any]:

@@ -50,8 +50,8 @@ class LanguageScorer:
         has_room = True
         # A row that was cut for its loss may have a prompt of any length.
         if self._cuts_rows or row.example.tokenized:
-            readers = {self._readers[each.name]: each for each in self._candidates}
-            has_room = all(self._answerer.has_room(each, readings[each.name]) for each in readers.values())
+            one_per_reader = {self._readers[each.name]: each for each in self._candidates}.values()
+            has_room = all(self._answerer.has_room(each, readings[each.name]) for each in one_per_reader)
         return TokenizedRow(row, readings, expected_output(row.example.answer), has_room)
 
     def score(self, rows: list[TokenizedRow]) -> list[RowResults]:
@@ -59,8 +59,8 @@ class LanguageScorer:
         scores = score_passages(self._requests, self._base, jobs)
         found = {(job.candidate.name, job.passage): each for job, each in zip(jobs, scores, strict=True)}
         answers = [self._start_answers(row, found) for row in rows]
-        in_order = [each[one.name] for one in self._candidates for each in answers if each]
-        self._answerer.finish(in_order, self.writes_in_full)
+        by_candidate = [of_row[candidate.name] for candidate in self._candidates for of_row in answers if of_row]
+        self._answerer.finish(by_candidate, self.writes_in_full)
         return [self._results(row, found, each) for row, each in zip(rows, answers, strict=True)]
 
     def write_out(self, wanted: list[tuple[TokenizedRow, str]]) -> list[Answer]:
@@ -70,7 +70,10 @@ class LanguageScorer:
         for row, name in wanted:
             reading = row.readings[name]
             limit = 2 * answer_length(reading) + _TOKENS_TO_SHOW
-            answers.append(self._answerer.start(by_name[name], reading, row.row.place, (), None, limit))
+            answer = self._answerer.start(
+                by_name[name], reading, row.row.place, accepted=(), scores=None, default_limit=limit
+            )
+            answers.append(answer)
         self._answerer.finish(answers, in_full=True)
         return answers
 

@@ -23,7 +23,6 @@ from lorakit.tracing.prefix_match import common_prefix_length
 # A template may put these around what the assistant writes.
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
 _MARK = secrets.token_hex(16)
-_FAR = 2**31
 
 
 class RowTooLongError(EvaluationError):
@@ -84,7 +83,8 @@ class Reader:
     def _passages(self, example: Example, prompt: Text | None, settings: Fields) -> list[Passage]:
         if example.tokenized:
             tokens, counts = example.tokenized
-            return [Passage(tokens, [position for position in range(1, len(tokens)) if counts[position]], [])]
+            scored = [position for position in range(1, len(tokens)) if counts[position]]
+            return [Passage(tokens, scored, images=[])]
         if prompt is None:
             return [self._completed("", example.answer, settings)]
         if example.is_conversation and self._options.loss_on == "answers":
@@ -101,7 +101,7 @@ class Reader:
         if isinstance(prompt, str):
             assert isinstance(answer, str)
             start_tokens = self._text_tokens(prompt, add_special_tokens=True)
-            tokens = self._text_tokens(prompt + self.with_end_token(answer), add_special_tokens=True)
+            tokens = self._text_tokens(prompt + self._with_end_token(answer), add_special_tokens=True)
             images: list[object] = []
         else:
             start_tokens, _ = self._chat_tokens(prompt, settings | {"add_generation_prompt": True})
@@ -113,7 +113,7 @@ class Reader:
         first = max(start, 1)  # nothing predicts a text's first token
         return Passage(tokens, list(range(first, len(tokens))), images)
 
-    def with_end_token(self, text: str) -> str:
+    def _with_end_token(self, text: str) -> str:
         end = self._tokenizer.eos_token or ""
         return text if text.endswith(end) else text + end
 
@@ -152,14 +152,15 @@ class Reader:
         is_answer = [index % 2 == 1 for index, piece in enumerate(pieces) for _ in piece]
         offsets = encoded["offset_mapping"]
         scored = [position for position, (start, end) in enumerate(offsets) if position and any(is_answer[start:end])]
-        return [Passage(encoded["input_ids"], scored, [])] if scored else []
+        return [Passage(encoded["input_ids"], scored, images=[])] if scored else []
 
     def _chat_tokens(self, messages: Messages, settings: Fields) -> tuple[list[int], list[object]]:
         intake = self._intake
         chat_tokenizer = self._candidate.chat_tokenizer
         if intake.placer is None:
             # As one text, since a trainer takes an end token that is typed in an answer for the token.
-            return self._text_tokens(self._render(chat_tokenizer, messages, settings), add_special_tokens=False), []
+            text = self._render(chat_tokenizer, messages, settings)
+            return self._text_tokens(text, add_special_tokens=False), []
         item = intake.parse(messages, settings, chat=True)
         encoder = PromptEncoder(intake.limits, intake.placer, threading.Event())
         tokens = encoder.encode(item, chat_tokenizer, self._candidate.vocabulary_size).tokens
@@ -180,7 +181,7 @@ class Reader:
 
     def _fitted(self, passage: Passage) -> Passage:
         """Cut to `max_length`, and checked now, so that a bad row does not end a run half way."""
-        limit = self._options.max_length or _FAR
+        limit = self._options.max_length or len(passage.tokens)
         tokens = passage.tokens if passage.images else passage.tokens[:limit]
         most_tokens = self._intake.limits.most_tokens
         if len(tokens) > most_tokens:
