@@ -224,6 +224,7 @@ def test_a_folder_serves_classifiers_after_eviction(make_engine, task_adapters, 
 
 def test_watching_picks_up_labels_that_are_saved_later(make_engine, bare, eventually):
     engine = make_engine(adapters={"a": bare}, watch=True)
+    assert engine.classify("x", adapter="a")[0].label not in LABELS
     write_json(bare / "config.json", {"id2label": dict(enumerate(tiny_tasks.LABELS))})
     eventually(lambda: engine.classify("x", adapter="a")[0].label in LABELS)
 

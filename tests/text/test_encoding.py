@@ -81,6 +81,8 @@ def test_tokens_that_cuts_shatter_do_not_add_up(tokenizer):
     long_token = f"<{'x' * 199}>"
     tokenizer.add_tokens([long_token])
     check_length(tokenizer, long_token * 2000, 2000)
+    with pytest.raises(LorakitError, match="cannot fit"):
+        check_length(tokenizer, long_token * 4000, 2000)
 
 
 def test_content_that_the_template_drops_does_not_count(tokenizer):
