@@ -167,7 +167,7 @@ class Repository:
             return False
         was_absent = cached.is_absent_on_hub(name) or cached.was_absent_on_mirror(name)
         # A user who has turned the hub off has only what is in the cache.
-        seems_absent = was_absent or cached.is_whole or huggingface_hub.is_offline_mode()
+        seems_absent = was_absent or cached.implies_absent(name) or huggingface_hub.is_offline_mode()
         return seems_absent and self._hub_is_down
 
     def _after_failure(self, name: str, error: Exception) -> Path | None:

@@ -11,6 +11,7 @@ import huggingface_hub
 # Every model has one of these, and every adapter the other.
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 _TOKENIZER_SETTINGS = "tokenizer_config.json"
+GENERATION_FILE = "generation_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # No loader asks for these, so they come only with a download of the whole repository.
 _SIGNS_OF_A_WHOLE_DOWNLOAD = ("README.md", ".gitattributes")
@@ -53,15 +54,17 @@ class Snapshot:
     def folder(self) -> Path:
         return self.root / self.subfolder
 
-    @property
-    def is_whole(self) -> bool:
+    def implies_absent(self, name: str) -> bool:
         """Whether a file that it lacks can be taken not to exist, where no list of the commit's files tells.
 
         PEFT fetches only an adapter's config and weights, so its own chat template may simply not be here.
+        A tokenizer brings the templates, but not the file that names the end tokens.
         """
         if self._listed_files() is not None or not any(self.folder.glob("*.safetensors")):
             return False
-        return self._tokenizer_was_fetched() or any((self.root / name).exists() for name in _SIGNS_OF_A_WHOLE_DOWNLOAD)
+        if any(map(self.has, _SIGNS_OF_A_WHOLE_DOWNLOAD)):
+            return True
+        return self._tokenizer_was_fetched() and Path(name).name != GENERATION_FILE
 
     def has(self, name: str) -> bool:
         return (self.root / name).is_file()

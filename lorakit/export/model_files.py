@@ -7,12 +7,13 @@ from typing import Any
 
 from lorakit.base.files import read_json
 from lorakit.base.hub import Repository, read_fields
+from lorakit.base.hub_cache import GENERATION_FILE
 from lorakit.export.base_model import BaseModel
 from lorakit.export.shards import write_json
 from lorakit.lora.folder_state import NAMED_TEMPLATES
 from lorakit.lora.tasks.files import MODEL_CONFIG, TASK_FILES
 from lorakit.lora.tasks.pooling import read_pooling
-from lorakit.text.loading import GENERATION_FILE, TOKENIZER_FILES, find_vocabulary
+from lorakit.text.loading import TOKENIZER_FILES, find_vocabulary
 from lorakit.text.template_files import TEMPLATE_FILES
 from lorakit.text.tokenizer import ChatTokenizer, Templates
 

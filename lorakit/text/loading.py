@@ -12,14 +12,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from lorakit.base.errors import AdapterError, Detail, ModelError, first_line
 from lorakit.base.files import read_bytes
 from lorakit.base.hub import Repository, read_fields
-from lorakit.base.hub_cache import VOCABULARY_FILES
+from lorakit.base.hub_cache import GENERATION_FILE, VOCABULARY_FILES
 from lorakit.text.decoding import special_tokens
 from lorakit.text.sandbox import Sandbox
 from lorakit.text.template_files import TEMPLATE_FILES, normalize_templates, read_templates
 from lorakit.text.tokenizer import ChatTokenizer, Templates
 
 _SETTINGS_FILE = "tokenizer_config.json"
-GENERATION_FILE = "generation_config.json"
 TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json", _SETTINGS_FILE)
 # Every file of an adapter that is read here, and so can change its answers.
 TEXT_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, GENERATION_FILE)

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 import tiny
 from huggingface_hub.utils import _http
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from lorakit import LorakitError, LorakitWarning
 
@@ -100,17 +100,27 @@ def test_a_cache_that_may_lack_the_adapters_template_does_not(engine, hub):
         engine.load_adapter("a", "team/tuned")
 
 
-@pytest.mark.parametrize("filled_by", ["PEFT and AutoTokenizer", "a download without the README"])
-def test_a_cache_that_others_filled_serves_if_it_shows_that_nothing_is_missing(engine, scratch_adapter, hub, filled_by):
+def test_nor_does_one_that_may_lack_its_end_tokens(engine, scratch_adapter, hub):
     tiny.edit_json(scratch_adapter / CONFIG, base_model_name_or_path=None)
-    if "PEFT" in filled_by:
-        tokenizer = tiny.make_tokenizer()
-        tokenizer.chat_template = "Q: {{ messages[0].content }}"
-        tokenizer.save_pretrained(scratch_adapter)
-        download("team/tuned", [CONFIG, "adapter_model.safetensors"])
-        AutoTokenizer.from_pretrained("team/tuned")
-    else:
-        huggingface_hub.snapshot_download("team/tuned", ignore_patterns="README.md")
+    tiny.make_tokenizer().save_pretrained(scratch_adapter)
+    GenerationConfig(eos_token_id=7).save_pretrained(scratch_adapter)
+    download("team/tuned", [CONFIG, "adapter_model.safetensors"])
+    AutoTokenizer.from_pretrained("team/tuned")
+    hub.outage = 503
+    with pytest.raises(LorakitError, match=r"generation_config\.json .* not in the local cache.*HF_HUB_OFFLINE"):
+        engine.load_adapter("a", "team/tuned")
+
+
+def test_a_base_that_transformers_fetched_serves(make_engine, model, hub):
+    AutoModelForCausalLM.from_pretrained("team/base")
+    AutoTokenizer.from_pretrained("team/base")
+    hub.outage = "unreachable"
+    tiny.assert_equals_peft(make_engine("team/base").generate(tiny.TEXT, **tiny.SCORED), model, None)
+
+
+def test_a_download_without_the_readme_serves(engine, scratch_adapter, hub):
+    tiny.edit_json(scratch_adapter / CONFIG, base_model_name_or_path=None)
+    huggingface_hub.snapshot_download("team/tuned", ignore_patterns="README.md")
     hub.outage = "unreachable"
     engine.load_adapter("a", "team/tuned")
     assert engine.render("Hi", adapter="a") == "Q: Hi"
