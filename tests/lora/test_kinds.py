@@ -123,7 +123,7 @@ def test_an_adapter_keeps_its_own_template_and_end_tokens_beside_the_base(engine
     assert plain.prompt_token_ids == base.prompt_token_ids == tokenizer.encode(engine.render("Hello"))
     assert [done.finish_reason for done in (own, plain, base)] == ["stop", "length", "length"]
     assert engine._core.registry.resolve("own").chat_tokenizer.tokenizer is engine.tokenizer
-    with pytest.raises(LorakitError, match="differ in chat template"):
+    with pytest.raises(LorakitError, match="differ in tokenizer, chat template"):
         engine.chat("Hello", adapter={"own": 1, "plain": 1})
 
 

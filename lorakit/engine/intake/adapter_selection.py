@@ -106,12 +106,12 @@ def _check_blendable(versions: dict[str, AdapterVersion]) -> None:
     first, *others = (_chat_format(version.chat_tokenizer) for version in versions.values())
     if any(other != first for other in others):
         names = " and ".join(map(repr, versions))
-        raise RequestError(f"{names} differ in chat template or end tokens, so cannot be blended.")
+        raise RequestError(f"{names} differ in tokenizer, chat template or end tokens, so cannot be blended.")
 
 
 def _chat_format(chat_tokenizer: ChatTokenizer) -> object:
     return (
         id(chat_tokenizer.tokenizer),
-        chat_tokenizer.template or chat_tokenizer.tokenizer.chat_template,
+        chat_tokenizer.template_in_use,
         chat_tokenizer.end_tokens,
     )

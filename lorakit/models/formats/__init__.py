@@ -6,8 +6,7 @@ from typing import Any
 from huggingface_hub import metadata_load
 
 from lorakit.base.errors import LorakitError, ModelError, OptionError
-from lorakit.base.files import read_json
-from lorakit.base.hub import Repository, label_of
+from lorakit.base.hub import Repository, label_of, read_fields
 from lorakit.lora import quantization
 from lorakit.models.checkpoint import WeightFormat
 from lorakit.models.formats.awq import Awq
@@ -104,5 +103,4 @@ def _base_in_card(repository: Repository) -> Any:
 
 def _source_in_config(repository: Repository) -> Any:
     """From the file, since transformers puts the folder that it read in that field."""
-    path = repository.file("config.json")
-    return read_json(path).get("_name_or_path") if path else None
+    return read_fields(repository, "config.json").get("_name_or_path")
