@@ -184,7 +184,7 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet --upgrade pip
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then \
 		echo "No NVIDIA GPU: looking for a CPU build of torch."; \
-		$(BIN)/pip install --quiet "torch==2.13.0+cpu" 2>/dev/null \
+		$(BIN)/pip install "torch==2.13.0+cpu" 2>/dev/null \
 		|| $(BIN)/pip install --retries 1 --timeout 20 torch --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "None was found, so the default build will be installed."; \
 	fi
@@ -192,7 +192,7 @@ $(VENV)/.torch:
 
 $(INSTALLED): $(VENV)/.torch pyproject.toml CMakeLists.txt $(CPP)
 	@echo "Installing lorakit and building its core. The first time takes a few minutes."
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/pip install --editable ".[$(EXTRAS)]"
 	@# For the server's tests. It pins an old huggingface-hub, which it never imports.
 	$(BIN)/pip install --quiet --no-deps lorax-client==0.6.3
 	@touch $@
