@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from lorakit.base.errors import LorakitError, LorakitWarning
+from lorakit.base.options import EXAMPLE_ADAPTERS
 from lorakit.base.settings import Request
 from lorakit.results import Classification, Completion, Delta
 
@@ -30,6 +31,7 @@ else:
 
 
 __all__ = [
+    "EXAMPLE_ADAPTERS",
     "Classification",
     "Completion",
     "Delta",

@@ -183,6 +183,16 @@ def assert_works(environment, model, adapters, engine):
     return check
 
 
+def assert_the_first_pages_run(environment):
+    environment.install("lorakit[trl]")
+    empty = environment.root / "empty"
+    empty.mkdir()
+    python = environment.root / "bin" / "python"
+    printed = run(python, "-m", "docs.first_pages", folder=empty, PYTHONPATH=str(CHECKOUT / "tests")).stdout
+    assert ANSWER in printed
+    assert (empty / "runs/orders.gguf").read_bytes().startswith(b"GGUF")
+
+
 def test_a_wheel(environment, source, assert_works):
     modules = {f"lorakit/{name}" for name in files_in(source / "lorakit") if "/csrc/" not in name}
     bundled = {f"lorakit/bundled_adapters/{name}" for name in files_in(source / "adapters")}
@@ -192,6 +202,7 @@ def test_a_wheel(environment, source, assert_works):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == {*modules, *bundled, core}
     environment.install(wheel)
     assert_works()
+    assert_the_first_pages_run(environment)
 
 
 def test_an_sdist(environment, source, assert_works):
@@ -213,6 +224,7 @@ def test_a_git_url(environment, source, assert_works):
     environment.install(f"git+{source.as_uri()}")
     shutil.rmtree(source)
     assert_works()
+    assert_the_first_pages_run(environment)
 
 
 @pytest.fixture

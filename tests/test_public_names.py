@@ -121,7 +121,8 @@ def test_the_public_names_are_those_on_record(model):
 
 
 def test_every_export_can_be_imported():
-    assert all(inspect.isclass(getattr(lorakit, name)) for name in dir(lorakit) if not name.startswith("_"))
+    assert all(inspect.isclass(getattr(lorakit, name)) for name in set(lorakit.__all__) - {"EXAMPLE_ADAPTERS"})
+    assert (lorakit.EXAMPLE_ADAPTERS / "sql" / "adapter_config.json").is_file()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from lorakit.base.checks import Checker
@@ -11,6 +12,11 @@ from lorakit.base.errors import OptionError
 from lorakit.base.value_types import BOOLEAN, SIZE, TEMPLATE_VARIABLES, TEXT, TOKEN_COUNT, choice, path_like, whole
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PACKAGE = Path(__file__).parents[1]
+_IN_A_WHEEL = _PACKAGE / "bundled_adapters"
+# An editable install has them in its checkout.
+EXAMPLE_ADAPTERS = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else _PACKAGE.parent / "adapters"
 
 Source: TypeAlias = str | os.PathLike[str]
 

@@ -32,8 +32,12 @@ def run_page(page, folder, on_ray=False):
 
 
 def run_blocks(blocks, folder):
-    with chdir(make_checkout(folder)), mock.patch.dict(os.environ), ExitStack() as held:
-        _set_environment(folder)
+    follow(blocks, make_checkout(folder), programs=folder / ".venv/bin")
+
+
+def follow(blocks, folder, programs):
+    with chdir(folder), mock.patch.dict(os.environ), ExitStack() as held:
+        _set_environment(folder, programs)
         reader = _Reader(folder, held)
         for block in blocks:
             print(f"--- {block.place}")
@@ -42,12 +46,12 @@ def run_blocks(blocks, folder):
                 assert text in output, f"{block.place} did not print {text!r}"
 
 
-def _set_environment(folder):
+def _set_environment(folder, programs):
     for name in [name for name in os.environ if name.startswith("LORAKIT_")]:
         del os.environ[name]
     (folder / ".curlrc").write_text("fail\nsilent\nshow-error\n")  # or a refusal would pass
     os.environ.update(
-        PATH=f"{folder}/.venv/bin{os.pathsep}{os.environ['PATH']}",
+        PATH=f"{programs}{os.pathsep}{os.environ['PATH']}",
         MAKEFLAGS="",
         CURL_HOME=str(folder),
         JUPYTER_RUNTIME_DIR=str(folder),
