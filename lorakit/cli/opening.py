@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Opened:
     engine: Engine
     sources: dict[str, str]  # of the adapters that the flags name, in order
+    draft_sources: dict[str, str]  # by the name of the adapter that each guesses for
     adapter_dir: Path | None
     names: list[str]  # as `adapter_names` gives them
 
@@ -34,7 +35,8 @@ def open_engine(flags: Flags) -> Opened:
         revision = options.get("revision")
         source = f"{model}@{revision}" if revision else model
         sources = {engine.default_adapter: source} | sources
-    return Opened(engine, sources, options["adapter_dir"], adapter_names(flags, engine.default_adapter))
+    names = adapter_names(flags, engine.default_adapter)
+    return Opened(engine, sources, options["draft_adapters"], options["adapter_dir"], names)
 
 
 def adapter_names(flags: Flags, given_as_model: str | None) -> list[str]:

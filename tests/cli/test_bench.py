@@ -81,7 +81,7 @@ def test_an_adapter_named_base_is_not_mistaken_for_the_base(run, engine, adapter
     with engine.trace() as trace:
         assert run("bench", *flags).code == run("bench", *flags, "--model", "plain").code == 0
     assert {event.adapter for event in trace.events} == {"base"}
-    opened = Opened(engine, {"base": "anywhere"}, None, ["base"])
+    opened = Opened(engine, {"base": "anywhere"}, {}, None, ["base"])
     with engine.trace() as trace:
         asyncio.run(warm_up(EngineTarget(opened, False, {}), ["base"]))
     assert {event.adapter for event in trace.events} == {"base"}

@@ -14,6 +14,7 @@ import tiny
 
 from lorakit import Request
 from lorakit.engine.intake.intake import Intake
+from lorakit.engine.speculation.draft_adapters import DraftAdapters
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "chat-version-1.json"
 LETTER = tiny.make_tokenizer().convert_tokens_to_ids("Z")
@@ -250,6 +251,20 @@ def test_reload_reads_new_files_and_survives_damaged_ones(
     assert len(set(answers)) == 3
     assert result.out == "".join(f"{answer}\n" for answer in answers)
     assert "is empty" in result.err
+
+
+def test_reload_keeps_the_draft_adapter_and_another_source_does_not(run, model, adapters, monkeypatch):
+    has_draft, pair = [], DraftAdapters.pair
+
+    def watched(self, name, version):
+        has_draft.append(version is not None)
+        pair(self, name, version)
+
+    monkeypatch.setattr(DraftAdapters, "pair", watched)
+    flags = "--speculative", model, "--adapter", adapters["wide"], "--draft-adapter", f"wide={adapters['wide']}"
+    result = run("chat", "--model", model, *flags, stdin=f"/reload\n/load wide={adapters['plain']}\n/reload")
+    assert result.code == 0
+    assert has_draft[-4:] == [True, True, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:That is an adapter")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
@@ -24,6 +25,7 @@ class LocalResponder:
         self._engine = opened.engine
         self._folder = opened.adapter_dir
         self._sources = dict(opened.sources)
+        self._draft_sources = dict(opened.draft_sources)
         self._trace = trace
 
     def adapters(self) -> list[str]:
@@ -53,20 +55,23 @@ class LocalResponder:
         name, source = parse_adapter(argument, self._folder)
         self._engine.load_adapter(name, source)
         self._sources[name] = source
+        self._draft_sources.pop(name, None)  # it was trained to guess for other weights
         return name
 
     def reload(self, name: str) -> None:
-        if name in self._sources:
-            self._engine.load_adapter(name, self._sources[name])
-            return
-        self.check(name)
-        assert self._folder is not None  # where every other known name is from
         # Not by unloading it, which would lose the working version if the files are half-written.
-        self._engine.load_adapter(name, self._folder / name)
+        self._engine.load_adapter(name, self._source_of(name), draft=self._draft_sources.get(name))
 
     def unload(self, name: str) -> None:
         self._engine.unload_adapter(name)
         self._sources.pop(name, None)
+
+    def _source_of(self, name: str) -> str | Path:
+        if name in self._sources:
+            return self._sources[name]
+        self._engine.task_of(name)  # which refuses a name that it does not know
+        assert self._folder is not None  # where every other known name is from
+        return self._folder / name
 
 
 def _pieces(deltas: Iterable[Delta]) -> Pieces:
