@@ -69,9 +69,15 @@ def test_a_chat_refuses_a_classifier_and_leaves_it_out_of_a_comparison(
     if is_remote:
         server = make_engine(adapters=None, adapter_dir=folder).serve(port=0)
         flags = ["--url", f"http://127.0.0.1:{server.port}"]
-    result = run("chat", *flags, stdin="/set max_tokens 2\n/adapter mood\n/compare Two words\n")
+    result = run("chat", *flags, stdin="/set max_tokens 2\n/adapter mood\n/compare Two words\n/reload mood\n")
     assert "The adapter 'mood'" in result.err
     assert "Comparing base, wide on" in result.err
+    assert "Reloaded mood." in result.err
+
+
+def test_verify_refuses_a_prompt_that_is_not_unicode(run, task_adapters):
+    result = run("adapters", "verify", task_adapters["mood"], "--prompt", "\udcff")
+    assert (result.code, "--prompt is not valid Unicode" in result.err) == (1, True)
 
 
 def test_generate_refuses_a_classifier(run, model, task_adapters):

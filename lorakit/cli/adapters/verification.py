@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lorakit.base.checks import Checker
 from lorakit.base.errors import AdapterError, LorakitError, ModelError, OptionError
 from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.base.options import EngineOptions
@@ -43,7 +44,10 @@ def compare_with_peft(
     full_model: str | None = None,
 ) -> dict[str, Any]:
     config = source.config(allow_unknown_fields)
-    EngineOptions.parse({"quantize": quantize})  # so that a slip is refused before the long part
+    # A slip is refused before the long part.
+    EngineOptions.parse({"quantize": quantize})
+    for prompt in prompts or ():
+        Checker(OptionError).text("--prompt", prompt)
     is_implied = model is None
     model, revision = _choose_base(source, config, model)
     if is_implied and quantize is None:
