@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from lorakit.base.checks import Checker, as_path
 from lorakit.base.declaration import Settings, ValueType, setting
@@ -58,9 +59,17 @@ def _parse_folder(check: Checker, name: str, value: Any) -> Path:
     return as_path(value).absolute()
 
 
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # a bracket that is not closed, or a port that is no number
+        return False
+
+
 def _parse_collector(check: Checker, name: str, value: object) -> str:
     url = check.text(name, value)
-    if not re.match(r"https?://[^/]", url):
+    if not _is_web_address(url):
         raise check.refuse(name, "the URL of an OTLP/HTTP collector, such as http://127.0.0.1:4318", value)
     try:
         importlib.import_module("opentelemetry.exporter.otlp.proto.http")

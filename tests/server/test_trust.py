@@ -263,6 +263,8 @@ def test_errors_show_no_path_and_no_traceback(serve, make_engine, adapters, tmp_
         ({"allow_folder": "missing"}, "a folder that exists"),
         ({"max_concurrent_requests": 0}, "at least 1"),
         ({"otlp_endpoint": "127.0.0.1:4317"}, "OTLP/HTTP"),
+        ({"otlp_endpoint": "http://[::1"}, "OTLP/HTTP"),
+        ({"otlp_endpoint": "http://127.0.0.1:port"}, "OTLP/HTTP"),
     ],
 )
 def test_a_bad_option_is_refused(shared, options, message):
