@@ -1,7 +1,7 @@
 """An evaluation's figures over the steps of training, as SVG and as text."""
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 from rich.text import Text
 
@@ -148,7 +148,7 @@ def curves_text(curves: Curves) -> Text:
     lines = [f"{ticks.get(index, ''):>{margin}} │{''.join(row)}".rstrip() for index, row in enumerate(grid)]
     lines.append(f"{'':>{margin}} └{'─' * _COLUMNS}")
     lines.append(f"{'':>{margin}}  {first:<{_COLUMNS // 2},}{last:>{_COLUMNS // 2},}")
-    legend = [f"{mark} {run}" for run, mark in zip(curves.runs, _MARKS, strict=False) if len(curves.runs) > 1]
+    legend = [f"{mark} {run}" for run, mark in _marks(curves).items()] if len(curves.runs) > 1 else []
     if any(point.name == curves.best for point in curves.points):
         legend.append("★ best")
     text = plain("\n".join(["   ".join([curves.title, *legend]), *lines]))
@@ -165,12 +165,16 @@ def _grid(curves: Curves) -> list[list[str]]:
             for column in range(left + 1, right):
                 value = start.value + (end.value - start.value) * (column - left) / (right - left)
                 grid[_cell(curves, start.step, value)[1]][column] = "·"
-    for index, points in enumerate(curves.runs.values()):
-        for point in points:
+    for run, mark in _marks(curves).items():
+        for point in curves.runs[run]:
             column, line = _cell(curves, point.step, point.value)
             if grid[line][column] != "★":
-                grid[line][column] = "★" if point.name == curves.best else _MARKS[index % len(_MARKS)]
+                grid[line][column] = "★" if point.name == curves.best else mark
     return grid
+
+
+def _marks(curves: Curves) -> dict[str, str]:
+    return dict(zip(curves.runs, cycle(_MARKS)))
 
 
 def _cell(curves: Curves, step: int, value: float) -> tuple[int, int]:

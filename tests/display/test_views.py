@@ -9,6 +9,7 @@ import tiny
 from rich.console import Console
 
 from lorakit import Request
+from lorakit.display.curves import Curves, Point, curves_text
 
 SHORT = {"max_tokens": 8, "ignore_eos": True}
 HOSTILE = '"><script>x</script>[bold]&\x1b[2J'
@@ -162,3 +163,9 @@ def test_no_text_becomes_markup_or_an_escape_code(engine, adapters, tmp_path):
     assert "[bold]" in printed(comparison[0])
     trace.save_html(tmp_path / "page.html")
     assert "<script" not in (tmp_path / "page.html").read_text()
+
+
+def test_every_run_is_in_the_legend_of_its_curves():
+    runs = {f"run{number}": [Point("a", 1, number), Point("b", 2, number)] for number in range(10)}
+    legend = curves_text(Curves("loss", runs, None, "base")).plain.splitlines()[0]
+    assert re.findall(r"run\d", legend) == list(runs)
