@@ -4,9 +4,9 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-import lorakit
 from lorakit.base.checks import as_path
 from lorakit.base.names import default_name
+from lorakit.base.options import EXAMPLE_ADAPTERS
 from lorakit.display.wording import BASE
 
 BASE_NAMES = (BASE, "none")
@@ -55,7 +55,4 @@ def adapter_folder(given: str | Path | None) -> Path | None:
     """The folder in which a bare name is looked up."""
     if given:
         return as_path(given)
-    package = Path(lorakit.__file__).parent
-    # A wheel has the adapters inside the package. An editable install has them in its checkout.
-    candidates = Path("adapters"), package / "bundled_adapters", package.parent / "adapters"
-    return next((folder for folder in candidates if folder.is_dir()), None)
+    return next((folder for folder in (Path("adapters"), EXAMPLE_ADAPTERS) if folder.is_dir()), None)
