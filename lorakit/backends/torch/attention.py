@@ -97,11 +97,13 @@ def masked_attention(
     values = values.repeat_interleave(group, dim=1)
     scores = queries.float() @ keys.mT.float() * style.scale
     if style.cap:
-        scores = (scores / style.cap).tanh() * style.cap
+        scores = (scores / style.cap).tanh_().mul_(style.cap)
     scores = scores.masked_fill(~visible, -torch.inf)
+    # What a sink leaves to the tokens. It comes first, so that only two tensors of scores live at once.
+    share = None if sinks is None else (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
     weights = scores.softmax(-1)
-    if sinks is not None:
-        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks).sigmoid()
+    if share is not None:
+        weights.mul_(share)
     return weights.to(values.dtype) @ values
 
 

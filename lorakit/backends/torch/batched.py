@@ -24,6 +24,8 @@ from lorakit.base.batch import Batch, BatchSpan
 
 # This bounds the keys and values that are copied out of the cache, once for each span.
 _MOST_GATHERED_TOKENS = 2**17
+# Sinks and caps need all of an operation's scores at once, in float32. Its mask grows alike.
+_MOST_SCORES = 2**27
 
 
 class _Run(NamedTuple):
@@ -38,9 +40,15 @@ class _SpanGroup(NamedTuple):
     """Spans that attend in one operation, padded to the largest."""
 
     rows: torch.Tensor  # [spans, rows], of the batch
-    slots: torch.Tensor  # [spans, tokens], of the cache
-    distances: torch.Tensor  # [spans, rows, tokens], from each row back to each token
+    row_positions: torch.Tensor  # [spans, rows]
     lookahead: torch.Tensor  # [spans, rows]
+    slots: torch.Tensor  # [spans, tokens], of the cache
+    token_positions: torch.Tensor  # [spans, tokens]
+
+    def visible(self, own: slice, style: AttentionStyle) -> torch.Tensor:
+        """[spans, rows, tokens], for some of each span's rows."""
+        distances = self.row_positions[:, own, None] - self.token_positions[:, None]
+        return visible_tokens(distances, self.lookahead[:, own], style)
 
 
 class _AttentionPlan(NamedTuple):
@@ -91,23 +99,14 @@ class BatchedPass(TorchPass):
         cached_keys, cached_values = self._cache.slots(style.window)[layer]
         queries = queries.to(cached_keys.dtype)
         outputs = torch.empty_like(queries)
-        kv_heads = cached_keys.shape[1]
-        heads_per_key = queries.shape[1] // kv_heads
         for group in self._plan(style.window).groups:
-            # torch's fast kernels take a mask or grouped heads, not both. So the heads that share
-            # keys become further rows: [spans, kv heads, heads per key, rows, head size].
-            folded = queries[group.rows].unflatten(2, (kv_heads, heads_per_key)).permute(0, 2, 3, 1, 4)
-            visible = visible_tokens(group.distances, group.lookahead, style)
-            mixed = masked_attention(
-                folded.flatten(2, 3),
-                cached_keys[group.slots].transpose(1, 2),
-                cached_values[group.slots].transpose(1, 2),
-                visible.repeat(1, heads_per_key, 1)[:, None],
-                style,
-                None if sinks is None else sinks.repeat_interleave(group.rows.shape[1]).view(kv_heads, -1, 1),
-            )
-            unfolded = mixed.unflatten(2, (heads_per_key, -1)).permute(0, 3, 1, 2, 4)
-            outputs[group.rows] = unfolded.flatten(2, 3)
+            keys = cached_keys[group.slots].transpose(1, 2)
+            values = cached_values[group.slots].transpose(1, 2)
+            at_once = max(1, _MOST_SCORES // (queries.shape[1] * group.slots.numel()))
+            for first in range(0, group.rows.shape[1], at_once):
+                own = slice(first, first + at_once)
+                rows = group.rows[:, own]
+                outputs[rows] = _folded_attention(queries[rows], keys, values, group.visible(own, style), style, sinks)
         return outputs
 
     def _add_pairs(
@@ -160,9 +159,41 @@ class BatchedPass(TorchPass):
         # Padding repeats a slot that was written: a masked NaN would still spoil the sum.
         padded = [np.pad(own, (0, longest - len(own)), "edge") for own in slots]
         firsts = send([first_seen(span, window) for span in spans], self._device, np.int32)
-        seen = firsts[:, None, None] + torch.arange(longest, dtype=torch.int32, device=self._device)
-        distances = self.positions[rows].int()[..., None] - seen
-        return _SpanGroup(rows, send(padded, self._device), distances, self._lookahead[rows])
+        return _SpanGroup(
+            rows=rows,
+            row_positions=self.positions[rows].int(),
+            lookahead=self._lookahead[rows],
+            slots=send(padded, self._device),
+            token_positions=firsts[:, None] + torch.arange(longest, dtype=torch.int32, device=self._device),
+        )
+
+
+def _folded_attention(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor,
+    style: AttentionStyle,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """[spans, rows, heads, head size] to the same. Keys and values are [spans, kv heads, tokens, head size].
+
+    torch's fast kernels take a mask or grouped heads, not both. So the heads that share keys become further rows.
+    """
+    _, rows, heads, _ = queries.shape
+    kv_heads = keys.shape[1]
+    heads_per_key = heads // kv_heads
+    # [spans, kv heads, heads per key, rows, head size]
+    folded = queries.unflatten(2, (kv_heads, heads_per_key)).permute(0, 2, 3, 1, 4)
+    mixed = masked_attention(
+        folded.flatten(2, 3),
+        keys,
+        values,
+        visible.repeat(1, heads_per_key, 1)[:, None],
+        style,
+        None if sinks is None else sinks.repeat_interleave(rows).view(kv_heads, -1, 1),
+    )
+    return mixed.unflatten(2, (heads_per_key, rows)).permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
 def _size_class(count: int) -> int:
