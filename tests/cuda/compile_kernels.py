@@ -10,11 +10,14 @@ It is a program of its own, because a process whose Triton interprets cannot als
 import json
 import re
 import sys
+import warnings
+from functools import partial
 
 import torch
 import triton
 from narrow_weights import random_weights
 from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import KernelInterface
 
 from lorakit.backends.cuda import expert_kernels, lora_kernels, narrow_kernels, row_kernels, state_kernels
 from lorakit.backends.cuda.tiles import RowTile, TileTerm
@@ -36,11 +39,15 @@ class AbsentGpu:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-def compile_instead(kernel, grid, *arguments, **constants):
-    compiled = kernel.warmup(*arguments, grid=grid, **constants)
+def compile_instead(variant, kernel, grid, *arguments, **constants):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
     assembly = compiled.asm["ptx"]
     report = {
+        "variant": variant,
         "kernel": compiled.name,
+        "warnings": [str(each.message) for each in caught if each.category is UserWarning],
         "target": re.search(r"\.target (sm_\d+)", assembly)[1],
         "binary_bytes": len(compiled.asm["cubin"]),
         "shared_bytes": compiled.metadata.shared,
@@ -100,17 +107,20 @@ def call_state_kernels():
         scanner.scan(inputs, torch.empty(2, heads, value_size, 128))
 
 
+def compile_variant(variant):
+    architecture, dtype, *product = variant.split(":")
+    triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
+    KernelInterface.__getitem__ = lambda kernel, grid: partial(compile_instead, variant, kernel, grid)
+    if product == ["state"]:
+        call_state_kernels()
+    elif "experts" in product:
+        call_expert_kernels(getattr(torch, dtype), *product[1:])
+    elif product:
+        call_narrow_kernels(getattr(torch, dtype), *product)
+    else:
+        call_each_kernel(getattr(torch, dtype))
+
+
 if __name__ == "__main__":
-    for module in (expert_kernels, lora_kernels, narrow_kernels, row_kernels, state_kernels):
-        module.launch = compile_instead
     for variant in sys.argv[1:]:
-        architecture, dtype, *product = variant.split(":")
-        triton.runtime.driver.set_active(AbsentGpu(int(architecture)))
-        if product == ["state"]:
-            call_state_kernels()
-        elif "experts" in product:
-            call_expert_kernels(getattr(torch, dtype), *product[1:])
-        elif product:
-            call_narrow_kernels(getattr(torch, dtype), *product)
-        else:
-            call_each_kernel(getattr(torch, dtype))
+        compile_variant(variant)

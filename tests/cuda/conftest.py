@@ -93,9 +93,9 @@ def open_engine(make_gpu):
 
     engines = []
 
-    def make(source, bucket_rows=(1,), gpu_dtype=torch.float16, **options):
+    def make(source, bucket_rows=(1,), gpu_dtype=torch.float16, stand_in_dtype=torch.float32, **options):
         gpu = make_gpu()
-        dtype = gpu_dtype if gpu.device.type == "cuda" else torch.float32
+        dtype = gpu_dtype if gpu.device.type == "cuda" else stand_in_dtype
 
         def choose(options, stored):
             return reference_backend(options, stored) if options.backend == "reference" else CudaBackend(gpu, dtype)

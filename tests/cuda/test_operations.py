@@ -1,12 +1,5 @@
 """Each operation of the CUDA pass against the reference pass. Values are exact in both narrow types."""
 
-import json
-import os
-import subprocess
-import sys
-from itertools import product
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -19,7 +12,6 @@ from lorakit.backends.torch.reference import ReferenceBackend
 from lorakit.base.batch import Batch, BatchSpan, blocks_for
 
 SITE = 3
-EXPERTS_AND_STATE = -12  # where their kernels begin, among those that are compiled
 
 
 def random(*shape, seed=0, scale=1.0):
@@ -234,51 +226,3 @@ def test_gates_and_sums(compare):
         return rows
 
     compare(40, [(3, [])], operate)
-
-
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """Each layout is compiled for both GPUs. Groups of 7 have a scale for each column, and need the most memory."""
-    variants = [
-        *("80:float16", "90:bfloat16"),
-        *("80:float16:codebook:64:1", "80:float16:affine8:7:1", "80:float16:float8:128:300"),
-        *("90:bfloat16:codebook:64:300", "90:bfloat16:affine4:32:64", "90:bfloat16:float8:4096:1"),
-        *("90:bfloat16:experts:whole:1", "80:float16:experts:codebook:99", "90:float32:state"),
-    ]
-    variables = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")),
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *variants]
-    return [json.loads(line) for line in subprocess.check_output(command, env=variables).splitlines()]
-
-
-def test_the_kernels_for_quantised_matrices_compile_for_ampere_and_hopper(compiled):
-    reports = compiled[12:EXPERTS_AND_STATE]
-    names = ("_narrow_product", "_sum_splits", "_widen")
-    assert {(report["target"], report["kernel"]) for report in reports} == set(product(("sm_80", "sm_90"), names))
-    for report in reports:
-        assert report["binary_bytes"] > 0
-        assert report["shared_bytes"] <= 99 * 1024  # the least that a GPU since Ampere gives a program
-        assert report["narrow_loads"] == 0
-        assert report["tensor_cores"] == (report["kernel"] == "_narrow_product")
-
-
-def test_the_kernels_for_experts_and_state_compile(compiled):
-    reports = compiled[EXPERTS_AND_STATE:]
-    assert {"_group", "_expert_product", "_split_tiles", "_mix", "_convolve", "_scan"} < {r["kernel"] for r in reports}
-    for report in reports:
-        assert report["binary_bytes"] > 0
-        assert report["shared_bytes"] <= 99 * 1024
-        assert report["tensor_cores"] == (report["kernel"] in ("_expert_product", "_shrink", "_expand"))
-
-
-def test_the_kernels_compile_for_ampere_and_hopper(compiled):
-    reports = compiled[:12]
-    assert [report["target"] for report in reports] == ["sm_80"] * 6 + ["sm_90"] * 6
-    for report in reports:
-        assert report["binary_bytes"] > 0
-        assert report["shared_bytes"] <= 48 * 1024
-        assert report["narrow_loads"] == 0
-        assert report["tensor_cores"] == (report["kernel"] in ("_shrink", "_expand"))
