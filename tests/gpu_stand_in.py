@@ -15,8 +15,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-from lorakit.backends.cuda import expert_kernels, launching, lora_kernels, narrow_kernels, row_kernels, state_kernels
+from triton.runtime.jit import KernelInterface
 
 TABLE = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 
@@ -85,10 +84,20 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         call = partial(operation, *arguments, **options or {})
         result = call()
-        if not isinstance(result, torch.Tensor | list | tuple) or "lift_fresh" in str(operation):
+        if _needs_the_host(operation, arguments, result):
             raise RuntimeError(f"{operation} crosses between the host and the GPU, which a capture forbids")
         self._steps.append(partial(_repeat, call, result))
         return result
+
+
+def _needs_the_host(operation, arguments, result):
+    name = operation.overloadpacket.__name__
+    if name.startswith("lift_fresh") or not isinstance(result, torch.Tensor | list | tuple):
+        return True
+    # The host waits for the size of any result that depends on the data. For an index, only a mask's does.
+    if name in ("index", "index_put", "index_put_"):
+        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    return torch.Tag.dynamic_output_shape in operation.tags
 
 
 def _repeat(call, result):
@@ -144,16 +153,13 @@ class StandInGpu:
 
     def _record(self, run, mode):
         self._recording = steps = []
-        launch = partial(self.kernel, launching.launch)
+        launcher = KernelInterface.__getitem__
+
+        def recording_launcher(kernel, grid):
+            return partial(self.kernel, launcher(kernel, grid))
+
         try:
-            with (
-                mock.patch.object(row_kernels, "launch", launch),
-                mock.patch.object(lora_kernels, "launch", launch),
-                mock.patch.object(narrow_kernels, "launch", launch),
-                mock.patch.object(expert_kernels, "launch", launch),
-                mock.patch.object(state_kernels, "launch", launch),
-                mode(steps),
-            ):
+            with mock.patch.object(KernelInterface, "__getitem__", recording_launcher), mode(steps):
                 run()
         finally:
             self._recording = None
