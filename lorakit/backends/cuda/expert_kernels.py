@@ -156,7 +156,8 @@ def _group(chosen, members, counts, rows, active: tl.constexpr):
 
 
 @triton.jit
-def _own(table, expert, element: tl.constexpr):
+def _tensor_of(table, expert, element: tl.constexpr):
+    """From a table of addresses, the start of one expert's tensor."""
     return aligned_pointer(tl.load(table + expert), element)
 
 
@@ -173,6 +174,7 @@ def _expert_product(
     tile_counts = (tl.load(counts + every, every < experts, 0) + tile_rows - 1) // tile_rows
     is_earlier = tl.cumsum(tile_counts, 0) <= tile
     expert = tl.sum(is_earlier.to(tl.int32), 0)
+    # A spare tile has no expert, and an expert with another layout has another launch.
     if tl.load(codes + expert, expert < experts, 0) != 0:
         first_tile = tl.sum(tl.where(is_earlier, tile_counts, 0), 0)
         member = (tile - first_tile) * tile_rows + tl.arange(0, tile_rows)[None, :]
@@ -183,16 +185,16 @@ def _expert_product(
         is_output = output < outputs
 
         element: tl.constexpr = inputs.dtype.element_ty
-        own_codes = _own(codes, expert, element if scales is None else tl.uint8)
-        own_scales = None if scales is None else _own(scales, expert, tl.float32)
-        own_values = None if values is None else _own(values, expert, tl.float32)
-        own_zeros = None if zeros is None else _own(zeros, expert, tl.uint8)
-        own_order = None if order is None else _own(order, expert, tl.int64)
+        own_codes = _tensor_of(codes, expert, element if scales is None else tl.uint8)
+        own_scales = None if scales is None else _tensor_of(scales, expert, tl.float32)
+        own_values = None if values is None else _tensor_of(values, expert, tl.float32)
+        own_zeros = None if zeros is None else _tensor_of(zeros, expert, tl.uint8)
+        own_order = None if order is None else _tensor_of(order, expert, tl.int64)
         total = tl.zeros((OUTPUTS, tile_rows), tl.float32)
         for block in range((width + INPUTS - 1) // INPUTS):
             column = block * INPUTS + tl.arange(0, INPUTS)
             is_column = column < width
-            if scales is None:
+            if scales is None:  # a whole matrix, whose weights stand in the place of codes
                 left = tl.load(own_codes + output * width + column[None, :], is_output & is_column[None, :], 0.0)
             else:
                 left = widened(
@@ -203,7 +205,7 @@ def _expert_product(
             right = tl.load(own_inputs + place[:, None], is_member & is_column[:, None], 0.0)
             total = tl.dot(left, right, total)
         if bias is not None:
-            total += tl.load(_own(bias, expert, element) + output, is_output, 0.0).to(tl.float32)
+            total += tl.load(_tensor_of(bias, expert, element) + output, is_output, 0.0).to(tl.float32)
         tl.store(out + choice * stride + output, total, is_member & is_output)
 
 

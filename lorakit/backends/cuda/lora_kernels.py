@@ -98,7 +98,8 @@ def _split_tiles(tiles, terms, row_tiles, row_terms):
     is_row = offset < tl.load(tile + 1)
     first_term = terms + tl.load(tile + 2) * _TERM_FIELDS
     term_count = tl.load(tile + 3)
-    first_new_term = tl.load(first_term + 4) + offset * term_count
+    first_shrunk_row = tl.load(first_term + 4)
+    first_new_term = first_shrunk_row + offset * term_count
     new_tile = row_tiles + row * _TILE_FIELDS
     tl.store(new_tile, row, is_row)
     tl.store(new_tile + 1, 1, is_row)
@@ -107,13 +108,17 @@ def _split_tiles(tiles, terms, row_tiles, row_terms):
     index = 0
     while index < term_count:
         term = first_term + index * _TERM_FIELDS
-        new_term = row_terms + (first_new_term + index) * _TERM_FIELDS
+        adapter = tl.load(term + 2)
+        sites = tl.load(term + 3)
+        weight = tl.load(term + 5)
+        shrunk_row = first_new_term + index
+        new_term = row_terms + shrunk_row * _TERM_FIELDS
         tl.store(new_term, row, is_row)
         tl.store(new_term + 1, 1, is_row)
-        tl.store(new_term + 2, tl.load(term + 2), is_row)
-        tl.store(new_term + 3, tl.load(term + 3), is_row)
-        tl.store(new_term + 4, first_new_term + index, is_row)
-        tl.store(new_term + 5, tl.load(term + 5), is_row)
+        tl.store(new_term + 2, adapter, is_row)
+        tl.store(new_term + 3, sites, is_row)
+        tl.store(new_term + 4, shrunk_row, is_row)
+        tl.store(new_term + 5, weight, is_row)
         index += 1
 
 

@@ -72,21 +72,17 @@ def cache_slots(spans: Sequence[BatchSpan], is_windowed: bool = False) -> list[i
 
 
 def readers_of(spans: Sequence[BatchSpan], skipped_blocks: int = 0) -> list[Reader]:
-    readers = []
-    for span in spans:
-        tokens = span.first_position + span.rows - skipped_blocks * BLOCK_TOKENS
-        readers.append(Reader(span.rows, span.blocks[skipped_blocks:], tokens))
-    return readers
+    return [_reader(span, span.blocks, skipped_blocks) for span in spans]
 
 
 def window_readers_of(spans: Sequence[BatchSpan], window: int) -> list[Reader]:
     """Without the blocks that lie before the window, which may be gone. FlashInfer counts back from the end."""
-    readers = []
-    for span in spans:
-        skipped_blocks = first_seen(span, window) // BLOCK_TOKENS
-        tokens = span.first_position + span.rows - skipped_blocks * BLOCK_TOKENS
-        readers.append(Reader(span.rows, span.window_blocks[skipped_blocks:], tokens))
-    return readers
+    return [_reader(span, span.window_blocks, first_seen(span, window) // BLOCK_TOKENS) for span in spans]
+
+
+def _reader(span: BatchSpan, blocks: Sequence[int], skipped_blocks: int) -> Reader:
+    tokens = span.first_position + span.rows - skipped_blocks * BLOCK_TOKENS
+    return Reader(span.rows, blocks[skipped_blocks:], tokens)
 
 
 def page_table(readers: Sequence[Reader], scratch_block: int, size: int = 0) -> PageTable:

@@ -151,6 +151,7 @@ def _convolve(
             kept_row = tl.load(pauses + pause * _PAUSE_FIELDS) - (taps - 1) + age
             stored = is_kept & is_channel
             new = tl.load(inputs + kept_row * row_stride + channel, stored & (kept_row >= first_row), 0.0)
+            # After fewer rows than taps, some of the history is the old one, moved up.
             is_old = kept_row[:, :, None] == (first_past_row + age)[None, :, :]
             new += tl.sum(tl.where(is_old, old[None, :, :], 0.0), 1)
             tl.store(history + slot * slot_stride + age * channels + channel, new, stored)

@@ -18,7 +18,7 @@ from lorakit.backends.torch.cache import TorchCache
 from lorakit.backends.torch.experts import TorchExperts, add_shared, route
 from lorakit.backends.torch.matrices import AnyMatrix, TorchMatrix
 from lorakit.backends.torch.recurrence import RecurrentOperation, Scanner
-from lorakit.backends.torch.updates import adapt_linear, embed, updates_at
+from lorakit.backends.torch.updates import adapt_linear, embed, norm_weights
 from lorakit.backends.transfer import send
 from lorakit.base.batch import Batch, Terms
 
@@ -52,15 +52,9 @@ def adapted_linear(
 
 
 def adapted_norm(columns: torch.Tensor, norm: TorchNorm, terms: Sequence[Terms], site: int) -> None:
-    """RMS norm in place, on each run of the norm's width.
-
-    A row's adapter may bring its own weight.
-    """
+    """RMS norm in place, on each run of the norm's width."""
     size = len(norm.weight)
-    weights = norm.weight.repeat(len(columns), 1)
-    for rows, update, _ in updates_at(terms, site):
-        if update.norm is not None:
-            weights[rows] = update.norm
+    weights = norm_weights(norm.weight, terms, site)
     heads = columns.unflatten(1, (columns.shape[1] // size, size))
     heads.copy_(functional.rms_norm(heads, (size,), eps=norm.epsilon) * weights[:, None])
 

@@ -17,7 +17,7 @@ from lorakit.backends.recurrence import (
     Scan,
     ShortConvolution,
 )
-from lorakit.backends.torch.updates import apply_gain_and_shift, updates_at
+from lorakit.backends.torch.updates import apply_gain_and_shift, norm_weights, updates_at
 from lorakit.base.batch import BatchSpan, StateSlots, Terms
 
 
@@ -118,12 +118,7 @@ class RecurrentOperation:
         return matrices.view(-1, heads.count, heads.value_size, heads.key_size)
 
     def _norm_weights(self, norm: GatedNorm) -> torch.Tensor:
-        """[rows, the norm's size]"""
-        weights = norm.weight.repeat(len(self._terms), 1)
-        for rows, update, _ in updates_at(self._terms, norm.site):
-            if update.norm is not None:
-                weights[rows] = update.norm
-        return weights
+        return norm_weights(norm.weight, self._terms, norm.site)
 
 
 def _split(rows: torch.Tensor, heads: int) -> torch.Tensor:

@@ -87,6 +87,15 @@ def embed(table: torch.Tensor, ids: torch.Tensor, terms: Sequence[Terms], site: 
     return outputs
 
 
+def norm_weights(weight: torch.Tensor, terms: Sequence[Terms], site: int) -> torch.Tensor:
+    """[rows, the norm's size]. A row's adapter may bring its own weight."""
+    weights = weight.repeat(len(terms), 1)
+    for rows, update, _ in updates_at(terms, site):
+        if update.norm is not None:
+            weights[rows] = update.norm
+    return weights
+
+
 def apply_gain_and_shift(outputs: torch.Tensor, rows: slice, update: Update) -> None:
     if update.gain_and_shift:
         gain, shift = update.gain_and_shift

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +30,13 @@ _MOST_PAST_TOKENS = 8400  # of the last sequence, whose past reaches beyond the 
 _LEAST_ADAPTED_OUTPUTS = 4
 
 
+class _Replay(NamedTuple):
+    """What a graph made of a step."""
+
+    logits: torch.Tensor
+    state: torch.Tensor | None
+
+
 class SelfCheck:
     """A short greedy generation for a few sequences.
 
@@ -38,6 +45,8 @@ class SelfCheck:
 
     def __init__(self, backend: TorchBackend, graphs: Graphs) -> None:
         self._graphs = graphs
+        state = graphs.cache.state
+        self._state = None if state is None else state[:, :LEAST_STATE_SLOTS]  # a view of the slots that it uses
         self._generator = torch.Generator().manual_seed(0)
         # By sequence: its next token, its made-up past, what it computed since, and its adapters.
         self._tokens = list(range(_SEQUENCES))
@@ -80,28 +89,36 @@ class SelfCheck:
     def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> Lockstep:
         graphs = self._graphs
         batch = self._batch(rows, variant.adapted)
-        state = None if graphs.cache.state is None else graphs.cache.state[:, :LEAST_STATE_SLOTS]
-        earlier_state = None if state is None else state.clone()
         # The graph runs first. The other run would write keys and values that it may fail to.
-        replayed = graphs.run(batch, variant).clone() if variant.bucket else None
-        replayed_state = None
-        if variant.bucket and state is not None and earlier_state is not None:
-            replayed_state = state.clone()
-            state.copy_(earlier_state)
+        replay = self._replay(batch, variant) if variant.bucket else None
         inputs = graphs.load(batch, variant)
-        lockstep = Lockstep(inputs, earlier_state)
+        lockstep = Lockstep(inputs, self._copy_state())
         logits = graphs.layers(lockstep, inputs.batch).values
-        if variant.bucket and replayed is not None:
-            logits = logits[list(batch.logit_rows)]
-            subject = f"the graph for {variant.bucket.rows} rows"
-            compare(subject, replayed, logits)
-            if replayed_state is not None and state is not None:
-                for own, other in zip(replayed_state, state, strict=True):
-                    compare(f"the state after {subject}", own, other)
+        if replay:
+            logits = logits[list(batch.logit_rows)]  # a padded step has them for every row
+            self._compare_replay(f"the graph for {len(inputs.token_ids)} rows", replay, logits)
         for index, token in enumerate(logits.argmax(1).tolist()):
             self._tokens[index] = token
             self._computed[index] += rows[index] if keeps_all else 1
         return lockstep
+
+    def _replay(self, batch: Batch, variant: Variant) -> _Replay:
+        """Puts the state back afterwards, so that the same step can run again."""
+        earlier = self._copy_state()
+        logits = self._graphs.run(batch, variant)
+        later = self._copy_state()
+        if self._state is not None and earlier is not None:
+            self._state.copy_(earlier)
+        return _Replay(logits, later)
+
+    def _compare_replay(self, subject: str, replay: _Replay, logits: torch.Tensor) -> None:
+        compare(subject, replay.logits, logits)
+        if self._state is not None and replay.state is not None:
+            for replayed, expected in zip(replay.state, self._state, strict=True):
+                compare(f"the state after {subject}", replayed, expected)
+
+    def _copy_state(self) -> torch.Tensor | None:
+        return None if self._state is None else self._state.clone()
 
     def _batch(self, rows: Sequence[int], adapted: bool) -> Batch:
         token_ids: list[int] = []
