@@ -17,6 +17,7 @@ from lorakit.backends.cuda.backend import CudaBackend
 from lorakit.backends.cuda.graphs import Graphs
 from lorakit.backends.cuda.inputs import InputBuffers
 from lorakit.backends.sampling import on_device
+from lorakit.backends.torch.matrices import NarrowMatrix
 from lorakit.base.batch import Batch, BatchSpan
 from lorakit.engine.loop.streams import Call, complete
 
@@ -147,6 +148,44 @@ def test_the_self_check_tries_the_kernel_that_only_long_prompts_use(open_engine,
     monkeypatch.setattr(narrow_kernels, "_multiply_slabs", lambda inputs, *others: multiply(0.8 * inputs, *others))
     with pytest.raises(LorakitError, match=r"a quantised matrix of \[120, 72\] on 257 rows is off by 20%"):
         open_engine(model, quantize="nf4")
+
+
+def open_with_a_quantised_gate(open_engine, folder):
+    """The shared expert's gate is a matrix with one output."""
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    config = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "shared_expert_intermediate_size": 8}
+    return open_engine(tiny.make_model(folder, "qwen3_5_moe_text", head_dim=16, **experts, **config), quantize="nf4")
+
+
+def test_a_lone_output_near_zero_does_not_fail_the_self_check(open_engine, tmp_path, monkeypatch):
+    """cuBLAS may round partial sums to bfloat16. That error does not shrink with the sum."""
+    multiply, gates = NarrowMatrix.multiply, []
+
+    def in_rounded_halves(matrix, inputs):
+        if matrix.shape[0] > 1:
+            return multiply(matrix, inputs)
+        gates.append(matrix)
+        is_first = torch.arange(inputs.shape[1], device=inputs.device) % 2 == 0
+        halves = [multiply(matrix, inputs * mask).bfloat16() for mask in (is_first, ~is_first)]
+        return sum(halves).to(inputs.dtype)
+
+    monkeypatch.setattr(NarrowMatrix, "multiply", in_rounded_halves)
+    assert open_with_a_quantised_gate(open_engine, tmp_path).stats()["backend"] == "cuda"
+    assert gates
+
+
+def test_the_self_check_finds_one_wrong_row_of_a_lone_output(open_engine, tmp_path, monkeypatch):
+    multiply = narrow_kernels.multiply
+
+    def spoiled(inputs, matrix):
+        outputs = multiply(inputs, matrix)
+        if matrix.shape[0] == 1:
+            outputs[outputs.abs().argmax()] *= 0.9
+        return outputs
+
+    monkeypatch.setattr(narrow_kernels, "multiply", spoiled)
+    with pytest.raises(LorakitError, match=r"a quantised matrix of \[1, 72\] on 16 rows is off by 10%"):
+        open_with_a_quantised_gate(open_engine, tmp_path)
 
 
 def after(function, spoil):

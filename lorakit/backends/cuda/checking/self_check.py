@@ -8,7 +8,7 @@ import torch
 
 from lorakit.backends.cuda import narrow_kernels
 from lorakit.backends.cuda.cache import LEAST_BLOCKS, LEAST_STATE_SLOTS, CudaCache
-from lorakit.backends.cuda.checking.lockstep import Lockstep, compare
+from lorakit.backends.cuda.checking.lockstep import LEAST_JUDGED_OUTPUTS, Lockstep, compare
 from lorakit.backends.cuda.graphs import Graphs, Variant
 from lorakit.backends.protocol import LoraPair, Update
 from lorakit.backends.torch.backend import TorchBackend
@@ -26,8 +26,6 @@ _PROMPT_ROWS = (19, 1, 3, 1, 2, 17, 1, 1)
 _TALL_SPANS = (17, 65)
 _PAST_TOKENS = 272  # enough for FlashInfer to split it
 _MOST_PAST_TOKENS = 8400  # of the last sequence, whose past reaches beyond the window
-# A row of fewer outputs is too often nearly zero, which makes its rounding look like a fault.
-_LEAST_ADAPTED_OUTPUTS = 4
 
 
 class _Replay(NamedTuple):
@@ -84,7 +82,8 @@ class SelfCheck:
         expected = matrix.multiply(inputs)
         for rows in counts:
             got = narrow_kernels.multiply(inputs[:rows], matrix)
-            compare(f"a quantised matrix of {list(matrix.shape)} on {rows} rows", got, expected[:rows])
+            subject = f"a quantised matrix of {list(matrix.shape)} on {rows} rows"
+            compare(subject, got, expected[:rows], is_thin=matrix.shape[0] < LEAST_JUDGED_OUTPUTS)
 
     def _step(self, variant: Variant, rows: Sequence[int], keeps_all: bool = True) -> Lockstep:
         graphs = self._graphs
@@ -159,7 +158,7 @@ class SelfCheck:
         self._computed = [0] * _SEQUENCES
 
     def _make_up_adapters(self, backend: TorchBackend, seen: Lockstep) -> None:
-        matrices = {site: each for site, each in seen.matrices.items() if each.shape[0] >= _LEAST_ADAPTED_OUTPUTS}
+        matrices = {site: each for site, each in seen.matrices.items() if each.shape[0] >= LEAST_JUDGED_OUTPUTS}
         for first_site, experts in seen.mixtures.items():
             for expert in range(0, len(experts.matrices), 2):  # so that a row has experts with and without
                 site = first_site + 2 * expert
