@@ -193,7 +193,8 @@ def _folded_attention(
         style,
         None if sinks is None else sinks.repeat_interleave(rows).view(kv_heads, -1, 1),
     )
-    return mixed.unflatten(2, (heads_per_key, rows)).permute(0, 3, 1, 2, 4).flatten(2, 3)
+    unfolded: torch.Tensor = mixed.unflatten(2, (heads_per_key, rows))
+    return unfolded.permute(0, 3, 1, 2, 4).flatten(2, 3)
 
 
 def _size_class(count: int) -> int:
