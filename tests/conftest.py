@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import signal
 import sys
 import time
 from functools import cache
@@ -33,6 +34,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A script's background jobs start with SIGINT ignored, and pass that on. The tests of Ctrl-C would then hang.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if folder := config.getoption("--core"):
         (library,) = folder.glob("_core*.so")
         spec = importlib.util.spec_from_file_location("lorakit.backends.cpu._core", library)
