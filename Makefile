@@ -7,6 +7,9 @@ INSTALLED := $(VENV)/.installed
 EXTRAS := dev$(shell nvidia-smi >/dev/null 2>&1 && echo ,cuda)
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 WITH_UV := PATH="$(CURDIR)/build/uv/bin:$$PATH"
+# Most tests use one core, so two run at once. OpenMP must not spin while they share.
+TWO_AT_ONCE := --numprocesses=2 --dist=worksteal
+SHARING_CORES := OMP_WAIT_POLICY=passive
 CPP := $(shell find lorakit/backends/cpu/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve chat test test-sanitized test-install test-lm-eval test-schema lint format generated bench install clean
@@ -21,7 +24,7 @@ chat: $(INSTALLED)
 	$(BIN)/lorakit chat $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(SHARING_CORES) $(BIN)/pytest $(TWO_AT_ONCE) $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
@@ -54,10 +57,10 @@ test-install: $(INSTALLED)
 	$(BIN)/pytest tests/installation.py $(ARGS)
 
 test-oldest: build/uv/.installed
-	$(WITH_UV) tests/on_versions oldest $(OLDEST_PYTHON) $(ARGS)
+	$(WITH_UV) $(SHARING_CORES) tests/on_versions oldest $(OLDEST_PYTHON) $(TWO_AT_ONCE) $(ARGS)
 
 test-newest: build/uv/.installed
-	$(WITH_UV) tests/on_versions newest $(NEWEST_PYTHON) $(ARGS)
+	$(WITH_UV) $(SHARING_CORES) tests/on_versions newest $(NEWEST_PYTHON) $(TWO_AT_ONCE) $(ARGS)
 
 test-aarch64: build/uv/.installed
 	$(WITH_UV) tests/on_aarch64 $(or $(ARGS),tests/backends)
