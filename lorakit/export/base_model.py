@@ -14,7 +14,7 @@ from lorakit.base.errors import AdapterError, ModelError, warn
 from lorakit.base.hub import ModelIdentity, Repository, is_path
 from lorakit.export.shards import StoredTensor, list_tensors, row_slices
 from lorakit.lora import quantization
-from lorakit.lora.base import BARE_MATRIX, Base, Modules, Target, plain_name, rows_of
+from lorakit.lora.base import BARE_MATRIX, Base, Modules, Target, plain_name, rows_of, ties_head
 from lorakit.lora.config import AdapterConfig
 from lorakit.lora.experts.names import with_older_leaf
 from lorakit.lora.experts.targets import parameter_targets
@@ -102,7 +102,7 @@ class BaseModel:
             targets,
             embedding=names[self.skeleton.get_input_embeddings()],
             head=names[self.skeleton.get_output_embeddings()],
-            tied=any(getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config)),
+            tied=ties_head(self.config),
             image_sites=frozenset(target.site for target in tower if self.has_vision),
             unused=unused_modules(self.text_config),
         )

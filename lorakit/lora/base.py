@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -34,6 +34,12 @@ def plain_name(name: str) -> str:
     for pattern, replacement in _RENAMINGS:
         name = pattern.sub(replacement, name)
     return name.replace(BARE_MATRIX, BARE_MATRIX_AS_MODULE)
+
+
+def ties_head(config: Any) -> bool:
+    """As in transformers, the config of a whole vision model overrules that of its language model."""
+    of_language_model = getattr(config.get_text_config(), "tie_word_embeddings", False)
+    return bool(getattr(config, "tie_word_embeddings", of_language_model))
 
 
 @dataclass(frozen=True)

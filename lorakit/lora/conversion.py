@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from lorakit.base.errors import AdapterError, Detail, first_line
 from lorakit.base.hub import Repository
 from lorakit.base.outputs import new_folder
-from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE
+from lorakit.lora.base import BARE_MATRIX, BARE_MATRIX_AS_MODULE, ties_head
 from lorakit.lora.config import CONFIG_FILE, AdapterConfig
 from lorakit.lora.experts.wrappers import sort_without_base
 from lorakit.lora.files import Tensors, shapes_of
@@ -96,7 +96,7 @@ def _has_tied_head(model: str | None) -> bool:
         config = Repository(model, AdapterError).open_as(AutoConfig)
     except Exception as error:  # transformers raises many kinds
         raise AdapterError(f"{why} (", Detail(first_line(error)), "). Give the base with --model.") from error
-    return any(getattr(each, "tie_word_embeddings", False) for each in (config, config.get_text_config()))
+    return ties_head(config)
 
 
 def _plain_fields(source: AdapterSource, config: AdapterConfig, modules: list[SavedModule]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 
 from lorakit.base.errors import Detail, ModelError, first_line
 from lorakit.base.hub import Repository
-from lorakit.lora.base import plain_name
+from lorakit.lora.base import plain_name, ties_head
 from lorakit.models import families
 from lorakit.models.decoder import DecoderParts
 
@@ -102,8 +102,7 @@ def takes_images(config: Any) -> bool:
 def language_config(config: Any) -> Any:
     """That of the language model, which is told whether the whole model ties its head."""
     text_config = config.get_text_config()
-    ties = [getattr(each, "tie_word_embeddings", False) for each in (config, text_config)]
-    text_config.tie_word_embeddings = any(ties)
+    text_config.tie_word_embeddings = ties_head(config)
     return text_config
 
 

@@ -47,6 +47,18 @@ def test_a_tower_that_transformers_cannot_build_is_refused(make_engine, tiled, t
         make_engine(with_changes(tiled.folder, tmp_path, {"hidden_act": "unknown"}, "vision_config"))
 
 
+@pytest.mark.parametrize("token", [-1, None, 10**40])
+def test_an_impossible_image_token_is_refused(make_engine, vision_models, tmp_path, token):
+    with pytest.raises(ModelError, match=f"lacks the image token {token}"):
+        make_engine(with_changes(vision_models("gemma3").folder, tmp_path, {"boi_token_index": token}))
+
+
+def test_a_vision_model_that_unties_its_head_must_store_one(make_engine, vision_models, tmp_path):
+    # Its language model's config still says that the head is tied, but transformers would make a random one.
+    with pytest.raises(ModelError, match="lm_head"):
+        make_engine(with_changes(vision_models("gemma3").folder, tmp_path, {"tie_word_embeddings": False}))
+
+
 def test_labels_and_empty_fields_of_other_models_are_no_fault(make_engine, model, tmp_path):
     changes = {"id2label": {"0": "depth"}, "label2id": {"depth": 0}, "logits_scaling": None}
     assert make_engine(with_changes(model, tmp_path, changes)).generate("Hello", max_tokens=1).token_ids

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
+from lorakit.base.checks import LARGEST_COUNT
 from lorakit.base.errors import ModelError
 
 # The inputs of the tower for one tile, by transformers' names.
@@ -95,8 +96,9 @@ class VisionFamily(ABC):
         """For each layer of cross-attention, float32 [tokens, keys and then values]."""
         return iter(())
 
-    def _spell(self, token: int) -> str:
-        text = self._tokenizer.convert_ids_to_tokens(token)
+    def _spell(self, token: int | None) -> str:
+        is_possible = token is not None and 0 <= token <= LARGEST_COUNT  # or the tokenizer raises
+        text = self._tokenizer.convert_ids_to_tokens(token) if is_possible else None
         if not isinstance(text, str):
             raise ModelError(f"its tokenizer lacks the image token {token}")
         return text
