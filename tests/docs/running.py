@@ -53,6 +53,7 @@ def _set_environment(folder, programs):
     os.environ.update(
         PATH=f"{programs}{os.pathsep}{os.environ['PATH']}",
         MAKEFLAGS="",
+        ARGS="",  # make exports those meant for pytest, and the README runs make again
         CURL_HOME=str(folder),
         JUPYTER_RUNTIME_DIR=str(folder),
         no_proxy=f"127.0.0.1,{os.environ.get('no_proxy', '')}",
