@@ -5,6 +5,7 @@ import shutil
 import pytest
 import tiny
 import tiny_tasks
+import tiny_types
 import tiny_vision
 import torch
 from peft import PeftModel
@@ -88,6 +89,17 @@ def test_transformers_own_layers_are_quantised_and_stay_narrow(make_engine, tmp_
     assert tiny.distance(completion, oracle) < 1e-3
     matrices = sum(each.nbytes for name, each in oracle.named_parameters() if name.endswith("base_layer.weight"))
     assert make_engine(model).stats()["weight_bytes"] - engine.stats()["weight_bytes"] > 0.8 * matrices
+
+
+@FOREIGN
+def test_a_quantised_projection_that_is_read_and_never_called_is_treated_as_in_peft(make_engine, tmp_path):
+    model = tiny_types.make_model(tmp_path / "model", "mamba")
+    adapter = tiny.make_adapter(model, tmp_path / "adapter", target_modules=["in_proj", "dt_proj"], bias="all")
+    engine = make_engine(model, quantize="nf4")
+    with pytest.warns(LorakitWarning, match=r"no effect on 2 of its modules: .*mixer\.dt_proj"):
+        engine.load_adapter("a", adapter)
+    oracle = PeftModel.from_pretrained(round_to_nf4(tiny.oracle(model), tmp_path), adapter).eval()
+    assert tiny.distance(engine.generate(tiny.tokens(40), adapter="a", **tiny.SCORED), oracle) < 1e-3
 
 
 @FOREIGN

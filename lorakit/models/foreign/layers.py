@@ -12,7 +12,7 @@ from torch.nn import functional
 from lorakit.base.batch import Terms
 from lorakit.models.foreign.cache_sizes import CACHE_NAMES
 from lorakit.models.foreign.hooks import AdapterHooks
-from lorakit.models.foreign.sites import find_sites, observe
+from lorakit.models.foreign.sites import Usage, find_sites, observe
 from lorakit.models.formats.in_transformers import widen_for_peft
 
 _DRY_RUN = tuple(range(3, 14))  # token ids. No layer has this many heads, so a shape shows which axis is the rows
@@ -52,10 +52,12 @@ class Layers:
         self.device = device
         self.arguments = inspect.signature(model.forward).parameters.keys()
         self.cache_name = next((name for name in CACHE_NAMES if name in self.arguments), None)
-        with torch.no_grad():
-            usage = observe(model, partial(model, input_ids=self._tensor([_DRY_RUN]), use_cache=False))
-        for module in filter(usage.is_bypassed, model.modules()):
+        usage = self._dry_run()
+        hollow = [module for module in model.modules() if usage.is_bypassed(module) and hasattr(module, "quantized")]
+        for module in hollow:
             _widen(module)
+        if hollow:
+            usage = self._dry_run()  # the first knows nothing of their new weights
         sites = find_sites(model, usage)
         self.modules = sites.modules
         self.hooks = AdapterHooks(sites, usage, len(_DRY_RUN))
@@ -80,6 +82,10 @@ class Layers:
             hidden = outputs.hidden_states[-1][0, self._tensor(wanted.hidden)].float()
         return Results(logits, hidden, outputs.get(self.cache_name))
 
+    @torch.no_grad()
+    def _dry_run(self) -> Usage:
+        return observe(self.model, partial(self.model, input_ids=self._tensor([_DRY_RUN]), use_cache=False))
+
     def _tensor(self, values: Sequence[Any]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)
 
@@ -91,9 +97,8 @@ def widened(logits: torch.Tensor, width: int) -> torch.Tensor:
 
 def _widen(module: Any) -> None:
     """A quantised module has no weight for the model to read."""
-    if hasattr(module, "quantized"):
-        placeholder = module.weight
-        widen_for_peft(module)
-        module.to(placeholder.device, placeholder.dtype)
-        vars(module).pop("quantized", None)
-        vars(module).pop("forward", None)
+    placeholder = module.weight
+    widen_for_peft(module)
+    module.to(placeholder.device, placeholder.dtype)
+    vars(module).pop("quantized", None)
+    vars(module).pop("forward", None)
