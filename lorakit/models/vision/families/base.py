@@ -97,8 +97,9 @@ class VisionFamily(ABC):
         return iter(())
 
     def _spell(self, token: int | None) -> str:
-        is_possible = token is not None and 0 <= token <= LARGEST_COUNT  # or the tokenizer raises
-        text = self._tokenizer.convert_ids_to_tokens(token) if is_possible else None
+        text = None
+        if token is not None and 0 <= token <= LARGEST_COUNT:  # or the tokenizer raises
+            text = self._tokenizer.convert_ids_to_tokens(token)
         if not isinstance(text, str):
             raise ModelError(f"its tokenizer lacks the image token {token}")
         return text
